@@ -1,0 +1,19 @@
+//! What every other module shares: errors, names, settings, notices and thread helpers.
+
+mod error;
+pub mod names;
+mod notices;
+mod setting;
+mod sync;
+mod untimed;
+mod worker;
+
+pub use error::Error;
+pub use notices::Notices;
+pub use setting::Setting;
+pub use sync::{Alarm, Deadline, lock, read, write};
+pub use untimed::Untimed;
+pub use worker::{Worker, finish_by, is_export_thread};
+
+#[cfg(feature = "_otlp")]
+pub use worker::mark_export_thread;

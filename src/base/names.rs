@@ -1,0 +1,23 @@
+//! Span and attribute names. They are public API; docs/reference.md explains each.
+
+/// The `tracing` target of our own spans and notices.
+pub const TARGET: &str = "tracing_gpu";
+/// The OpenTelemetry instrumentation scope.
+pub const SCOPE: &str = "tracing-gpu";
+
+pub const GPU_STREAM: &str = "gpu.stream";
+pub const GPU_STREAM_NAME: &str = "gpu.stream.name";
+pub const GPU_ENTRIES: &str = "gpu.entries";
+pub const GPU_DURATION: &str = "gpu.duration";
+pub const GPU_QUEUE_DELAY: &str = "gpu.queue_delay";
+pub const GPU_DEVICE: &str = "gpu.device";
+pub const GPU_UNTIMED: &str = "gpu.untimed";
+pub const HW_ID: &str = "hw.id";
+
+pub const STEP_NUMBER: &str = "step.number";
+pub const STEP_TAGS: &str = "step.tags";
+pub const GARBAGE_COLLECTION: &str = "garbage_collection";
+
+pub const TIMER_NAME: &str = "timer.name";
+pub const TIMER_CLOCK: &str = "timer.clock";
+pub const ERROR_TYPE: &str = "error.type";

@@ -1,0 +1,75 @@
+//! Locks that never panic, and waits that always end.
+
+use std::sync::{
+    Condvar, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard,
+};
+use std::time::{Duration, Instant};
+
+// Poisoning is ignored throughout: one thread's panic must not spread to every traced thread.
+
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub fn read<T>(lock: &RwLock<T>) -> RwLockReadGuard<'_, T> {
+    lock.read().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub fn write<T>(lock: &RwLock<T>) -> RwLockWriteGuard<'_, T> {
+    lock.write().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The moment at which to stop waiting.
+#[derive(Clone, Copy)]
+pub struct Deadline(Instant);
+
+impl Deadline {
+    /// Stands in for longer waits, since adding `Duration::MAX` to an `Instant` panics.
+    const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
+
+    pub fn after(wait: Duration) -> Self {
+        Self(Instant::now() + wait.min(Self::LONGEST))
+    }
+
+    pub fn remaining(self) -> Duration {
+        self.0.saturating_duration_since(Instant::now())
+    }
+
+    /// An earlier deadline, which leaves `reserve` (or at most half the time) for what follows.
+    pub fn leaving(self, reserve: Duration) -> Self {
+        Self(self.0 - reserve.min(self.remaining() / 2))
+    }
+
+    /// Waits until `done` holds. Returns the guard, and whether it does.
+    pub fn wait<'a, T>(
+        self,
+        changed: &Condvar,
+        guard: MutexGuard<'a, T>,
+        mut done: impl FnMut(&T) -> bool,
+    ) -> (MutexGuard<'a, T>, bool) {
+        let (guard, _) = changed
+            .wait_timeout_while(guard, self.remaining(), |state| !done(state))
+            .unwrap_or_else(PoisonError::into_inner);
+        let is_done = done(&guard);
+        (guard, is_done)
+    }
+}
+
+/// Wakes a sleeping thread early. A ring that comes before the sleep is not lost.
+#[derive(Default)]
+pub struct Alarm {
+    rung: Mutex<bool>,
+    changed: Condvar,
+}
+
+impl Alarm {
+    pub fn ring(&self) {
+        *lock(&self.rung) = true;
+        self.changed.notify_one();
+    }
+
+    pub fn sleep(&self, at_most: Duration) {
+        let (mut rung, _) = Deadline::after(at_most).wait(&self.changed, lock(&self.rung), |r| *r);
+        *rung = false;
+    }
+}

@@ -1,0 +1,34 @@
+//! Why a span has no GPU time.
+
+/// The values of `gpu.untimed`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Untimed {
+    Capturing,
+    Overflow,
+    DeviceError,
+    Timeout,
+    NoDriver,
+    UnknownStream,
+}
+
+impl Untimed {
+    pub const ALL: [Self; 6] = [
+        Self::Capturing,
+        Self::Overflow,
+        Self::DeviceError,
+        Self::Timeout,
+        Self::NoDriver,
+        Self::UnknownStream,
+    ];
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Capturing => "capturing",
+            Self::Overflow => "overflow",
+            Self::DeviceError => "device_error",
+            Self::Timeout => "timeout",
+            Self::NoDriver => "no_driver",
+            Self::UnknownStream => "unknown_stream",
+        }
+    }
+}

@@ -1,0 +1,28 @@
+//! The OTLP pipeline behind `init`.
+//!
+//! It has its own queues, client and runtime in place of `opentelemetry-otlp`'s. Those panic
+//! without a tokio runtime, hang on a single-threaded one, ignore shutdown's timeout and do not
+//! say how many spans were lost.
+
+mod signal;
+
+#[cfg(feature = "_otlp")]
+mod otlp;
+#[cfg(feature = "_otlp")]
+pub use otlp::Pipeline;
+
+#[cfg(not(feature = "_otlp"))]
+mod unavailable;
+#[cfg(not(feature = "_otlp"))]
+pub use unavailable::Pipeline;
+
+use tracing_subscriber::{Layer, Registry};
+
+pub type BoxedLayer = Box<dyn Layer<Registry> + Send + Sync>;
+
+/// What was never acknowledged.
+#[derive(Default)]
+pub struct Lost {
+    pub spans: u64,
+    pub logs: u64,
+}

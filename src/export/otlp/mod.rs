@@ -1,0 +1,189 @@
+//! The SDK's providers, each feeding a queue that one private thread sends from.
+
+mod adapters;
+mod client;
+mod delivery;
+mod destination;
+#[cfg(feature = "grpc")]
+mod grpc;
+#[cfg(feature = "http")]
+mod http;
+mod queue;
+mod runtime;
+mod settings;
+#[cfg(feature = "tls")]
+mod tls;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use opentelemetry::metrics::{Meter, MeterProvider};
+use opentelemetry::propagation::TextMapCompositePropagator;
+use opentelemetry::trace::TracerProvider;
+use opentelemetry::{InstrumentationScope, KeyValue, global};
+use opentelemetry_appender_tracing::layer::OpenTelemetryTracingBridge;
+use opentelemetry_sdk::logs::SdkLoggerProvider;
+use opentelemetry_sdk::metrics::{PeriodicReader, SdkMeterProvider};
+use opentelemetry_sdk::propagation::{BaggagePropagator, TraceContextPropagator};
+use opentelemetry_sdk::trace::SdkTracerProvider;
+use tracing_subscriber::Layer;
+
+use super::signal::Signal;
+use super::{BoxedLayer, Lost};
+use crate::base::names::{ERROR_TYPE, SCOPE};
+use crate::base::{Deadline, Error, finish_by};
+use crate::timing::{Selection, Timing};
+use adapters::Enqueue;
+use delivery::Delivery;
+use destination::Destination;
+use queue::{Loss, Progress, Queue};
+use runtime::Runtime;
+
+/// What the last collection of metrics, which runs the application's callbacks, leaves for sending.
+const SEND_RESERVE: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub struct Pipeline {
+    traces: Option<SdkTracerProvider>,
+    metrics: Option<SdkMeterProvider>,
+    logs: Option<SdkLoggerProvider>,
+    queues: Vec<(Signal, Arc<dyn Progress>)>,
+    runtime: Option<Runtime>,
+}
+
+fn scope() -> InstrumentationScope {
+    InstrumentationScope::builder(SCOPE).with_version(env!("CARGO_PKG_VERSION")).build()
+}
+
+impl Pipeline {
+    /// `None` if the environment asks for no export.
+    pub fn from_env(timing: &Timing) -> Result<Option<Self>, Error> {
+        let mut pipeline = Self::default();
+        let mut tasks = Vec::new();
+        // Every signal must have the same one, with the same instance id.
+        let resource = settings::resource()?;
+        for signal in Signal::ALL {
+            let Some(destination) = Destination::from_env(signal)? else { continue };
+            let delivery = Delivery::new(destination, timing.notices().clone())?;
+            let limits = settings::queue_limits(signal)?;
+            let resource = resource.clone();
+            macro_rules! enqueue {
+                ($encoder:expr) => {{
+                    let queue = Arc::new(Queue::new(signal, limits, timing.notices().clone()));
+                    tasks.push(delivery.task(queue.clone(), $encoder));
+                    pipeline.queues.push((signal, queue.clone()));
+                    Enqueue(queue)
+                }};
+            }
+            match signal {
+                Signal::Traces => {
+                    let processor = timing.processor(enqueue!(adapters::span_encoder(&resource)));
+                    let provider = SdkTracerProvider::builder().with_sampler(settings::sampler()?);
+                    let provider = provider.with_span_processor(processor).with_resource(resource);
+                    pipeline.traces = Some(provider.build());
+                }
+                Signal::Metrics => {
+                    let reader = PeriodicReader::builder(enqueue!(adapters::encode_metrics));
+                    let reader = reader.with_interval(settings::metric_interval()?).build();
+                    let provider = SdkMeterProvider::builder().with_reader(reader);
+                    pipeline.metrics = Some(provider.with_resource(resource).build());
+                }
+                Signal::Logs => {
+                    let processor = enqueue!(adapters::log_encoder(&resource));
+                    let provider = SdkLoggerProvider::builder().with_log_processor(processor);
+                    pipeline.logs = Some(provider.with_resource(resource).build());
+                }
+            }
+        }
+        if tasks.is_empty() {
+            return Ok(None);
+        }
+        pipeline.runtime = Some(Runtime::start(tasks)?);
+        pipeline.count_lost_spans();
+        Ok(Some(pipeline))
+    }
+
+    fn queue(&self, wanted: Signal) -> Option<&Arc<dyn Progress>> {
+        self.queues.iter().find(|(signal, _)| *signal == wanted).map(|(_, queue)| queue)
+    }
+
+    fn lost(&self, signal: Signal) -> u64 {
+        self.queue(signal).map_or(0, |queue| Loss::ALL.iter().map(|&loss| queue.lost(loss)).sum())
+    }
+
+    fn count_lost_spans(&self) {
+        let (Some(meter), Some(spans)) = (self.meter(), self.queue(Signal::Traces).cloned()) else {
+            return;
+        };
+        meter
+            .u64_observable_counter("tracing_gpu.spans_lost")
+            .with_unit("{span}")
+            .with_description("Sampled spans that the receiver did not acknowledge")
+            .with_callback(move |counter| {
+                for loss in Loss::ALL {
+                    counter.observe(spans.lost(loss), &[KeyValue::new(ERROR_TYPE, loss.as_str())]);
+                }
+            })
+            .build();
+    }
+
+    pub fn layers(&self, selection: &Selection) -> Vec<BoxedLayer> {
+        let traces = self.traces.iter().map(|provider| {
+            let layer =
+                tracing_opentelemetry::layer().with_tracer(provider.tracer_with_scope(scope()));
+            layer.with_tracked_inactivity(false).with_filter(selection.clone()).boxed()
+        });
+        let logs = self.logs.iter().map(|provider| {
+            OpenTelemetryTracingBridge::new(provider).with_filter(selection.clone()).boxed()
+        });
+        traces.chain(logs).collect()
+    }
+
+    pub fn meter(&self) -> Option<Meter> {
+        self.metrics.as_ref().map(|provider| provider.meter_with_scope(scope()))
+    }
+
+    /// Lets the application's own OpenTelemetry calls use this pipeline.
+    pub fn make_global(&self) {
+        if let Some(provider) = &self.traces {
+            global::set_tracer_provider(provider.clone());
+            global::set_text_map_propagator(TextMapCompositePropagator::new(vec![
+                Box::new(TraceContextPropagator::new()),
+                Box::new(BaggagePropagator::new()),
+            ]));
+        }
+        if let Some(provider) = &self.metrics {
+            global::set_meter_provider(provider.clone());
+        }
+    }
+
+    /// Whether everything queued so far was sent in time, and no span was lost meanwhile.
+    pub fn flush(&self, deadline: Deadline) -> bool {
+        let lost_before = self.lost(Signal::Traces);
+        let collected = self.collect_metrics(deadline, |provider| provider.force_flush().is_ok());
+        self.send_queued(deadline) && collected && self.lost(Signal::Traces) == lost_before
+    }
+
+    pub fn shutdown(&self, deadline: Deadline) -> Lost {
+        self.queues.iter().for_each(|(_, queue)| queue.begin_closing());
+        self.collect_metrics(deadline, |provider| provider.shutdown().is_ok());
+        self.send_queued(deadline);
+        self.queues.iter().for_each(|(_, queue)| queue.close());
+        self.runtime.as_ref().inspect(|runtime| runtime.stop(deadline));
+        Lost { spans: self.lost(Signal::Traces), logs: self.lost(Signal::Logs) }
+    }
+
+    // The SDK's metric calls ignore timeouts.
+    fn collect_metrics(&self, deadline: Deadline, collect: fn(&SdkMeterProvider) -> bool) -> bool {
+        self.metrics.clone().is_none_or(|provider| {
+            finish_by(deadline.leaving(SEND_RESERVE), move || collect(&provider)) == Some(true)
+        })
+    }
+
+    fn send_queued(&self, deadline: Deadline) -> bool {
+        let targets: Vec<_> =
+            self.queues.iter().map(|(_, queue)| (queue, queue.send_now())).collect();
+        targets.into_iter().filter(|(queue, target)| !queue.wait_for(*target, deadline)).count()
+            == 0
+    }
+}

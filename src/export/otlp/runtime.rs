@@ -1,0 +1,59 @@
+//! A private tokio runtime, so that export works inside any runtime or none.
+
+use std::pin::Pin;
+use std::sync::{Arc, Mutex};
+
+use tokio::sync::Notify;
+
+use crate::base::{Deadline, Error, Worker, lock, mark_export_thread};
+
+pub type Task = Pin<Box<dyn Future<Output = ()> + Send>>;
+
+pub struct Runtime {
+    stop: Arc<Notify>,
+    worker: Mutex<Option<Worker>>,
+}
+
+/// Dropping a tokio runtime waits for name lookups, and panics inside another runtime.
+struct NeverBlocks(Option<tokio::runtime::Runtime>);
+
+impl Drop for NeverBlocks {
+    fn drop(&mut self) {
+        if let Some(runtime) = self.0.take() {
+            runtime.shutdown_background();
+        }
+    }
+}
+
+impl Runtime {
+    pub fn start(tasks: Vec<Task>) -> Result<Self, Error> {
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .thread_name("tgpu-dns")
+            .on_thread_start(mark_export_thread)
+            .build()
+            .map_err(Error::Thread)?;
+        tasks.into_iter().for_each(|task| drop(runtime.spawn(task)));
+        let runtime = NeverBlocks(Some(runtime));
+        let stop = Arc::new(Notify::new());
+        let stopped = stop.clone();
+        let worker = Worker::spawn("tgpu-export", move || {
+            mark_export_thread();
+            runtime.0.as_ref().inspect(|runtime| runtime.block_on(stopped.notified()));
+            drop(runtime);
+        })?;
+        Ok(Self { stop, worker: Mutex::new(Some(worker)) })
+    }
+
+    pub fn stop(&self, deadline: Deadline) {
+        self.stop.notify_one();
+        let worker = lock(&self.worker).take();
+        worker.and_then(|worker| worker.join(deadline));
+    }
+}
+
+impl Drop for Runtime {
+    fn drop(&mut self) {
+        self.stop.notify_one();
+    }
+}

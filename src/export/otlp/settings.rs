@@ -1,0 +1,94 @@
+//! The standard variables that are not about the receiver.
+
+use std::time::Duration;
+
+use opentelemetry::KeyValue;
+use opentelemetry_sdk::Resource;
+use opentelemetry_sdk::resource::{EnvResourceDetector, TelemetryResourceDetector};
+use opentelemetry_sdk::trace::Sampler;
+
+use super::queue::Limits;
+use crate::base::{Error, Setting};
+use crate::export::signal::Signal;
+
+pub fn positive(setting: Option<Setting>, unit: &str, default: u32) -> Result<u32, Error> {
+    setting.map_or(Ok(default), |setting| {
+        let number = setting.value.parse().ok().filter(|&number| number > 0);
+        number.ok_or_else(|| {
+            setting.reject(format!("write a number of {unit} above 0, such as {default}"))
+        })
+    })
+}
+
+pub fn milliseconds(setting: Option<Setting>, default: u32) -> Result<Duration, Error> {
+    Ok(Duration::from_millis(positive(setting, "milliseconds", default)?.into()))
+}
+
+/// The specification's minute would miss most of what a GPU's memory does.
+pub fn metric_interval() -> Result<Duration, Error> {
+    milliseconds(Setting::read("OTEL_METRIC_EXPORT_INTERVAL")?, 10_000)
+}
+
+pub fn queue_limits(signal: Signal) -> Result<Limits, Error> {
+    let (prefix, capacity) = match signal {
+        // Every pending entry may resolve at once, each into a span and its device child.
+        Signal::Traces => ("OTEL_BSP", 131_072),
+        Signal::Logs => ("OTEL_BLRP", 16_384),
+        // An item is a whole collection, and a later one repeats its totals.
+        Signal::Metrics => {
+            return Ok(Limits { capacity: 8, batch: 1, delay: Duration::from_secs(60) });
+        }
+    };
+    let read = |suffix| Setting::read(&format!("{prefix}_{suffix}"));
+    let capacity = positive(read("MAX_QUEUE_SIZE")?, "items", capacity)? as usize;
+    let batch = positive(read("MAX_EXPORT_BATCH_SIZE")?, "items", 512)? as usize;
+    let delay = milliseconds(read("SCHEDULE_DELAY")?, 1000)?;
+    Ok(Limits { capacity, batch: batch.min(capacity), delay })
+}
+
+/// The SDK reads these too, but answers a mistake by sampling everything.
+pub fn sampler() -> Result<Sampler, Error> {
+    let Some(setting) = Setting::read("OTEL_TRACES_SAMPLER")? else {
+        return Ok(Sampler::ParentBased(Box::new(Sampler::AlwaysOn)));
+    };
+    let (follows_parent, keeps) = setting.one_of(&[
+        ("always_on", (false, Some(true))),
+        ("always_off", (false, Some(false))),
+        ("traceidratio", (false, None)),
+        ("parentbased_always_on", (true, Some(true))),
+        ("parentbased_always_off", (true, Some(false))),
+        ("parentbased_traceidratio", (true, None)),
+    ])?;
+    let root = match keeps {
+        Some(true) => Sampler::AlwaysOn,
+        Some(false) => Sampler::AlwaysOff,
+        None => Sampler::TraceIdRatioBased(ratio()?),
+    };
+    Ok(if follows_parent { Sampler::ParentBased(Box::new(root)) } else { root })
+}
+
+fn ratio() -> Result<f64, Error> {
+    Setting::read("OTEL_TRACES_SAMPLER_ARG")?.map_or(Ok(1.0), |setting| {
+        let ratio = setting.value.parse().ok().filter(|ratio| (0.0..=1.0).contains(ratio));
+        ratio.ok_or_else(|| setting.reject("write a fraction from 0 to 1, such as 0.1"))
+    })
+}
+
+/// Later sources override earlier ones.
+pub fn resource() -> Result<Resource, Error> {
+    let program = std::env::current_exe().ok();
+    let program = program.as_deref().and_then(|path| path.file_stem()?.to_str());
+    let service_name = |name: &str| KeyValue::new("service.name", name.to_owned());
+    Ok(Resource::builder_empty()
+        .with_attributes([
+            service_name(program.unwrap_or("unknown_service")),
+            // Without it, processes of one service overwrite each other's series.
+            KeyValue::new("service.instance.id", uuid::Uuid::new_v4().to_string()),
+            KeyValue::new("host.name", gethostname::gethostname().to_string_lossy().into_owned()),
+            KeyValue::new("process.pid", i64::from(std::process::id())),
+        ])
+        .with_detector(Box::new(TelemetryResourceDetector))
+        .with_detector(Box::new(EnvResourceDetector::new()))
+        .with_attributes(Setting::read("OTEL_SERVICE_NAME")?.map(|name| service_name(&name.value)))
+        .build())
+}

@@ -1,0 +1,75 @@
+//! True GPU time on [`tracing`] spans, without ever waiting for the GPU.
+//!
+//! GPU work is asynchronous, so a span around it measures the launch. Give the span a `gpu.stream`
+//! field, and it also gets the time that the stream spent on that work, from a pair of CUDA events
+//! that a background thread reads once they have happened.
+//!
+//! ```
+//! use std::time::Duration;
+//! use tracing_gpu::{Stream, tracing::info_span};
+//!
+//! let telemetry = tracing_gpu::init()?;
+//! let gpu = Stream::host(); // with a GPU: Stream::new(&cudarc_stream)
+//!
+//! for n in 1..=3 {
+//!     let _step = telemetry.step(n);
+//!     let _forward = info_span!("forward", gpu.stream = gpu.id()).entered();
+//!     // launch kernels
+//! }
+//!
+//! let report = telemetry.shutdown(Duration::from_secs(5));
+//! println!("{}", report.summary);
+//! # assert_eq!(report.summary.timer("forward").unwrap().host.count, 3);
+//! # Ok::<(), tracing_gpu::Error>(())
+//! ```
+//!
+//! With `OTEL_EXPORTER_OTLP_ENDPOINT` set, spans, logs and GPU and host gauges go there over OTLP.
+//!
+//! - [`init`] and [`builder`] start everything, and return the [`Telemetry`] guard.
+//! - [`Stream`] names the CUDA stream that a span runs on.
+//! - [`Handle`] has steps, reclaim, the [`Summary`] and flushing.
+//! - [`Parts`] is for an application that owns its subscriber and providers.
+//!
+//! # Features
+//!
+//! All are on by default, and none needs CUDA to build.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `cudarc` | [`Stream::new`] for cudarc 0.19's streams |
+//! | `nvml` | GPU memory and temperature gauges, from NVML |
+//! | `host` | This process's CPU, memory and thread gauges |
+//! | `http`, `grpc` | Export over OTLP/HTTP and OTLP/gRPC |
+//! | `tls` | `https` endpoints, through rustls and ring |
+
+#![deny(unsafe_code)]
+
+// Each module imports only those above it.
+mod base;
+
+#[expect(unsafe_code)]
+mod sys;
+
+mod summary;
+
+mod gauges;
+
+mod timing;
+
+mod reclaim;
+
+mod step;
+
+mod export;
+
+mod setup;
+
+pub use base::Error;
+pub use reclaim::Reclaimed;
+pub use setup::{Builder, Handle, Parts, Report, Telemetry, builder, init};
+pub use step::Step;
+pub use summary::{Durations, Summary, TimerSummary};
+pub use sys::{Stream, StreamSource};
+
+// The releases we were built with: types from any other would not fit ours.
+pub use {opentelemetry, opentelemetry_sdk, tracing, tracing_opentelemetry, tracing_subscriber};

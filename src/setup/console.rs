@@ -1,0 +1,25 @@
+//! Log lines on standard error.
+
+use std::io::{IsTerminal, stderr};
+
+use tracing_subscriber::{EnvFilter, Layer};
+
+use crate::base::{Error, Setting};
+use crate::export::BoxedLayer;
+
+pub fn layer() -> Result<BoxedLayer, Error> {
+    let filter = match Setting::read("RUST_LOG")? {
+        None => EnvFilter::new("info"),
+        Some(setting) => {
+            let directives: Vec<&str> = setting.value.split(',').map(str::trim).collect();
+            EnvFilter::builder().parse(directives.join(",")).map_err(|error| {
+                setting.reject(format!("{error}; write it as in warn,my_crate=debug"))
+            })?
+        }
+    };
+    let colour =
+        stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|v| v.is_empty());
+    // Reporting a failed write would use `eprintln!`, which panics when standard error is closed.
+    let layer = tracing_subscriber::fmt::layer().log_internal_errors(false);
+    Ok(layer.with_writer(stderr).with_ansi(colour).with_filter(filter).boxed())
+}

@@ -1,0 +1,13 @@
+//! The front door: builder, guard, handle and parts.
+
+mod builder;
+mod console;
+mod handle;
+mod parts;
+mod running;
+mod telemetry;
+
+pub use builder::{Builder, builder, init};
+pub use handle::Handle;
+pub use parts::Parts;
+pub use telemetry::{Report, Telemetry};

@@ -1,0 +1,85 @@
+//! The pieces, for an application that owns its subscriber and providers.
+
+use opentelemetry::metrics::MeterProvider;
+use opentelemetry_sdk::trace::SpanProcessor;
+use tracing::Subscriber;
+use tracing_subscriber::Layer;
+use tracing_subscriber::layer::Filter;
+use tracing_subscriber::registry::LookupSpan;
+
+use super::handle::Handle;
+use crate::base::Error;
+use crate::base::names::SCOPE;
+use crate::timing::Selection;
+
+/// What [`init`](crate::init) is made of; from [`Builder::build_parts`](crate::Builder::build_parts).
+///
+/// ```
+/// use tracing_gpu::opentelemetry::trace::TracerProvider;
+/// use tracing_gpu::opentelemetry_sdk::metrics::SdkMeterProvider;
+/// use tracing_gpu::opentelemetry_sdk::trace::{BatchSpanProcessor, SdkTracerProvider};
+/// use tracing_gpu::tracing_subscriber::prelude::*;
+/// use tracing_gpu::{tracing_opentelemetry, tracing_subscriber};
+/// # use tracing_gpu::opentelemetry_sdk::{error::OTelSdkResult, trace::{SpanData, SpanExporter}};
+/// # #[derive(Debug)]
+/// # struct Discard;
+/// # impl SpanExporter for Discard {
+/// #     async fn export(&self, _: Vec<SpanData>) -> OTelSdkResult { Ok(()) }
+/// # }
+/// # let (your_exporter, your_meters) = (Discard, SdkMeterProvider::default());
+///
+/// let (telemetry, parts) = tracing_gpu::builder().build_parts()?;
+///
+/// let batch = BatchSpanProcessor::builder(your_exporter).build();
+/// let traces = SdkTracerProvider::builder().with_span_processor(parts.span_processor(batch)).build();
+/// parts.register_metrics(&your_meters)?;
+/// tracing_subscriber::registry()
+///     .with(parts.layer())
+///     .with(tracing_opentelemetry::layer().with_tracer(traces.tracer("app")).with_filter(parts.filter()))
+///     .init();
+///
+/// // …and at the end, ours first, so that the last GPU times reach your providers:
+/// drop(telemetry);
+/// traces.shutdown()?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Debug)]
+pub struct Parts {
+    pub(super) handle: Handle,
+    pub(super) selection: Selection,
+}
+
+impl Parts {
+    /// The layer that times spans, with its own filter. Add it before the OpenTelemetry layer.
+    pub fn layer<S>(&self) -> impl Layer<S> + Send + Sync + use<S>
+    where
+        S: Subscriber + for<'a> LookupSpan<'a>,
+    {
+        self.handle.0.timing.layer().with_filter(self.selection.spans_only())
+    }
+
+    /// A filter for your `tracing-opentelemetry` layer. It passes the spans that are timers, and
+    /// the events that `TRACING_GPU_FILTER` selects.
+    pub fn filter<S>(&self) -> impl Filter<S> + Clone + Send + Sync + use<S> {
+        self.selection.clone()
+    }
+
+    /// Wraps your span processor. A span on a stream reaches `inner` late, once its GPU time is
+    /// known, followed by its `[gpu]` child. Wrap only one: it is the only one that sees them.
+    pub fn span_processor<P: SpanProcessor + 'static>(
+        &self,
+        inner: P,
+    ) -> impl SpanProcessor + use<P> {
+        self.handle.0.timing.processor(inner)
+    }
+
+    /// Starts the gauges, and reports them and `timer.duration` to `provider`. Spans that closed
+    /// before are only in the summary. Calls after the first do nothing.
+    ///
+    /// # Errors
+    ///
+    /// If a sampler's thread cannot be started.
+    pub fn register_metrics(&self, provider: &(impl MeterProvider + ?Sized)) -> Result<(), Error> {
+        self.handle.0.register_metrics(&provider.meter(SCOPE))
+    }
+}

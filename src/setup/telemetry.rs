@@ -1,0 +1,73 @@
+//! The guard that owns the background work.
+
+use std::ops::Deref;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::handle::Handle;
+use super::running::Running;
+use crate::base::Deadline;
+use crate::summary::Summary;
+
+const DEADLINE_ON_DROP: Duration = Duration::from_secs(5);
+
+/// Keeps telemetry running, and has the methods of [`Handle`]. Dropping it is
+/// [`shutdown`](Self::shutdown) with a deadline of 5 s.
+#[derive(Debug)]
+#[must_use = "telemetry stops when this is dropped; bind it, as in `let telemetry = …`"]
+pub struct Telemetry {
+    handle: Handle,
+    is_running: bool,
+}
+
+/// How a run ended.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Report {
+    /// The final statistics.
+    pub summary: Summary,
+    /// Sampled spans, device children included, that the receiver did not acknowledge. It counts
+    /// only in the pipeline of [`init`](crate::init), and is 0 when nothing is exported.
+    pub spans_lost: u64,
+    /// Likewise for log records.
+    pub logs_lost: u64,
+}
+
+impl Telemetry {
+    pub(super) fn new(running: Running) -> Self {
+        Self { handle: Handle(Arc::new(running)), is_running: true }
+    }
+
+    /// A handle for other threads and tasks.
+    pub fn handle(&self) -> Handle {
+        self.handle.clone()
+    }
+
+    /// Exports what is left and stops. It returns within `deadline`, whatever the device, NVML or
+    /// the receiver do.
+    ///
+    /// The device gets the first half of that time, or all but 2 s if that is more. Spans that it
+    /// has not finished by then are exported with `gpu.untimed = "timeout"`. Spans that are still
+    /// open are not exported.
+    pub fn shutdown(mut self, deadline: Duration) -> Report {
+        self.is_running = false;
+        let lost = self.handle.0.shutdown(Deadline::after(deadline));
+        Report { summary: self.summary(), spans_lost: lost.spans, logs_lost: lost.logs }
+    }
+}
+
+impl Deref for Telemetry {
+    type Target = Handle;
+
+    fn deref(&self) -> &Handle {
+        &self.handle
+    }
+}
+
+impl Drop for Telemetry {
+    fn drop(&mut self) {
+        if self.is_running {
+            self.handle.0.shutdown(Deadline::after(DEADLINE_ON_DROP));
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! Steps of a loop: one trace each, with a reclaim after every so many.
+
+mod scope;
+
+use std::fmt;
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+
+use tracing::Instrument;
+use tracing::span::EnteredSpan;
+
+pub use scope::reclaim_now;
+use scope::{Inside, StepSpan};
+
+/// One step of a loop, from [`Handle::step`](crate::Handle::step) until it is dropped.
+///
+/// It stays on its thread, so it cannot be held across an `.await` in a spawned task; use
+/// [`Handle::in_step`](crate::Handle::in_step) there.
+#[must_use = "the step ends when this is dropped; bind it, as in `let _step = …`"]
+pub struct Step {
+    entered: Option<(EnteredSpan, Inside)>,
+    step: Arc<StepSpan>,
+}
+
+impl Step {
+    pub(crate) fn begin(number: u64, reclaim_every: u64) -> Self {
+        let step = StepSpan::new(number, reclaim_every);
+        Self { entered: Some((step.span.clone().entered(), Inside::enter(&step))), step }
+    }
+}
+
+impl Drop for Step {
+    fn drop(&mut self) {
+        // The span ends at this exit, which keeps the reclaim out of the step's time.
+        self.entered = None;
+        self.step.reclaim_if_due();
+    }
+}
+
+impl fmt::Debug for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Step").field("number", &self.step.number).finish_non_exhaustive()
+    }
+}
+
+pub async fn in_step<F: Future>(number: u64, reclaim_every: u64, work: F) -> F::Output {
+    let step = StepSpan::new(number, reclaim_every);
+    let output = {
+        let mut work = pin!(work.instrument(step.span.clone()));
+        poll_fn(|context| {
+            let _inside = Inside::enter(&step);
+            work.as_mut().poll(context)
+        })
+        .await
+    };
+    step.reclaim_if_due();
+    output
+}

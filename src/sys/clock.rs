@@ -1,0 +1,190 @@
+//! Turns device time into host time.
+//!
+//! CUDA gives only the time between two events, as an `f32` of milliseconds that is coarse to
+//! 8 ms after a day, from a clock that drifts by up to 100 ppm. So one event of known host time
+//! is not enough. We record an *anchor* every second on a private, idle stream, and measure
+//! each event from the anchor nearest to it.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use super::driver::{Driver, Raw, check};
+use super::events::{Event, EventStore};
+use super::fault::Fault;
+
+const INTERVAL: Duration = Duration::from_secs(1);
+const RETRY: Duration = Duration::from_millis(10);
+/// An anchor is taken to lie in the middle of its bracket, so it errs by at most 100 µs.
+const WIDEST_BRACKET: Duration = Duration::from_micros(200);
+/// At 100 ppm, this much distance from an anchor adds 250 µs of error.
+const REACH_SECONDS: f64 = 2.5;
+/// Longer than a result may be awaited by default.
+const KEPT_FOR: Duration = Duration::from_secs(64);
+
+/// One moment on both host clocks.
+#[derive(Clone, Copy, Debug)]
+pub struct Moment {
+    pub instant: Instant,
+    pub wall: SystemTime,
+}
+
+impl Moment {
+    pub(super) fn plus(self, seconds: f64) -> Option<Self> {
+        let by = Duration::try_from_secs_f64(seconds.abs()).ok()?;
+        Some(if seconds < 0.0 {
+            Self { instant: self.instant.checked_sub(by)?, wall: self.wall.checked_sub(by)? }
+        } else {
+            Self { instant: self.instant.checked_add(by)?, wall: self.wall.checked_add(by)? }
+        })
+    }
+}
+
+/// Held by an event pair. It keeps the first anchor after the pair's start from expiring, however
+/// long the span stays open.
+pub type AnchorClaim = Arc<()>;
+
+struct Anchor {
+    event: Event,
+    at: Moment,
+    claims: AnchorClaim,
+}
+
+/// The anchors of one context. Every method needs that context current, in relaxed capture mode.
+#[derive(Default)]
+pub struct Clock {
+    stream: Option<Raw>,
+    anchors: VecDeque<Anchor>,
+    /// An attempt that the device has not reached yet. More would only queue behind it.
+    stuck: Option<Event>,
+    last_attempt: Option<Instant>,
+    wanted_early: bool,
+}
+
+impl Clock {
+    /// Takes a new anchor if one is due. `claims` yields the claim on it.
+    pub fn tick(
+        &mut self,
+        driver: &Driver,
+        events: &EventStore,
+        claims: impl FnOnce() -> AnchorClaim,
+    ) -> Result<(), Fault> {
+        let fresh = self.anchors.back().is_some_and(|last| last.at.instant.elapsed() < INTERVAL);
+        if fresh && !self.wanted_early || self.last_attempt.is_some_and(|at| at.elapsed() < RETRY) {
+            return Ok(());
+        }
+        self.last_attempt = Some(Instant::now());
+        let stream = self.private_stream(driver)?;
+        let event = match self.stuck.take() {
+            None => events.take()?,
+            Some(event) if events.has_happened(&event).unwrap_or(true) => event,
+            Some(event) => {
+                self.stuck = Some(event);
+                return Ok(());
+            }
+        };
+        match bracket(events, &event, stream) {
+            Ok(Some(at)) => {
+                self.anchors.push_back(Anchor { event, at, claims: claims() });
+                self.wanted_early = false;
+                self.expire(events);
+                Ok(())
+            }
+            missed => {
+                self.stuck = Some(event);
+                missed.map(drop)
+            }
+        }
+    }
+
+    fn private_stream(&mut self, driver: &Driver) -> Result<Raw, Fault> {
+        // A blocking stream would order itself against the application's legacy stream.
+        const NON_BLOCKING: u32 = 1;
+        if let Some(stream) = self.stream {
+            return Ok(stream);
+        }
+        let mut stream = Raw::NULL;
+        // SAFETY: the pointer is to a live local.
+        check("cuStreamCreate", unsafe { (driver.api.create_stream)(&mut stream, NON_BLOCKING) })?;
+        Ok(*self.stream.insert(stream))
+    }
+
+    fn expire(&mut self, events: &EventStore) {
+        for anchor in std::mem::take(&mut self.anchors) {
+            if anchor.at.instant.elapsed() > KEPT_FOR && Arc::strong_count(&anchor.claims) == 1 {
+                events.give_back(anchor.event);
+            } else {
+                self.anchors.push_back(anchor);
+            }
+        }
+    }
+
+    /// When the device reached `event`, given that the host recorded it at `recorded`. `None`
+    /// means that no anchor is near enough, perhaps only not yet.
+    pub fn place(
+        &mut self,
+        events: &EventStore,
+        event: &Event,
+        recorded: Instant,
+    ) -> Option<Moment> {
+        let (mut moment, mut distance) = self.measure(events, event, recorded)?;
+        if distance > INTERVAL.as_secs_f64() {
+            // The stream was far behind the host; the first answer shows where to look.
+            (moment, distance) = self.measure(events, event, moment.instant)?;
+        }
+        if distance > REACH_SECONDS {
+            // Another anchor helps only an event that lies after all those we have.
+            self.wanted_early |= self.anchors.back().is_some_and(|a| a.at.instant < moment.instant);
+            return None;
+        }
+        Some(moment)
+    }
+
+    /// Places `event` from the anchor nearest to `near`, and gives its distance from that anchor.
+    fn measure(&self, events: &EventStore, event: &Event, near: Instant) -> Option<(Moment, f64)> {
+        let next = self.anchors.partition_point(|anchor| anchor.at.instant < near);
+        let neighbours = self.anchors.iter().skip(next.saturating_sub(1)).take(2);
+        let anchor = neighbours.min_by_key(|a| a.at.instant.max(near) - a.at.instant.min(near))?;
+        // CUDA does not say what a reversed pair gives, so trust only a positive answer.
+        let offset = match events.seconds_between(&anchor.event, event) {
+            Ok(Some(after)) if after > 0.0 => after,
+            _ => -events.seconds_between(event, &anchor.event).ok()??,
+        };
+        Some((anchor.at.plus(offset)?, offset.abs()))
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.stream.is_some()
+    }
+
+    /// Gives back every event and destroys the private stream.
+    pub fn stop(&mut self, driver: &Driver, events: &EventStore) {
+        let Self { stream, anchors, stuck, .. } = std::mem::take(self);
+        for event in anchors.into_iter().map(|anchor| anchor.event).chain(stuck) {
+            events.give_back(event);
+        }
+        if let Some(stream) = stream {
+            // SAFETY: the stream is ours, and its handle has just been forgotten.
+            unsafe { (driver.api.destroy_stream)(stream) };
+        }
+    }
+}
+
+/// Records `event` and returns when it happened, if that is known closely enough. This polls
+/// because even an event synchronise makes the application's pool release its spare memory.
+fn bracket(events: &EventStore, event: &Event, stream: Raw) -> Result<Option<Moment>, Fault> {
+    let before = Moment { instant: Instant::now(), wall: SystemTime::now() };
+    // SAFETY: the stream is the clock's own, which only `stop` destroys.
+    unsafe { events.record(event, stream) }?;
+    loop {
+        let happened = events.has_happened(event)?;
+        let width = before.instant.elapsed();
+        if width > WIDEST_BRACKET {
+            return Ok(None);
+        }
+        if happened {
+            return Ok(before.plus(width.as_secs_f64() / 2.0));
+        }
+        std::hint::spin_loop();
+    }
+}

@@ -1,0 +1,135 @@
+//! What we keep for each CUDA context that the application has shown us.
+
+use std::ffi::{CStr, c_int};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use super::clock::{AnchorClaim, Clock};
+use super::driver::{Driver, Raw, check};
+use super::events::EventStore;
+use super::fault::Fault;
+use crate::base::lock;
+
+/// Which GPU a stream runs on.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Device {
+    /// CUDA's number for it in this process.
+    pub ordinal: c_int,
+    /// Spelled as NVML spells it. NVML's indices need not match CUDA's, so this joins the two.
+    pub uuid: Arc<str>,
+    pub name: String,
+}
+
+pub struct Context {
+    pub driver: &'static Driver,
+    raw: Raw,
+    pub device: Arc<Device>,
+    pub events: EventStore,
+    pub clock: Mutex<Clock>,
+    next_anchor: Mutex<AnchorClaim>,
+    pub live_marks: AtomicUsize,
+    ended_by: OnceLock<Fault>,
+}
+
+impl Context {
+    /// # Safety
+    /// `raw` must outlive the result.
+    pub unsafe fn new(driver: &'static Driver, raw: Raw) -> Result<Self, Fault> {
+        // SAFETY: the caller vouches for the context.
+        let _current = unsafe { driver.make_current(raw) }?;
+        let _relaxed = driver.relax()?;
+        Ok(Self {
+            driver,
+            raw,
+            device: Arc::new(current_device(driver)?),
+            events: EventStore::new(driver),
+            clock: Mutex::default(),
+            next_anchor: Mutex::default(),
+            live_marks: AtomicUsize::new(0),
+            ended_by: OnceLock::new(),
+        })
+    }
+
+    /// Runs `calls` with this context current, then restores the thread's own. After a fault
+    /// that ends the context, it returns that fault and calls nothing.
+    pub fn run<T>(&self, calls: impl FnOnce() -> Result<T, Fault>) -> Result<T, Fault> {
+        if let Some(fault) = self.ended_by.get() {
+            return Err(*fault);
+        }
+        // SAFETY: the context outlives `self`, by the contract of `new`.
+        let result = unsafe { self.driver.make_current(self.raw) }.and_then(|_current| calls());
+        result.inspect_err(|fault| {
+            if fault.ends_context() {
+                self.ended_by.get_or_init(|| *fault);
+            }
+        })
+    }
+
+    /// Like [`Self::run`], for calls that could otherwise break a graph capture.
+    pub fn run_relaxed<T>(&self, calls: impl FnOnce() -> Result<T, Fault>) -> Result<T, Fault> {
+        self.run(|| {
+            let _relaxed = self.driver.relax()?;
+            calls()
+        })
+    }
+
+    pub fn claim_next_anchor(&self) -> AnchorClaim {
+        lock(&self.next_anchor).clone()
+    }
+
+    /// Keeps the clock anchored while spans are being timed, so an idle program's GPU stays idle.
+    /// Afterwards, sheds the events that a burst left behind, a few at a time.
+    pub fn maintain(&self) {
+        const IDLE_EVENTS_KEPT: usize = 2048;
+        const SHED_AT_ONCE: usize = 1024;
+        // A failure here shows up, with its reason, in the next call that a span makes.
+        if self.live_marks.load(Ordering::Relaxed) > 0 {
+            let claims = || std::mem::take(&mut *lock(&self.next_anchor));
+            let _ = self.run_relaxed(|| lock(&self.clock).tick(self.driver, &self.events, claims));
+        } else if self.events.idle_count() >= IDLE_EVENTS_KEPT + SHED_AT_ONCE {
+            let _ = self.run_relaxed(|| {
+                self.events.destroy_idle(SHED_AT_ONCE);
+                Ok(())
+            });
+        }
+    }
+
+    /// Destroys everything we made in this context that no span is using.
+    pub fn release(&self) {
+        if self.events.idle_count() == 0 && !lock(&self.clock).is_running() {
+            return;
+        }
+        // A context that has ended takes our events with it.
+        let _ = self.run_relaxed(|| {
+            lock(&self.clock).stop(self.driver, &self.events);
+            self.events.destroy_idle(usize::MAX);
+            Ok(())
+        });
+    }
+}
+
+impl Drop for Context {
+    // `retired` decides on which thread this runs, and that it runs before the context dies.
+    fn drop(&mut self) {
+        self.release();
+    }
+}
+
+fn current_device(driver: &Driver) -> Result<Device, Fault> {
+    let mut ordinal = 0;
+    let mut uuid = [0; 16];
+    let mut name = [0u8; 256];
+    // SAFETY: every pointer is to a live local, and the name's length leaves room for its NUL.
+    unsafe {
+        check("cuCtxGetDevice", (driver.api.context_device)(&mut ordinal))?;
+        check("cuDeviceGetUuid", (driver.api.device_uuid)(&mut uuid, ordinal))?;
+        check("cuDeviceGetName", (driver.api.device_name)(name.as_mut_ptr().cast(), 255, ordinal))?;
+    }
+    let hex = format!("{:032x}", u128::from_be_bytes(uuid));
+    let groups = [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]];
+    Ok(Device {
+        ordinal,
+        uuid: format!("GPU-{}", groups.join("-")).into(),
+        name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
+    })
+}

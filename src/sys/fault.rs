@@ -1,0 +1,80 @@
+//! What can go wrong in the driver, and what each failure means for a span.
+
+use std::fmt;
+
+use crate::base::Untimed;
+
+/// A `CUresult`. It is an integer because a newer driver may return codes that no enum has.
+pub type Code = i32;
+
+pub const SUCCESS: Code = 0;
+pub const NOT_READY: Code = 600;
+const NOT_INITIALIZED: Code = 3;
+const DEINITIALIZED: Code = 4;
+const STUB_LIBRARY: Code = 34;
+const NO_DEVICE: Code = 100;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Fault {
+    /// The driver could not be loaded, for this reason.
+    NoDriver(&'static str),
+    /// A default stream was wrapped on a thread that has no current context.
+    NoContext,
+    Capturing,
+    Call {
+        name: &'static str,
+        code: Code,
+    },
+}
+
+impl Fault {
+    pub fn reason(self) -> Untimed {
+        match self {
+            Self::NoDriver(_) => Untimed::NoDriver,
+            Self::NoContext => Untimed::UnknownStream,
+            Self::Capturing => Untimed::Capturing,
+            Self::Call { code, .. } => match code {
+                NOT_INITIALIZED | STUB_LIBRARY | NO_DEVICE => Untimed::NoDriver,
+                900..=908 | 910 => Untimed::Capturing,
+                _ => Untimed::DeviceError,
+            },
+        }
+    }
+
+    /// Graph capture and the driver's own shutdown are ordinary, and need no warning.
+    pub fn is_ordinary(self) -> bool {
+        self.reason() == Untimed::Capturing
+            || matches!(self, Self::Call { code: DEINITIALIZED, .. })
+    }
+
+    /// Whether every later call in this context would fail too: the errors that CUDA calls
+    /// sticky, a destroyed context, a forked process and a driver that is shutting down.
+    pub(super) fn ends_context(self) -> bool {
+        matches!(self, Self::Call { code, .. } if matches!(
+            code,
+            NOT_INITIALIZED | DEINITIALIZED | 214 | 226 | 700 | 702 | 709 | 710 | 714..=719 | 721 | 810 | 911
+        ))
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::NoDriver(reason) => f.write_str(reason),
+            Self::NoContext => f.write_str(
+                "Stream::from_raw was given a default stream on a thread with no CUDA context; \
+                 make the context current first",
+            ),
+            Self::Capturing => f.write_str("the stream is capturing a graph"),
+            Self::Call { code: STUB_LIBRARY, .. } => f.write_str(
+                "the CUDA library is the toolkit's stub, not a driver; take its `stubs` folder \
+                 off the library path",
+            ),
+            Self::Call { code: NOT_INITIALIZED | NO_DEVICE, .. } => f.write_str(
+                "CUDA is not initialised in this process: it has no device, or the stream was \
+                 wrapped before CUDA was set up",
+            ),
+            Self::Call { name, code } => write!(f, "{name} returned CUDA error {code}"),
+        }
+    }
+}

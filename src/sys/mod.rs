@@ -1,0 +1,25 @@
+//! Every call into CUDA and the C allocator, beneath a safe surface.
+//!
+//! One rule keeps the CUDA calls sound: a `Context` is reached only through a [`DeviceStream`],
+//! which keeps the application's stream and context alive for as long as it lives itself.
+
+mod allocator;
+mod clock;
+mod context;
+mod driver;
+mod events;
+mod fault;
+mod memory;
+mod pair;
+mod registry;
+mod retired;
+mod stream;
+
+pub use allocator::trim_host_allocator;
+pub use clock::Moment;
+pub use context::Device;
+pub use fault::Fault;
+pub use pair::{EventPair, Measurement, StartedPair};
+pub use registry::{DeviceStream, HOST_STREAM_ID, find_stream, on_new_context, with_live_streams};
+pub use retired::Releaser;
+pub use stream::{Stream, StreamSource};

@@ -1,0 +1,121 @@
+//! The public name for a CUDA stream.
+
+use std::ffi::c_void;
+use std::fmt;
+use std::sync::Arc;
+
+use super::driver::{Driver, Raw};
+use super::registry::{DeviceStream, HOST_STREAM_ID};
+
+/// A CUDA stream that spans can be timed on.
+///
+/// Give its [`id`](Self::id) to a span as the field `gpu.stream`. That span, and the timers
+/// entered inside it on the same thread, then get the time that the stream spent between their
+/// start and their end.
+///
+/// ```
+/// # let gpu = tracing_gpu::Stream::host();
+/// let _forward = tracing::info_span!("forward", gpu.stream = gpu.id()).entered();
+/// ```
+///
+/// Keep a `Stream`, or a clone of it, for as long as you make spans with its id. It may be made
+/// before telemetry starts. It keeps a cudarc stream alive, as does every span that names it.
+#[derive(Clone)]
+pub struct Stream(Option<Arc<DeviceStream>>);
+
+impl Stream {
+    /// Wraps a stream of a supported binding: with the `cudarc` feature, an `Arc<CudaStream>`.
+    ///
+    /// If the stream cannot be timed, its spans say why in `gpu.untimed`.
+    pub fn new(stream: &impl StreamSource) -> Self {
+        stream.wrap()
+    }
+
+    /// Wraps a `CUstream` or `cudaStream_t` from any binding.
+    ///
+    /// Null and `CU_STREAM_LEGACY` mean the legacy stream, and `CU_STREAM_PER_THREAD` the
+    /// per-thread stream, of the context that is current on this thread now.
+    ///
+    /// # Safety
+    ///
+    /// `stream` must be one of those or a live stream. Before you destroy the stream or its
+    /// context, drop every clone of the result and every span timed on it, and then let
+    /// [`flush`](crate::Handle::flush) return `true` or shut telemetry down.
+    pub unsafe fn from_raw(stream: *mut c_void) -> Self {
+        let raw = Raw::of(stream);
+        let current = || Driver::get().and_then(Driver::current_context).unwrap_or_default();
+        let context = if raw.is_default_stream() { current() } else { Raw::NULL };
+        // SAFETY: the caller vouches for the stream and its context.
+        Self(Some(unsafe { DeviceStream::register(raw, context, None) }))
+    }
+
+    /// No stream: a span with this id is a host timer only, even inside a GPU span, and so are the
+    /// timers inside it. It lets one code path serve machines with and without a GPU.
+    pub fn host() -> Self {
+        Self(None)
+    }
+
+    /// Names the stream, for every clone. Spans timed on it get the name as `gpu.stream.name`.
+    #[must_use]
+    pub fn named(self, name: &str) -> Self {
+        self.0.as_ref().inspect(|stream| stream.set_name(name));
+        self
+    }
+
+    /// The value for a span's `gpu.stream` field. The same live stream always has the same id,
+    /// and no other stream ever gets it.
+    pub fn id(&self) -> i64 {
+        self.0.as_ref().map_or(HOST_STREAM_ID, |stream| stream.id())
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some(stream) = &self.0 else { return f.write_str("Stream::host()") };
+        f.debug_struct("Stream")
+            .field("id", &stream.id())
+            .field("name", &stream.name())
+            .field("device", &stream.device())
+            .finish()
+    }
+}
+
+/// A stream type that [`Stream::new`] accepts. Only this crate implements it; for any other
+/// binding, use [`Stream::from_raw`].
+#[diagnostic::on_unimplemented(
+    note = "`Stream::new` takes `&Arc<cudarc::driver::CudaStream>` of cudarc 0.19, with the `cudarc` feature",
+    note = "for another binding or cudarc release, use `Stream::from_raw`"
+)]
+pub trait StreamSource: sealed::Wrap {}
+
+mod sealed {
+    pub trait Wrap {
+        fn wrap(&self) -> super::Stream;
+    }
+}
+
+impl<T: StreamSource> StreamSource for &T {}
+
+impl<T: StreamSource> sealed::Wrap for &T {
+    fn wrap(&self) -> Stream {
+        T::wrap(self)
+    }
+}
+
+#[cfg(feature = "cudarc")]
+impl StreamSource for Arc<cudarc::driver::CudaStream> {}
+
+#[cfg(feature = "cudarc")]
+impl sealed::Wrap for Arc<cudarc::driver::CudaStream> {
+    fn wrap(&self) -> Stream {
+        // Unlike most of cudarc, these accessors have no side effects.
+        let raw = Raw::of(self.cu_stream().cast());
+        let context = Raw::of(self.context().cu_ctx().cast());
+        // cudarc makes a new `Arc` for every `default_stream()`; what lasts is the context.
+        let owner: super::retired::Owner =
+            if raw.is_default_stream() { self.context().clone() } else { self.clone() };
+        // SAFETY: a `CudaStream` keeps its stream and context alive, and a `CudaContext` its
+        // context and default streams.
+        Stream(Some(unsafe { DeviceStream::register(raw, context, Some(owner)) }))
+    }
+}

@@ -1,0 +1,97 @@
+//! Writes a timer's findings onto its exported span.
+
+use opentelemetry::trace::{SpanContext, SpanKind, Status};
+use opentelemetry::{KeyValue, Value};
+use opentelemetry_sdk::trace::{IdGenerator, RandomIdGenerator, SpanData};
+
+use super::tally::{Envelope, Tally};
+use crate::base::names::*;
+use crate::sys::DeviceStream;
+
+#[derive(Clone, Default)]
+pub struct Findings {
+    pub gpu: Option<Tally>,
+    pub step: Option<i64>,
+    /// Its `gpu.stream` is that of `Stream::host()`, which is no device attribute.
+    pub is_host_only: bool,
+    pub unsigned: Vec<(&'static str, i64)>,
+}
+
+impl Findings {
+    pub fn is_empty(&self) -> bool {
+        self.gpu.is_none() && self.step.is_none() && !self.is_host_only && self.unsigned.is_empty()
+    }
+
+    /// Returns the span's device child, if it has one.
+    pub fn write_onto(&self, span: &mut SpanData) -> Option<SpanData> {
+        self.restore_integers(&mut span.attributes);
+        let stream = self.gpu.as_ref().and_then(|tally| tally.stream.as_deref());
+        let mut shared = stream.map(identity).unwrap_or_default();
+        shared.extend(self.step.map(|step| KeyValue::new(STEP_NUMBER, step)));
+        span.attributes.retain(|own| {
+            let is_host_id = self.is_host_only && own.key.as_str() == GPU_STREAM;
+            !is_host_id && shared.iter().all(|ours| ours.key != own.key)
+        });
+        span.attributes.extend_from_slice(&shared);
+
+        let tally = self.gpu.as_ref()?;
+        match tally.seconds() {
+            Ok(seconds) => span.attributes.push(KeyValue::new(GPU_DURATION, seconds)),
+            Err(reason) => span.attributes.push(KeyValue::new(GPU_UNTIMED, reason.as_str())),
+        }
+        if tally.entries > 1 && tally.seconds().is_ok() {
+            span.attributes.push(KeyValue::new(GPU_ENTRIES, tally.entries as i64));
+        }
+        let envelope = tally.envelope()?;
+        span.attributes.push(KeyValue::new(GPU_QUEUE_DELAY, envelope.queue_delay));
+        Some(device_child(span, envelope, shared))
+    }
+
+    fn restore_integers(&self, attributes: &mut [KeyValue]) {
+        for &(name, number) in &self.unsigned {
+            for attribute in attributes.iter_mut().filter(|a| a.key.as_str() == name) {
+                if matches!(&attribute.value, Value::String(s) if s.as_str().parse() == Ok(number))
+                {
+                    attribute.value = Value::I64(number);
+                }
+            }
+        }
+    }
+}
+
+fn identity(stream: &DeviceStream) -> Vec<KeyValue> {
+    let mut attributes = vec![KeyValue::new(GPU_STREAM, stream.id())];
+    attributes.extend(stream.name().map(|name| KeyValue::new(GPU_STREAM_NAME, name)));
+    if let Some(device) = stream.device() {
+        attributes.push(KeyValue::new(GPU_DEVICE, i64::from(device.ordinal)));
+        attributes.push(KeyValue::new(HW_ID, device.uuid.clone()));
+    }
+    attributes
+}
+
+/// Built by hand, since tracers stop working once their provider starts to shut down. It has no
+/// `gpu.duration`, so that summing that attribute counts each span once.
+fn device_child(parent: &SpanData, envelope: Envelope, attributes: Vec<KeyValue>) -> SpanData {
+    let context = &parent.span_context;
+    SpanData {
+        span_context: SpanContext::new(
+            context.trace_id(),
+            RandomIdGenerator::default().new_span_id(),
+            context.trace_flags(),
+            false,
+            context.trace_state().clone(),
+        ),
+        parent_span_id: context.span_id(),
+        parent_span_is_remote: false,
+        span_kind: SpanKind::Internal,
+        name: format!("{} [gpu]", parent.name).into(),
+        start_time: envelope.start,
+        end_time: envelope.end,
+        attributes,
+        dropped_attributes_count: 0,
+        events: Default::default(),
+        links: Default::default(),
+        status: Status::Unset,
+        instrumentation_scope: parent.instrumentation_scope.clone(),
+    }
+}

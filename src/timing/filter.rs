@@ -1,0 +1,73 @@
+//! Which spans are timers, and which spans and events are exported.
+
+use tracing::level_filters::LevelFilter;
+use tracing::subscriber::Interest;
+use tracing::{Event, Level, Metadata};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::layer::{Context, Filter};
+
+use crate::base::names::{GPU_STREAM, TARGET};
+use crate::base::{Error, Setting, is_export_thread};
+
+/// `TRACING_GPU_FILTER`, as a per-layer filter. It ignores `RUST_LOG`, so that quieting the
+/// console does not switch the traces off.
+#[derive(Clone, Debug)]
+pub struct Selection {
+    targets: Targets,
+    events: bool,
+}
+
+impl Selection {
+    pub fn from_env() -> Result<Self, Error> {
+        let setting = Setting::read("TRACING_GPU_FILTER")?;
+        let targets = setting.as_ref().map(parse).transpose()?.unwrap_or_default();
+        let default = targets.default_level().unwrap_or(LevelFilter::INFO);
+        Ok(Self { targets: targets.with_default(default), events: true })
+    }
+
+    pub fn spans_only(&self) -> Self {
+        Self { events: false, ..self.clone() }
+    }
+
+    fn selects(&self, metadata: &Metadata<'_>) -> bool {
+        let target = metadata.target();
+        if !metadata.is_span() {
+            return self.events && self.targets.would_enable(target, metadata.level());
+        }
+        // These were asked for by name, so only `off` silences them.
+        let explicit = target == TARGET || metadata.fields().field(GPU_STREAM).is_some();
+        self.targets.would_enable(target, if explicit { &Level::ERROR } else { metadata.level() })
+    }
+}
+
+fn parse(setting: &Setting) -> Result<Targets, Error> {
+    let directives: Vec<String> = (setting.value.split(','))
+        .map(|directive| directive.split('=').map(str::trim).collect::<Vec<_>>().join("="))
+        .filter(|directive| !directive.is_empty())
+        .collect();
+    // `Targets` would take these, a span directive for one, as a target that never matches.
+    let is_plain = !directives.iter().any(|directive| directive.contains(['[', ' ', ';']));
+    let targets = directives.join(",").parse().ok().filter(|_| is_plain);
+    targets.ok_or_else(|| {
+        setting.reject("write a level, target=level pairs, or both, as in info,my_crate=debug")
+    })
+}
+
+impl<S> Filter<S> for Selection {
+    fn callsite_enabled(&self, metadata: &'static Metadata<'static>) -> Interest {
+        match self.selects(metadata) {
+            false => Interest::never(),
+            // The exporter's HTTP stack has spans at these levels, so the thread matters.
+            true if *metadata.level() > Level::INFO => Interest::sometimes(),
+            true => Interest::always(),
+        }
+    }
+
+    fn enabled(&self, metadata: &Metadata<'_>, _: &Context<'_, S>) -> bool {
+        self.selects(metadata) && !is_export_thread()
+    }
+
+    fn event_enabled(&self, _: &Event<'_>, _: &Context<'_, S>) -> bool {
+        !is_export_thread()
+    }
+}

@@ -1,0 +1,65 @@
+//! The spans that this thread is inside.
+//!
+//! Stream and step are inherited from here and not from the registry's ancestry: what decides
+//! where a kernel goes is the code that is running, not where its span was made.
+
+use std::cell::RefCell;
+
+use tracing::span::Id;
+
+use super::fields::Place;
+use super::ledger::OpenEntry;
+
+/// A span, and the layer that saw it: two subscribers on one thread reuse each other's ids.
+#[derive(Clone, PartialEq)]
+pub struct Key {
+    pub layer: usize,
+    pub span: Id,
+}
+
+/// What a span passes on to those entered inside it.
+#[derive(Clone, Default)]
+pub struct Scope {
+    pub place: Place,
+    pub step: Option<i64>,
+}
+
+pub struct Frame {
+    pub key: Key,
+    pub scope: Scope,
+    /// Only the outermost frame of a span has one, so that recursion counts time once.
+    pub entry: Option<OpenEntry>,
+}
+
+#[derive(Default)]
+pub struct Frames(Vec<Frame>);
+
+thread_local! {
+    static FRAMES: RefCell<Frames> = const { RefCell::new(Frames(Vec::new())) };
+}
+
+impl Frames {
+    /// `None` once this thread's locals have been destroyed.
+    pub fn with<T>(access: impl FnOnce(&mut Self) -> T) -> Option<T> {
+        FRAMES.try_with(|frames| Some(access(&mut *frames.try_borrow_mut().ok()?))).ok()?
+    }
+
+    pub fn scope(&self, layer: usize) -> Option<&Scope> {
+        self.0.iter().rfind(|frame| frame.key.layer == layer).map(|frame| &frame.scope)
+    }
+
+    pub fn push(&mut self, frame: Frame) {
+        self.0.push(frame);
+    }
+
+    /// Removes the span's innermost frame, which need not be on top.
+    pub fn remove(&mut self, key: &Key) -> Option<Frame> {
+        let index = self.0.iter().rposition(|frame| frame.key == *key)?;
+        Some(self.0.remove(index))
+    }
+
+    /// The span's frames, outermost first.
+    pub fn of<'a>(&'a mut self, key: &'a Key) -> impl Iterator<Item = &'a mut Frame> {
+        self.0.iter_mut().filter(move |frame| frame.key == *key)
+    }
+}

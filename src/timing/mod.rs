@@ -1,0 +1,114 @@
+//! Spans as timers.
+//!
+//! ```text
+//! layer      enter and exit record an event pair, and hand it to the ledger
+//! resolver   polls the pairs on its own thread, and settles each with its span's timer
+//! timer      adds up a span's entries; when complete, feeds the recorder
+//! processor  leaves the ended span with its timer, which enriches it and sends it on
+//! ```
+
+mod enrich;
+mod fields;
+mod filter;
+mod frames;
+mod layer;
+mod ledger;
+mod outlet;
+mod processor;
+mod recorder;
+mod resolver;
+mod tally;
+mod timer;
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use opentelemetry::metrics::Meter;
+use opentelemetry_sdk::trace::SpanProcessor;
+
+pub use filter::Selection;
+pub use layer::TimingLayer;
+pub use processor::HoldingProcessor;
+
+use crate::base::{Alarm, Deadline, Error, Notices, Worker, lock};
+use crate::summary::Summary;
+use ledger::Ledger;
+use recorder::Recorder;
+use resolver::Resolver;
+use timer::Books;
+
+pub struct Timing {
+    books: Arc<Books>,
+    ledger: Arc<Ledger>,
+    resolver: Mutex<Option<Worker>>,
+}
+
+impl Timing {
+    pub fn start(max_pending: usize, pending_timeout: Duration) -> Result<Self, Error> {
+        let alarm = Arc::new(Alarm::default());
+        let notices = Arc::new(Notices::new(alarm.clone()));
+        let books = Arc::new(Books::new(Recorder::new(notices)));
+        let ledger = Arc::new(Ledger::new(max_pending, alarm.clone()));
+        let resolver = Resolver::new(ledger.clone(), books.clone(), alarm, pending_timeout);
+        let resolver = Worker::spawn("tgpu-resolver", move || resolver.run())?;
+        Ok(Self { books, ledger, resolver: Mutex::new(Some(resolver)) })
+    }
+
+    pub fn layer(&self) -> TimingLayer {
+        TimingLayer::new(self.books.clone(), self.ledger.clone())
+    }
+
+    pub fn processor<P: SpanProcessor + 'static>(&self, inner: P) -> HoldingProcessor<P> {
+        HoldingProcessor::new(inner, self.books.clone(), self.ledger.clone())
+    }
+
+    pub fn register_metrics(&self, meter: &Meter) {
+        self.books.recorder.register_metrics(meter);
+        let ledger = Arc::downgrade(&self.ledger);
+        meter
+            .u64_observable_gauge("tracing_gpu.pending")
+            .with_unit("{entry}")
+            .with_description("Span entries that are open or waiting for the device")
+            .with_callback(move |gauge| {
+                ledger.upgrade().inspect(|ledger| gauge.observe(ledger.pending() as u64, &[]));
+            })
+            .build();
+    }
+
+    pub fn notices(&self) -> &Arc<Notices> {
+        &self.books.recorder.notices
+    }
+
+    pub fn summary(&self) -> Summary {
+        self.books.recorder.statistics.summary()
+    }
+
+    /// Waits for every entry that has ended. Returns whether that happened in time.
+    pub fn flush(&self, deadline: Deadline) -> bool {
+        self.ledger.wait_until_settled(deadline)
+    }
+
+    /// Settles every entry, with or without its result, early enough for it to be exported.
+    pub fn close(&self, deadline: Deadline, exporter_may_block: bool) {
+        self.ledger.wait_before_shutdown(deadline);
+        self.ledger.close();
+        if exporter_may_block {
+            self.ledger.give_up_all_by(deadline);
+        } else {
+            // On this thread, so that even with no time left each span is counted as lost.
+            self.ledger.give_up(Duration::ZERO);
+        }
+    }
+
+    /// Waits for the resolver to give back what it holds in the driver.
+    pub fn join(&self, deadline: Deadline) {
+        let resolver = lock(&self.resolver).take();
+        resolver.and_then(|resolver| resolver.join(deadline));
+    }
+}
+
+impl Drop for Timing {
+    fn drop(&mut self) {
+        self.ledger.close();
+    }
+}

@@ -1,0 +1,70 @@
+//! Holds an ended span back until its GPU time is known.
+//!
+//! The alternatives fail: attributes set after a span's end are ignored, and keeping the `tracing`
+//! span open stretches it and all its ancestors.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use opentelemetry::Context;
+use opentelemetry_sdk::Resource;
+use opentelemetry_sdk::error::{OTelSdkError, OTelSdkResult};
+use opentelemetry_sdk::trace::{Span, SpanData, SpanProcessor};
+
+use super::ledger::Ledger;
+use super::outlet::Outlet;
+use super::timer::Books;
+use crate::base::{Deadline, read, write};
+
+/// `force_flush` has no timeout of its own; this is the batch processor's.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub struct HoldingProcessor<P> {
+    outlet: Arc<Outlet<P>>,
+    books: Arc<Books>,
+    ledger: Arc<Ledger>,
+}
+
+impl<P> HoldingProcessor<P> {
+    pub(super) fn new(inner: P, books: Arc<Books>, ledger: Arc<Ledger>) -> Self {
+        Self { outlet: Arc::new(Outlet::new(inner)), books, ledger }
+    }
+}
+
+impl<P: SpanProcessor + 'static> SpanProcessor for HoldingProcessor<P> {
+    fn on_start(&self, span: &mut Span, context: &Context) {
+        read(&self.outlet.processor).on_start(span, context);
+    }
+
+    fn on_end(&self, span: SpanData) {
+        let ready = match self.books.claim(&span.span_context) {
+            Some(timer) => timer.take_ended(span, || self.outlet.clone()),
+            None => [Some(span), None],
+        };
+        ready.into_iter().flatten().for_each(|span| read(&self.outlet.processor).on_end(span));
+    }
+
+    fn force_flush(&self) -> OTelSdkResult {
+        let settled = self.ledger.wait_until_settled(Deadline::after(FLUSH_TIMEOUT));
+        read(&self.outlet.processor).force_flush()?;
+        if settled { Ok(()) } else { Err(OTelSdkError::Timeout(FLUSH_TIMEOUT)) }
+    }
+
+    fn shutdown_with_timeout(&self, timeout: Duration) -> OTelSdkResult {
+        let deadline = Deadline::after(timeout);
+        self.ledger.wait_before_shutdown(deadline);
+        self.ledger.give_up_all_by(deadline);
+        read(&self.outlet.processor).shutdown_with_timeout(deadline.remaining())
+    }
+
+    fn set_resource(&mut self, resource: &Resource) {
+        write(&self.outlet.processor).set_resource(resource);
+    }
+}
+
+impl<P: fmt::Debug> fmt::Debug for HoldingProcessor<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("HoldingProcessor").field(&*read(&self.outlet.processor)).finish()
+    }
+}
