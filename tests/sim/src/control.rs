@@ -1,0 +1,105 @@
+//! What tests can set and read. No real driver has these functions.
+//!
+//! `simSet` and the variable `CUDA_SIM` (`name=value,…`) take:
+//!
+//! | Name | Value |
+//! |---|---|
+//! | `devices` | How many GPUs there are; before `cuInit` |
+//! | `reversed` | 1: CUDA numbers them in the opposite order to NVML |
+//! | `drift_ppm` | How much faster the device's clock runs; before any work |
+//! | `leap_ns` | Moves the device's clock forward, now |
+//! | `latency_ns` | From a submission until an idle device starts on it |
+//! | `not_ready` | How often each event denies having happened, once it has |
+//! | `sticky` | An error that ruins every context |
+//! | `release` | Lets every stream that `simHold` stopped go on |
+//! | `temperature.N` | Degrees of NVML's GPU N |
+//! | An NVML function, unversioned | The error that it returns |
+//!
+//! `simGet` takes the unversioned name of any function for its number of calls, `nvml_calls`,
+//! `synchronisations`, `contexts_created`, `calls_in_dead_context`, `events_live`, `events_peak`,
+//! `events_captured`, `events_orphaned` (left in a context at its end), `streams_live`, and
+//! `kernel_start` and `kernel_end`: the true Unix time in nanoseconds of this thread's last kernel.
+
+use std::ffi::{CStr, c_char};
+
+use crate::abi::*;
+use crate::clock::{now, wall};
+use crate::device::Gpu;
+use crate::stream::Kind;
+use crate::world::{World, call, world};
+
+const COUNTS: [&str; 6] = [
+    "synchronisations",
+    "contexts_created",
+    "calls_in_dead_context",
+    "events_peak",
+    "events_captured",
+    "events_orphaned",
+];
+
+impl World {
+    pub fn apply_environment(&mut self) {
+        let settings = std::env::var("CUDA_SIM").unwrap_or_default();
+        for setting in settings.split_terminator(',') {
+            match setting.split_once('=').map(|(name, value)| (name, value.parse())) {
+                Some((name, Ok(value))) => self.set(name, value),
+                _ => undefined(format_args!("CUDA_SIM has {setting:?}, which is not name=integer")),
+            }
+        }
+    }
+
+    fn set(&mut self, name: &str, value: i64) {
+        let is_per_card =
+            name.rsplit_once('.').is_some_and(|(_, index)| index.parse::<u8>().is_ok());
+        match name {
+            "devices" => self.gpus = (0..value as u8).map(Gpu::new).collect(),
+            "drift_ppm" => self.clock.drift_ppm = value,
+            "leap_ns" => self.clock.leaps.push((now(), value as u64)),
+            "sticky" => self.gpus.iter_mut().for_each(|gpu| gpu.sticky = Some(value as Code)),
+            "release" => self.schedule.release(),
+            "reversed" | "latency_ns" | "not_ready" => _ = self.settings.insert(name.into(), value),
+            _ if is_per_card || name.starts_with("nvml") => {
+                _ = self.settings.insert(name.into(), value)
+            }
+            _ => undefined(format_args!("there is no setting {name:?}")),
+        }
+    }
+
+    fn get(&mut self, name: &str) -> Option<i64> {
+        let is_count = COUNTS.contains(&name) || name.starts_with("cu") || name.starts_with("nvml");
+        let created = |kind| matches!(kind, Kind::Blocking | Kind::NonBlocking);
+        match name {
+            "events_live" => Some(self.events.live.len() as i64),
+            "streams_live" => {
+                Some(self.streams.live.values().filter(|s| created(s.kind)).count() as i64)
+            }
+            "kernel_start" | "kernel_end" => {
+                let (finish, length) = self.thread().last_kernel.clone()?;
+                Some(wall(finish.time()? - if name == "kernel_start" { length } else { 0 }))
+            }
+            _ => is_count.then(|| self.counts.get(name).copied().unwrap_or(0)),
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn simSet(name: *const c_char, value: i64) {
+    // SAFETY: the caller passes a C string.
+    world().set(&unsafe { CStr::from_ptr(name) }.to_string_lossy(), value);
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn simGet(name: *const c_char) -> i64 {
+    // SAFETY: the caller passes a C string.
+    let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
+    world().get(&name).unwrap_or_else(|| undefined(format_args!("{name:?} has no value")))
+}
+
+/// Stops a stream, as a kernel that never ends would, until `release` is set.
+#[unsafe(no_mangle)]
+extern "C" fn simHold(stream: Handle) -> Code {
+    call("simHold", |world| {
+        let (stream, hold) = (world.stream(stream)?, world.schedule.hold());
+        world.enqueue(stream, 0, Some(hold)).map(drop)
+    })
+}

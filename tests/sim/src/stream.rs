@@ -1,0 +1,119 @@
+//! Streams, and the order between them.
+
+use crate::abi::*;
+use crate::capture::Capture;
+use crate::clock::now;
+use crate::context::handle_of;
+use crate::schedule::Finish;
+use crate::world::{World, call, synchronise};
+
+const PER_THREAD: Handle = 2;
+/// From a submission until an idle device starts on it.
+const LATENCY_NS: i64 = 5_000;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Legacy,
+    PerThread(usize),
+    Blocking,
+    NonBlocking,
+}
+
+pub struct Stream {
+    pub context: usize,
+    pub kind: Kind,
+    pub tail: Finish,
+    pub capture: Option<Capture>,
+}
+
+impl Stream {
+    fn new(context: usize, kind: Kind) -> Self {
+        Self { context, kind, tail: Finish::already(), capture: None }
+    }
+
+    /// The legacy stream and the blocking streams of a context wait for each other.
+    pub fn is_ordered_with(&self, context: usize, kind: Kind) -> bool {
+        let kinds = [self.kind, kind];
+        self.context == context
+            && kinds.contains(&Kind::Legacy)
+            && !kinds.contains(&Kind::NonBlocking)
+    }
+}
+
+impl World {
+    /// Resolves the special handles, through this thread and its current context.
+    pub fn stream(&mut self, handle: Handle) -> Outcome<Handle> {
+        if handle > PER_THREAD {
+            let context = self.streams.get(handle).context;
+            return self.usable(context).map(|_| handle);
+        }
+        let context = self.current_context()?;
+        let kind =
+            if handle == PER_THREAD { Kind::PerThread(self.thread().id) } else { Kind::Legacy };
+        let known = self.streams.live.iter().find(|(_, s)| s.context == context && s.kind == kind);
+        let known = known.map(|(&handle, _)| handle);
+        Ok(known.unwrap_or_else(|| self.streams.insert(Stream::new(context, kind))))
+    }
+
+    /// Queues work of `length` host nanoseconds, which also waits for `other`.
+    pub fn enqueue(
+        &mut self,
+        handle: Handle,
+        length: u64,
+        other: Option<Finish>,
+    ) -> Outcome<Finish> {
+        let &mut Stream { context, kind, ref tail, .. } = self.streams.get(handle);
+        let mut after: Vec<Finish> = other.into_iter().chain([tail.clone()]).collect();
+        self.invalidate_captures(CAPTURE_UNSUPPORTED, |_, capture| capture.stream == handle)?;
+        if kind == Kind::Legacy {
+            self.invalidate_captures(CAPTURE_IMPLICIT, |s, _| s.is_ordered_with(context, kind))?;
+        }
+        let ordered = self.streams.live.values().filter(|s| s.is_ordered_with(context, kind));
+        after.extend(ordered.map(|stream| stream.tail.clone()));
+        let earliest = now() + self.setting("latency_ns").unwrap_or(LATENCY_NS) as u64;
+        let finish = self.schedule.add(earliest, after, length);
+        self.streams.get(handle).tail = finish.clone();
+        Ok(finish)
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamCreate(handle: Out<Handle>, flags: u32) -> Code {
+    call("cuStreamCreate", |world| {
+        let context = world.current_context()?;
+        world.unsafe_call()?;
+        let kind = if flags & 1 == 0 { Kind::Blocking } else { Kind::NonBlocking };
+        give(handle, world.streams.insert(Stream::new(context, kind)))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamDestroy_v2(handle: Handle) -> Code {
+    call("cuStreamDestroy", |world| {
+        if handle <= PER_THREAD {
+            return Err(INVALID_HANDLE);
+        }
+        world.stream(handle)?;
+        world.unsafe_call()?;
+        world.streams.remove(handle);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamGetCtx(handle: Handle, context: Out<Handle>) -> Code {
+    call("cuStreamGetCtx", |world| {
+        let handle = world.stream(handle)?;
+        world.invalidate_captures(CAPTURE_UNSUPPORTED, |_, capture| capture.stream == handle)?;
+        give(context, handle_of(world.streams.get(handle).context))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamSynchronize(handle: Handle) -> Code {
+    synchronise("cuStreamSynchronize", |world| {
+        let handle = world.stream(handle)?;
+        world.unsafe_call()?;
+        Ok(vec![world.enqueue(handle, 0, None)?])
+    })
+}

@@ -1,0 +1,126 @@
+//! All the simulator's state, and the way in to it.
+
+use std::cell::Cell;
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use crate::abi::*;
+use crate::capture::{GLOBAL, Mode};
+use crate::clock::DeviceClock;
+use crate::device::Gpu;
+use crate::event::Event;
+use crate::kernel::Launch;
+use crate::memory::Allocation;
+use crate::ptx::Kernel;
+use crate::schedule::{Finish, Schedule};
+use crate::stream::Stream;
+
+pub struct World {
+    /// In NVML's order.
+    pub gpus: Vec<Gpu>,
+    /// The GPU behind each CUDA ordinal; `None` before `cuInit`.
+    pub visible: Option<Vec<usize>>,
+    pub nvml_users: u32,
+    pub streams: Table<Stream>,
+    pub events: Table<Event>,
+    pub modules: Table<Vec<(String, Handle)>>,
+    pub kernels: Table<Kernel>,
+    pub graphs: Table<Vec<Launch>>,
+    pub allocations: BTreeMap<u64, Allocation>,
+    pub schedule: Schedule,
+    pub clock: DeviceClock,
+    pub settings: HashMap<String, i64>,
+    pub counts: HashMap<&'static str, i64>,
+    threads: Vec<Thread>,
+}
+
+pub struct Thread {
+    pub id: usize,
+    /// The stack of current contexts, each as the index of its GPU.
+    pub contexts: Vec<usize>,
+    pub capture_mode: Mode,
+    /// The finish and length of the last kernel that this thread launched.
+    pub last_kernel: Option<(Finish, u64)>,
+}
+
+impl World {
+    fn new() -> Self {
+        let mut world = Self {
+            gpus: vec![Gpu::new(0)],
+            visible: None,
+            nvml_users: 0,
+            streams: Table::new("stream", 0x1000_0000),
+            events: Table::new("event", 0x2000_0000),
+            modules: Table::new("module", 0x3000_0000),
+            kernels: Table::new("function", 0x4000_0000),
+            graphs: Table::new("graph", 0x5000_0000),
+            allocations: BTreeMap::new(),
+            schedule: Schedule::default(),
+            clock: DeviceClock { drift_ppm: 20, leaps: Vec::new() },
+            settings: HashMap::new(),
+            counts: HashMap::new(),
+            threads: Vec::new(),
+        };
+        world.apply_environment();
+        world
+    }
+
+    pub fn thread(&mut self) -> &mut Thread {
+        thread_local!(static ID: Cell<Option<usize>> = const { Cell::new(None) });
+        let id = ID.get().unwrap_or(self.threads.len());
+        if id == self.threads.len() {
+            ID.set(Some(id));
+            let contexts = Vec::new();
+            self.threads.push(Thread { id, contexts, capture_mode: GLOBAL, last_kernel: None });
+        }
+        &mut self.threads[id]
+    }
+
+    pub fn count(&mut self, name: &'static str, by: usize) {
+        *self.counts.entry(name).or_default() += by as i64;
+    }
+
+    pub fn setting(&self, name: &str) -> Option<i64> {
+        self.settings.get(name).copied()
+    }
+}
+
+pub fn world() -> MutexGuard<'static, World> {
+    static WORLD: LazyLock<Mutex<World>> = LazyLock::new(|| Mutex::new(World::new()));
+    WORLD.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Counts and runs a call that needs no `cuInit`.
+pub fn call_uninitialised(name: &'static str, body: impl FnOnce(&mut World) -> Outcome) -> Code {
+    let mut world = world();
+    world.count(name, 1);
+    body(&mut world).err().unwrap_or(0)
+}
+
+/// Counts and runs a driver call.
+pub fn call(name: &'static str, body: impl FnOnce(&mut World) -> Outcome) -> Code {
+    call_uninitialised(name, |world| {
+        world.visible.as_ref().ok_or(NOT_INITIALIZED)?;
+        body(world)
+    })
+}
+
+/// Runs a call that waits for the work that `body` names.
+pub fn synchronise(
+    name: &'static str,
+    body: impl FnOnce(&mut World) -> Outcome<Vec<Finish>>,
+) -> Code {
+    let mut work = Vec::new();
+    let code = call(name, |world| {
+        world.count("synchronisations", 1);
+        body(world).map(|awaited| work = awaited)
+    });
+    while !work.iter().all(Finish::has_passed) {
+        std::thread::sleep(Duration::from_micros(50));
+    }
+    if code == 0 {
+        world().gpus.iter_mut().for_each(|gpu| gpu.pool.synchronised());
+    }
+    code
+}
