@@ -72,8 +72,8 @@ impl DeviceStream {
     pub fn device_memory(&self) -> Option<DeviceMemory> {
         let context = self.context()?;
         let (mut free, mut total) = (0, 0);
-        // SAFETY: both pointers are to live locals.
         let ask = || {
+            // SAFETY: both pointers are to live locals.
             check("cuMemGetInfo", unsafe {
                 (context.driver.api.memory_info)(&mut free, &mut total)
             })

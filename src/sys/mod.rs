@@ -16,8 +16,6 @@ mod retired;
 mod stream;
 
 pub use allocator::trim_host_allocator;
-pub use clock::Moment;
-pub use context::Device;
 pub use fault::Fault;
 pub use pair::{EventPair, Measurement, StartedPair};
 pub use registry::{DeviceStream, HOST_STREAM_ID, find_stream, on_new_context, with_live_streams};

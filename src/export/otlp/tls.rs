@@ -29,6 +29,9 @@ pub fn connector(destination: &Destination) -> Result<HttpsConnector<HttpConnect
 fn config(signal: Signal) -> Result<ClientConfig, Error> {
     // Named outright, since rustls panics when it has to choose between two that are compiled in.
     let provider = CryptoProvider::get_default().cloned();
+    // ring lacks post-quantum key exchange, but builds with nothing beyond a C compiler. Older
+    // rustls releases do not deprecate it, so this cannot be an `expect`.
+    #[allow(deprecated)]
     let provider = provider.unwrap_or_else(|| Arc::new(ring::default_provider()));
     let builder = ClientConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()

@@ -1,0 +1,52 @@
+//! Do the trim and the gauges concern the right memory, on the right card?
+
+use std::time::Duration;
+
+use cudarc::driver::sys;
+use example_support::Result;
+use tracing::info_span;
+
+use crate::bench::{Bench, Finding};
+use crate::recording::attribute;
+
+pub fn pool_trim(bench: &Bench) -> Result<Finding> {
+    const BYTES: u64 = 256 << 20;
+    if !bench.context.has_async_alloc() {
+        return Ok(Finding::Skipped("this device has no memory pools"));
+    }
+    // By default the pool would shed the memory by itself, at the synchronise.
+    let (mut pool, mut keep_all) = (std::ptr::null_mut(), u64::MAX);
+    let threshold = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+    // SAFETY: the pointers are to live locals, and the threshold is 64 bits wide.
+    unsafe {
+        sys::cuDeviceGetMemPool(&mut pool, bench.context.cu_device()).result()?;
+        sys::cuMemPoolSetAttribute(pool, threshold, (&raw mut keep_all).cast()).result()?;
+    }
+    // SAFETY: the memory is never read.
+    drop(unsafe { bench.stream.alloc::<u8>(BYTES as usize) }?);
+    bench.stream.synchronize()?;
+    let freed = bench.recording.telemetry.reclaim().and_then(|reclaimed| reclaimed.gpu_freed);
+    let freed = freed.ok_or("the pool could not be trimmed")?;
+    Finding::of(freed >= BYTES, format!("{} MiB returned after 256 MiB were freed", freed >> 20))
+}
+
+pub fn nvml_identity(bench: &Bench) -> Result<Finding> {
+    drop(info_span!("empty", gpu.stream = bench.gpu.id()).entered());
+    let spans = bench.recording.take_spans()?;
+    let id = attribute(spans.first("empty")?, "hw.id").ok_or("the span has no hw.id")?;
+    // NVML can take seconds to start.
+    for _ in 0..100 {
+        if let Some(celsius) = bench.recording.gauge("hw.temperature", id)? {
+            let gauge = bench.recording.gauge("gpu.memory.total", id)?.ok_or("no memory gauge")?;
+            let cuda = bench.context.total_mem()? as f64;
+            let [gauge, cuda] = [gauge, cuda].map(|bytes| bytes / f64::from(1 << 30));
+            // CUDA leaves out what the driver and ECC take.
+            return Finding::of(
+                (gauge / cuda - 1.0).abs() < 0.1,
+                format!("{id}\nis at {celsius} °C, with {gauge:.1} GiB (CUDA says {cuda:.1})"),
+            );
+        }
+        std::thread::sleep(Duration::from_millis(100));
+    }
+    Finding::of(false, format!("NVML gives no temperature for {id}"))
+}

@@ -1,0 +1,135 @@
+//! Are the durations and their places true, and what does a span cost?
+
+use std::time::{Duration, Instant, SystemTime};
+
+use cudarc::driver::CudaEvent;
+use cudarc::driver::sys::{CUevent, CUevent_flags};
+use example_support::Result;
+use libloading::Library;
+use tracing::info_span;
+use tracing_gpu::Stream;
+
+use crate::bench::{Bench, Finding};
+use crate::recording::gpu_seconds;
+
+const REPEATS: usize = 9;
+
+/// One slow wake-up of the host must not decide a check.
+fn median(mut values: Vec<f64>) -> Result<f64> {
+    values.sort_by(f64::total_cmp);
+    Ok(*values.get(values.len() / 2).ok_or("no span had the figure")?)
+}
+
+pub fn known_lengths(bench: &Bench) -> Result<Finding> {
+    let cases = [
+        ("created", bench.stream.clone(), 100),
+        ("created", bench.stream.clone(), 50_000),
+        ("legacy", bench.context.default_stream(), 1_000),
+        ("per-thread", bench.context.per_thread_stream(), 1_000),
+    ];
+    let (mut passed, mut lines) = (true, Vec::new());
+    for (kind, stream, microseconds) in cases {
+        let (gpu, length) = (Stream::new(&stream), Duration::from_micros(microseconds));
+        for _ in 0..REPEATS {
+            // Behind other work, so that the stream does not sit idle inside the span.
+            bench.spin.launch(&stream, Duration::from_millis(3))?;
+            info_span!("spin", gpu.stream = gpu.id())
+                .in_scope(|| bench.spin.launch(&stream, length))?;
+        }
+        let spans = bench.recording.take_spans()?;
+        let measured = median(spans.named("spin").map(gpu_seconds).collect::<Result<_>>()?)? * 1e6;
+        // A real device takes some microseconds to start and to retire a kernel.
+        let allowed = 25.0 + microseconds as f64 * 1e-3;
+        passed &= (measured - microseconds as f64).abs() <= allowed;
+        lines.push(format!(
+            "{microseconds} µs on a {kind} stream: {measured:.1} µs (±{allowed:.0} allowed)"
+        ));
+    }
+    Finding::of(passed, lines.join("\n"))
+}
+
+/// Records an event and polls it, for a host time that owes nothing to our anchors.
+fn watch_stream_catch_up(bench: &Bench) -> Result<CudaEvent> {
+    let event = bench.stream.record_event(Some(CUevent_flags::CU_EVENT_DEFAULT))?;
+    let began = Instant::now();
+    while !event.try_is_complete()? {
+        if began.elapsed() > Duration::from_secs(20) {
+            return Err("an event had not happened after 20 s".into());
+        }
+    }
+    Ok(event)
+}
+
+pub fn placement(bench: &Bench) -> Result<Finding> {
+    let mut errors = Vec::new();
+    for _ in 0..REPEATS {
+        info_span!("spin", gpu.stream = bench.gpu.id())
+            .in_scope(|| bench.spin.launch(&bench.stream, Duration::from_millis(2)))?;
+        let _event = watch_stream_catch_up(bench)?;
+        let seen = SystemTime::now();
+        let placed = bench.recording.take_spans()?.first("spin [gpu]")?.end_time;
+        errors.push(
+            seen.duration_since(placed).unwrap_or_else(|early| early.duration()).as_secs_f64(),
+        );
+        // Spreads the samples over several anchors.
+        std::thread::sleep(Duration::from_millis(250));
+    }
+    let error = median(errors)? * 1e6;
+    let figures =
+        format!("the [gpu] child ends {error:.0} µs from when the host saw it end (400 allowed)");
+    Finding::of(error <= 400.0, figures)
+}
+
+/// cudarc's own call panics on drivers older than CUDA 12.8, unless it was built for one.
+fn seconds_between(first: &CudaEvent, second: &CudaEvent) -> Result<f64> {
+    type Elapsed = unsafe extern "system" fn(*mut f32, CUevent, CUevent) -> i32;
+    let mut milliseconds = 0.0;
+    // SAFETY: the driver is loaded already, the signature is cuda.h's, and both events are alive.
+    let code = unsafe {
+        let driver = Library::new(if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" })?;
+        let elapsed = driver.get::<Elapsed>("cuEventElapsedTime")?;
+        elapsed(&mut milliseconds, first.cu_event(), second.cu_event())
+    };
+    match code {
+        0 => Ok(f64::from(milliseconds) / 1e3),
+        code => Err(format!("cuEventElapsedTime returned CUDA error {code}").into()),
+    }
+}
+
+pub fn drift(bench: &Bench) -> Result<Finding> {
+    let narrowest_bracket = || -> Result<(Duration, Instant, CudaEvent)> {
+        let bracket = |_| {
+            let before = Instant::now();
+            watch_stream_catch_up(bench).map(|event| (before.elapsed(), before, event))
+        };
+        let brackets = (0..50).map(bracket).collect::<Result<Vec<_>>>()?;
+        Ok(brackets.into_iter().min_by_key(|(width, ..)| *width).ok_or("no bracket")?)
+    };
+    let (first_width, first_before, first) = narrowest_bracket()?;
+    std::thread::sleep(Duration::from_secs(2));
+    let (second_width, second_before, second) = narrowest_bracket()?;
+
+    let host = (second_before + second_width / 2 - (first_before + first_width / 2)).as_secs_f64();
+    let ppm = (seconds_between(&first, &second)? / host - 1.0) * 1e6;
+    let doubt = ((first_width + second_width) / 2).as_secs_f64() / host * 1e6;
+    let figures = format!("{ppm:+.0} ± {doubt:.0} ppm against the host's clock (100 allowed)");
+    Finding::of(ppm.abs() <= 100.0 + doubt, figures)
+}
+
+pub fn span_cost(bench: &Bench) -> Result<Finding> {
+    const SPANS: u32 = 500;
+    let cost = |stream: &Stream| -> Result<f64> {
+        let round = |_| {
+            let began = Instant::now();
+            (0..SPANS).for_each(|_| drop(info_span!("empty", gpu.stream = stream.id()).entered()));
+            let each = began.elapsed() / SPANS;
+            bench.recording.take_spans().map(|_| each.as_secs_f64() * 1e6)
+        };
+        median((0..REPEATS).map(round).collect::<Result<_>>()?)
+    };
+    let (timed, host) = (cost(&bench.gpu)?, cost(&Stream::host())?);
+    let build = if cfg!(debug_assertions) { ", in a debug build" } else { "" };
+    Ok(Finding::Measured(format!(
+        "{timed:.1} µs of the caller's time; host-only, {host:.1} µs{build}"
+    )))
+}
