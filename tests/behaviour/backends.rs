@@ -1,0 +1,143 @@
+//! `train` against the real Collector, Jaeger and Prometheus, with the shipped configuration.
+
+use std::collections::HashMap;
+use std::net::{TcpListener, TcpStream};
+use std::path::PathBuf;
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::support::*;
+
+const PORTS: [&str; 7] = [
+    "OTLP_GRPC_PORT",
+    "OTLP_HTTP_PORT",
+    "JAEGER_PORT",
+    "JAEGER_GRPC_PORT",
+    "JAEGER_OTLP_PORT",
+    "SCRAPE_PORT",
+    "PROMETHEUS_PORT",
+];
+
+struct Backends {
+    ports: HashMap<&'static str, u16>,
+    folder: PathBuf,
+}
+
+impl Backends {
+    fn start() -> Self {
+        let free = PORTS.map(|name| (name, TcpListener::bind("127.0.0.1:0").unwrap()));
+        let ports = free.map(|(name, listener)| (name, listener.local_addr().unwrap().port()));
+        let backends = Self { ports: ports.into(), folder: scratch() };
+        assert!(backends.script("start"));
+        backends
+    }
+
+    fn script(&self, verb: &str) -> bool {
+        let mut script = Command::new(repository().join("collector-config/backends.sh"));
+        script.arg(verb).env("BACKENDS_RUN", &self.folder);
+        script.envs(self.ports.iter().map(|(name, port)| (name, port.to_string())));
+        script.status().unwrap().success()
+    }
+
+    fn url(&self, port: &str) -> String {
+        format!("http://127.0.0.1:{}", self.ports[port])
+    }
+
+    fn get(&self, port: &str, path: &str, query: &[(&str, &str)]) -> Option<Value> {
+        let request = ureq::get(self.url(port) + path).config().proxy(None).build();
+        let response = request.query_pairs(query.iter().copied()).call();
+        Some(serde_json::from_reader(response.ok()?.into_body().into_reader()).unwrap())
+    }
+
+    /// The labels and value of the one series that `query` gives, once there is one.
+    fn series(&self, query: &str) -> (Value, f64) {
+        eventually(query, || {
+            let answer = self.get("PROMETHEUS_PORT", "/api/v1/query", &[("query", query)])?;
+            let [series] = &answer["data"]["result"].as_array()?[..] else { return None };
+            Some((series["metric"].clone(), series["value"][1].as_str()?.parse().unwrap()))
+        })
+    }
+}
+
+impl Drop for Backends {
+    fn drop(&mut self) {
+        self.script("stop");
+    }
+}
+
+fn tag<'a>(span: &'a Value, key: &str) -> &'a Value {
+    let found = span["tags"].as_array().unwrap().iter().find(|tag| tag["key"] == key);
+    &found.unwrap_or_else(|| panic!("no {key} in {span}"))["value"]
+}
+
+fn check_jaeger(backends: &Backends, service: &str) {
+    let query = [("service", service), ("operation", "garbage_collection")];
+    let spans = eventually("the step's trace", || {
+        let spans = backends.get("JAEGER_PORT", "/api/traces", &query)?["data"][0]["spans"]
+            .as_array()?
+            .clone();
+        spans.iter().any(|span| span["operationName"] == "update [gpu]").then_some(spans)
+    });
+    let span = |name| spans.iter().find(|span| span["operationName"] == name).expect(name);
+    let (step, forward, reclaim) = (span("step"), span("forward"), span("garbage_collection"));
+    for (child, parent) in [(forward, step), (span("forward [gpu]"), forward), (reclaim, step)] {
+        assert_eq!(child["references"][0]["spanID"], parent["spanID"]);
+        assert_eq!(tag(child, "step.number"), 150);
+    }
+    let microseconds = tag(forward, "gpu.duration").as_f64().unwrap() * 1e6;
+    assert!(microseconds > 600.0);
+    assert_near(span("forward [gpu]")["duration"].as_f64().unwrap(), microseconds, 400.0);
+    assert_eq!(tag(forward, "hw.id"), &*sim::uuid(0));
+    assert!(tag(reclaim, "reclaim.gpu.freed").is_i64());
+    assert_eq!(
+        [step, reclaim].map(|span| tag(span, "step.tags")),
+        [r#"["garbage_collection"]"#; 2]
+    );
+}
+
+fn check_prometheus(backends: &Backends, service: &str) {
+    let series =
+        |name: &str, labels: &str| backends.series(&format!("{name}{{job={service:?},{labels}}}"));
+    let card = format!("hw_id={:?}", sim::uuid(0));
+    assert_eq!(series("hw_temperature_celsius", &card).1, 63.0);
+    assert_eq!(series("gpu_memory_total_bytes", &card).1, (80u64 << 30) as f64);
+    assert!(series("gpu_memory_pool_peak_allocated_bytes", &card).1 > 0.0);
+    for clock in ["host", "gpu"] {
+        let labels = format!(r#"timer_name="forward",timer_clock={clock:?}"#);
+        let count = || series("timer_duration_seconds_count", &labels).1;
+        eventually("the last collection", || (count() == 160.0).then_some(()));
+    }
+
+    let reference = std::fs::read_to_string(repository().join("docs/reference.md")).unwrap();
+    let query = [("match[]", &*format!("{{job={service:?}}}"))];
+    let names = backends.get("PROMETHEUS_PORT", "/api/v1/label/__name__/values", &query).unwrap();
+    let names: Vec<_> =
+        names["data"].as_array().unwrap().iter().map(|name| name.as_str().unwrap()).collect();
+    println!("{names:#?}");
+    for name in names.into_iter().filter(|name| *name != "target_info") {
+        let family =
+            name.strip_prefix("timer_duration_seconds").map_or(name, |_| "timer_duration_seconds");
+        assert!(reference.contains(&format!("`{family}`")), "docs/reference.md lacks {name}");
+    }
+}
+
+#[test]
+#[ignore = "builds and starts the real Collector, Jaeger and Prometheus; .ci/run runs it"]
+fn jaeger_and_prometheus_show_trains_spans_and_gauges() {
+    let backends = Backends::start();
+    for (service, protocol, port) in
+        [("over-http", "http/protobuf", "OTLP_HTTP_PORT"), ("over-grpc", "grpc", "OTLP_GRPC_PORT")]
+    {
+        let outcome = (Program::new().protocol(protocol).sim("temperature.0=63"))
+            .env("OTEL_EXPORTER_OTLP_ENDPOINT", backends.url(port))
+            .env("OTEL_EXPORTER_OTLP_COMPRESSION", "gzip")
+            .env("OTEL_SERVICE_NAME", service)
+            .run_binary(example("train"), &["--device=sim", "--steps=160"]);
+        assert!(outcome.warnings().is_empty() && !outcome.stdout.contains("not delivered"));
+        check_jaeger(&backends, service);
+        check_prometheus(&backends, service);
+    }
+    assert!(backends.script("stop"));
+    assert!(backends.ports.values().all(|&port| TcpStream::connect(("127.0.0.1", port)).is_err()));
+}

@@ -1,0 +1,94 @@
+//! GPU, pool and process gauges.
+
+use crate::support::*;
+
+const MIB: f64 = (1 << 20) as f64;
+
+#[test]
+fn a_span_and_its_gauges_name_the_same_card_whatever_the_numbering() {
+    let b = sim::uuid(1);
+    for (reversed, visible) in [(1, None), (1, Some("0")), (0, Some("1,0")), (0, Some(&*b))] {
+        let settings = format!("devices=2,reversed={reversed},temperature.0=40,temperature.1=80");
+        let program =
+            visible.into_iter().fold(Program::new(), |p, v| p.env("CUDA_VISIBLE_DEVICES", v));
+        let outcome = program.sim(&settings).run(|| {
+            let (telemetry, gpu) = (init(), Gpu::on_device(0));
+            gpu.timed("work", ms(1));
+            drop(telemetry);
+        });
+        let span = outcome.span("work");
+        assert_eq!((span.int("gpu.device"), span.text("hw.id")), (0, &*b));
+        assert_eq!(outcome.value("hw.temperature", &[("hw.id", &b)]), Some(80.0));
+        assert_eq!(outcome.value("hw.temperature", &[("hw.id", &sim::uuid(0))]), Some(40.0));
+        assert_eq!(outcome.points("gpu.memory.pool.reserved")[0].text("hw.id"), b);
+    }
+}
+
+#[test]
+fn memory_gauges_show_the_device_and_this_processs_pool() {
+    let outcome = Program::new().run(|| {
+        let (telemetry, gpu) = (init(), Gpu::new());
+        // SAFETY: the memory is never read.
+        let _kept = unsafe { gpu.cuda.alloc::<u8>(10 << 20) }.unwrap();
+        gpu.cache_in_pool(100 << 20);
+        drop(telemetry);
+    });
+    // The simulator's pool grows by 32 MiB, and its context takes 500.
+    let expected = [
+        ("gpu.memory.pool.allocated", 10.0),
+        ("gpu.memory.pool.peak_allocated", 110.0),
+        ("gpu.memory.pool.reserved", 128.0),
+        ("gpu.memory.pool.peak_reserved", 128.0),
+        ("gpu.memory.used", 628.0),
+        ("hw.gpu.memory.usage", 628.0),
+        ("gpu.memory.total", 81_920.0),
+        ("hw.gpu.memory.limit", 81_920.0),
+    ];
+    for (name, mebibytes) in expected {
+        assert_eq!(
+            outcome.value(name, &[("hw.id", &sim::uuid(0))]),
+            Some(mebibytes * MIB),
+            "{name}"
+        );
+        assert_eq!(outcome.metric(name).unwrap().unit, "By");
+    }
+    assert_eq!(outcome.value("hw.gpu.memory.utilization", &[]), Some(628.0 / 81_920.0));
+}
+
+#[test]
+fn without_nvml_only_the_memory_gauges_fall_back_to_the_driver() {
+    let outcome = Program::new().sim("nvmlInit=18").run(|| {
+        let (telemetry, gpu) = (init(), Gpu::new());
+        gpu.timed("work", ms(1));
+        drop(telemetry);
+    });
+    assert_eq!(
+        outcome.value("gpu.memory.total", &[("hw.id", &sim::uuid(0))]),
+        Some(81_920.0 * MIB)
+    );
+    assert!(outcome.collections.iter().flatten().all(|metric| !metric.name.starts_with("hw.")));
+    assert!(
+        outcome.span("work").has("gpu.duration")
+            && outcome.value("process.memory.usage", &[]).is_some()
+    );
+    outcome.assert_one_warning("NVML");
+}
+
+#[test]
+fn process_gauges_follow_this_process() {
+    let outcome = Program::new().without_driver().run(|| {
+        let telemetry = init();
+        let ballast = std::hint::black_box(vec![1u8; 200 << 20]);
+        let began = std::time::Instant::now();
+        while began.elapsed() < ms(1200) {}
+        drop(telemetry);
+        drop(ballast);
+    });
+    let value = |name| outcome.value(name, &[]).unwrap();
+    assert!((200.0 * MIB..400.0 * MIB).contains(&value("process.memory.usage")));
+    assert!(value("process.memory.virtual") > value("process.memory.usage"));
+    assert!((0.05..10.0).contains(&value("process.cpu.time")));
+    assert!(value("process.cpu.utilization") > 0.0 && value("process.cpu.utilization") <= 1.0);
+    assert!((2.0..20.0).contains(&value("process.thread.count")));
+    assert_eq!(outcome.warnings(), [""; 0]);
+}

@@ -1,0 +1,75 @@
+//! The simulator is as strict as CUDA's contract. Without this, the other tests could not fail.
+
+use cudarc::driver::sys::CUevent_flags::{CU_EVENT_DEFAULT, CU_EVENT_DISABLE_TIMING};
+use cudarc::driver::sys::{self, CUresult::*};
+use example_support::open_device;
+
+use crate::support::*;
+
+#[test]
+fn it_refuses_elapsed_times_that_cuda_refuses() {
+    Program::new().sim("devices=2").run(|| {
+        let (other, gpu) = (Gpu::on_device(1), Gpu::new());
+        let foreign = other.cuda.record_event(Some(CU_EVENT_DEFAULT)).unwrap();
+        let [done, untimed] = [CU_EVENT_DEFAULT, CU_EVENT_DISABLE_TIMING]
+            .map(|f| gpu.cuda.record_event(Some(f)).unwrap());
+        let unrecorded = gpu.cuda.context().new_event(Some(CU_EVENT_DEFAULT)).unwrap();
+        gpu.cuda.synchronize().unwrap();
+        gpu.hold();
+        let pending = gpu.cuda.record_event(Some(CU_EVENT_DEFAULT)).unwrap();
+
+        // SAFETY: all the events are alive.
+        let elapsed = |end| unsafe { cudarc::driver::result::event::elapsed(done.cu_event(), end) };
+        assert_eq!(elapsed(done.cu_event()), Ok(0.0));
+        assert_eq!(elapsed(pending.cu_event()).unwrap_err().0, CUDA_ERROR_NOT_READY);
+        for wrong in [&untimed, &unrecorded, &foreign] {
+            assert_eq!(elapsed(wrong.cu_event()).unwrap_err().0, CUDA_ERROR_INVALID_HANDLE);
+        }
+        assert!(unrecorded.is_complete() && !pending.is_complete());
+        assert_eq!(sim::get("synchronisations"), 1);
+    });
+}
+
+#[test]
+fn it_invalidates_a_capture_for_each_documented_cause() {
+    for cause in ["query from another thread", "pool attribute", "captured event", "legacy stream"]
+    {
+        Program::new().run_case(cause, |cause| {
+            let context = open_device(0).unwrap();
+            let gpu = Gpu::on(context.per_thread_stream());
+            let old = gpu.cuda.record_event(None).unwrap();
+            gpu.begin_capture();
+            let failed = match cause {
+                "query from another thread" => std::thread::scope(|threads| {
+                    threads.spawn(|| old.try_is_complete().is_err()).join().unwrap()
+                }),
+                // SAFETY: the pointers are to live locals.
+                "pool attribute" => unsafe {
+                    let (mut pool, mut bytes) = (std::ptr::null_mut(), 0u64);
+                    sys::cuDeviceGetMemPool(&mut pool, 0).result().unwrap();
+                    let used = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT;
+                    sys::cuMemPoolGetAttribute(pool, used, (&raw mut bytes).cast()) != CUDA_SUCCESS
+                },
+                "captured event" => {
+                    old.record(&gpu.cuda).unwrap();
+                    sim::get("events_captured") == 1 && old.try_is_complete().is_err()
+                }
+                _ => old.record(&context.default_stream()).is_err(),
+            };
+            assert!(failed);
+            assert_eq!(gpu.end_capture().err().unwrap().0, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
+        });
+    }
+}
+
+#[test]
+fn it_aborts_on_an_event_whose_context_has_gone() {
+    let outcome = Program::new().may_fail().run(|| {
+        let context = open_device(0).unwrap();
+        let event = cudarc::driver::result::event::create(CU_EVENT_DEFAULT).unwrap();
+        drop(context);
+        // SAFETY: on the simulator, this misuse is defined to abort.
+        let _ = unsafe { sys::cuEventQuery(event) };
+    });
+    assert!(!outcome.status.success() && outcome.stderr.contains("undefined behaviour"));
+}

@@ -1,0 +1,50 @@
+mod binaries;
+mod program;
+mod received;
+mod receiver;
+pub mod sim;
+
+use std::time::{Duration, Instant};
+
+pub use binaries::{compile, example, repository, scratch};
+pub use program::{Outcome, Program};
+pub use received::{Attributes, SpanTimes};
+pub use receiver::{Answer, Receiver, TestAuthority};
+pub use sim::Gpu;
+pub use std::thread::sleep;
+pub use tracing::info_span;
+pub use tracing_gpu::Stream;
+
+/// A deadline that a healthy run never meets.
+pub const AMPLE: Duration = Duration::from_secs(30);
+
+pub fn ms(milliseconds: u64) -> Duration {
+    Duration::from_millis(milliseconds)
+}
+
+pub fn init() -> tracing_gpu::Telemetry {
+    tracing_gpu::init().unwrap()
+}
+
+#[track_caller]
+pub fn assert_near(actual: f64, expected: f64, tolerance: f64) {
+    assert!((actual - expected).abs() <= tolerance, "{actual} is not {expected} ± {tolerance}");
+}
+
+/// The promised accuracy: 2 µs or 1 ppm.
+#[track_caller]
+pub fn assert_true_duration(actual: f64, truth: Duration) {
+    assert_near(actual, truth.as_secs_f64(), f64::max(2e-6, truth.as_secs_f64() * 1e-6));
+}
+
+#[track_caller]
+pub fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
+    let began = Instant::now();
+    loop {
+        if let Some(found) = attempt() {
+            return found;
+        }
+        assert!(began.elapsed() < AMPLE, "gave up waiting for {what}");
+        sleep(ms(20));
+    }
+}

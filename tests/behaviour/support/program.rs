@@ -1,0 +1,189 @@
+//! Runs a test's program in a process of its own, with a receiver and a driver.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitStatus};
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
+
+use example_support::simulator;
+
+use super::received::Received;
+use super::{Receiver, ms, scratch, sleep};
+
+const CASE: &str = "TEST_PROGRAM_CASE";
+const FINISHED: &str = "the test's program finished";
+const HANG: Duration = Duration::from_secs(240);
+
+pub struct Program {
+    environment: Vec<(String, Option<String>)>,
+    driver: Driver,
+    receiver: Option<Receiver>,
+    exports: bool,
+    may_fail: bool,
+}
+
+enum Driver {
+    Simulated { pools: bool },
+    In(PathBuf),
+}
+
+pub struct Outcome {
+    pub status: ExitStatus,
+    pub stdout: String,
+    pub stderr: String,
+    received: Received,
+}
+
+impl Deref for Outcome {
+    type Target = Received;
+
+    fn deref(&self) -> &Received {
+        &self.received
+    }
+}
+
+impl Outcome {
+    /// What tracing-gpu said on the console.
+    pub fn warnings(&self) -> Vec<&str> {
+        self.stderr
+            .lines()
+            .filter_map(|line| Some(line.split_once("WARN tracing_gpu: ")?.1))
+            .collect()
+    }
+
+    #[track_caller]
+    pub fn assert_one_warning(&self, part: &str) {
+        assert!(matches!(self.warnings()[..], [only] if only.contains(part)), "{}", self.stderr);
+    }
+}
+
+impl Program {
+    /// On the simulator, exporting over HTTP to a receiver that accepts everything.
+    pub fn new() -> Self {
+        let driver = Driver::Simulated { pools: true };
+        Self { environment: Vec::new(), driver, receiver: None, exports: true, may_fail: false }
+    }
+
+    pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.environment.push((name.into(), Some(value.as_ref().to_str().unwrap().into())));
+        self
+    }
+
+    pub fn unset(mut self, name: &str) -> Self {
+        self.environment.push((name.into(), None));
+        self
+    }
+
+    pub fn sim(self, settings: &str) -> Self {
+        self.env("CUDA_SIM", settings)
+    }
+
+    pub fn protocol(self, protocol: &str) -> Self {
+        self.env("OTEL_EXPORTER_OTLP_PROTOCOL", protocol)
+    }
+
+    pub fn without_pools(self) -> Self {
+        Self { driver: Driver::Simulated { pools: false }, ..self }
+    }
+
+    pub fn driver_in(self, folder: &Path) -> Self {
+        Self { driver: Driver::In(folder.into()), ..self }
+    }
+
+    /// Files that the loader refuses, which also hide any driver that this machine has.
+    pub fn without_driver(self) -> Self {
+        let folder = scratch();
+        for name in ["libcuda.so", "libcuda.so.1", "libnvidia-ml.so.1"] {
+            fs::write(folder.join(name), "").unwrap();
+        }
+        self.driver_in(&folder)
+    }
+
+    pub fn receiver(self, receiver: Receiver) -> Self {
+        Self { receiver: Some(receiver), ..self }
+    }
+
+    pub fn without_export(self) -> Self {
+        Self { exports: false, ..self }
+    }
+
+    pub fn may_fail(self) -> Self {
+        Self { may_fail: true, ..self }
+    }
+
+    pub fn run(self, body: impl FnOnce()) -> Outcome {
+        self.run_case("", |_| body())
+    }
+
+    /// Starts this test again, in a process that runs `body` and exits. That process stops at the
+    /// test's first call, so a test that makes several must give each the same `body`.
+    pub fn run_case(self, case: &str, body: impl FnOnce(&str)) -> Outcome {
+        if let Ok(case) = std::env::var(CASE) {
+            body(&case);
+            println!("{FINISHED}");
+            std::process::exit(0);
+        }
+        let may_fail = self.may_fail;
+        let test = std::thread::current().name().unwrap().to_owned();
+        let arguments = [&test, "--exact", "--nocapture", "--include-ignored"];
+        let outcome =
+            self.env(CASE, case).run_binary(&std::env::current_exe().unwrap(), &arguments);
+        assert!(may_fail || outcome.stdout.contains(FINISHED), "{test} did not run");
+        outcome
+    }
+
+    pub fn run_binary(self, binary: &Path, arguments: &[&str]) -> Outcome {
+        let mut command = Command::new(binary);
+        let ours = ["OTEL_", "TRACING_GPU_", "CUDA_SIM", "CUDA_VISIBLE", "RUST_LOG"];
+        for (name, _) in
+            std::env::vars().filter(|(name, _)| ours.iter().any(|p| name.starts_with(p)))
+        {
+            command.env_remove(name);
+        }
+        command.env("LD_LIBRARY_PATH", simulator::library_path(self.driver.folder()).unwrap());
+        let receiver = self.receiver.unwrap_or_else(Receiver::accepting);
+        command.envs(self.exports.then(|| ("OTEL_EXPORTER_OTLP_ENDPOINT", receiver.url())));
+        for (name, value) in &self.environment {
+            match value {
+                Some(value) => command.env(name, value.replace("{address}", &receiver.address())),
+                None => command.env_remove(name),
+            };
+        }
+
+        let (status, stdout, stderr) = finish(command.args(arguments));
+        print!("--- {:?}\n{stdout}{stderr}", self.environment);
+        assert!(self.may_fail || status.success(), "the program ended with {status}");
+        Outcome { status, stdout, stderr, received: receiver.take() }
+    }
+}
+
+impl Driver {
+    fn folder(&self) -> &Path {
+        static BUILT: [OnceLock<PathBuf>; 2] = [const { OnceLock::new() }; 2];
+        match *self {
+            Self::Simulated { pools } => {
+                BUILT[usize::from(pools)].get_or_init(|| simulator::build(pools).unwrap())
+            }
+            Self::In(ref folder) => folder,
+        }
+    }
+}
+
+fn finish(command: &mut Command) -> (ExitStatus, String, String) {
+    let folder = scratch();
+    let [stdout, stderr] = ["stdout", "stderr"].map(|name| folder.join(name));
+    command.stdout(File::create(&stdout).unwrap()).stderr(File::create(&stderr).unwrap());
+    let (mut child, began) = (command.spawn().unwrap(), Instant::now());
+    while child.try_wait().unwrap().is_none() {
+        if began.elapsed() > HANG {
+            child.kill().unwrap();
+        }
+        sleep(ms(5));
+    }
+    let [stdout, stderr] = [stdout, stderr].map(|file| fs::read_to_string(file).unwrap());
+    fs::remove_dir_all(folder).unwrap();
+    (child.wait().unwrap(), stdout, stderr)
+}
