@@ -73,3 +73,12 @@ pub use sys::{Stream, StreamSource};
 
 // The releases we were built with: types from any other would not fit ours.
 pub use {opentelemetry, opentelemetry_sdk, tracing, tracing_opentelemetry, tracing_subscriber};
+
+/// Compiles and runs the code in the README and the manual.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../README.md")]
+    struct Readme;
+    #[doc = include_str!("../docs/timers.md")]
+    struct Timers;
+}

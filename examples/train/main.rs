@@ -34,7 +34,8 @@ fn train(telemetry: &Telemetry, backend: &impl Backend, gpu: &Stream, options: &
     Ok(())
 }
 
-fn choose_device_and_train(telemetry: &Telemetry, options: &Options) -> Result {
+/// Returns the stream, since a device has pool gauges only while it has a live `Stream`.
+fn choose_device_and_train(telemetry: &Telemetry, options: &Options) -> Result<Stream> {
     let context = match options.device {
         Device::Cpu => Err("Training on the CPU, so there are host times only.".into()),
         Device::Cuda | Device::Simulated => Ok(open_device(0)?),
@@ -50,17 +51,18 @@ fn choose_device_and_train(telemetry: &Telemetry, options: &Options) -> Result {
         Ok(context) => context.new_stream()?,
         Err(explanation) => {
             writeln!(stdout(), "{explanation}")?;
-            return train(telemetry, &Cpu, &Stream::host(), options);
+            return train(telemetry, &Cpu, &Stream::host(), options).map(|()| Stream::host());
         }
     };
     let gpu = Stream::new(&stream).named("compute");
     if options.device == Device::Simulated {
         writeln!(stdout(), "Training on the CPU. All GPU figures are simulated.")?;
-        train(telemetry, &Paced::new(&stream)?, &gpu, options)
+        train(telemetry, &Paced::new(&stream)?, &gpu, options)?;
     } else {
         writeln!(stdout(), "Training on {}.", stream.context().name()?)?;
-        train(telemetry, &Cuda::new(&stream)?, &gpu, options)
+        train(telemetry, &Cuda::new(&stream)?, &gpu, options)?;
     }
+    Ok(gpu)
 }
 
 fn run() -> Result {
@@ -69,7 +71,7 @@ fn run() -> Result {
         simulator::load()?;
     }
     let telemetry = tracing_gpu::init()?;
-    choose_device_and_train(&telemetry, &options)?;
+    let _gpu = choose_device_and_train(&telemetry, &options)?;
 
     let report = telemetry.shutdown(Duration::from_secs(5));
     writeln!(stdout(), "\n{}", report.summary)?;
