@@ -19,7 +19,7 @@
 //!
 //! let report = telemetry.shutdown(Duration::from_secs(5));
 //! println!("{}", report.summary);
-//! # assert_eq!(report.summary.timer("forward").unwrap().host.count, 3);
+//! # assert_eq!(report.summary.timer("forward").unwrap().host.unwrap().count, 3);
 //! # Ok::<(), tracing_gpu::Error>(())
 //! ```
 //!
@@ -27,20 +27,22 @@
 //!
 //! - [`init`] and [`builder`] start everything, and return the [`Telemetry`] guard.
 //! - [`Stream`] names the CUDA stream that a span runs on.
-//! - [`Handle`] has steps, reclaim, the [`Summary`] and flushing.
+//! - [`Handle`] has steps, reclaim, memory figures, saved state, flushing and the [`Summary`],
+//!   whose [`Verdict`] says why steps are slow.
 //! - [`Parts`] is for an application that owns its subscriber and providers.
 //!
 //! # Features
 //!
-//! All are on by default, and none needs CUDA to build.
+//! All but `nvtx` are on by default, and none needs CUDA to build.
 //!
 //! | Feature | Adds |
 //! |---|---|
 //! | `cudarc` | [`Stream::new`] for cudarc 0.19's streams |
-//! | `nvml` | GPU memory and temperature gauges, from NVML |
-//! | `host` | This process's CPU, memory and thread gauges |
+//! | `nvml` | Device gauges and throttle reasons, from NVML |
+//! | `host` | CPU and memory gauges of the process, its cgroup and the machine |
 //! | `http`, `grpc` | Export over OTLP/HTTP and OTLP/gRPC |
 //! | `tls` | `https` endpoints, through rustls and ring |
+//! | `nvtx` | An NVTX range for each entry of a timer. It needs libclang to build |
 
 #![deny(unsafe_code)]
 
@@ -65,10 +67,13 @@ mod export;
 mod setup;
 
 pub use base::Error;
+pub use gauges::{Memory, MemoryUnit, Resources};
 pub use reclaim::Reclaimed;
 pub use setup::{Builder, Handle, Parts, Report, Telemetry, builder, init};
 pub use step::Step;
-pub use summary::{Durations, Summary, TimerSummary};
+pub use summary::{
+    Bound, DeviceSummary, Distribution, StepTotals, Summary, Throughput, TimerSummary, Verdict,
+};
 pub use sys::{Stream, StreamSource};
 
 // The releases we were built with: types from any other would not fit ours.

@@ -6,6 +6,7 @@ mod kernels;
 mod memory;
 mod recording;
 mod timing;
+mod verdict;
 
 use std::io::{Write, stdout};
 use std::process::ExitCode;
@@ -17,7 +18,7 @@ use lexopt::prelude::*;
 use recording::Recording;
 
 const USAGE: &str = "\
-Checks tracing-gpu on this machine's GPU, in about 10 s. Attach the report to a bug ticket.
+Checks tracing-gpu on this machine's GPU, in about 15 s. Attach the report to a bug ticket.
 
 usage: doctor [--device N|sim]
 
@@ -28,13 +29,15 @@ It exits with 0 if no check failed, 1 if one did, and 2 if the checks could not 
 
 type Check = fn(&Bench) -> Result<Finding>;
 
-const CHECKS: [(&str, Check); 9] = [
+const CHECKS: [(&str, Check); 11] = [
     ("durations", timing::known_lengths),
     ("placement", timing::placement),
     ("drift", timing::drift),
     ("capture", harm::capture),
     ("pool trim", memory::pool_trim),
     ("NVML identity", memory::nvml_identity),
+    ("gauges", memory::gauges),
+    ("verdict", verdict::known_causes),
     ("span cost", timing::span_cost),
     ("train's kernels", kernels::against_cpu),
     // Last, to see any context that the others have caused.

@@ -50,3 +50,12 @@ pub fn nvml_identity(bench: &Bench) -> Result<Finding> {
     }
     Finding::of(false, format!("NVML gives no temperature for {id}"))
 }
+
+/// For comparing with `nvidia-smi -q`.
+pub fn gauges(bench: &Bench) -> Result<Finding> {
+    let device = format!("cuda{}/", bench.context.ordinal());
+    let values = bench.recording.telemetry.resources("").values;
+    let line =
+        |(key, value): (&String, &f64)| Some(format!("{} = {value}", key.strip_prefix(&device)?));
+    Ok(Finding::Measured(values.iter().filter_map(line).collect::<Vec<_>>().join("\n")))
+}

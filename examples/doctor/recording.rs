@@ -94,7 +94,7 @@ impl Recording {
             .with_span_processor(parts.span_processor(spans.clone()))
             .build();
         let meters = SdkMeterProvider::builder().with_periodic_exporter(readings.clone()).build();
-        parts.register_metrics(&meters)?;
+        parts.register_metrics(&meters);
         let exported = tracing_opentelemetry::layer().with_tracer(traces.tracer("doctor"));
         tracing_subscriber::registry()
             .with(parts.layer())
@@ -116,7 +116,8 @@ impl Recording {
         self.meters.force_flush()?;
         let readings = self.readings.items();
         let is_wanted = |r: &&Reading| r.0 == name && r.1.iter().any(|label| label.value == *hw_id);
-        Ok(readings.iter().find(is_wanted).map(|reading| reading.2))
+        let is_on_die = |r: &&Reading| r.1.iter().all(|label| label.value.as_str() != "memory");
+        Ok(readings.iter().filter(is_on_die).find(is_wanted).map(|reading| reading.2))
     }
 }
 

@@ -18,7 +18,11 @@ fn train(telemetry: &Telemetry, backend: &impl Backend, gpu: &Stream, options: &
     for n in 1..=options.steps {
         let _step = telemetry.step(n);
         let on_gpu = gpu.id();
-        let batch = info_span!("load").in_scope(|| data.next_batch(backend))?;
+        let batch = info_span!("load").in_scope(|| {
+            std::thread::sleep(options.read_time);
+            data.next_batch(backend)
+        })?;
+        telemetry.add_items(Dataset::BATCH_SIZE as u64);
         let pass =
             info_span!("forward", gpu.stream = on_gpu).in_scope(|| network.forward(&batch))?;
         let gradients = info_span!("backward", gpu.stream = on_gpu)

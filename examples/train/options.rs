@@ -1,18 +1,21 @@
 //! The command line.
 
+use std::time::Duration;
+
 use example_support::Result;
 use lexopt::prelude::*;
 
 const USAGE: &str = "\
-Trains a small network, and prints where the time went.
+Trains a small network, and prints where the time went and why.
 
-usage: train [--steps N] [--device auto|cpu|cuda|sim]
+usage: train [--steps N] [--device auto|cpu|cuda|sim] [--input-bound]
 
-  --steps N   how many steps to train (default 300)
-  --device    auto  the GPU if there is one, or else the CPU (default)
-              cpu   no GPU, and so host times only
-              cuda  real kernels on CUDA's device 0
-              sim   computes on the CPU, with GPU figures from the simulated driver
+  --steps N      how many steps to train (default 300)
+  --device       auto  the GPU if there is one, or else the CPU (default)
+                 cpu   no GPU, and so host times only
+                 cuda  real kernels on CUDA's device 0
+                 sim   computes on the CPU, with GPU figures from the simulated driver
+  --input-bound  waits 10 ms for each batch, as for a slow disk; the verdict changes
 
 With OTEL_EXPORTER_OTLP_ENDPOINT set, it sends traces, metrics and logs there.";
 
@@ -27,16 +30,19 @@ pub enum Device {
 pub struct Options {
     pub steps: u64,
     pub device: Device,
+    /// How long each batch takes to arrive.
+    pub read_time: Duration,
 }
 
 impl Options {
     pub fn from_arguments() -> Result<Self> {
-        let mut options = Self { steps: 300, device: Device::Auto };
+        let mut options = Self { steps: 300, device: Device::Auto, read_time: Duration::ZERO };
         let mut parser = lexopt::Parser::from_env();
         while let Some(argument) = parser.next()? {
             match argument {
                 Long("steps") => options.steps = steps(&parser.value()?.string()?)?,
                 Long("device") => options.device = device(&parser.value()?.string()?)?,
+                Long("input-bound") => options.read_time = Duration::from_millis(10),
                 Short('h') | Long("help") => {
                     println!("{USAGE}");
                     std::process::exit(0);

@@ -1,8 +1,9 @@
-//! Why set-up failed.
+//! Why set-up failed, or state could not be saved or loaded.
 
+use std::path::PathBuf;
 use std::{fmt, io};
 
-/// Why telemetry could not start. Once it has started, no fault is an error.
+/// Why telemetry could not start, or could not save or load its state. No other fault is an error.
 #[non_exhaustive]
 pub enum Error {
     /// An environment variable or a builder option has a value that cannot be used.
@@ -19,6 +20,15 @@ pub enum Error {
     SubscriberAlreadySet,
     /// The operating system refused a background thread.
     Thread(io::Error),
+    /// A state file could not be written or read. The running statistics are unchanged.
+    #[non_exhaustive]
+    State {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong. Its kind is `NotFound` for a missing file, and `InvalidData` for one
+        /// that is truncated, damaged, foreign, oversized or from a newer release.
+        cause: io::Error,
+    },
 }
 
 impl Error {
@@ -40,6 +50,7 @@ impl fmt::Display for Error {
                  layers with Builder::layer, or add Builder::build_parts to your own subscriber",
             ),
             Self::Thread(cause) => write!(f, "could not start a background thread: {cause}"),
+            Self::State { path, cause } => write!(f, "state file {path:?}: {cause}"),
         }
     }
 }

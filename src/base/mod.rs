@@ -5,6 +5,7 @@ pub mod names;
 mod notices;
 mod setting;
 mod sync;
+mod throttle;
 mod untimed;
 mod worker;
 
@@ -12,6 +13,7 @@ pub use error::Error;
 pub use notices::Notices;
 pub use setting::Setting;
 pub use sync::{Alarm, Deadline, lock, read, write};
+pub use throttle::Throttle;
 pub use untimed::Untimed;
 pub use worker::{Worker, finish_by, is_export_thread};
 

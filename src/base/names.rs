@@ -12,12 +12,20 @@ pub const GPU_DURATION: &str = "gpu.duration";
 pub const GPU_QUEUE_DELAY: &str = "gpu.queue_delay";
 pub const GPU_DEVICE: &str = "gpu.device";
 pub const GPU_UNTIMED: &str = "gpu.untimed";
+pub const GPU_THROTTLE_REASONS: &str = "gpu.throttle.reasons";
+pub const GPU_MEMORY_TRACK: &str = "gpu.memory.track";
 pub const HW_ID: &str = "hw.id";
 
+pub const STEP: &str = "step";
 pub const STEP_NUMBER: &str = "step.number";
+pub const STEP_EPOCH: &str = "step.epoch";
+pub const STEP_ITEMS: &str = "step.items";
 pub const STEP_TAGS: &str = "step.tags";
 pub const GARBAGE_COLLECTION: &str = "garbage_collection";
 
 pub const TIMER_NAME: &str = "timer.name";
 pub const TIMER_CLOCK: &str = "timer.clock";
+pub const IO_SENT: &str = "io.sent";
+pub const IO_RECEIVED: &str = "io.received";
+pub const IO_DIRECTION: &str = "network.io.direction";
 pub const ERROR_TYPE: &str = "error.type";

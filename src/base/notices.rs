@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::fmt::Display;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use tracing::dispatcher::{self, Dispatch, WeakDispatch};
@@ -48,14 +49,31 @@ impl Notices {
         if lock(&self.state).undelivered.is_empty() {
             return;
         }
-        let Some(subscriber) = self.subscriber.get().and_then(WeakDispatch::upgrade) else {
-            return;
-        };
-        let messages = std::mem::take(&mut lock(&self.state).undelivered);
-        dispatcher::with_default(&subscriber, || {
+        self.with_subscriber(|| {
+            let messages = std::mem::take(&mut lock(&self.state).undelivered);
             for message in messages {
                 tracing::warn!(target: TARGET, parent: None, "{message}");
             }
         });
+    }
+
+    /// Runs `work` under the subscriber that has our layer, which on our own threads need not be
+    /// the default one. `None` if there is no such subscriber.
+    pub fn with_subscriber<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
+        Some(dispatcher::with_default(&self.subscriber.get()?.upgrade()?, work))
+    }
+
+    /// Runs the application's callback. If it panics, that costs its result and one warning.
+    pub fn survive<T>(
+        &self,
+        kind: &'static str,
+        name: &str,
+        call: impl FnOnce() -> T,
+    ) -> Option<T> {
+        let result = catch_unwind(AssertUnwindSafe(call)).ok();
+        if result.is_none() {
+            self.once("panic", kind, format_args!("the {kind} {name:?} panicked"));
+        }
+        result
     }
 }

@@ -40,6 +40,11 @@ impl Deadline {
         Self(self.0 - reserve.min(self.remaining() / 2))
     }
 
+    /// This deadline, or `wait` from now if that is sooner.
+    pub fn within(self, wait: Duration) -> Self {
+        Self(self.0.min(Self::after(wait).0))
+    }
+
     /// Waits until `done` holds. Returns the guard, and whether it does.
     pub fn wait<'a, T>(
         self,
@@ -68,8 +73,9 @@ impl Alarm {
         self.changed.notify_one();
     }
 
-    pub fn sleep(&self, at_most: Duration) {
+    /// Returns whether it was woken.
+    pub fn sleep(&self, at_most: Duration) -> bool {
         let (mut rung, _) = Deadline::after(at_most).wait(&self.changed, lock(&self.rung), |r| *r);
-        *rung = false;
+        std::mem::take(&mut *rung)
     }
 }

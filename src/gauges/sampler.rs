@@ -9,6 +9,8 @@ use crate::base::{Alarm, Deadline, Error, Worker, lock};
 use crate::sys::on_new_context;
 
 const INTERVAL: Duration = Duration::from_secs(1);
+/// How often the costly fields are read.
+const THOROUGH_EVERY: Duration = Duration::from_secs(10);
 /// An older reading means that the source hangs or has stopped, and is not reported.
 const STALE_AFTER: Duration = Duration::from_secs(5);
 
@@ -21,27 +23,33 @@ pub struct Readings {
 pub struct Sampler {
     readings: Arc<Readings>,
     alarm: Arc<Alarm>,
-    worker: Option<Worker>,
+    worker: Mutex<Option<Worker>>,
 }
 
 impl Sampler {
-    /// `read` leaves out whatever it cannot find out.
+    /// `read` leaves out whatever it cannot find out. It is told when to be thorough: at first,
+    /// for a new device, now and then, and at the end.
     pub fn start(
         name: &str,
-        mut read: impl FnMut() -> Vec<Point> + Send + 'static,
+        mut read: impl FnMut(bool) -> Vec<Point> + Send + 'static,
     ) -> Result<Self, Error> {
-        let mut sampler = Self { readings: Arc::default(), alarm: Arc::default(), worker: None };
-        on_new_context(&sampler.alarm);
-        let (readings, alarm) = (sampler.readings(), sampler.alarm.clone());
-        sampler.worker = Some(Worker::spawn(name, move || {
+        let (readings, alarm) = (Arc::<Readings>::default(), Arc::<Alarm>::default());
+        on_new_context(&alarm);
+        let sampler =
+            Self { readings: readings.clone(), alarm: alarm.clone(), worker: Mutex::default() };
+        *lock(&sampler.worker) = Some(Worker::spawn(name, move || {
+            let (mut is_thorough, mut last_thorough) = (true, Instant::now());
             loop {
                 let is_last = readings.stopping.load(Ordering::Relaxed);
-                let points = read();
+                let points = read(is_thorough || is_last);
                 *lock(&readings.latest) = Some((Instant::now(), points));
                 if is_last {
                     return;
                 }
-                alarm.sleep(INTERVAL);
+                if is_thorough {
+                    last_thorough = Instant::now();
+                }
+                is_thorough = alarm.sleep(INTERVAL) || last_thorough.elapsed() >= THOROUGH_EVERY;
             }
         })?);
         Ok(sampler)
@@ -57,8 +65,9 @@ impl Sampler {
         self.alarm.ring();
     }
 
-    pub fn join(&mut self, deadline: Deadline) {
-        self.worker.take().and_then(|worker| worker.join(deadline));
+    pub fn join(&self, deadline: Deadline) {
+        let worker = lock(&self.worker).take();
+        worker.and_then(|worker| worker.join(deadline));
     }
 }
 
@@ -74,8 +83,8 @@ pub fn latest(sources: &[Arc<Readings>], metric: &Metric) -> Vec<Point> {
     for source in sources {
         let latest = lock(&source.latest);
         let fresh = latest.iter().filter(|(taken, _)| taken.elapsed() < STALE_AFTER);
-        for point in fresh.flat_map(|(_, points)| points).filter(|p| p.metric.name == metric.name) {
-            if found.iter().all(|other| other.attributes != point.attributes) {
+        for point in fresh.flat_map(|(_, points)| points).filter(|p| p.is(metric)) {
+            if found.iter().all(|other| other.labels != point.labels) {
                 found.push(point.clone());
             }
         }

@@ -1,12 +1,36 @@
-//! Returns cached memory: the CUDA pool's to the device, the C allocator's to the system.
+//! Returns cached memory: the application's, the CUDA pools' and the C allocator's.
 
-use opentelemetry::{Array, Value};
+mod schedule;
+mod trim;
+
+use std::cell::Cell;
+use std::sync::{Arc, OnceLock, RwLock};
+use std::time::Duration;
+
+use opentelemetry::metrics::{Counter, Meter};
+use opentelemetry::{Array, KeyValue, Value};
 use tracing::Span;
 use tracing::field::Empty;
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
+pub use schedule::Schedule;
+
 use crate::base::names::{GARBAGE_COLLECTION, STEP_TAGS, TARGET};
-use crate::sys::{DeviceStream, HOST_STREAM_ID, trim_host_allocator, with_live_streams};
+use crate::base::{Notices, read, write};
+use crate::sys::{HOST_STREAM_ID, with_live_streams};
+use trim::{Pools, trim_host};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    pub every: u64,
+    pub interval: Duration,
+    /// `None` leaves it to whether periodic reclaim is in use.
+    pub at_shutdown: Option<bool>,
+    pub trims_pools: bool,
+    pub trims_host: bool,
+    pub synchronizes: bool,
+    pub holds_memory: bool,
+}
 
 /// What one reclaim gave back. Zero is normal; `None` means that there was nothing to ask.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,53 +41,137 @@ pub struct Reclaimed {
     pub gpu_freed: Option<u64>,
     /// The fall in this process's resident bytes. Only glibc's allocator can be trimmed.
     pub host_freed: Option<u64>,
+    /// The sum of what the [hooks](crate::Handle::on_reclaim) said that they freed.
+    pub hooks_freed: Option<u64>,
 }
 
 #[derive(Clone, Copy)]
 pub enum Reason {
     Step,
+    Interval,
     Manual,
+    Shutdown,
 }
 
 impl Reason {
     fn as_str(self) -> &'static str {
         match self {
             Self::Step => "step",
+            Self::Interval => "interval",
             Self::Manual => "manual",
+            Self::Shutdown => "shutdown",
         }
     }
 }
 
-/// Reclaims on this thread, in a span under `step` or else under the current span. It does nothing
-/// while a graph is being captured, whose memory must stay where it is, or during a panic.
-pub fn reclaim(reason: Reason, step: Option<&Span>) -> Option<Reclaimed> {
-    if std::thread::panicking() || with_live_streams(|all| all.iter().any(|s| s.is_capturing())) {
-        return None;
-    }
-    let span = tracing::info_span!(
-        target: TARGET,
-        parent: step.map_or_else(|| Span::current().id(), Span::id),
-        GARBAGE_COLLECTION,
-        gpu.stream = HOST_STREAM_ID,
-        reclaim.reason = reason.as_str(),
-        reclaim.gpu.freed = Empty,
-        reclaim.host.freed = Empty,
-    );
-    let reclaimed =
-        span.in_scope(|| Reclaimed { gpu_freed: trim_pools(), host_freed: trim_host_allocator() });
-    span.record("reclaim.gpu.freed", reclaimed.gpu_freed.map(u64::cast_signed));
-    span.record("reclaim.host.freed", reclaimed.host_freed.map(u64::cast_signed));
-    if step.is_some() {
-        tag(&span);
-    }
-    Some(reclaimed)
+pub type Hook = Arc<dyn Fn() -> Option<u64> + Send + Sync>;
+
+pub struct Reclaimer {
+    pub options: Options,
+    hooks: RwLock<Vec<(Arc<str>, Hook)>>,
+    freed: OnceLock<Counter<u64>>,
+    notices: Arc<Notices>,
 }
 
-fn trim_pools() -> Option<u64> {
-    with_live_streams(|streams| {
-        let devices = DeviceStream::one_per_device(streams);
-        devices.into_iter().filter_map(DeviceStream::trim_pool).reduce(u64::saturating_add)
-    })
+thread_local! {
+    static IS_RECLAIMING: Cell<bool> = const { Cell::new(false) };
+}
+
+impl Reclaimer {
+    pub fn new(options: Options, notices: Arc<Notices>) -> Self {
+        Self { options, hooks: RwLock::default(), freed: OnceLock::new(), notices }
+    }
+
+    pub fn register_metrics(&self, meter: &Meter) {
+        let counter = meter.u64_counter("reclaim.freed").with_unit("By");
+        self.freed
+            .get_or_init(|| counter.with_description("Memory given back by reclaims").build());
+    }
+
+    pub fn add_hook(&self, name: &str, mut hook: Hook) {
+        let mut hooks = write(&self.hooks);
+        match hooks.iter_mut().find(|(known, _)| **known == *name) {
+            // The old one is dropped after the lock, since that runs the application's code.
+            Some((_, known)) => std::mem::swap(known, &mut hook),
+            None => hooks.push((name.into(), hook)),
+        }
+    }
+
+    /// Reclaims on this thread, in a span under `step` or else under the current span. It does
+    /// nothing while a graph is being captured, whose memory must stay where it is, during a panic,
+    /// or from inside a hook.
+    pub fn reclaim(&self, reason: Reason, step: Option<&Span>) -> Option<Reclaimed> {
+        let is_capturing = || with_live_streams(|all| all.iter().any(|s| s.is_capturing()));
+        if std::thread::panicking() || is_capturing() || IS_RECLAIMING.replace(true) {
+            return None;
+        }
+        let span = tracing::info_span!(
+            target: TARGET,
+            parent: step.map_or_else(|| Span::current().id(), Span::id),
+            GARBAGE_COLLECTION,
+            gpu.stream = HOST_STREAM_ID,
+            reclaim.reason = reason.as_str(),
+            reclaim.gpu.before = Empty,
+            reclaim.gpu.after = Empty,
+            reclaim.gpu.freed = Empty,
+            reclaim.gpu.skipped = Empty,
+            reclaim.host.before = Empty,
+            reclaim.host.after = Empty,
+            reclaim.host.freed = Empty,
+            reclaim.host.skipped = Empty,
+            reclaim.hooks.freed = Empty,
+        );
+        let reclaimed = span.in_scope(|| self.release(&span));
+        IS_RECLAIMING.set(false);
+        if step.is_some() {
+            tag(&span);
+        }
+        Some(reclaimed)
+    }
+
+    fn release(&self, span: &Span) -> Reclaimed {
+        // Measured first: a hook, or the synchronise, can make a pool shed memory by itself.
+        let pools = Pools::measure(&self.options);
+        // The hooks come before the trims, as what they free goes to the pools and the allocator.
+        let hooks = read(&self.hooks).clone();
+        let hooks_freed = hooks
+            .iter()
+            .filter_map(|(name, hook)| self.run_hook(name, hook))
+            .reduce(u64::saturating_add);
+        span.record("reclaim.hooks.freed", hooks_freed);
+        let gpu_freed =
+            trim::record(span, "gpu", pools.and_then(|pools| pools.trim(&self.options)));
+        let host_freed = trim::record(span, "host", trim_host(&self.options));
+        self.count("gpu".into(), gpu_freed);
+        self.count("host".into(), host_freed);
+        Reclaimed { gpu_freed, host_freed, hooks_freed }
+    }
+
+    fn run_hook(&self, name: &Arc<str>, hook: &Hook) -> Option<u64> {
+        let span = tracing::info_span!(
+            target: TARGET,
+            "reclaim_hook",
+            otel.name = &**name,
+            otel.status_code = Empty,
+            reclaim.freed = Empty,
+        );
+        let outcome = span.in_scope(|| self.notices.survive("reclaim hook", name, &**hook));
+        span.record("otel.status_code", outcome.is_none().then_some("error"));
+        span.record("reclaim.freed", outcome.flatten());
+        self.count(name.clone(), outcome.flatten());
+        outcome.flatten()
+    }
+
+    fn count(&self, source: Arc<str>, freed: Option<u64>) {
+        if let (Some(counter), Some(bytes)) = (self.freed.get(), freed) {
+            counter.add(bytes, &[KeyValue::new("reclaim.source", source)]);
+        }
+    }
+
+    /// Lets go of whatever the hooks have captured.
+    fn clear_hooks(&self) {
+        let _hooks = std::mem::take(&mut *write(&self.hooks));
+    }
 }
 
 /// Not a field, since a `tracing` field cannot hold a list.

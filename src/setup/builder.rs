@@ -1,15 +1,17 @@
-//! Options, and the composition behind `init`.
+//! The composition behind `init`.
 
 use std::fmt;
-use std::time::Duration;
+use std::sync::Arc;
 
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::{Layer, Registry};
 
+use super::options::Options;
 use super::running::Running;
 use super::{Parts, Telemetry, console};
 use crate::base::Error;
 use crate::export::{BoxedLayer, Pipeline};
+use crate::summary::Statistics;
 use crate::timing::{Selection, Timing};
 
 /// Starts telemetry with the default options: `builder().init()`.
@@ -23,48 +25,17 @@ pub fn init() -> Result<Telemetry, Error> {
 
 /// The default options, to be changed.
 pub fn builder() -> Builder {
-    Builder {
-        reclaim_every: 150,
-        max_pending: 65_536,
-        pending_timeout: Duration::from_secs(30),
-        layers: Vec::new(),
-    }
+    Builder { options: Options::default(), layers: Vec::new() }
 }
 
 /// Options for telemetry; from [`builder`]. Where it goes is set by the `OTEL_*` variables.
 #[must_use = "nothing starts until `init` or `build_parts`"]
 pub struct Builder {
-    reclaim_every: u64,
-    max_pending: usize,
-    pending_timeout: Duration,
+    pub(super) options: Options,
     layers: Vec<BoxedLayer>,
 }
 
 impl Builder {
-    /// [Reclaims](crate::Handle::reclaim) after every step whose number is a multiple of `steps`;
-    /// 0 turns that off. The default is 150, since released memory has to be mapped again and
-    /// doing that at every step can double a run's time.
-    pub fn reclaim_every(mut self, steps: u64) -> Self {
-        self.reclaim_every = steps;
-        self
-    }
-
-    /// How many span entries may be open or waiting for the device, each with two CUDA events.
-    /// Past that, new spans get `gpu.untimed = "overflow"`. The default is 65,536, far more than
-    /// a stream holds before launches block.
-    pub fn max_pending(mut self, entries: usize) -> Self {
-        self.max_pending = entries;
-        self
-    }
-
-    /// How long after its exit a span waits for the device, before it is exported with
-    /// `gpu.untimed = "timeout"`. The default is 30 s, so that a hung stream shows up while someone
-    /// is still looking. Raise it if one launch runs longer than that.
-    pub fn pending_timeout(mut self, timeout: Duration) -> Self {
-        self.pending_timeout = timeout;
-        self
-    }
-
     /// Adds a layer of your own to the subscriber that [`init`](Self::init) installs. Without a
     /// filter of its own, it receives every span and event.
     pub fn layer(mut self, layer: impl Layer<Registry> + Send + Sync) -> Self {
@@ -96,15 +67,15 @@ impl Builder {
         tracing::subscriber::set_global_default(Registry::default().with(layers))
             .map_err(|_| Error::SubscriberAlreadySet)?;
 
-        let running = Running::new(timing, pipeline, self.reclaim_every);
+        let running = Running::start(timing, pipeline, &self.options)?;
         if let Some(pipeline) = &running.pipeline {
-            pipeline.meter().map(|meter| running.register_metrics(&meter)).transpose()?;
+            pipeline.meter().inspect(|meter| running.register_metrics(meter));
             pipeline.make_global();
         }
         Ok(Telemetry::new(running))
     }
 
-    /// Starts the timers and returns the [`Parts`] to add to a subscriber and providers of your
+    /// Starts the timers and samplers, and returns the [`Parts`] to add to a subscriber and providers of your
     /// own. It installs and exports nothing.
     ///
     /// # Errors
@@ -116,30 +87,21 @@ impl Builder {
             return Err(Error::setting("Builder::layer", "…", remedy));
         }
         let (timing, selection) = self.start_timing()?;
-        let telemetry = Telemetry::new(Running::new(timing, None, self.reclaim_every));
+        let telemetry = Telemetry::new(Running::start(timing, None, &self.options)?);
         let parts = Parts { handle: telemetry.handle(), selection };
         Ok((telemetry, parts))
     }
 
     fn start_timing(&self) -> Result<(Timing, Selection), Error> {
-        let nothing_timed = "no span could be timed; use a value above 0";
-        if self.max_pending == 0 {
-            return Err(Error::setting("Builder::max_pending", "0", nothing_timed));
-        }
-        if self.pending_timeout.is_zero() {
-            return Err(Error::setting("Builder::pending_timeout", "0s", nothing_timed));
-        }
+        self.options.check()?;
         let selection = Selection::from_env()?;
-        Ok((Timing::start(self.max_pending, self.pending_timeout)?, selection))
+        let statistics = Arc::new(Statistics::new(self.options.warm_up));
+        Ok((Timing::start(self.options.timing, statistics)?, selection))
     }
 }
 
 impl fmt::Debug for Builder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Builder")
-            .field("reclaim_every", &self.reclaim_every)
-            .field("max_pending", &self.max_pending)
-            .field("pending_timeout", &self.pending_timeout)
-            .finish_non_exhaustive()
+        f.debug_struct("Builder").field("options", &self.options).finish_non_exhaustive()
     }
 }

@@ -1,4 +1,4 @@
-//! What a program does with running telemetry.
+//! What a program tells running telemetry.
 
 use std::fmt;
 use std::sync::Arc;
@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use super::running::Running;
 use crate::base::Deadline;
+use crate::gauges::Memory;
 use crate::reclaim::Reclaimed;
 use crate::step::{self, Step};
-use crate::summary::Summary;
 
 /// Running telemetry, for any thread or task. [`Telemetry`](crate::Telemetry) has the same methods.
 ///
@@ -23,23 +23,58 @@ impl Handle {
     /// gets `step.number`. When `number` is above 0 and a multiple of
     /// [`reclaim_every`](crate::Builder::reclaim_every), dropping it also [reclaims](Self::reclaim).
     pub fn step(&self, number: u64) -> Step {
-        Step::begin(number, self.0.reclaim_every)
+        Step::begin(number, self.0.progress.clone())
     }
 
     /// Runs `work` as a [step](Self::step), from its first poll on. A cancelled step does not
-    /// reclaim.
+    /// reclaim, or count towards throughput.
     pub fn in_step<F: Future>(
         &self,
         number: u64,
         work: F,
     ) -> impl Future<Output = F::Output> + use<F> {
-        step::in_step(number, self.0.reclaim_every, work)
+        step::in_step(number, self.0.progress.clone(), work)
     }
 
-    /// The statistics so far. It never waits: spans whose GPU time is not known yet are shown as
-    /// pending.
-    pub fn summary(&self) -> Summary {
-        self.0.timing.summary()
+    /// Counts `count` items (samples, tokens, requests) towards throughput. They belong to the step
+    /// that this thread is inside, or else to the next step that ends.
+    pub fn add_items(&self, count: u64) {
+        self.0.progress.add_items(count);
+    }
+
+    /// Gives the steps that begin from now on, and the timers inside them, this `step.epoch`.
+    pub fn set_epoch(&self, epoch: u64) {
+        self.0.progress.set_epoch(epoch);
+    }
+
+    /// Counts bytes under a timer's name, whether or not there is a span of that name. A span can
+    /// also carry its own, as the fields `io.sent` and `io.received`.
+    pub fn add_bytes(&self, name: &str, sent: u64, received: u64) {
+        self.0.timing.add_bytes(name, sent, received);
+    }
+
+    /// Reports an allocator that bypasses the driver's pool, on the GPU that CUDA numbers `device`.
+    ///
+    /// `fill_in` sets whichever figures it knows. They get `gpu.memory.pool.*` gauges under `name`,
+    /// and are added to the pool's in [`memory`](Self::memory) and on spans. It is called every
+    /// second on our thread, and by whoever asks for those, so it must not wait for the GPU. It
+    /// replaces any of the same name and device, and is dropped at shutdown.
+    pub fn add_allocator(
+        &self,
+        name: &str,
+        device: usize,
+        fill_in: impl Fn(&mut Memory) + Send + Sync + 'static,
+    ) {
+        self.0.timing.allocators.add(name, device, Box::new(fill_in));
+    }
+
+    /// Runs `hook` at the start of every [reclaim](Self::reclaim), in a span called `name`.
+    ///
+    /// It returns the bytes that it freed, if it knows. Hooks run in the order in which they were
+    /// added, and on our own thread when the timer or shutdown reclaims. It replaces any of the
+    /// same name, and is dropped at shutdown. If it panics, the rest of the reclaim goes on.
+    pub fn on_reclaim(&self, name: &str, hook: impl Fn() -> Option<u64> + Send + Sync + 'static) {
+        self.0.progress.reclaimer.add_hook(name, Arc::new(hook));
     }
 
     /// Waits, for at most `deadline`, until the spans that have closed have their GPU time and have
@@ -51,13 +86,13 @@ impl Handle {
         self.0.flush(Deadline::after(deadline))
     }
 
-    /// Returns the CUDA pools' spare memory to their devices, and the C allocator's to the system,
-    /// in a span named `garbage_collection`.
+    /// Runs the [hooks](Self::on_reclaim), then returns the CUDA pools' spare memory to their
+    /// devices and the C allocator's to the system, in a span named `garbage_collection`.
     ///
-    /// It runs on this thread. While a stream is capturing a graph, or this thread is panicking,
-    /// it does nothing and returns `None`.
+    /// It runs on this thread. While a stream is capturing a graph, or this thread is panicking or
+    /// inside a hook, it does nothing and returns `None`.
     pub fn reclaim(&self) -> Option<Reclaimed> {
-        step::reclaim_now()
+        self.0.progress.reclaim_now()
     }
 }
 

@@ -3,7 +3,9 @@
 mod builder;
 mod console;
 mod handle;
+mod options;
 mod parts;
+mod reading;
 mod running;
 mod telemetry;
 

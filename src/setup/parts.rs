@@ -8,7 +8,6 @@ use tracing_subscriber::layer::Filter;
 use tracing_subscriber::registry::LookupSpan;
 
 use super::handle::Handle;
-use crate::base::Error;
 use crate::base::names::SCOPE;
 use crate::timing::Selection;
 
@@ -32,7 +31,7 @@ use crate::timing::Selection;
 ///
 /// let batch = BatchSpanProcessor::builder(your_exporter).build();
 /// let traces = SdkTracerProvider::builder().with_span_processor(parts.span_processor(batch)).build();
-/// parts.register_metrics(&your_meters)?;
+/// parts.register_metrics(&your_meters);
 /// tracing_subscriber::registry()
 ///     .with(parts.layer())
 ///     .with(tracing_opentelemetry::layer().with_tracer(traces.tracer("app")).with_filter(parts.filter()))
@@ -73,13 +72,9 @@ impl Parts {
         self.handle.0.timing.processor(inner)
     }
 
-    /// Starts the gauges, and reports them and `timer.duration` to `provider`. Spans that closed
+    /// Reports the gauges, `timer.duration` and the other metrics to `provider`. Spans that closed
     /// before are only in the summary. Calls after the first do nothing.
-    ///
-    /// # Errors
-    ///
-    /// If a sampler's thread cannot be started.
-    pub fn register_metrics(&self, provider: &(impl MeterProvider + ?Sized)) -> Result<(), Error> {
-        self.handle.0.register_metrics(&provider.meter(SCOPE))
+    pub fn register_metrics(&self, provider: &(impl MeterProvider + ?Sized)) {
+        self.handle.0.register_metrics(&provider.meter(SCOPE));
     }
 }

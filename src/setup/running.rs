@@ -1,13 +1,16 @@
 //! Everything that runs in the background, and the order in which it stops.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use opentelemetry::metrics::Meter;
 
-use crate::base::{Deadline, Error, lock};
+use super::options::Options;
+use crate::base::{Deadline, Error};
 use crate::export::{Lost, Pipeline};
-use crate::gauges::Gauges;
+use crate::gauges::{Gauges, Sources};
+use crate::reclaim::{Reclaimer, Schedule};
+use crate::step::Progress;
 use crate::timing::Timing;
 
 /// What the last gauge reading, which may hang, leaves for export.
@@ -16,28 +19,43 @@ const EXPORT_RESERVE: Duration = Duration::from_secs(4);
 pub struct Running {
     pub timing: Timing,
     pub pipeline: Option<Pipeline>,
-    pub reclaim_every: u64,
-    gauges: Mutex<GaugeState>,
-}
-
-enum GaugeState {
-    NotStarted,
-    Started(Gauges),
-    Stopped,
+    pub gauges: Arc<Gauges>,
+    pub progress: Arc<Progress>,
+    schedule: Schedule,
+    metrics: Once,
 }
 
 impl Running {
-    pub fn new(timing: Timing, pipeline: Option<Pipeline>, reclaim_every: u64) -> Self {
-        Self { timing, pipeline, reclaim_every, gauges: Mutex::new(GaugeState::NotStarted) }
+    pub fn start(
+        timing: Timing,
+        pipeline: Option<Pipeline>,
+        options: &Options,
+    ) -> Result<Self, Error> {
+        let (statistics, notices) = (timing.statistics(), timing.notices());
+        let gauges = Arc::new(Gauges::start(&Sources {
+            options: options.gauges,
+            statistics: statistics.clone(),
+            allocators: timing.allocators.clone(),
+            notices: notices.clone(),
+        })?);
+        let reclaimer = Arc::new(Reclaimer::new(options.reclaim, notices.clone()));
+        let schedule = Schedule::start(reclaimer.clone())?;
+        let progress = Arc::new(Progress::new(
+            reclaimer,
+            statistics.clone(),
+            gauges.clone(),
+            options.log_every,
+        ));
+        Ok(Self { timing, pipeline, gauges, progress, schedule, metrics: Once::new() })
     }
 
-    pub fn register_metrics(&self, meter: &Meter) -> Result<(), Error> {
-        let mut gauges = lock(&self.gauges);
-        if matches!(*gauges, GaugeState::NotStarted) {
-            *gauges = GaugeState::Started(Gauges::start(meter, self.timing.notices())?);
+    pub fn register_metrics(&self, meter: &Meter) {
+        self.metrics.call_once(|| {
+            self.gauges.register_metrics(meter);
             self.timing.register_metrics(meter);
-        }
-        Ok(())
+            self.progress.register_metrics(meter);
+            self.progress.reclaimer.register_metrics(meter);
+        });
     }
 
     pub fn flush(&self, deadline: Deadline) -> bool {
@@ -52,11 +70,12 @@ impl Running {
     }
 
     pub fn shutdown(&self, deadline: Deadline) -> Lost {
+        // First, so that its span is exported; but a stuck hook must leave time for the rest.
+        self.schedule
+            .finish(self.progress.last_step().is_some(), deadline.within(deadline.remaining() / 4));
         self.timing.close(deadline, self.pipeline.is_none());
-        let gauges = std::mem::replace(&mut *lock(&self.gauges), GaugeState::Stopped);
-        if let GaugeState::Started(mut gauges) = gauges {
-            gauges.finish(deadline.leaving(EXPORT_RESERVE));
-        }
+        self.gauges.finish(deadline.leaving(EXPORT_RESERVE));
+        self.timing.allocators.clear();
         self.timing.notices().deliver();
         let lost = self.pipeline.as_ref().map(|pipeline| pipeline.shutdown(deadline));
         self.timing.join(deadline);

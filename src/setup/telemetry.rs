@@ -46,7 +46,8 @@ impl Telemetry {
     /// Exports what is left and stops. It returns within `deadline`, whatever the device, NVML or
     /// the receiver do.
     ///
-    /// The device gets the first half of that time, or all but 2 s if that is more. Spans that it
+    /// The [last reclaim](crate::Builder::reclaim_at_shutdown) gets up to a quarter of that time.
+    /// The device gets half of the rest, or all but 2 s if that is more. Spans that it
     /// has not finished by then are exported with `gpu.untimed = "timeout"`. Spans that are still
     /// open are not exported.
     pub fn shutdown(mut self, deadline: Duration) -> Report {

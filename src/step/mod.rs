@@ -1,5 +1,6 @@
-//! Steps of a loop: one trace each, with a reclaim after every so many.
+//! Steps of a loop: one trace each, their throughput, and a reclaim after every so many.
 
+mod progress;
 mod scope;
 
 use std::fmt;
@@ -10,7 +11,7 @@ use std::sync::Arc;
 use tracing::Instrument;
 use tracing::span::EnteredSpan;
 
-pub use scope::reclaim_now;
+pub use progress::Progress;
 use scope::{Inside, StepSpan};
 
 /// One step of a loop, from [`Handle::step`](crate::Handle::step) until it is dropped.
@@ -24,8 +25,8 @@ pub struct Step {
 }
 
 impl Step {
-    pub(crate) fn begin(number: u64, reclaim_every: u64) -> Self {
-        let step = StepSpan::new(number, reclaim_every);
+    pub(crate) fn begin(number: u64, progress: Arc<Progress>) -> Self {
+        let step = StepSpan::new(number, progress);
         Self { entered: Some((step.span.clone().entered(), Inside::enter(&step))), step }
     }
 }
@@ -34,7 +35,7 @@ impl Drop for Step {
     fn drop(&mut self) {
         // The span ends at this exit, which keeps the reclaim out of the step's time.
         self.entered = None;
-        self.step.reclaim_if_due();
+        self.step.end();
     }
 }
 
@@ -44,8 +45,8 @@ impl fmt::Debug for Step {
     }
 }
 
-pub async fn in_step<F: Future>(number: u64, reclaim_every: u64, work: F) -> F::Output {
-    let step = StepSpan::new(number, reclaim_every);
+pub async fn in_step<F: Future>(number: u64, progress: Arc<Progress>, work: F) -> F::Output {
+    let step = StepSpan::new(number, progress);
     let output = {
         let mut work = pin!(work.instrument(step.span.clone()));
         poll_fn(|context| {
@@ -54,6 +55,6 @@ pub async fn in_step<F: Future>(number: u64, reclaim_every: u64, work: F) -> F::
         })
         .await
     };
-    step.reclaim_if_due();
+    step.end();
     output
 }

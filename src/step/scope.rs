@@ -2,50 +2,74 @@
 
 use std::cell::RefCell;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use opentelemetry::Context;
 use opentelemetry::trace::TraceContextExt;
 use tracing::Span;
+use tracing::field::Empty;
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
-use crate::base::names::TARGET;
+use super::Progress;
+use crate::base::names::{STEP, STEP_ITEMS, TARGET};
 use crate::reclaim::{self, Reason, Reclaimed};
 
 pub struct StepSpan {
     pub span: Span,
     pub number: u64,
-    reclaim_is_due: bool,
+    epoch: Option<u64>,
+    /// On the run's clock; `None` during a pause.
+    began: Option<f64>,
+    items: AtomicU64,
+    progress: Arc<Progress>,
     tagged: AtomicBool,
 }
 
 impl StepSpan {
-    pub fn new(number: u64, reclaim_every: u64) -> Arc<Self> {
+    pub fn new(number: u64, progress: Arc<Progress>) -> Arc<Self> {
+        let (epoch, clock) = (progress.begin(number), &progress.statistics.clock);
+        let began = (!clock.is_paused()).then(|| clock.now());
         // A trace of its own, because a whole run in one trace is more than any viewer can open.
-        let signed = i64::try_from(number).ok();
-        let span = tracing::info_span!(target: TARGET, parent: None, "step", step.number = signed);
+        let span = tracing::info_span!(
+            target: TARGET,
+            parent: None,
+            STEP,
+            step.number = signed(number),
+            step.epoch = epoch.and_then(signed),
+            step.items = Empty,
+        );
         let enclosing = Context::map_current(|context| context.span().span_context().clone());
         if enclosing.is_valid() {
             span.add_link(enclosing);
         }
-        // By number and not by count, so that ranks and resumed runs all pause at the same steps.
-        let reclaim_is_due = number > 0 && number.checked_rem(reclaim_every) == Some(0);
-        Arc::new(Self { span, number, reclaim_is_due, tagged: AtomicBool::new(false) })
+        let (items, tagged) = Default::default();
+        Arc::new(Self { span, number, epoch, began, items, progress, tagged })
     }
 
-    pub fn reclaim_if_due(&self) {
-        if self.reclaim_is_due {
+    /// Call it after the span's last exit.
+    pub fn end(&self) {
+        let own_items = self.items.load(Ordering::Relaxed);
+        let items = self.progress.end(self.number, self.epoch, self.began, own_items);
+        self.span.record(STEP_ITEMS, signed(items).filter(|&items| items > 0));
+        // By number and not by count, so that ranks and resumed runs all pause at the same steps.
+        if self.number > 0
+            && self.number.checked_rem(self.progress.reclaimer.options.every) == Some(0)
+        {
             self.reclaim(Reason::Step);
         }
     }
 
     fn reclaim(&self, reason: Reason) -> Option<Reclaimed> {
-        let reclaimed = reclaim::reclaim(reason, Some(&self.span))?;
+        let reclaimed = self.progress.reclaimer.reclaim(reason, Some(&self.span))?;
         if !self.tagged.swap(true, Ordering::Relaxed) {
             reclaim::tag(&self.span);
         }
         Some(reclaimed)
     }
+}
+
+fn signed(number: u64) -> Option<i64> {
+    number.try_into().ok()
 }
 
 thread_local! {
@@ -68,10 +92,23 @@ impl Drop for Inside {
     }
 }
 
-/// Reclaims on request, as part of the current step if there is one.
-pub fn reclaim_now() -> Option<Reclaimed> {
-    match STEPS.try_with(|steps| steps.borrow().last().cloned()) {
-        Ok(Some(step)) => step.reclaim(Reason::Manual),
-        _ => reclaim::reclaim(Reason::Manual, None),
+impl Progress {
+    fn current_step(&self) -> Option<Arc<StepSpan>> {
+        let is_ours = |step: &&Arc<StepSpan>| std::ptr::eq(&*step.progress, self);
+        STEPS.try_with(|steps| steps.borrow().iter().rfind(is_ours).cloned()).ok()?
+    }
+
+    /// Reclaims on request, as part of the current step if there is one.
+    pub fn reclaim_now(&self) -> Option<Reclaimed> {
+        match self.current_step() {
+            Some(step) => step.reclaim(Reason::Manual),
+            None => self.reclaimer.reclaim(Reason::Manual, None),
+        }
+    }
+
+    pub fn add_items(&self, count: u64) {
+        let step = self.current_step();
+        let items = step.as_ref().map_or(&self.loose_items, |step| &step.items);
+        items.update(Ordering::Relaxed, Ordering::Relaxed, |items| items.saturating_add(count));
     }
 }

@@ -1,8 +1,32 @@
-//! Running statistics per timer, and their plain-data snapshot.
+//! Plain data that the layers above push into, and the summary made from it.
+//!
+//! ```text
+//! statistics   everything live: rows, steps, pace and conditions, on the run's clock
+//! totals       the part of that which can be merged; `saved` is its file
+//! snapshot     what a user reads; `table` prints it
+//! ```
 
+mod clock;
+mod conditions;
+mod pace;
+mod rows;
+mod samples;
+mod saved;
 mod snapshot;
 mod statistics;
+mod steps;
 mod table;
+mod text;
+mod totals;
+mod verdict;
 
-pub use snapshot::{Durations, Summary, TimerSummary};
-pub use statistics::{MAX_NAMES, OTHER_NAMES, Row, Statistics};
+pub use conditions::DeviceReading;
+pub use pace::Throughput;
+pub use rows::{Generation, Row};
+pub use samples::Distribution;
+pub use snapshot::{DeviceSummary, Summary, TimerSummary};
+pub use statistics::Statistics;
+pub use steps::{Finished, StepRecord, StepTotals};
+pub use text::rate;
+pub use totals::{MAX_NAMES, OTHER_NAMES};
+pub use verdict::{Bound, OnDevice, Verdict};

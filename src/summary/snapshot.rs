@@ -1,15 +1,35 @@
 //! The summary as data.
 
-/// Statistics of every timer, at one moment. `Display` prints them as a table.
+use serde::{Deserialize, Serialize};
+
+use super::pace::Throughput;
+use super::rows::InFlight;
+use super::samples::Distribution;
+use super::text::printable;
+use super::totals::{DeviceTotals, TimerTotals};
+use super::verdict::Verdict;
+
+/// Statistics of the run, at one moment. `Display` prints them in at most 100 columns.
 ///
-/// It counts every span that has closed, whether or not it was sampled or exported.
-#[derive(Clone, Debug, Default, PartialEq)]
+/// It counts every span, whether or not it was sampled or exported. Times are in seconds and sizes
+/// in bytes.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Summary {
+    /// The machine's name.
+    pub host_name: String,
+    /// Since telemetry started or was reset, less pauses, plus that of a loaded state.
+    pub run_time: f64,
     /// One row for each timer name, the longest total first.
     pub timers: Vec<TimerSummary>,
-    /// The devices that the GPU times come from, as the driver names them.
-    pub devices: Vec<String>,
+    /// The GPUs that have had a [`Stream`](crate::Stream).
+    pub devices: Vec<DeviceSummary>,
+    /// The most resident memory that this process was seen to have, in samples a second apart.
+    pub peak_host_memory: Option<u64>,
+    /// Absent until a step has ended.
+    pub throughput: Option<Throughput>,
+    /// Absent until a step after the warm-up has all its GPU times.
+    pub verdict: Option<Verdict>,
 }
 
 impl Summary {
@@ -22,32 +42,128 @@ impl Summary {
     pub fn pending(&self) -> u64 {
         self.timers.iter().map(|timer| timer.pending).sum()
     }
+
+    /// The totals of `names` on one line, in milliseconds, each divided by `divisor`:
+    /// `time (ms) | load: 1.20 | forward: 0.11 (gpu 7.45)`.
+    ///
+    /// A total that is not known is shown as `-`, as are all if `divisor` is 0.
+    pub fn line(&self, names: &[&str], divisor: u64) -> String {
+        line(names.iter().map(|&name| (name, self.timer(name).cloned())), divisor)
+    }
+}
+
+pub fn line<'a>(
+    timers: impl Iterator<Item = (&'a str, Option<TimerSummary>)>,
+    divisor: u64,
+) -> String {
+    let total = |clock: Option<Distribution>| {
+        clock
+            .filter(|_| divisor > 0)
+            .map(|clock| format!("{:.2}", clock.total * 1e3 / divisor as f64))
+    };
+    timers.fold("time (ms)".into(), |line, (name, timer)| {
+        let (host, gpu) =
+            timer.map(|timer| (total(timer.host), total(timer.gpu))).unwrap_or_default();
+        let gpu = gpu.map(|gpu| format!(" (gpu {gpu})")).unwrap_or_default();
+        format!("{line} | {}: {}{gpu}", printable(name), host.as_deref().unwrap_or("-"))
+    })
 }
 
 /// Statistics of the spans that share a name.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct TimerSummary {
     /// The spans' name, or their `otel.name` field.
     pub name: String,
-    /// Host time, from a span's creation to its last exit.
-    pub host: Durations,
+    /// Host time, from a span's creation to its last exit, if any span has closed.
+    pub host: Option<Distribution>,
     /// Stream time, if any span has had one.
-    pub gpu: Option<Durations>,
-    /// Spans that are counted in `host` and still waiting for their GPU time.
+    pub gpu: Option<Distribution>,
+    /// The host total as a fraction of the run time. Spans that overlap can take it above 1.
+    pub host_share: Option<f64>,
+    /// Likewise for the GPU total.
+    pub gpu_share: Option<f64>,
+    /// The host time so far of the spans that are still open, if any is.
+    pub running: Option<f64>,
+    /// Closed spans that are still waiting for their GPU time.
     pub pending: u64,
     /// Spans that were on a stream and could not be timed there.
     pub untimed: u64,
+    /// From the spans' `io.sent` fields and [`Handle::add_bytes`](crate::Handle::add_bytes).
+    pub bytes_sent: u64,
+    /// Likewise, from `io.received`.
+    pub bytes_received: u64,
+    /// Bytes in both directions per second of GPU time, or of host time if the spans are on no
+    /// stream. Spans without their GPU time count as taking the mean.
+    pub bandwidth: Option<f64>,
 }
 
-/// Statistics of one timer on one clock.
-#[derive(Clone, Copy, Debug, PartialEq)]
+impl TimerSummary {
+    /// `None` if there is nothing to tell.
+    pub(super) fn of(
+        name: &str,
+        totals: &TimerTotals,
+        in_flight: InFlight,
+        run_time: f64,
+    ) -> Option<Self> {
+        let InFlight { pending, running } = in_flight;
+        let TimerTotals { untimed, bytes_sent, bytes_received, .. } = *totals;
+        let (host, gpu) = (totals.host.distribution(), totals.gpu.distribution());
+        let share =
+            |clock: Option<Distribution>| Some(clock?.total / run_time).filter(|s| s.is_finite());
+        let seconds = match gpu {
+            Some(gpu) => host.map(|host| gpu.mean * host.count as f64),
+            // Their host time is only that of the launch.
+            None if pending > 0 || untimed > 0 => None,
+            None => host.map(|host| host.total),
+        };
+        let bandwidth =
+            seconds.map(|seconds| (bytes_sent as f64 + bytes_received as f64) / seconds);
+        (!totals.is_empty() || pending > 0 || running.is_some()).then(|| Self {
+            name: name.to_owned(),
+            host_share: share(host),
+            gpu_share: share(gpu),
+            bandwidth: bandwidth.filter(|bandwidth| bandwidth.is_normal()),
+            host,
+            gpu,
+            running,
+            pending,
+            untimed,
+            bytes_sent,
+            bytes_received,
+        })
+    }
+
+    pub(super) fn longest_total(&self) -> f64 {
+        self.host.iter().chain(&self.gpu).map(|clock| clock.total).fold(0.0, f64::max)
+    }
+}
+
+/// What was seen of one GPU while it had a [`Stream`](crate::Stream), in samples a second apart.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Durations {
-    /// How many spans were measured; at least 1.
-    pub count: u64,
-    /// Their sum, in seconds.
-    pub total: f64,
-    /// Their mean, in seconds.
-    pub mean: f64,
+pub struct DeviceSummary {
+    /// Its `hw.id`.
+    pub id: String,
+    /// As the driver names it.
+    pub name: String,
+    /// CUDA's number for it.
+    pub ordinal: usize,
+    /// In degrees Celsius, from NVML.
+    pub temperature: Option<Distribution>,
+    /// The most memory in use on the whole device, by all processes, from NVML.
+    pub peak_used: Option<u64>,
+    /// As in [`Memory`](crate::Memory). It is the pool's own mark, so it misses no peak.
+    pub peak_allocated: Option<u64>,
+    /// Likewise.
+    pub peak_reserved: Option<u64>,
+}
+
+impl DeviceSummary {
+    pub(super) fn of((id, totals): (String, DeviceTotals)) -> Self {
+        let DeviceTotals { name, ordinal, temperature, peak_used, peak_allocated, peak_reserved } =
+            totals;
+        let temperature = temperature.distribution();
+        Self { id, name, ordinal, temperature, peak_used, peak_allocated, peak_reserved }
+    }
 }

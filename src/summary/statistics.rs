@@ -1,102 +1,177 @@
-//! The live totals that the timing layer adds to.
+//! Everything that the summary is made from, as it stands now.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
+use std::path::Path;
 use std::sync::{Arc, Mutex, RwLock};
+use std::time::Instant;
 
-use super::{Durations, Summary, TimerSummary};
-use crate::base::{lock, read, write};
+use super::clock::RunClock;
+use super::conditions::{Conditions, DeviceReading};
+use super::pace::{Pace, Throughput};
+use super::rows::{InFlight, Reading, Rows};
+use super::saved::{State, random_id};
+use super::snapshot::{self, DeviceSummary, Summary, TimerSummary};
+use super::steps::Steps;
+use super::totals::Totals;
+use crate::base::{Error, Throttle, lock, read, write};
+use crate::sys::Device;
 
-/// Names are also metric labels, and an instrument holds 2,000 series.
-pub const MAX_NAMES: usize = 500;
-/// The row for all names past [`MAX_NAMES`].
-pub const OTHER_NAMES: &str = "(other)";
-
-#[derive(Default)]
 pub struct Statistics {
-    rows: RwLock<HashMap<Arc<str>, Arc<Row>>>,
-    devices: RwLock<BTreeMap<i32, String>>,
-}
-
-pub struct Row {
-    pub name: Arc<str>,
-    totals: Mutex<Totals>,
-}
-
-#[derive(Clone, Copy, Default)]
-struct Totals {
-    host: Sum,
-    gpu: Sum,
-    pending: u64,
-    untimed: u64,
-}
-
-#[derive(Clone, Copy, Default)]
-struct Sum {
-    count: u64,
-    seconds: f64,
-}
-
-impl Sum {
-    fn add(&mut self, seconds: f64) {
-        self.count += 1;
-        self.seconds += seconds;
-    }
-
-    fn durations(self) -> Option<Durations> {
-        let Self { count, seconds: total } = self;
-        (count > 0).then(|| Durations { count, total, mean: total / count as f64 })
-    }
-}
-
-impl Row {
-    /// With `expects_gpu`, the span is pending until [`Self::add_gpu`].
-    pub fn add_host(&self, seconds: f64, expects_gpu: bool) {
-        let mut totals = lock(&self.totals);
-        totals.host.add(seconds);
-        totals.pending += u64::from(expects_gpu);
-    }
-
-    /// `None` for a span that could not be timed.
-    pub fn add_gpu(&self, seconds: Option<f64>) {
-        let mut totals = lock(&self.totals);
-        totals.pending = totals.pending.saturating_sub(1);
-        match seconds {
-            Some(seconds) => totals.gpu.add(seconds),
-            None => totals.untimed += 1,
-        }
-    }
-
-    fn summary(&self) -> Option<TimerSummary> {
-        let Totals { host, gpu, pending, untimed } = *lock(&self.totals);
-        let (host, gpu) = (host.durations()?, gpu.durations());
-        Some(TimerSummary { name: self.name.to_string(), host, gpu, pending, untimed })
-    }
+    pub rows: Rows,
+    pub steps: Arc<Steps>,
+    pub clock: RunClock,
+    pace: Mutex<Pace>,
+    conditions: RwLock<Conditions>,
+    /// Kept apart from this process's own figures, so that loading twice does not count twice.
+    loaded: Mutex<Totals>,
+    run: String,
+    host_name: String,
 }
 
 impl Statistics {
-    /// The row for `name`, or the row [`OTHER_NAMES`] if there is no room for it.
-    pub fn row(&self, name: &str) -> Arc<Row> {
-        if let Some(row) = read(&self.rows).get(name) {
-            return row.clone();
+    pub fn new(warm_up: u64) -> Self {
+        Self {
+            rows: Rows::default(),
+            steps: Arc::new(Steps::new(warm_up)),
+            clock: RunClock::start(),
+            pace: Mutex::new(Pace::new(warm_up)),
+            conditions: RwLock::default(),
+            loaded: Mutex::default(),
+            run: random_id(),
+            host_name: gethostname::gethostname().to_string_lossy().into_owned(),
         }
-        let mut rows = write(&self.rows);
-        let fits = rows.len() < MAX_NAMES || rows.contains_key(name);
-        let name: Arc<str> = if fits { name } else { OTHER_NAMES }.into();
-        let new_row = || Arc::new(Row { name: name.clone(), totals: Mutex::default() });
-        rows.entry(name.clone()).or_insert_with(new_row).clone()
     }
 
-    pub fn note_device(&self, ordinal: i32, name: &str) {
-        if !read(&self.devices).contains_key(&ordinal) {
-            write(&self.devices).insert(ordinal, format!("{name} (device {ordinal})"));
+    /// `began` is on the run's clock.
+    pub fn add_step(&self, began: f64, items: u64, epoch: Option<u64>) {
+        let mut pace = lock(&self.pace);
+        pace.add_step(began, self.clock.now(), items, epoch);
+    }
+
+    /// Lists a device even if no sampler gets to see it.
+    pub fn note_device(&self, device: &Device) {
+        if !read(&self.conditions).knows(device.number()) {
+            self.add_reading(device, &DeviceReading::default());
         }
+    }
+
+    pub fn add_reading(&self, device: &Device, reading: &DeviceReading) {
+        let mut conditions = write(&self.conditions);
+        // Spans are exported during a pause, and still need this.
+        reading.throttle.inspect(|&throttle| conditions.add_throttle(device.number(), throttle));
+        let nothing = DeviceReading::default();
+        let counted = if self.clock.is_paused() { &nothing } else { reading };
+        conditions.add(device.number(), device.id(), &device.name, counted);
+    }
+
+    #[cfg(feature = "host")]
+    pub fn add_resident_memory(&self, bytes: u64) {
+        if !self.clock.is_paused() {
+            let peak = &mut write(&self.conditions).peak_host_memory;
+            *peak = Some(bytes).max(*peak);
+        }
+    }
+
+    pub fn throttle_during(
+        &self,
+        device: &Device,
+        start: Instant,
+        end: Instant,
+    ) -> Option<Throttle> {
+        read(&self.conditions).throttle_during(device.number(), start, end)
+    }
+
+    pub fn set_paused(&self, paused: bool) {
+        if self.clock.is_paused() != paused {
+            self.clock.set_paused(paused);
+            self.steps.excuse_gap();
+        }
+    }
+
+    pub fn reset(&self) {
+        self.rows.all().iter().for_each(|row| row.reset());
+        self.steps.reset();
+        self.clock.reset();
+        lock(&self.pace).reset();
+        write(&self.conditions).reset();
+        *lock(&self.loaded) = Totals::default();
+    }
+
+    /// One timer since it was last taken. With `take`, the next reading starts now.
+    pub fn timer(&self, name: &str, take: bool) -> Option<TimerSummary> {
+        let now = self.clock.now();
+        let Reading { totals, in_flight, since } = self.rows.find(name)?.read(take.then_some(now));
+        let run_time = since.map_or_else(|| self.clock.since_reset(), |since| now - since);
+        TimerSummary::of(name, &totals, in_flight, run_time)
+    }
+
+    pub fn take_line(&self, names: &[&str], divisor: u64) -> String {
+        snapshot::line(names.iter().map(|&name| (name, self.timer(name, true))), divisor)
+    }
+
+    pub fn throughput(&self) -> Option<Throughput> {
+        let mut work = lock(&self.loaded).work;
+        let pace = lock(&self.pace);
+        work.append(&pace.work);
+        Throughput::of(&work, pace.recent(self.clock.now()))
     }
 
     pub fn summary(&self) -> Summary {
-        let longest = |t: &TimerSummary| t.gpu.map_or(0.0, |gpu| gpu.total).max(t.host.total);
-        let mut timers: Vec<_> =
-            read(&self.rows).values().filter_map(|row| row.summary()).collect();
-        timers.sort_by(|a, b| longest(b).total_cmp(&longest(a)).then_with(|| a.name.cmp(&b.name)));
-        Summary { timers, devices: read(&self.devices).values().cloned().collect() }
+        let (totals, in_flight) = self.totals();
+        let row = |(name, timer): (&String, _)| {
+            let in_flight = in_flight.get(name.as_str()).copied().unwrap_or_default();
+            TimerSummary::of(name, timer, in_flight, totals.run_time)
+        };
+        let mut timers: Vec<_> = totals.timers.iter().filter_map(row).collect();
+        timers.sort_by(|a, b| b.longest_total().total_cmp(&a.longest_total()));
+        let mut devices: Vec<_> = totals.devices.into_iter().map(DeviceSummary::of).collect();
+        devices.sort_by_key(|device| device.ordinal);
+        Summary {
+            host_name: self.host_name.clone(),
+            run_time: totals.run_time,
+            timers,
+            devices,
+            peak_host_memory: totals.peak_host_memory,
+            throughput: self.throughput(),
+            verdict: self.steps.verdict(),
+        }
+    }
+
+    pub fn save(&self, path: &Path) -> Result<(), Error> {
+        let (mut totals, in_flight) = self.totals();
+        totals.timers.retain(|name, timer| {
+            // Whoever loads this will never get their GPU time.
+            let pending = in_flight.get(name.as_str()).map_or(0, |spans| spans.pending);
+            timer.untimed = timer.untimed.saturating_add(pending);
+            !timer.is_empty()
+        });
+        let state = State::new(self.run.clone(), self.host_name.clone(), totals);
+        state.write(path).map_err(|cause| Error::State { path: path.into(), cause })
+    }
+
+    pub fn load(&self, path: &Path) -> Result<(), Error> {
+        let state = State::read(path).map_err(|cause| Error::State { path: path.into(), cause })?;
+        if state.run == self.run {
+            self.reset();
+        }
+        *lock(&self.loaded) = state.totals;
+        Ok(())
+    }
+
+    fn totals(&self) -> (Totals, HashMap<Arc<str>, InFlight>) {
+        let (mut own, mut in_flight) = (Totals::default(), HashMap::new());
+        for row in self.rows.all() {
+            let (totals, spans) = row.whole();
+            own.timers.insert(row.name.to_string(), totals);
+            in_flight.insert(row.name.clone(), spans);
+        }
+        own.run_time = self.clock.since_reset();
+        own.work = lock(&self.pace).work;
+        let conditions = read(&self.conditions);
+        (own.devices, own.peak_host_memory) = (conditions.totals(), conditions.peak_host_memory);
+        drop(conditions);
+        let mut totals = lock(&self.loaded).clone();
+        totals.append(&own);
+        (totals, in_flight)
     }
 }

@@ -2,64 +2,139 @@
 
 use std::fmt;
 
-use super::{Durations, Summary, TimerSummary};
+use textwrap::core::display_width;
 
-const HEADINGS: [&str; 7] =
-    ["timer", "count", "host total", "host mean", "gpu count", "gpu total", "gpu mean"];
-const HOST_COLUMNS: usize = 4;
+use super::text::{bytes, duration, percent, printable, rate};
+use super::{DeviceSummary, Distribution, Summary, Throughput, TimerSummary};
+
+const WIDTH: usize = 100;
+const HEADINGS: [&str; 11] =
+    ["clock", "count", "total", "share", "mean", "sd", "min", "median", "p95", "p99", "max"];
+
+type Cells = [String; HEADINGS.len()];
 
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.timers.is_empty() {
-            return f.write_str("no span has closed yet");
-        }
-        let has_gpu = self.timers.iter().any(|timer| timer.gpu.is_some());
-        let mut rows = vec![HEADINGS.map(String::from).to_vec()];
-        rows.extend(self.timers.iter().map(cells));
-        let widths: Vec<usize> = (0..if has_gpu { HEADINGS.len() } else { HOST_COLUMNS })
-            .map(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0))
-            .collect();
+        let mut notes: Vec<String> = self.timers.iter().filter_map(transfers).collect();
+        let spans = |count: u64| (count > 0).then(|| format!("{count} ×"));
+        notes.extend(self.list("still running", |timer| Some(duration(timer.running?) + " in")));
+        notes.extend(self.list("still waiting for GPU time", |timer| spans(timer.pending)));
+        notes.extend(self.list("could not be timed on the GPU", |timer| spans(timer.untimed)));
+        notes.push(self.run());
+        notes.extend(self.devices.iter().map(device));
+        notes.extend(self.throughput.as_ref().map(throughput));
 
-        let mut lines: Vec<String> = rows.iter().map(|row| aligned(row, &widths)).collect();
-        if !self.devices.is_empty() {
-            lines.push(format!("GPU times are from {}", self.devices.join(", ")));
-        }
-        lines.extend(footnote("still waiting for GPU time", self, |timer| timer.pending));
-        lines.extend(footnote("could not be timed on the GPU", self, |timer| timer.untimed));
-        f.write_str(&lines.join("\n"))
+        let mut parts = vec![table(&self.timers), wrapped(&notes.join("\n"))];
+        parts.extend(self.verdict.as_ref().map(|verdict| wrapped(&verdict.to_string())));
+        f.write_str(&parts.join("\n\n"))
     }
 }
 
-fn cells(timer: &TimerSummary) -> Vec<String> {
-    let clock = |d: Durations| [d.count.to_string(), duration(d.total), duration(d.mean)];
-    let gpu = timer.gpu.map_or_else(|| ["-"; 3].map(String::from), clock);
-    [printable(&timer.name)].into_iter().chain(clock(timer.host)).chain(gpu).collect()
-}
-
-fn aligned(row: &[String], widths: &[usize]) -> String {
-    let cells = row.iter().zip(widths).enumerate().map(|(column, (cell, &width))| {
-        if column == 0 { format!("{cell:<width$}") } else { format!("{cell:>width$}") }
-    });
-    cells.collect::<Vec<_>>().join("  ")
-}
-
-fn footnote(label: &str, summary: &Summary, count: fn(&TimerSummary) -> u64) -> Option<String> {
-    let affected = summary.timers.iter().filter(|timer| count(timer) > 0);
-    let parts: Vec<_> =
-        affected.map(|t| format!("{} × {}", count(t), printable(&t.name))).collect();
-    (!parts.is_empty()).then(|| format!("{label}: {}", parts.join(", ")))
-}
-
-/// A name may come from a request, and must not add rows or drive the terminal.
-fn printable(name: &str) -> String {
-    let escaped = |c: char| if c.is_control() { c.escape_debug().to_string() } else { c.into() };
-    name.chars().map(escaped).collect()
-}
-
-fn duration(seconds: f64) -> String {
-    match seconds {
-        s if s >= 1.0 => format!("{s:.2} s"),
-        s if s >= 1e-3 => format!("{:.2} ms", s * 1e3),
-        s => format!("{:.1} µs", s * 1e6),
+impl Summary {
+    fn list(
+        &self,
+        label: &str,
+        amount: impl Fn(&TimerSummary) -> Option<String>,
+    ) -> Option<String> {
+        let part = |timer| Some(format!("{} {}", amount(timer)?, printable(&timer.name)));
+        let parts: Vec<_> = self.timers.iter().filter_map(part).collect();
+        (!parts.is_empty()).then(|| format!("{label}: {}", parts.join(", ")))
     }
+
+    fn run(&self) -> String {
+        let memory =
+            self.peak_host_memory.map(|peak| format!(", peak {} resident", bytes(peak as f64)));
+        let host = printable(&self.host_name);
+        format!("ran {} on {host}{}", duration(self.run_time), memory.unwrap_or_default())
+    }
+}
+
+fn wrapped(text: &str) -> String {
+    textwrap::fill(text, WIDTH)
+}
+
+fn table(timers: &[TimerSummary]) -> String {
+    let mut rows = vec![("timer".to_owned(), HEADINGS.map(String::from))];
+    for timer in timers {
+        let clocks = [("host", timer.host, timer.host_share), ("gpu", timer.gpu, timer.gpu_share)];
+        let mut name = printable(&timer.name);
+        for (clock, figures, share) in clocks {
+            rows.extend(figures.map(|d| (std::mem::take(&mut name), cells(clock, d, share))));
+        }
+    }
+    if rows.len() == 1 {
+        return "no span has closed yet".into();
+    }
+    let widest = |cell: &dyn Fn(&(String, Cells)) -> &str| {
+        rows.iter().map(|row| display_width(cell(row))).max().unwrap_or(0)
+    };
+    let widths: Vec<usize> =
+        (0..HEADINGS.len()).map(|column| widest(&|row| &row.1[column])).collect();
+    let (figures, longest_name) = (widths.iter().sum::<usize>(), widest(&|row| &row.0));
+    let gap = if longest_name + figures + 2 * widths.len() <= WIDTH { 2 } else { 1 };
+    let name_width = longest_name.min(WIDTH.saturating_sub(figures + gap * widths.len()));
+
+    let line = |(name, cells): &(String, Cells)| {
+        // A name that does not fit gets lines of its own, since cut short it might match another.
+        let start = match name_width.checked_sub(display_width(name)) {
+            Some(padding) => format!("{name}{:padding$}", ""),
+            None => format!("{}\n{:name_width$}", wrapped(name), ""),
+        };
+        let columns = cells.iter().zip(&widths);
+        columns.fold(start, |line, (cell, width)| format!("{line}{cell:>0$}", width + gap))
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
+fn cells(clock: &str, figures: Distribution, share: Option<f64>) -> Cells {
+    let or_dash = |cell: Option<String>| cell.unwrap_or_else(|| "-".into());
+    [
+        clock.into(),
+        figures.count.to_string(),
+        duration(figures.total),
+        or_dash(share.map(percent)),
+        duration(figures.mean),
+        or_dash(figures.std_dev.map(duration)),
+        duration(figures.min),
+        duration(figures.median),
+        duration(figures.p95),
+        duration(figures.p99),
+        duration(figures.max),
+    ]
+}
+
+fn transfers(timer: &TimerSummary) -> Option<String> {
+    let [sent, received] =
+        [timer.bytes_sent, timer.bytes_received].map(|count| bytes(count as f64));
+    let speed = timer.bandwidth.map(|speed| format!(", {}/s", bytes(speed))).unwrap_or_default();
+    (timer.bytes_sent > 0 || timer.bytes_received > 0)
+        .then(|| format!("{}: sent {sent}, received {received}{speed}", printable(&timer.name)))
+}
+
+fn device(device: &DeviceSummary) -> String {
+    let heat =
+        device.temperature.map(|t| format!(": {:.0} °C on average, {:.0} at most", t.mean, t.max));
+    let name = format!(
+        "{} (device {}){}",
+        printable(&device.name),
+        device.ordinal,
+        heat.unwrap_or_default()
+    );
+    let peaks = [
+        (device.peak_allocated, "allocated"),
+        (device.peak_reserved, "reserved"),
+        (device.peak_used, "used on the device"),
+    ];
+    let peak = |(peak, kind): (Option<u64>, &str)| Some(format!("{} {kind}", bytes(peak? as f64)));
+    let peaks: Vec<_> = peaks.into_iter().filter_map(peak).collect();
+    if peaks.is_empty() { name } else { format!("{name}\n  peak {}", peaks.join(", ")) }
+}
+
+fn throughput(throughput: &Throughput) -> String {
+    let mut parts = vec![format!("{} steps", throughput.steps)];
+    parts.extend(throughput.epoch.map(|epoch| format!("epoch {epoch}")));
+    parts.extend(throughput.steps_per_second.map(|steps| format!("{} steps/s", rate(steps))));
+    parts.extend(throughput.items_per_second.map(|items| format!("{} items/s", rate(items))));
+    parts.extend(throughput.recent_items_per_second.map(|items| format!("lately {}", rate(items))));
+    parts.join(", ")
 }

@@ -1,24 +1,15 @@
 //! What we keep for each CUDA context that the application has shown us.
 
-use std::ffi::{CStr, c_int};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use super::clock::{AnchorClaim, Clock};
-use super::driver::{Driver, Raw, check};
+use super::device::Device;
+use super::driver::{Driver, Raw};
 use super::events::EventStore;
 use super::fault::Fault;
+use super::hold::Held;
 use crate::base::lock;
-
-/// Which GPU a stream runs on.
-#[derive(Debug, PartialEq, Eq)]
-pub struct Device {
-    /// CUDA's number for it in this process.
-    pub ordinal: c_int,
-    /// Spelled as NVML spells it. NVML's indices need not match CUDA's, so this joins the two.
-    pub uuid: Arc<str>,
-    pub name: String,
-}
 
 pub struct Context {
     pub driver: &'static Driver,
@@ -28,6 +19,7 @@ pub struct Context {
     pub clock: Mutex<Clock>,
     next_anchor: Mutex<AnchorClaim>,
     pub live_marks: AtomicUsize,
+    pub held: Mutex<Option<Held>>,
     ended_by: OnceLock<Fault>,
 }
 
@@ -41,11 +33,12 @@ impl Context {
         Ok(Self {
             driver,
             raw,
-            device: Arc::new(current_device(driver)?),
+            device: Arc::new(Device::current(driver)?),
             events: EventStore::new(driver),
             clock: Mutex::default(),
             next_anchor: Mutex::default(),
             live_marks: AtomicUsize::new(0),
+            held: Mutex::default(),
             ended_by: OnceLock::new(),
         })
     }
@@ -112,24 +105,6 @@ impl Drop for Context {
     // `retired` decides on which thread this runs, and that it runs before the context dies.
     fn drop(&mut self) {
         self.release();
+        self.stop_holding();
     }
-}
-
-fn current_device(driver: &Driver) -> Result<Device, Fault> {
-    let mut ordinal = 0;
-    let mut uuid = [0; 16];
-    let mut name = [0u8; 256];
-    // SAFETY: every pointer is to a live local, and the name's length leaves room for its NUL.
-    unsafe {
-        check("cuCtxGetDevice", (driver.api.context_device)(&mut ordinal))?;
-        check("cuDeviceGetUuid", (driver.api.device_uuid)(&mut uuid, ordinal))?;
-        check("cuDeviceGetName", (driver.api.device_name)(name.as_mut_ptr().cast(), 255, ordinal))?;
-    }
-    let hex = format!("{:032x}", u128::from_be_bytes(uuid));
-    let groups = [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]];
-    Ok(Device {
-        ordinal,
-        uuid: format!("GPU-{}", groups.join("-")).into(),
-        name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
-    })
 }

@@ -4,7 +4,7 @@
 //! type is a closed enum, its safe calls take errors that belong to the application and leave
 //! the thread's context changed, and its event timing synchronises.
 //!
-//! Nothing here initialises CUDA, creates a context or waits for the device.
+//! Nothing here initialises CUDA or creates a context.
 
 use std::error::Error;
 use std::ffi::{c_char, c_int, c_uint, c_void};
@@ -72,6 +72,7 @@ table!(Timing {
     stream_is_capturing(Raw, *mut c_uint) = "cuStreamIsCapturing";
     create_stream(*mut Raw, c_uint) = "cuStreamCreate";
     destroy_stream(Raw) = "cuStreamDestroy_v2";
+    synchronize_stream(Raw) = "cuStreamSynchronize";
     create_event(*mut Raw, c_uint) = "cuEventCreate";
     destroy_event(Raw) = "cuEventDestroy_v2";
     record_event(Raw, Raw) = "cuEventRecord";
@@ -83,6 +84,7 @@ table!(Timing {
 table!(Pools {
     device_pool(*mut Raw, c_int) = "cuDeviceGetMemPool";
     attribute(Raw, c_uint, *mut u64) = "cuMemPoolGetAttribute";
+    set_attribute(Raw, c_uint, *const u64) = "cuMemPoolSetAttribute";
     trim_to(Raw, usize) = "cuMemPoolTrimTo";
 });
 

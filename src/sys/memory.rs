@@ -7,6 +7,7 @@ use super::driver::{Pools, Raw, check};
 use super::fault::Fault;
 use super::registry::DeviceStream;
 
+pub(super) const RELEASE_THRESHOLD: c_uint = 4;
 const RESERVED: c_uint = 5;
 const PEAK_RESERVED: c_uint = 6;
 const ALLOCATED: c_uint = 7;
@@ -27,13 +28,20 @@ pub struct PoolMemory {
 }
 
 /// Usable only inside `Context::run_relaxed`: even reading an attribute breaks a graph capture.
-struct Pool<'a> {
+pub(super) struct Pool<'a> {
     api: &'a Pools,
-    raw: Raw,
+    pub raw: Raw,
 }
 
 impl Pool<'_> {
-    fn bytes(&self, attribute: c_uint) -> Result<u64, Fault> {
+    pub fn set_release_threshold(&self, bytes: u64) -> Result<(), Fault> {
+        // SAFETY: the pool is the device's current one, and this attribute is 64 bits wide.
+        check("cuMemPoolSetAttribute", unsafe {
+            (self.api.set_attribute)(self.raw, RELEASE_THRESHOLD, &bytes)
+        })
+    }
+
+    pub fn bytes(&self, attribute: c_uint) -> Result<u64, Fault> {
         let mut bytes = 0;
         // SAFETY: the pool is the device's current one, and these attributes are 64 bits wide.
         check("cuMemPoolGetAttribute", unsafe {
@@ -43,7 +51,10 @@ impl Pool<'_> {
     }
 }
 
-fn with_pool<T>(context: &Context, calls: impl FnOnce(Pool) -> Result<T, Fault>) -> Option<T> {
+pub(super) fn with_pool<T>(
+    context: &Context,
+    calls: impl FnOnce(Pool) -> Result<T, Fault>,
+) -> Option<T> {
     let api = context.driver.pools.as_ref()?;
     let result = context.run_relaxed(|| {
         // Looked up each time, since the application may replace the device's pool.
@@ -62,7 +73,8 @@ impl DeviceStream {
     pub fn one_per_device<S: AsRef<Self>>(streams: &[S]) -> Vec<&Self> {
         let mut chosen: Vec<&Self> = Vec::new();
         for stream in streams.iter().map(S::as_ref) {
-            if stream.device().is_some() && chosen.iter().all(|c| c.device() != stream.device()) {
+            let ordinal = |stream: &Self| stream.device().map(|device| device.ordinal);
+            if stream.device().is_some() && chosen.iter().all(|c| ordinal(c) != ordinal(stream)) {
                 chosen.push(stream);
             }
         }
@@ -94,14 +106,13 @@ impl DeviceStream {
         })
     }
 
-    /// Returns the pool's spare memory to the device, and says how much that was. It does not
-    /// synchronise, so frees that the host has not yet seen complete stay in the pool.
+    /// Returns the pool's spare memory to the device, and says how much it still holds. Frees that
+    /// the host has not yet seen complete stay in the pool.
     pub fn trim_pool(&self) -> Option<u64> {
         with_pool(self.context()?, |pool| {
-            let before = pool.bytes(RESERVED)?;
             // SAFETY: the pool is the device's current one. Trimming spares live allocations.
             check("cuMemPoolTrimTo", unsafe { (pool.api.trim_to)(pool.raw, 0) })?;
-            Ok(before.saturating_sub(pool.bytes(RESERVED)?))
+            pool.bytes(RESERVED)
         })
     }
 }

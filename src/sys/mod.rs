@@ -1,4 +1,4 @@
-//! Every call into CUDA and the C allocator, beneath a safe surface.
+//! Every call into CUDA, NVTX and the C allocator, beneath a safe surface.
 //!
 //! One rule keeps the CUDA calls sound: a `Context` is reached only through a [`DeviceStream`],
 //! which keeps the application's stream and context alive for as long as it lives itself.
@@ -6,17 +6,26 @@
 mod allocator;
 mod clock;
 mod context;
+mod device;
 mod driver;
 mod events;
 mod fault;
+mod hold;
 mod memory;
+#[cfg(feature = "nvml")]
+pub mod nvml;
+#[cfg(feature = "nvtx")]
+pub mod nvtx;
 mod pair;
 mod registry;
 mod retired;
 mod stream;
 
-pub use allocator::trim_host_allocator;
+pub use allocator::{resident_bytes, trim_host_allocator};
+pub use clock::Moment;
+pub use device::Device;
 pub use fault::Fault;
+pub use hold::PoolHold;
 pub use pair::{EventPair, Measurement, StartedPair};
 pub use registry::{DeviceStream, HOST_STREAM_ID, find_stream, on_new_context, with_live_streams};
 pub use retired::Releaser;

@@ -7,7 +7,8 @@ use std::any::Any;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, LazyLock, Mutex, OnceLock, RwLock, Weak};
 
-use super::context::{Context, Device};
+use super::context::Context;
+use super::device::Device;
 use super::driver::{Driver, Raw, check};
 use super::fault::Fault;
 use super::retired::{Borrow, Owner, Retired};
@@ -124,6 +125,17 @@ impl DeviceStream {
         status.is_err_and(|fault| fault.reason() == Untimed::Capturing)
     }
 
+    /// Waits for the stream, unless it is capturing. Only the two options that say so call this.
+    pub fn synchronize(&self) {
+        let Ok(context) = self.bind() else { return };
+        // A failure that matters is sticky, so the application's next call reports it too.
+        // SAFETY: the stream outlives `self`.
+        let _ = context.run_relaxed(|| unsafe {
+            context.driver.ensure_not_capturing(self.raw)?;
+            check("cuStreamSynchronize", (context.driver.api.synchronize_stream)(self.raw))
+        });
+    }
+
     /// The upkeep of this stream's context. Call it often while spans are being timed.
     pub fn maintain_context(&self) {
         self.context().inspect(|context| context.maintain());
@@ -154,7 +166,9 @@ impl DeviceStream {
             contexts.get(&raw).and_then(Weak::upgrade).unwrap_or_else(|| fresh.clone())
         });
         contexts.insert(raw, Arc::downgrade(context));
+        drop(contexts);
         if Arc::ptr_eq(context, &fresh) {
+            context.hold_if_wanted();
             lock(&WATCHERS).iter().filter_map(Weak::upgrade).for_each(|alarm| alarm.ring());
         }
         Ok(context)

@@ -1,9 +1,10 @@
 //! Writes a timer's findings onto its exported span.
 
 use opentelemetry::trace::{SpanContext, SpanKind, Status};
-use opentelemetry::{KeyValue, Value};
+use opentelemetry::{Array, KeyValue, Value};
 use opentelemetry_sdk::trace::{IdGenerator, RandomIdGenerator, SpanData};
 
+use super::frames::InStep;
 use super::tally::{Envelope, Tally};
 use crate::base::names::*;
 use crate::sys::DeviceStream;
@@ -11,7 +12,9 @@ use crate::sys::DeviceStream;
 #[derive(Clone, Default)]
 pub struct Findings {
     pub gpu: Option<Tally>,
-    pub step: Option<i64>,
+    pub step: Option<InStep>,
+    /// Allocated bytes at the first entry and the last exit, if the span asked for them.
+    pub memory: [Option<u64>; 2],
     /// Its `gpu.stream` is that of `Stream::host()`, which is no device attribute.
     pub is_host_only: bool,
     pub unsigned: Vec<(&'static str, i64)>,
@@ -19,7 +22,11 @@ pub struct Findings {
 
 impl Findings {
     pub fn is_empty(&self) -> bool {
-        self.gpu.is_none() && self.step.is_none() && !self.is_host_only && self.unsigned.is_empty()
+        self.gpu.is_none()
+            && self.step.is_none()
+            && self.memory == [None; 2]
+            && !self.is_host_only
+            && self.unsigned.is_empty()
     }
 
     /// Returns the span's device child, if it has one.
@@ -27,12 +34,17 @@ impl Findings {
         self.restore_integers(&mut span.attributes);
         let stream = self.gpu.as_ref().and_then(|tally| tally.stream.as_deref());
         let mut shared = stream.map(identity).unwrap_or_default();
-        shared.extend(self.step.map(|step| KeyValue::new(STEP_NUMBER, step)));
+        if let Some(step) = &self.step {
+            shared.push(KeyValue::new(STEP_NUMBER, step.number));
+            shared.extend(step.epoch.map(|epoch| KeyValue::new(STEP_EPOCH, epoch)));
+        }
+        shared.extend(self.throttle_reasons());
         span.attributes.retain(|own| {
             let is_host_id = self.is_host_only && own.key.as_str() == GPU_STREAM;
             !is_host_id && shared.iter().all(|ours| ours.key != own.key)
         });
         span.attributes.extend_from_slice(&shared);
+        span.attributes.extend(self.memory_change());
 
         let tally = self.gpu.as_ref()?;
         match tally.seconds() {
@@ -45,6 +57,23 @@ impl Findings {
         let envelope = tally.envelope()?;
         span.attributes.push(KeyValue::new(GPU_QUEUE_DELAY, envelope.queue_delay));
         Some(device_child(span, envelope, shared))
+    }
+
+    fn throttle_reasons(&self) -> Option<KeyValue> {
+        let throttle = self.gpu.as_ref()?.throttle.filter(|throttle| !throttle.is_empty())?;
+        let reasons = Array::String(throttle.names().map(Into::into).collect());
+        Some(KeyValue::new(GPU_THROTTLE_REASONS, Value::Array(reasons)))
+    }
+
+    fn memory_change(&self) -> impl Iterator<Item = KeyValue> {
+        let [before, after] = self.memory.map(|bytes| i64::try_from(bytes?).ok());
+        let change = after.zip(before).map(|(after, before)| after - before);
+        let figures = [
+            ("gpu.memory.before", before),
+            ("gpu.memory.after", after),
+            ("gpu.memory.change", change),
+        ];
+        figures.into_iter().filter_map(|(key, bytes)| Some(KeyValue::new(key, bytes?)))
     }
 
     fn restore_integers(&self, attributes: &mut [KeyValue]) {
@@ -63,8 +92,8 @@ fn identity(stream: &DeviceStream) -> Vec<KeyValue> {
     let mut attributes = vec![KeyValue::new(GPU_STREAM, stream.id())];
     attributes.extend(stream.name().map(|name| KeyValue::new(GPU_STREAM_NAME, name)));
     if let Some(device) = stream.device() {
-        attributes.push(KeyValue::new(GPU_DEVICE, i64::from(device.ordinal)));
-        attributes.push(KeyValue::new(HW_ID, device.uuid.clone()));
+        attributes.push(KeyValue::new(GPU_DEVICE, device.number() as i64));
+        attributes.push(KeyValue::new(HW_ID, device.id().clone()));
     }
     attributes
 }
@@ -85,8 +114,8 @@ fn device_child(parent: &SpanData, envelope: Envelope, attributes: Vec<KeyValue>
         parent_span_is_remote: false,
         span_kind: SpanKind::Internal,
         name: format!("{} [gpu]", parent.name).into(),
-        start_time: envelope.start,
-        end_time: envelope.end,
+        start_time: envelope.start.wall,
+        end_time: envelope.end.wall,
         attributes,
         dropped_attributes_count: 0,
         events: Default::default(),

@@ -5,11 +5,13 @@ use std::sync::Arc;
 
 use tracing::field::{Field, Visit};
 
-use crate::base::names::{GPU_STREAM, STEP_NUMBER};
+use crate::base::names::*;
 use crate::sys::{DeviceStream, HOST_STREAM_ID, find_stream};
 
 /// `tracing-opentelemetry` exports a span under this field's value.
 const NAME: &str = "otel.name";
+#[cfg(feature = "nvtx")]
+const NVTX_COLOR: &str = "nvtx.color";
 
 /// Where a span's work runs.
 #[derive(Clone, Default)]
@@ -29,6 +31,10 @@ impl Place {
         }
     }
 
+    pub fn stream(&self) -> Option<&Arc<DeviceStream>> {
+        if let Self::Device(stream) = self { Some(stream) } else { None }
+    }
+
     pub fn is_stream(&self, other: &Self) -> bool {
         matches!((self, other), (Self::Device(a), Self::Device(b)) if Arc::ptr_eq(a, b))
     }
@@ -39,7 +45,15 @@ impl Place {
 pub struct Fields {
     pub place: Option<Place>,
     pub step: Option<i64>,
+    pub epoch: Option<i64>,
     pub name: Option<String>,
+    pub bytes_sent: Option<u64>,
+    pub bytes_received: Option<u64>,
+    pub tracks_memory: Option<bool>,
+    /// A field of ours whose value could not be used, and what it should have been.
+    pub misused: Option<(&'static str, &'static str)>,
+    #[cfg(feature = "nvtx")]
+    pub style: crate::sys::nvtx::Style,
     /// `tracing-opentelemetry` turns these integers into text, and we turn them back.
     pub unsigned: Vec<(&'static str, i64)>,
 }
@@ -61,7 +75,22 @@ impl Visit for Fields {
         match field.name() {
             GPU_STREAM => self.place = Some(Place::of(value)),
             STEP_NUMBER => self.step = Some(value),
-            _ => {}
+            STEP_EPOCH => self.epoch = Some(value),
+            IO_SENT if value >= 0 => self.bytes_sent = Some(value.unsigned_abs()),
+            IO_RECEIVED if value >= 0 => self.bytes_received = Some(value.unsigned_abs()),
+            #[cfg(feature = "nvtx")]
+            NVTX_COLOR if let Ok(color) = u32::try_from(value) => {
+                // 0xRRGGBB would otherwise be transparent.
+                self.style.color = Some(if color >> 24 == 0 { color | 0xff00_0000 } else { color });
+            }
+            _ => self.record_debug(field, &value),
+        }
+    }
+
+    fn record_bool(&mut self, field: &Field, value: bool) {
+        match field.name() {
+            GPU_MEMORY_TRACK => self.tracks_memory = Some(value),
+            _ => self.record_debug(field, &value),
         }
     }
 
@@ -85,6 +114,21 @@ impl Visit for Fields {
         match field.name() {
             GPU_STREAM => self.place = Some(Place::Unknown),
             NAME => self.name = Some(format!("{value:?}")),
+            name @ (IO_SENT | IO_RECEIVED) => {
+                self.misused = Some((name, "a whole number of bytes"))
+            }
+            GPU_MEMORY_TRACK => self.misused = Some((GPU_MEMORY_TRACK, "true or false")),
+            #[cfg(feature = "nvtx")]
+            "nvtx.domain" => self.style.domain = Some(format!("{value:?}")),
+            #[cfg(feature = "nvtx")]
+            "nvtx.category" => self.style.category = Some(format!("{value:?}")),
+            #[cfg(feature = "nvtx")]
+            NVTX_COLOR => match csscolorparser::parse(&format!("{value:?}")) {
+                Ok(color) => {
+                    self.style.color = Some(u32::from_be_bytes(color.to_rgba8()).rotate_right(8))
+                }
+                Err(_) => self.misused = Some((NVTX_COLOR, "a CSS colour, or a number 0xRRGGBB")),
+            },
             _ => {}
         }
     }

@@ -4,11 +4,13 @@
 //! where a kernel goes is the code that is running, not where its span was made.
 
 use std::cell::RefCell;
+use std::sync::Weak;
 
 use tracing::span::Id;
 
 use super::fields::Place;
 use super::ledger::OpenEntry;
+use crate::summary::StepRecord;
 
 /// A span, and the layer that saw it: two subscribers on one thread reuse each other's ids.
 #[derive(Clone, PartialEq)]
@@ -17,11 +19,20 @@ pub struct Key {
     pub span: Id,
 }
 
+/// The step that a span is part of.
+#[derive(Clone, Default)]
+pub struct InStep {
+    pub number: i64,
+    pub epoch: Option<i64>,
+    /// Weak, so that a span which outlives its step does not keep it from being complete.
+    pub record: Weak<StepRecord>,
+}
+
 /// What a span passes on to those entered inside it.
 #[derive(Clone, Default)]
 pub struct Scope {
     pub place: Place,
-    pub step: Option<i64>,
+    pub step: Option<InStep>,
 }
 
 pub struct Frame {
@@ -29,6 +40,8 @@ pub struct Frame {
     pub scope: Scope,
     /// Only the outermost frame of a span has one, so that recursion counts time once.
     pub entry: Option<OpenEntry>,
+    #[cfg(feature = "nvtx")]
+    pub _range: crate::sys::nvtx::Range,
 }
 
 #[derive(Default)]

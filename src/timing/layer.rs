@@ -1,4 +1,4 @@
-//! The subscriber callbacks, which run on the application's threads and never wait.
+//! The subscriber callbacks, which run on the application's threads and wait only if asked to.
 
 use std::sync::{Arc, OnceLock};
 
@@ -11,21 +11,31 @@ use tracing_subscriber::layer::Context;
 use tracing_subscriber::registry::{LookupSpan, SpanRef};
 
 use super::fields::{Fields, Place};
-use super::frames::{Frame, Frames, Key, Scope};
+use super::frames::{Frame, Frames, InStep, Key, Scope};
 use super::ledger::{Ledger, OpenEntry};
-use super::timer::{Books, Timer};
+use super::timer::{Books, Entered, Timer};
 use crate::base::Untimed;
+use crate::base::names::{STEP, TARGET};
+use crate::gauges::Allocators;
 use crate::sys::StartedPair;
 
 pub struct TimingLayer {
     books: Arc<Books>,
     ledger: Arc<Ledger>,
+    allocators: Arc<Allocators>,
+    /// The debugging mode, in which a span's host time includes its GPU work.
+    synchronizes: bool,
     subscriber: OnceLock<WeakDispatch>,
 }
 
 impl TimingLayer {
-    pub(super) fn new(books: Arc<Books>, ledger: Arc<Ledger>) -> Self {
-        Self { books, ledger, subscriber: OnceLock::new() }
+    pub(super) fn new(
+        books: Arc<Books>,
+        ledger: Arc<Ledger>,
+        allocators: Arc<Allocators>,
+        synchronizes: bool,
+    ) -> Self {
+        Self { books, ledger, allocators, synchronizes, subscriber: OnceLock::new() }
     }
 
     fn key(&self, span: &Id) -> Key {
@@ -80,6 +90,29 @@ impl TimingLayer {
         }
     }
 
+    fn synchronize_if_asked(&self, place: impl FnOnce() -> Option<Place>) {
+        if self.synchronizes && !self.ledger.is_closed() {
+            place().as_ref().and_then(Place::stream).inspect(|stream| stream.synchronize());
+        }
+    }
+
+    /// It runs the application's callbacks, so the frames must not be borrowed.
+    fn allocated(&self, place: &Place) -> Option<u64> {
+        self.allocators
+            .allocated(place.stream().and_then(|s| s.device()).map(|device| device.number()))
+    }
+
+    /// Keeps GPU work that no step will hear about from passing for idle time.
+    fn note_stray_work(&self, own: Option<&InStep>, outer: Option<&InStep>) {
+        match (own, outer) {
+            (Some(own), Some(outer)) if !own.record.ptr_eq(&outer.record) => {
+                outer.record.upgrade().inspect(|step| step.spoil());
+            }
+            (None, _) => self.books.recorder.statistics.steps.excuse_gap(),
+            _ => {}
+        }
+    }
+
     /// Applies a `gpu.stream` recorded from inside the span: its time there starts now.
     fn move_frames(&self, frames: &mut Frames, key: &Key, timer: &Timer, place: &Place) {
         for (depth, frame) in frames.of(key).enumerate() {
@@ -115,10 +148,13 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
     fn on_new_span(&self, attributes: &Attributes<'_>, id: &Id, context: Context<'_, S>) {
         let Some(span) = context.span(id) else { return };
         let step = self.timer(span.parent()).and_then(|parent| parent.step());
-        let timer = Arc::new(Timer::new(self.books.clone(), span.name(), step));
         let mut fields = Fields::default();
         attributes.record(&mut fields);
-        timer.update(fields);
+        let inherited =
+            || Frames::with(|frames| Some(frames.scope(self.key(id).layer)?.place.clone()))?;
+        self.synchronize_if_asked(|| fields.place.clone().or_else(inherited));
+        let is_step = span.name() == STEP && span.metadata().target() == TARGET;
+        let timer = Arc::new(Timer::new(self.books.clone(), span.name(), fields, is_step, step));
         let mut extensions = span.extensions_mut();
         // `insert` panics on a second value, as it would with two of our layers.
         if extensions.get_mut::<Arc<Timer>>().is_none() {
@@ -130,12 +166,15 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
         let Some(timer) = self.timer(context.span(id)) else { return };
         let mut fields = Fields::default();
         values.record(&mut fields);
-        let (place, step) = (fields.place.clone(), fields.step);
+        let (place, changes_step) = (fields.place.clone(), fields.step.or(fields.epoch).is_some());
         timer.update(fields);
         let key = self.key(id);
         Frames::with(|frames| {
             place.inspect(|place| self.move_frames(frames, &key, &timer, place));
-            frames.of(&key).for_each(|frame| frame.scope.step = step.or(frame.scope.step));
+            frames
+                .of(&key)
+                .filter(|_| changes_step)
+                .for_each(|frame| frame.scope.step = timer.step());
         });
         if timer.has_exited() {
             self.list_for_processor(id, &timer);
@@ -145,23 +184,39 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
     fn on_enter(&self, id: &Id, context: Context<'_, S>) {
         let Some(timer) = self.timer(context.span(id)) else { return };
         let key = self.key(id);
-        Frames::with(|frames| {
+        let to_measure = Frames::with(|frames| {
             let outer = frames.scope(key.layer);
-            let (place, step) = timer.enter(outer.and_then(|outer| outer.step));
+            let outer_step = outer.and_then(|outer| outer.step.as_ref());
+            let Entered { place, step, wants_memory } = timer.enter(outer_step);
             let place = place.or_else(|| Some(outer?.place.clone())).unwrap_or_default();
+            if place.stream().is_some() {
+                self.note_stray_work(step.as_ref(), outer_step);
+            }
+            let to_measure = wants_memory.then(|| place.clone());
             let is_recursion = frames.of(&key).next().is_some();
-            let entry = if is_recursion { None } else { self.begin_entry(&timer, &place) };
-            frames.push(Frame { key, scope: Scope { place, step }, entry });
+            frames.push(Frame {
+                #[cfg(feature = "nvtx")]
+                _range: timer.start_range(),
+                entry: if is_recursion { None } else { self.begin_entry(&timer, &place) },
+                scope: Scope { place, step },
+                key,
+            });
+            to_measure
         });
+        to_measure.flatten().inspect(|place| timer.set_memory_before(self.allocated(place)));
     }
 
     fn on_exit(&self, id: &Id, context: Context<'_, S>) {
         let Some(timer) = self.timer(context.span(id)) else { return };
-        let frame = Frames::with(|frames| frames.remove(&self.key(id))).flatten();
-        if let Some(entry) = frame.and_then(|frame| frame.entry) {
+        let mut frame = Frames::with(|frames| frames.remove(&self.key(id))).flatten();
+        if let Some(entry) = frame.as_mut().and_then(|frame| frame.entry.take()) {
             self.end_entry(&timer, entry);
         }
-        timer.exit();
+        let place = frame.as_ref().map(|frame| &frame.scope.place);
+        self.synchronize_if_asked(|| place.cloned());
+        if let (true, Some(place)) = (timer.exit(), place) {
+            timer.set_memory_after(self.allocated(place));
+        }
         self.list_for_processor(id, &timer);
     }
 

@@ -3,10 +3,11 @@
 //! ```text
 //! layer      enter and exit record an event pair, and hand it to the ledger
 //! resolver   polls the pairs on its own thread, and settles each with its span's timer
-//! timer      adds up a span's entries; when complete, feeds the recorder
+//! timer      adds up a span's entries; when complete, settles its account
 //! processor  leaves the ended span with its timer, which enriches it and sends it on
 //! ```
 
+mod account;
 mod enrich;
 mod fields;
 mod filter;
@@ -31,31 +32,48 @@ pub use layer::TimingLayer;
 pub use processor::HoldingProcessor;
 
 use crate::base::{Alarm, Deadline, Error, Notices, Worker, lock};
-use crate::summary::Summary;
+use crate::gauges::Allocators;
+use crate::summary::Statistics;
 use ledger::Ledger;
 use recorder::Recorder;
 use resolver::Resolver;
 use timer::Books;
 
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    pub max_pending: usize,
+    pub pending_timeout: Duration,
+    pub synchronizes: bool,
+}
+
 pub struct Timing {
+    pub allocators: Arc<Allocators>,
+    synchronizes: bool,
     books: Arc<Books>,
     ledger: Arc<Ledger>,
     resolver: Mutex<Option<Worker>>,
 }
 
 impl Timing {
-    pub fn start(max_pending: usize, pending_timeout: Duration) -> Result<Self, Error> {
+    pub fn start(options: Options, statistics: Arc<Statistics>) -> Result<Self, Error> {
+        let Options { max_pending, pending_timeout, synchronizes } = options;
         let alarm = Arc::new(Alarm::default());
         let notices = Arc::new(Notices::new(alarm.clone()));
-        let books = Arc::new(Books::new(Recorder::new(notices)));
+        let allocators = Arc::new(Allocators::new(notices.clone()));
+        let books = Arc::new(Books::new(Recorder::new(statistics, notices)));
         let ledger = Arc::new(Ledger::new(max_pending, alarm.clone()));
         let resolver = Resolver::new(ledger.clone(), books.clone(), alarm, pending_timeout);
         let resolver = Worker::spawn("tgpu-resolver", move || resolver.run())?;
-        Ok(Self { books, ledger, resolver: Mutex::new(Some(resolver)) })
+        Ok(Self { allocators, synchronizes, books, ledger, resolver: Mutex::new(Some(resolver)) })
     }
 
     pub fn layer(&self) -> TimingLayer {
-        TimingLayer::new(self.books.clone(), self.ledger.clone())
+        TimingLayer::new(
+            self.books.clone(),
+            self.ledger.clone(),
+            self.allocators.clone(),
+            self.synchronizes,
+        )
     }
 
     pub fn processor<P: SpanProcessor + 'static>(&self, inner: P) -> HoldingProcessor<P> {
@@ -79,8 +97,18 @@ impl Timing {
         &self.books.recorder.notices
     }
 
-    pub fn summary(&self) -> Summary {
-        self.books.recorder.statistics.summary()
+    pub fn statistics(&self) -> &Arc<Statistics> {
+        &self.books.recorder.statistics
+    }
+
+    pub fn add_bytes(&self, name: &str, sent: u64, received: u64) {
+        let recorder = &self.books.recorder;
+        recorder.record_bytes(
+            &recorder.row(name),
+            sent,
+            received,
+            !recorder.statistics.clock.is_paused(),
+        );
     }
 
     /// Waits for every entry that has ended. Returns whether that happened in time.

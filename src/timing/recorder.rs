@@ -1,21 +1,22 @@
-//! Counts finished timers: the summary, the histogram and the reasons for missing GPU time.
+//! Counts finished timers: their metrics, and the reasons for missing GPU time.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use opentelemetry::KeyValue;
-use opentelemetry::metrics::{Histogram, Meter};
+use opentelemetry::metrics::{Counter, Histogram, Meter};
 
 use super::tally::Tally;
-use crate::base::names::{ERROR_TYPE, TIMER_CLOCK, TIMER_NAME};
+use crate::base::names::{ERROR_TYPE, IO_DIRECTION, TIMER_CLOCK, TIMER_NAME};
 use crate::base::{Notices, Untimed};
 use crate::summary::{MAX_NAMES, OTHER_NAMES, Row, Statistics};
 use crate::sys::Fault;
 
 pub struct Recorder {
-    pub statistics: Statistics,
+    pub statistics: Arc<Statistics>,
     pub notices: Arc<Notices>,
     histogram: OnceLock<Histogram<f64>>,
+    io: OnceLock<Counter<u64>>,
     untimed: Arc<[AtomicU64; Untimed::ALL.len()]>,
 }
 
@@ -26,9 +27,10 @@ fn bounds() -> Vec<f64> {
 }
 
 impl Recorder {
-    pub fn new(notices: Arc<Notices>) -> Self {
+    pub fn new(statistics: Arc<Statistics>, notices: Arc<Notices>) -> Self {
         Self {
-            statistics: Statistics::default(),
+            statistics,
+            io: OnceLock::new(),
             notices,
             histogram: OnceLock::new(),
             untimed: Arc::default(),
@@ -44,6 +46,10 @@ impl Recorder {
                 .with_boundaries(bounds())
                 .build()
         });
+        self.io.get_or_init(|| {
+            let counter = meter.u64_counter("timer.io").with_unit("By");
+            counter.with_description("Bytes that timers have sent and received").build()
+        });
         let untimed = self.untimed.clone();
         meter
             .u64_observable_counter("tracing_gpu.untimed")
@@ -58,8 +64,8 @@ impl Recorder {
             .build();
     }
 
-    pub fn record_host(&self, name: &str, seconds: f64, expects_gpu: bool) -> Arc<Row> {
-        let row = self.statistics.row(name);
+    pub fn row(&self, name: &str) -> Arc<Row> {
+        let row = self.statistics.rows.named(name);
         if *row.name != *name {
             let message = format_args!(
                 "there are more than {MAX_NAMES} timer names, so the rest are counted as \
@@ -67,22 +73,35 @@ impl Recorder {
             );
             self.notices.once("timers", "names", message);
         }
-        row.add_host(seconds, expects_gpu);
-        self.observe(&row, "host", seconds);
         row
+    }
+
+    pub fn record_host(&self, row: &Row, seconds: f64) {
+        self.observe(row, "host", seconds);
     }
 
     pub fn record_gpu(&self, row: &Row, tally: &Tally) {
         match tally.seconds() {
             Ok(seconds) => {
-                if let Some(device) = tally.stream.as_ref().and_then(|stream| stream.device()) {
-                    self.statistics.note_device(device.ordinal, &device.name);
-                }
+                let device = tally.stream.as_ref().and_then(|stream| stream.device());
+                device.inspect(|device| self.statistics.note_device(device));
                 self.observe(row, "gpu", seconds);
             }
             Err(reason) => _ = self.untimed[reason as usize].fetch_add(1, Ordering::Relaxed),
         }
-        row.add_gpu(tally.seconds().ok());
+    }
+
+    /// They go into the summary only if `is_counted`.
+    pub fn record_bytes(&self, row: &Row, sent: u64, received: u64, is_counted: bool) {
+        if is_counted && (sent > 0 || received > 0) {
+            row.add_bytes(sent, received);
+        }
+        for (direction, bytes) in [("transmit", sent), ("receive", received)] {
+            if let Some(counter) = self.io.get().filter(|_| bytes > 0) {
+                let name = KeyValue::new(TIMER_NAME, row.name.clone());
+                counter.add(bytes, &[KeyValue::new(IO_DIRECTION, direction), name]);
+            }
+        }
     }
 
     fn observe(&self, row: &Row, clock: &'static str, seconds: f64) {

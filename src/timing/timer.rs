@@ -3,21 +3,20 @@
 //! A span closes, its exported form ends and its entries resolve in any order, on any threads.
 //! Whichever comes last completes the work, so nobody waits.
 
-use std::borrow::Cow;
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
-use std::time::Instant;
 
 use opentelemetry::trace::{SpanContext, SpanId, TraceId};
 use opentelemetry_sdk::trace::SpanData;
 
+use super::account::Account;
 use super::enrich::Findings;
 use super::fields::{Fields, Place};
+use super::frames::InStep;
 use super::outlet::Release;
 use super::recorder::Recorder;
 use crate::base::{Untimed, lock};
-use crate::summary::Row;
 use crate::sys::{DeviceStream, Measurement};
 
 /// As many as the attributes that a span keeps by default.
@@ -49,25 +48,29 @@ impl Books {
 
 pub struct Timer {
     pub books: Arc<Books>,
-    created: Instant,
     state: Mutex<State>,
 }
 
-#[derive(Default)]
 struct State {
-    name: Cow<'static, str>,
     /// `None` inherits.
     place: Option<Place>,
+    tracks_memory: bool,
+    #[cfg(feature = "nvtx")]
+    style: crate::sys::nvtx::Style,
     findings: Findings,
-    last_exit: Option<Instant>,
-    /// Where to count the GPU time, from the span's close until that time is known.
-    waiting_row: Option<Arc<Row>>,
+    account: Account,
     export: Export,
 }
 
-#[derive(Default)]
+/// What a span is as it is entered.
+pub struct Entered {
+    pub place: Option<Place>,
+    pub step: Option<InStep>,
+    /// Only at its first entry.
+    pub wants_memory: bool,
+}
+
 enum Export {
-    #[default]
     NotAsked,
     Listed(ExportedId),
     Held(Box<SpanData>, Arc<dyn Release>),
@@ -82,43 +85,101 @@ impl State {
 }
 
 impl Timer {
-    pub fn new(books: Arc<Books>, name: &'static str, step: Option<i64>) -> Self {
-        let findings = Findings { step, ..Findings::default() };
-        let state = State { name: name.into(), findings, ..State::default() };
-        Self { books, created: Instant::now(), state: Mutex::new(state) }
+    /// A span that `is_step` starts a step of its own, and any other is part of `parents_step`.
+    pub fn new(
+        books: Arc<Books>,
+        name: &str,
+        mut fields: Fields,
+        is_step: bool,
+        parents_step: Option<InStep>,
+    ) -> Self {
+        let mut account =
+            Account::open(&books.recorder, fields.name.take().as_deref().unwrap_or(name));
+        let step = match fields.step.filter(|_| is_step) {
+            Some(number) => Some(InStep {
+                number,
+                epoch: None,
+                record: account.begin_step(&books.recorder, number),
+            }),
+            None => parents_step,
+        };
+        let state = State {
+            place: None,
+            tracks_memory: false,
+            #[cfg(feature = "nvtx")]
+            style: Default::default(),
+            findings: Findings { step, ..Findings::default() },
+            account,
+            export: Export::NotAsked,
+        };
+        let timer = Self { books, state: Mutex::new(state) };
+        timer.update(fields);
+        timer
     }
 
     pub fn update(&self, fields: Fields) {
-        let state = &mut *lock(&self.state);
+        let (state, recorder) = (&mut *lock(&self.state), &self.books.recorder);
+        state.account.update(recorder, &fields);
         if let Some(place) = fields.place {
             state.findings.is_host_only = matches!(place, Place::Host);
             state.place = Some(place);
         }
-        if let Some(name) = fields.name {
-            state.name = name.into();
+        if let Some(number) = fields.step {
+            state.findings.step.get_or_insert_default().number = number;
         }
-        state.findings.step = fields.step.or(state.findings.step);
+        if let Some(step) = &mut state.findings.step {
+            step.epoch = fields.epoch.or(step.epoch);
+        }
+        state.tracks_memory = fields.tracks_memory.unwrap_or(state.tracks_memory);
+        #[cfg(feature = "nvtx")]
+        state.style.update(fields.style);
         let room = MAX_UNSIGNED - state.findings.unsigned.len();
         state.findings.unsigned.extend(fields.unsigned.into_iter().take(room));
+        if let Some((field, expected)) = fields.misused {
+            recorder.notices.once(
+                "fields",
+                field,
+                format_args!("the span field {field} is ignored unless it is {expected}"),
+            );
+        }
     }
 
-    pub fn step(&self) -> Option<i64> {
-        lock(&self.state).findings.step
+    pub fn step(&self) -> Option<InStep> {
+        lock(&self.state).findings.step.clone()
     }
 
-    /// Returns the span's own place, if it has one, and its step.
-    pub fn enter(&self, inherited_step: Option<i64>) -> (Option<Place>, Option<i64>) {
+    pub fn enter(&self, inherited_step: Option<&InStep>) -> Entered {
+        let state = &mut *lock(&self.state);
+        if state.findings.step.is_none() {
+            state.findings.step = inherited_step.cloned();
+        }
+        let wants_memory = state.account.enter() && state.tracks_memory;
+        Entered { place: state.place.clone(), step: state.findings.step.clone(), wants_memory }
+    }
+
+    #[cfg(feature = "nvtx")]
+    pub fn start_range(&self) -> crate::sys::nvtx::Range {
+        let state = lock(&self.state);
+        crate::sys::nvtx::Range::start(state.account.name(), &state.style)
+    }
+
+    /// Returns whether the span tracks memory.
+    pub fn exit(&self) -> bool {
         let mut state = lock(&self.state);
-        state.findings.step = state.findings.step.or(inherited_step);
-        (state.place.clone(), state.findings.step)
-    }
-
-    pub fn exit(&self) {
-        lock(&self.state).last_exit = Some(Instant::now());
+        state.account.exit();
+        state.tracks_memory
     }
 
     pub fn has_exited(&self) -> bool {
-        lock(&self.state).last_exit.is_some()
+        lock(&self.state).account.has_exited()
+    }
+
+    pub fn set_memory_before(&self, bytes: Option<u64>) {
+        lock(&self.state).findings.memory[0] = bytes;
+    }
+
+    pub fn set_memory_after(&self, bytes: Option<u64>) {
+        lock(&self.state).findings.memory[1] = bytes;
     }
 
     /// Returns false if the span is already beyond timing. Otherwise the entry must be settled or
@@ -149,7 +210,7 @@ impl Timer {
     pub fn settle_entry(&self, outcome: Result<Measurement, Untimed>) {
         let mut state = lock(&self.state);
         if let Some(tally) = &mut state.findings.gpu {
-            tally.settle(outcome);
+            tally.settle(outcome, &self.books.recorder.statistics);
         }
         if !state.is_resolved() {
             return;
@@ -166,21 +227,16 @@ impl Timer {
     }
 
     pub fn close(&self) {
-        let mut state = lock(&self.state);
-        // The exported span also ends at its last exit, however long a handle outlives that.
-        let seconds = (state.last_exit.unwrap_or_else(Instant::now) - self.created).as_secs_f64();
-        let expects_gpu = state.findings.gpu.is_some();
-        let row = self.books.recorder.record_host(&state.name, seconds, expects_gpu);
-        state.waiting_row = Some(row);
+        let state = &mut *lock(&self.state);
+        let Findings { gpu, step, .. } = &state.findings;
+        state.account.close(&self.books.recorder, gpu.is_some(), step.as_ref());
         if state.is_resolved() {
-            self.count_gpu_time(&mut state);
+            self.count_gpu_time(state);
         }
     }
 
     fn count_gpu_time(&self, state: &mut State) {
-        if let (Some(row), Some(tally)) = (state.waiting_row.take(), &state.findings.gpu) {
-            self.books.recorder.record_gpu(&row, tally);
-        }
+        state.account.finish(&self.books.recorder, state.findings.gpu.as_ref());
     }
 
     /// Lets the processor find this timer, once it has something to add. `exported` gives the

@@ -1,12 +1,13 @@
 //! `train` against the real Collector, Jaeger and Prometheus, with the shipped configuration.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::net::{TcpListener, TcpStream};
 use std::path::PathBuf;
 use std::process::Command;
 
 use serde_json::Value;
 
+use crate::host_gauges::in_cgroup;
 use crate::support::*;
 
 const PORTS: [&str; 7] = [
@@ -72,7 +73,7 @@ fn tag<'a>(span: &'a Value, key: &str) -> &'a Value {
 }
 
 fn check_jaeger(backends: &Backends, service: &str) {
-    let query = [("service", service), ("operation", "garbage_collection")];
+    let query = [("service", service), ("tags", r#"{"reclaim.reason":"step"}"#)];
     let spans = eventually("the step's trace", || {
         let spans = backends.get("JAEGER_PORT", "/api/traces", &query)?["data"][0]["spans"]
             .as_array()?
@@ -100,7 +101,10 @@ fn check_prometheus(backends: &Backends, service: &str) {
     let series =
         |name: &str, labels: &str| backends.series(&format!("{name}{{job={service:?},{labels}}}"));
     let card = format!("hw_id={:?}", sim::uuid(0));
-    assert_eq!(series("hw_temperature_celsius", &card).1, 63.0);
+    assert_eq!(
+        series("hw_temperature_celsius", &format!(r#"{card},hw_sensor_location="gpu""#)).1,
+        63.0
+    );
     assert_eq!(series("gpu_memory_total_bytes", &card).1, (80u64 << 30) as f64);
     assert!(series("gpu_memory_pool_peak_allocated_bytes", &card).1 > 0.0);
     for clock in ["host", "gpu"] {
@@ -108,18 +112,66 @@ fn check_prometheus(backends: &Backends, service: &str) {
         let count = || series("timer_duration_seconds_count", &labels).1;
         eventually("the last collection", || (count() == 160.0).then_some(()));
     }
+}
 
-    let reference = std::fs::read_to_string(repository().join("docs/reference.md")).unwrap();
+/// Gives every metric a value, bar those of a cgroup with a limit, which the caller arranges.
+fn report_everything() {
+    let (telemetry, gpu) =
+        (tracing_gpu::builder().system_gauges(true).warm_up(0).init().unwrap(), Gpu::new());
+    await_gauge(&telemetry, "cuda0/hw.errors/xid", Some(0.0));
+    sim::set("xid.0", 79);
+    let step = telemetry.step(1);
+    gpu.timed("work", ms(1));
+    telemetry.add_items(1);
+    telemetry.add_bytes("work", 1, 1);
+    eventually("CPU figures", || gauge(&telemetry, "system.cpu.active.utilization"));
+    drop((step, telemetry));
+}
+
+/// Both ways: nothing is observed that the reference lacks, and nothing is there unobserved.
+fn check_reference(backends: &Backends, service: &str) {
+    backends.series(&format!("gpu_xid{{job={service:?}}}"));
     let query = [("match[]", &*format!("{{job={service:?}}}"))];
     let names = backends.get("PROMETHEUS_PORT", "/api/v1/label/__name__/values", &query).unwrap();
-    let names: Vec<_> =
-        names["data"].as_array().unwrap().iter().map(|name| name.as_str().unwrap()).collect();
-    println!("{names:#?}");
-    for name in names.into_iter().filter(|name| *name != "target_info") {
-        let family =
-            name.strip_prefix("timer_duration_seconds").map_or(name, |_| "timer_duration_seconds");
-        assert!(reference.contains(&format!("`{family}`")), "docs/reference.md lacks {name}");
+    let names = names["data"].as_array().unwrap().iter().map(|name| name.as_str().unwrap());
+    let family = |name| {
+        if str::starts_with(name, "timer_duration_seconds") {
+            "timer_duration_seconds"
+        } else {
+            name
+        }
+    };
+    let observed: BTreeSet<&str> =
+        names.filter(|name| *name != "target_info").map(family).collect();
+
+    let reference = std::fs::read_to_string(repository().join("docs/reference.md")).unwrap();
+    let rows = reference
+        .split("## Metrics")
+        .nth(1)
+        .unwrap()
+        .lines()
+        .filter(|line| line.starts_with("| `"));
+    let documented: BTreeSet<&str> =
+        rows.flat_map(|row| row.split('|').nth(2).unwrap().split('`').skip(1).step_by(2)).collect();
+    assert_eq!(
+        observed.symmetric_difference(&documented).collect::<Vec<_>>(),
+        [&""; 0],
+        "{observed:#?}"
+    );
+}
+
+#[test]
+#[ignore = "builds and starts the real Collector and Prometheus; .ci/run runs it"]
+fn the_reference_spells_every_metric_as_prometheus_does() {
+    if is_the_program() {
+        Program::new().run(report_everything);
     }
+    let backends = Backends::start();
+    (in_cgroup(2, "536870912").sim("licensed.0=1"))
+        .env("OTEL_EXPORTER_OTLP_ENDPOINT", backends.url("OTLP_HTTP_PORT"))
+        .env("OTEL_SERVICE_NAME", "everything")
+        .run(report_everything);
+    check_reference(&backends, "everything");
 }
 
 #[test]

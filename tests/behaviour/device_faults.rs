@@ -55,7 +55,7 @@ fn events_stay_under_the_cap_when_nobody_reads_and_when_the_stream_stalls() {
         let (unread, stalled) =
             (summary.timer("unread").unwrap(), summary.timer("stalled").unwrap());
         assert_eq!(unread.gpu.unwrap().count + unread.untimed, 1_000_000);
-        assert_eq!((stalled.host.count, stalled.untimed), (CAP + 1000, CAP + 1000));
+        assert_eq!((stalled.host.unwrap().count, stalled.untimed), (CAP + 1000, CAP + 1000));
         // Two for each entry, and the anchors.
         let peak = sim::get("events_peak") as u64;
         assert!((2 * CAP..2 * CAP + 100).contains(&peak), "{peak}");

@@ -1,8 +1,6 @@
-//! GPU, pool and process gauges.
+//! Which card a gauge belongs to, and the memory gauges.
 
 use crate::support::*;
-
-const MIB: f64 = (1 << 20) as f64;
 
 #[test]
 fn a_span_and_its_gauges_name_the_same_card_whatever_the_numbering() {
@@ -18,8 +16,8 @@ fn a_span_and_its_gauges_name_the_same_card_whatever_the_numbering() {
         });
         let span = outcome.span("work");
         assert_eq!((span.int("gpu.device"), span.text("hw.id")), (0, &*b));
-        assert_eq!(outcome.value("hw.temperature", &[("hw.id", &b)]), Some(80.0));
-        assert_eq!(outcome.value("hw.temperature", &[("hw.id", &sim::uuid(0))]), Some(40.0));
+        assert_eq!(outcome.temperature(&b), Some(80.0));
+        assert_eq!(outcome.temperature(&sim::uuid(0)), Some(40.0));
         assert_eq!(outcome.points("gpu.memory.pool.reserved")[0].text("hw.id"), b);
     }
 }
@@ -72,23 +70,4 @@ fn without_nvml_only_the_memory_gauges_fall_back_to_the_driver() {
             && outcome.value("process.memory.usage", &[]).is_some()
     );
     outcome.assert_one_warning("NVML");
-}
-
-#[test]
-fn process_gauges_follow_this_process() {
-    let outcome = Program::new().without_driver().run(|| {
-        let telemetry = init();
-        let ballast = std::hint::black_box(vec![1u8; 200 << 20]);
-        let began = std::time::Instant::now();
-        while began.elapsed() < ms(1200) {}
-        drop(telemetry);
-        drop(ballast);
-    });
-    let value = |name| outcome.value(name, &[]).unwrap();
-    assert!((200.0 * MIB..400.0 * MIB).contains(&value("process.memory.usage")));
-    assert!(value("process.memory.virtual") > value("process.memory.usage"));
-    assert!((0.05..10.0).contains(&value("process.cpu.time")));
-    assert!(value("process.cpu.utilization") > 0.0 && value("process.cpu.utilization") <= 1.0);
-    assert!((2.0..20.0).contains(&value("process.thread.count")));
-    assert_eq!(outcome.warnings(), [""; 0]);
 }

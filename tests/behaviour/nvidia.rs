@@ -69,10 +69,10 @@ fn every_symbol_that_we_name_or_simulate_is_nvidias() {
         (
             "cuda-compat/libcuda.so.1",
             [symbols(&table, "= \"", "cu"), symbols(&table, "| \"", "cu")].concat(),
-            21,
+            23,
         ),
         ("cuda-compat/libcuda.so.1", simulated("cu").collect(), 50),
-        ("targets/x86_64-linux/lib/stubs/libnvidia-ml.so", simulated("nvml").collect(), 10),
+        ("targets/x86_64-linux/lib/stubs/libnvidia-ml.so", simulated("nvml").collect(), 30),
     ];
     for (library, names, at_least) in groups {
         assert!(names.len() >= at_least, "only {names:?} were found");

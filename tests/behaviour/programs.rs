@@ -28,7 +28,7 @@ static ABORTING: LazyLock<PathBuf> = LazyLock::new(|| {
 pub fn assert_survivable(program: impl Fn() -> Program, our_reason: &str, examples_reason: &str) {
     let outcome = program().run_binary(&ABORTING, &[]);
     assert!(outcome.named("work").iter().map(|span| span.untimed()).eq(["no_driver"; 3]));
-    assert!(!outcome.span("garbage_collection").has("reclaim.gpu.freed"));
+    assert!(!outcome.reclaim("step").has("reclaim.gpu.freed"));
     assert!(outcome.value("process.memory.usage", &[]).is_some());
     assert_eq!(outcome.stderr.lines().count(), 1);
     outcome.assert_one_warning(our_reason);
@@ -70,7 +70,7 @@ fn a_library_with_no_symbols_is_survivable_under_panic_abort() {
 fn a_driver_without_pool_symbols_still_times() {
     let outcome = Program::new().without_pools().run_binary(&ABORTING, &[]);
     assert_eq!((outcome.named("work [gpu]").len(), &*outcome.stderr), (3, ""));
-    assert!(!outcome.span("garbage_collection").has("reclaim.gpu.freed"));
+    assert!(!outcome.reclaim("step").has("reclaim.gpu.freed"));
     assert!(
         outcome.metric("gpu.memory.pool.reserved").is_none()
             && outcome.metric("gpu.memory.used").is_some()
@@ -102,7 +102,22 @@ fn train_learns_and_exports_on_a_simulator_that_it_loads_itself() {
     for name in ["step", "forward", "backward", "forward [gpu]", "backward [gpu]"] {
         assert_eq!(outcome.named(name).len(), 300, "{name}");
     }
-    assert_eq!(outcome.named("garbage_collection").len(), 2);
+    assert_eq!(outcome.reclaims("step").len(), 2);
+    assert!(outcome.stdout.contains(" items/s") && outcome.stderr.contains("step 300: "));
+}
+
+#[test]
+fn trains_verdict_changes_when_it_is_input_bound() {
+    let run =
+        |flags: &[&str]| Program::new().without_export().run_binary(example("train"), flags).stdout;
+    // An unoptimised build computes too slowly to keep the simulated GPU busy, so only the
+    // loader's part in the verdict is certain.
+    let (usual, starved) = (
+        run(&["--device=sim", "--steps=40"]),
+        run(&["--device=sim", "--steps=40", "--input-bound"]),
+    );
+    assert!(usual.contains("Over 38") && !usual.contains("in `load`"), "{usual}");
+    assert!(starved.contains("Steps are host-bound, in `load`"), "{starved}");
 }
 
 #[test]

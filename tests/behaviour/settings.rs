@@ -65,7 +65,7 @@ fn each_signal_goes_where_it_is_told_or_nowhere() {
             info_span!("work").in_scope(|| tracing::info!("hello"));
             let report = telemetry.shutdown(AMPLE);
             assert_eq!(
-                (report.summary.timer("work").unwrap().host.count, report.spans_lost),
+                (report.summary.timer("work").unwrap().host.unwrap().count, report.spans_lost),
                 (1, 0)
             );
         });

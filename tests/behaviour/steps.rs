@@ -54,7 +54,7 @@ fn every_nth_step_is_tagged_and_followed_by_a_reclaim() {
     let tagged: Vec<_> =
         outcome.named("step").into_iter().filter(|step| step.has("step.tags")).collect();
     assert!(tagged.iter().map(|step| step.int("step.number")).eq([3, 6]));
-    assert_eq!(outcome.named("garbage_collection").len(), 2);
+    assert_eq!(outcome.reclaims("step").len(), 2);
     for (step, freed) in tagged.into_iter().zip([256 << 20, 0]) {
         let [reclaim] = outcome.children(step)[..] else { panic!() };
         assert_eq!(
@@ -83,10 +83,8 @@ fn no_reclaim_runs_when_it_is_off_or_the_step_panics() {
             };
             let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(step));
         });
-        assert!(
-            !outcome.span("step").has("step.tags")
-                && outcome.named("garbage_collection").is_empty()
-        );
+        assert!(!outcome.span("step").has("step.tags") && outcome.reclaims("step").is_empty());
+        assert_eq!(outcome.reclaims("shutdown").len(), usize::from(case != "off"));
     }
 }
 
@@ -107,25 +105,5 @@ fn an_async_step_keeps_its_number_across_threads_and_reclaims() {
     });
     assert_eq!(outcome.named("forward").len(), 2);
     assert!(outcome.named("forward").iter().all(|span| span.int("step.number") == span.int("n")));
-    assert_eq!(outcome.span("garbage_collection").int("step.number"), 150);
-}
-
-#[test]
-#[cfg(target_env = "gnu")]
-fn a_manual_reclaim_returns_the_allocators_spare_memory() {
-    let outcome = Program::new().run(|| {
-        let telemetry = init();
-        let mut blocks: Vec<_> = (0..200_000).map(|_| vec![1u8; 1000]).collect();
-        // The survivors keep the allocator from giving the rest back by itself.
-        let _survivors: Vec<_> = blocks.drain(..).step_by(10_000).collect();
-        let reclaimed = telemetry.reclaim().unwrap();
-        assert!(
-            reclaimed.host_freed.unwrap() > 100 << 20 && reclaimed.gpu_freed.is_none(),
-            "{reclaimed:?}"
-        );
-    });
-    let span = outcome.span("garbage_collection");
-    assert_eq!(span.text("reclaim.reason"), "manual");
-    assert!(span.int("reclaim.host.freed") > 100 << 20);
-    assert!(!span.has("reclaim.gpu.freed") && !span.has("step.tags"));
+    assert_eq!(outcome.reclaim("step").int("step.number"), 150);
 }

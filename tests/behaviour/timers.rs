@@ -161,7 +161,7 @@ fn a_late_result_stretches_neither_the_span_nor_its_parent() {
         drop(handle);
         sim::release();
         let summary = telemetry.shutdown(AMPLE).summary;
-        println!("host={}", summary.timer("child").unwrap().host.total);
+        println!("host={}", summary.timer("child").unwrap().host.unwrap().total);
     });
     let (child, left) = (outcome.span("child"), outcome.span("left"));
     assert_true_duration(child.double("gpu.duration"), ms(20));
@@ -225,7 +225,11 @@ fn every_way_of_leaving_a_span_closes_it_once() {
         let summary = telemetry.shutdown(AMPLE).summary;
         for (name, count, _) in expected {
             let timer = summary.timer(name).unwrap();
-            assert_eq!((timer.host.count, timer.gpu.unwrap().count), (count, count), "{name}");
+            assert_eq!(
+                (timer.host.unwrap().count, timer.gpu.unwrap().count),
+                (count, count),
+                "{name}"
+            );
         }
     });
     for (name, count, milliseconds) in expected {
@@ -315,4 +319,20 @@ fn a_callsite_and_a_stream_from_before_init_are_timed_after_it() {
     });
     assert!(outcome.span("after").has("gpu.duration") && outcome.named("before").is_empty());
     assert_eq!(outcome.histogram("after", "gpu").unwrap().count, 1);
+}
+
+#[test]
+fn the_debugging_mode_puts_a_spans_gpu_work_into_its_host_time() {
+    let outcome = Program::new().run(|| {
+        let (telemetry, gpu) =
+            (tracing_gpu::builder().synchronize_spans(true).init().unwrap(), Gpu::new());
+        gpu.launch(ms(1000));
+        gpu.timed("work", ms(50));
+        gpu.begin_capture();
+        gpu.timed("captured", ms(1));
+        gpu.end_capture().unwrap();
+        assert!((0.05..0.9).contains(&telemetry.timer("work").unwrap().host.unwrap().total));
+    });
+    assert!((0.05..0.9).contains(&outcome.span("work").seconds()), "not the work queued before it");
+    assert_eq!(outcome.span("captured").untimed(), "capturing");
 }

@@ -18,8 +18,9 @@ fn target_folder() -> Result<PathBuf> {
         .map_or_else(|| Path::new(env!("CARGO_MANIFEST_DIR")).join("../../target"), Path::to_owned))
 }
 
-/// Builds it, with or without the memory-pool symbols, and returns the folder of its libraries.
-pub fn build(pools: bool) -> Result<PathBuf> {
+/// Builds it, with all its symbols or with only the features named, and returns the folder of its
+/// libraries.
+pub fn build(only: Option<&str>) -> Result<PathBuf> {
     if !cfg!(target_os = "linux") {
         return Err("the simulated driver runs only on Linux".into());
     }
@@ -27,10 +28,11 @@ pub fn build(pools: bool) -> Result<PathBuf> {
     if !manifest.exists() {
         return Err(format!("the simulator's source is not at {}", manifest.display()).into());
     }
-    let folder = target_folder()?.join(if pools { "simulator" } else { "simulator-without-pools" });
+    let folder =
+        target_folder()?.join(only.map_or("simulator".into(), |only| format!("simulator-{only}")));
     let status = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()))
         .args(["build", "--release", "--quiet"])
-        .args((!pools).then_some("--no-default-features"))
+        .args(only.into_iter().flat_map(|only| ["--no-default-features", "--features", only]))
         .arg("--manifest-path")
         .arg(manifest)
         .arg("--target-dir")
@@ -64,7 +66,7 @@ pub fn load() -> Result {
     }
     let mut command = Command::new(env::current_exe()?);
     command.args(env::args_os().skip(1)).env(RESTARTED, "1").env_remove("CUDA_VISIBLE_DEVICES");
-    command.env("LD_LIBRARY_PATH", library_path(&build(true)?)?);
+    command.env("LD_LIBRARY_PATH", library_path(&build(None)?)?);
     #[cfg(unix)]
     return Err(std::os::unix::process::CommandExt::exec(&mut command).into());
     #[cfg(not(unix))]

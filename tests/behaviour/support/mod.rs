@@ -7,7 +7,7 @@ pub mod sim;
 use std::time::{Duration, Instant};
 
 pub use binaries::{compile, example, repository, scratch};
-pub use program::{Outcome, Program};
+pub use program::{Outcome, Program, is_the_program};
 pub use received::{Attributes, SpanTimes};
 pub use receiver::{Answer, Receiver, TestAuthority};
 pub use sim::Gpu;
@@ -17,6 +17,8 @@ pub use tracing_gpu::Stream;
 
 /// A deadline that a healthy run never meets.
 pub const AMPLE: Duration = Duration::from_secs(30);
+
+pub const MIB: f64 = (1 << 20) as f64;
 
 pub fn ms(milliseconds: u64) -> Duration {
     Duration::from_millis(milliseconds)
@@ -47,4 +49,16 @@ pub fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
         assert!(began.elapsed() < AMPLE, "gave up waiting for {what}");
         sleep(ms(20));
     }
+}
+
+/// The latest sample under this key of the flat snapshot.
+pub fn gauge(telemetry: &tracing_gpu::Handle, key: &str) -> Option<f64> {
+    telemetry.resources("").values.get(key).copied()
+}
+
+#[track_caller]
+pub fn await_gauge(telemetry: &tracing_gpu::Handle, key: &str, value: Option<f64>) {
+    eventually(&format!("{key} to be {value:?}"), || {
+        (gauge(telemetry, key) == value).then_some(())
+    });
 }

@@ -17,6 +17,11 @@ const CASE: &str = "TEST_PROGRAM_CASE";
 const FINISHED: &str = "the test's program finished";
 const HANG: Duration = Duration::from_secs(240);
 
+/// Whether this process is one that `Program::run` started, and so should skip a costly set-up.
+pub fn is_the_program() -> bool {
+    std::env::var_os(CASE).is_some()
+}
+
 pub struct Program {
     environment: Vec<(String, Option<String>)>,
     driver: Driver,
@@ -26,8 +31,15 @@ pub struct Program {
 }
 
 enum Driver {
-    Simulated { pools: bool },
+    Simulated(Symbols),
     In(PathBuf),
+}
+
+#[derive(Clone, Copy)]
+enum Symbols {
+    All,
+    NoPools,
+    NoMemoryV2,
 }
 
 pub struct Outcome {
@@ -63,7 +75,7 @@ impl Outcome {
 impl Program {
     /// On the simulator, exporting over HTTP to a receiver that accepts everything.
     pub fn new() -> Self {
-        let driver = Driver::Simulated { pools: true };
+        let driver = Driver::Simulated(Symbols::All);
         Self { environment: Vec::new(), driver, receiver: None, exports: true, may_fail: false }
     }
 
@@ -86,7 +98,11 @@ impl Program {
     }
 
     pub fn without_pools(self) -> Self {
-        Self { driver: Driver::Simulated { pools: false }, ..self }
+        Self { driver: Driver::Simulated(Symbols::NoPools), ..self }
+    }
+
+    pub fn without_memory_v2(self) -> Self {
+        Self { driver: Driver::Simulated(Symbols::NoMemoryV2), ..self }
     }
 
     pub fn driver_in(self, folder: &Path) -> Self {
@@ -162,10 +178,11 @@ impl Program {
 
 impl Driver {
     fn folder(&self) -> &Path {
-        static BUILT: [OnceLock<PathBuf>; 2] = [const { OnceLock::new() }; 2];
+        static BUILT: [OnceLock<PathBuf>; 3] = [const { OnceLock::new() }; 3];
         match *self {
-            Self::Simulated { pools } => {
-                BUILT[usize::from(pools)].get_or_init(|| simulator::build(pools).unwrap())
+            Self::Simulated(symbols) => {
+                let only = [None, Some("memory-v2"), Some("pools")][symbols as usize];
+                BUILT[symbols as usize].get_or_init(|| simulator::build(only).unwrap())
             }
             Self::In(ref folder) => folder,
         }

@@ -73,6 +73,24 @@ impl Received {
         })
     }
 
+    /// That of the die.
+    pub fn temperature(&self, id: &str) -> Option<f64> {
+        self.value("hw.temperature", &[("hw.id", id), ("hw.sensor_location", "gpu")])
+    }
+
+    /// The `garbage_collection` spans that have this reason.
+    pub fn reclaims(&self, reason: &str) -> Vec<&Span> {
+        let mut all = self.named("garbage_collection");
+        all.retain(|span| span.text("reclaim.reason") == reason);
+        all
+    }
+
+    #[track_caller]
+    pub fn reclaim(&self, reason: &str) -> &Span {
+        let [only] = self.reclaims(reason)[..] else { panic!("not one {reason} reclaim") };
+        only
+    }
+
     pub fn histogram(&self, timer: &str, clock: &str) -> Option<&HistogramDataPoint> {
         let Some(Data::Histogram(histogram)) = &self.metric("timer.duration")?.data else {
             return None;

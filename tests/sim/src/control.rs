@@ -12,8 +12,17 @@
 //! | `not_ready` | How often each event denies having happened, once it has |
 //! | `sticky` | An error that ruins every context |
 //! | `release` | Lets every stream that `simHold` stopped go on |
-//! | `temperature.N` | Degrees of NVML's GPU N |
-//! | An NVML function, unversioned | The error that it returns |
+//! | `mig` | 1: every GPU is split, with one instance of 10 GiB; before `cuInit` |
+//! | `hang` | 1: every NVML call blocks, until it is 0 again |
+//! | An NVML function, unversioned | The error that it returns; with `.N`, for NVML's GPU N only |
+//! | `error.N` | The error of every NVML call about that GPU |
+//! | `temperature.N`, `throttle.N` | Its degrees, and its mask of clock event reasons |
+//! | `uncorrected.N`, `remap_failed.N` | Its ECC errors, and 1 if a row could not be remapped |
+//! | `xid.N` | Raises that Xid error, now |
+//! | `other_bytes.N`, `other_load.N` | The memory and the percentage of time that others use |
+//! | `unified.N` | 1: NVML gives its memory a size of 0 |
+//! | `foreign_pids.N` | 1: it lists processes under another namespace's ids |
+//! | `licensed.N` | Makes it a vGPU, with (1) or without (0) a licence |
 //!
 //! `simGet` takes the unversioned name of any function for its number of calls, `nvml_calls`,
 //! `synchronisations`, `contexts_created`, `calls_in_dead_context`, `events_live`, `events_peak`,
@@ -57,7 +66,13 @@ impl World {
             "leap_ns" => self.clock.leaps.push((now(), value as u64)),
             "sticky" => self.gpus.iter_mut().for_each(|gpu| gpu.sticky = Some(value as Code)),
             "release" => self.schedule.release(),
-            "reversed" | "latency_ns" | "not_ready" => _ = self.settings.insert(name.into(), value),
+            "mig" => self.gpus.iter_mut().for_each(|gpu| gpu.has_mig = value == 1),
+            _ if let Some(Ok(index)) = name.strip_prefix("xid.").map(str::parse) => {
+                self.event_sets.live.values_mut().for_each(|set| set.raise(index, value as u64));
+            }
+            "hang" | "reversed" | "latency_ns" | "not_ready" => {
+                _ = self.settings.insert(name.into(), value)
+            }
             _ if is_per_card || name.starts_with("nvml") => {
                 _ = self.settings.insert(name.into(), value)
             }

@@ -1,15 +1,21 @@
 //! The GPUs, and how CUDA numbers them.
 
+use std::collections::VecDeque;
 use std::ffi::{CStr, c_char};
 
 use crate::abi::*;
+use crate::clock::{HostTime, now};
 use crate::pool::Pool;
+use crate::schedule::Finish;
 use crate::world::{World, call, call_uninitialised};
 
-pub const TOTAL_MEMORY: u64 = 80 << 30;
+const TOTAL_MEMORY: u64 = 80 << 30;
+const INSTANCE_MEMORY: u64 = 10 << 30;
 /// Taken by the driver and firmware, even on an idle card.
 pub const FIRMWARE_MEMORY: u64 = 900 << 20;
 const CONTEXT_MEMORY: u64 = 500 << 20;
+/// The longest that NVML documents. The utilisation is that of the last whole period.
+const UTILIZATION_PERIOD: HostTime = 1_000_000_000;
 
 pub struct Gpu {
     pub name: String,
@@ -20,6 +26,10 @@ pub struct Gpu {
     pub sticky: Option<Code>,
     pub pool: Pool,
     pub unpooled_bytes: u64,
+    /// With MIG it has one instance, which is all that CUDA sees of it.
+    pub has_mig: bool,
+    /// The finish and length of each recent kernel.
+    kernels: VecDeque<(Finish, u64)>,
 }
 
 impl Gpu {
@@ -33,14 +43,49 @@ impl Gpu {
             sticky: None,
             pool: Pool::default(),
             unpooled_bytes: 0,
+            has_mig: false,
+            kernels: VecDeque::new(),
         }
     }
 
     pub fn uuid_text(&self) -> String {
-        let group = |range: std::ops::Range<usize>| -> String {
-            self.uuid[range].iter().map(|byte| format!("{byte:02x}")).collect()
-        };
-        format!("GPU-{}", [0..4, 4..6, 6..8, 8..10, 10..16].map(group).join("-"))
+        spelled("GPU", self.uuid)
+    }
+
+    pub fn instance_uuid_text(&self) -> String {
+        spelled("MIG", self.cuda_uuid())
+    }
+
+    fn cuda_uuid(&self) -> [u8; 16] {
+        let mut uuid = self.uuid;
+        uuid[14] = self.has_mig.into();
+        uuid
+    }
+
+    pub fn add_kernel(&mut self, finish: Finish, length: u64) {
+        let forgotten = now().saturating_sub(2 * UTILIZATION_PERIOD);
+        while self.kernels.pop_front_if(|(f, _)| f.time().is_some_and(|t| t < forgotten)).is_some()
+        {
+        }
+        self.kernels.push_back((finish, length));
+    }
+
+    /// The percentage of time for which at least one kernel ran.
+    pub fn utilization(&self) -> u32 {
+        let until = now() - now() % UTILIZATION_PERIOD;
+        let run = |(finish, length): &(Finish, u64)| finish.time().map(|end| (end - length, end));
+        let mut runs: Vec<_> = self.kernels.iter().filter_map(run).collect();
+        runs.sort_unstable();
+        let (mut busy, mut counted) = (0, until.saturating_sub(UTILIZATION_PERIOD));
+        for (start, end) in runs {
+            busy += end.min(until).saturating_sub(start.max(counted));
+            counted = counted.max(end);
+        }
+        (busy * 100 / UTILIZATION_PERIOD) as u32
+    }
+
+    pub fn total_memory(&self) -> u64 {
+        if self.has_mig { INSTANCE_MEMORY } else { TOTAL_MEMORY }
     }
 
     pub fn used_memory(&self) -> u64 {
@@ -48,8 +93,15 @@ impl Gpu {
     }
 
     pub fn free_memory(&self) -> u64 {
-        TOTAL_MEMORY - FIRMWARE_MEMORY - self.used_memory()
+        self.total_memory() - FIRMWARE_MEMORY - self.used_memory()
     }
+}
+
+fn spelled(prefix: &str, uuid: [u8; 16]) -> String {
+    let group = |range: std::ops::Range<usize>| -> String {
+        uuid[range].iter().map(|byte| format!("{byte:02x}")).collect()
+    };
+    format!("{prefix}-{}", [0..4, 4..6, 6..8, 8..10, 10..16].map(group).join("-"))
 }
 
 impl World {
@@ -118,13 +170,13 @@ unsafe extern "C" fn cuDeviceGetName(name: *mut c_char, size: u32, ordinal: i32)
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceGetUuid_v2(uuid: Out<[u8; 16]>, ordinal: i32) -> Code {
-    call("cuDeviceGetUuid", |world| give(uuid, world.gpus[world.gpu_index(ordinal)?].uuid))
+    call("cuDeviceGetUuid", |world| give(uuid, world.gpus[world.gpu_index(ordinal)?].cuda_uuid()))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceTotalMem_v2(bytes: Out<u64>, ordinal: i32) -> Code {
     call("cuDeviceTotalMem", |world| {
-        world.gpu_index(ordinal).and_then(|_| give(bytes, TOTAL_MEMORY - FIRMWARE_MEMORY))
+        give(bytes, world.gpus[world.gpu_index(ordinal)?].total_memory() - FIRMWARE_MEMORY)
     })
 }
 

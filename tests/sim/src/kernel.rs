@@ -39,7 +39,10 @@ impl World {
             }
         };
         let length = self.clock.host_duration(nanoseconds);
-        self.thread().last_kernel = Some((self.enqueue(stream, length, None)?, length));
+        let (finish, context) =
+            (self.enqueue(stream, length, None)?, self.streams.get(stream).context);
+        self.gpus[context].add_kernel(finish.clone(), length);
+        self.thread().last_kernel = Some((finish, length));
         Ok(())
     }
 }

@@ -1,7 +1,6 @@
 //! Device allocations and copies. Data moves at submission; only its timing is queued.
 
 use crate::abi::*;
-use crate::device::TOTAL_MEMORY;
 use crate::world::{World, call, synchronise};
 
 const FIRST_ADDRESS: u64 = 0x7000_0000_0000;
@@ -69,7 +68,8 @@ extern "C" fn cuMemGetInfo_v2(free: Out<u64>, total: Out<u64>) -> Code {
     call("cuMemGetInfo", |world| {
         let context = world.current_context()?;
         world.unsafe_call()?;
-        give(free, world.gpus[context].free_memory()).and(give(total, TOTAL_MEMORY))
+        give(free, world.gpus[context].free_memory())
+            .and(give(total, world.gpus[context].total_memory()))
     })
 }
 

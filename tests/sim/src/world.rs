@@ -12,6 +12,7 @@ use crate::device::Gpu;
 use crate::event::Event;
 use crate::kernel::Launch;
 use crate::memory::Allocation;
+use crate::nvml::EventSet;
 use crate::ptx::Kernel;
 use crate::schedule::{Finish, Schedule};
 use crate::stream::Stream;
@@ -22,6 +23,7 @@ pub struct World {
     /// The GPU behind each CUDA ordinal; `None` before `cuInit`.
     pub visible: Option<Vec<usize>>,
     pub nvml_users: u32,
+    pub event_sets: Table<EventSet>,
     pub streams: Table<Stream>,
     pub events: Table<Event>,
     pub modules: Table<Vec<(String, Handle)>>,
@@ -50,6 +52,7 @@ impl World {
             gpus: vec![Gpu::new(0)],
             visible: None,
             nvml_users: 0,
+            event_sets: Table::new("event set", 0x0f00_0000),
             streams: Table::new("stream", 0x1000_0000),
             events: Table::new("event", 0x2000_0000),
             modules: Table::new("module", 0x3000_0000),

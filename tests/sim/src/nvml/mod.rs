@@ -1,21 +1,33 @@
 //! NVML. It shows every GPU in its own order, whatever CUDA has been told.
 
+mod events;
+mod memory;
+mod sensors;
+
 use std::ffi::{CStr, c_char};
+use std::time::Duration;
+
+pub use events::EventSet;
 
 use crate::abi::{Code, Handle, Out, Outcome, give, give_text};
-use crate::device::{FIRMWARE_MEMORY, Gpu, TOTAL_MEMORY};
-use crate::world::{World, call_uninitialised};
+use crate::device::Gpu;
+use crate::world::{World, call_uninitialised, world};
 
 const UNINITIALIZED: Code = 1;
 const INVALID_ARGUMENT: Code = 2;
+const NOT_SUPPORTED: Code = 3;
 const NOT_FOUND: Code = 6;
-const ARGUMENT_VERSION_MISMATCH: Code = 25;
 const FIRST_HANDLE: Handle = 0x0e00_0000;
+/// From a card's handle to that of its MIG instance.
+const INSTANCE: Handle = 0x1000;
 
 /// Fails with the code in the setting of the function's name, if there is one.
 fn call(name: &'static str, body: impl FnOnce(&mut World) -> Outcome) -> Code {
+    world().count("nvml_calls", 1);
+    while world().setting("hang") == Some(1) {
+        std::thread::sleep(Duration::from_millis(10));
+    }
     call_uninitialised(name, |world| {
-        world.count("nvml_calls", 1);
         if world.nvml_users == 0 && name != "nvmlInit" {
             return Err(UNINITIALIZED);
         }
@@ -29,18 +41,31 @@ struct Card<'a> {
     gpu: &'a Gpu,
     world: &'a World,
     index: usize,
+    is_instance: bool,
 }
 
 impl Card<'_> {
     fn setting(&self, name: &str) -> Option<i64> {
         self.world.setting(&format!("{name}.{}", self.index))
     }
+
+    fn figure(&self, name: &str, default: i64) -> u64 {
+        self.setting(name).unwrap_or(default) as u64
+    }
+
+    fn uuid(&self) -> String {
+        if self.is_instance { self.gpu.instance_uuid_text() } else { self.gpu.uuid_text() }
+    }
 }
 
 fn ask(name: &'static str, handle: Handle, body: impl FnOnce(Card) -> Outcome) -> Code {
     call(name, |world| {
-        let index = handle.wrapping_sub(FIRST_HANDLE);
-        body(Card { gpu: world.gpus.get(index).ok_or(INVALID_ARGUMENT)?, world, index })
+        let offset = handle.wrapping_sub(FIRST_HANDLE);
+        let (index, is_instance) = (offset & !INSTANCE, offset & INSTANCE != 0);
+        let card =
+            Card { gpu: world.gpus.get(index).ok_or(INVALID_ARGUMENT)?, world, index, is_instance };
+        let error = card.setting("error").or(card.setting(name)).filter(|&code| code != 0);
+        error.map_or_else(|| body(card), |code| Err(code as Code))
     })
 }
 
@@ -90,7 +115,7 @@ unsafe extern "C" fn nvmlDeviceGetHandleByUUID(uuid: *const c_char, handle: Out<
 #[unsafe(no_mangle)]
 unsafe extern "C" fn nvmlDeviceGetUUID(handle: Handle, text: *mut c_char, size: u32) -> Code {
     // SAFETY: NVML's contract gives `text` room for `size` bytes.
-    ask("nvmlDeviceGetUUID", handle, |card| unsafe { give_text(text, size, &card.gpu.uuid_text()) })
+    ask("nvmlDeviceGetUUID", handle, |card| unsafe { give_text(text, size, &card.uuid()) })
 }
 
 #[unsafe(no_mangle)]
@@ -99,32 +124,23 @@ unsafe extern "C" fn nvmlDeviceGetName(handle: Handle, text: *mut c_char, size: 
     ask("nvmlDeviceGetName", handle, |card| unsafe { give_text(text, size, &card.gpu.name) })
 }
 
-#[repr(C)]
-struct Memory {
-    version: u32,
-    total: u64,
-    reserved: u64,
-    free: u64,
-    used: u64,
-}
-
 #[unsafe(no_mangle)]
-extern "C" fn nvmlDeviceGetMemoryInfo_v2(handle: Handle, memory: Option<&mut Memory>) -> Code {
-    const VERSION: u32 = 0x0200_0028;
-    ask("nvmlDeviceGetMemoryInfo", handle, |Card { gpu, .. }| {
-        let memory = memory.ok_or(INVALID_ARGUMENT)?;
-        if memory.version != VERSION {
-            return Err(ARGUMENT_VERSION_MISMATCH);
-        }
-        (memory.total, memory.reserved) = (TOTAL_MEMORY, FIRMWARE_MEMORY);
-        (memory.free, memory.used) = (gpu.free_memory(), gpu.used_memory());
-        Ok(())
+extern "C" fn nvmlDeviceGetMaxMigDeviceCount(handle: Handle, count: Out<u32>) -> Code {
+    ask("nvmlDeviceGetMaxMigDeviceCount", handle, |card| {
+        give(count, if card.gpu.has_mig { 7 } else { 0 })
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn nvmlDeviceGetTemperature(handle: Handle, _sensor: u32, celsius: Out<u32>) -> Code {
-    ask("nvmlDeviceGetTemperature", handle, |card| {
-        give(celsius, card.setting("temperature").unwrap_or(45) as u32)
+extern "C" fn nvmlDeviceGetMigDeviceHandleByIndex(
+    handle: Handle,
+    slot: u32,
+    instance: Out<Handle>,
+) -> Code {
+    ask("nvmlDeviceGetMigDeviceHandleByIndex", handle, |card| match (card.gpu.has_mig, slot) {
+        (false, _) => Err(NOT_SUPPORTED),
+        // Slots need not be filled from the first on.
+        (true, 2) => give(instance, handle + INSTANCE),
+        (true, _) => Err(NOT_FOUND),
     })
 }

@@ -1,0 +1,32 @@
+//! CPU and memory of this process, of its cgroup and of the machine.
+
+mod process;
+mod system;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use sysinfo::System;
+
+use super::metrics::{Point, RESIDENT_MEMORY};
+use crate::summary::Statistics;
+
+/// The kernel counts CPU time in ticks of 10 ms, so a shorter window would be mostly noise.
+const SHORTEST_WINDOW: Duration = Duration::from_millis(500);
+
+pub fn reader(statistics: Arc<Statistics>, has_system_cpu: bool) -> impl FnMut(bool) -> Vec<Point> {
+    let mut system = None;
+    let (mut process, mut cpus) = (process::Reader::default(), system::Cpus::default());
+    move |_| {
+        let Ok(system) = system.get_or_insert_with(System::new) else { return Vec::new() };
+        // Even with the system's gauges off, the throughput line shows its memory.
+        let mut points = system::memory(system);
+        points.extend(process.read(system).unwrap_or_default());
+        if has_system_cpu {
+            points.extend(cpus.read(system));
+        }
+        let resident = points.iter().find(|point| point.is(&RESIDENT_MEMORY));
+        resident.inspect(|bytes| statistics.add_resident_memory(bytes.value as u64));
+        points
+    }
+}

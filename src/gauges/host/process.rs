@@ -1,0 +1,67 @@
+//! This process, and the limits of its cgroup.
+
+use std::time::Instant;
+
+use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
+
+use super::SHORTEST_WINDOW;
+use crate::gauges::metrics::*;
+
+#[derive(Default)]
+pub struct Reader {
+    window_start: Option<(Instant, f64)>,
+    cores: Option<f64>,
+}
+
+impl Reader {
+    pub fn read(&mut self, system: &mut System) -> Option<Vec<Point>> {
+        let pid = Pid::from_u32(std::process::id());
+        // With tasks, sysinfo would keep a file open for each of our threads.
+        let wanted = ProcessRefreshKind::nothing().without_tasks().with_cpu().with_memory();
+        system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), true, wanted);
+        let process = system.process(pid)?;
+        let cpu_seconds = process.accumulated_cpu_time() as f64 / 1e3;
+        let cores = self.cores_in_use(cpu_seconds);
+        // It honours the CPU affinity, and the quota of a cgroup of either version.
+        let cpus = std::thread::available_parallelism().ok().map(|cpus| cpus.get() as f64);
+
+        let cgroup = process
+            .cgroup_limits()
+            .filter(|c| (1..system.total_memory()).contains(&c.total_memory));
+        let limit = cgroup.as_ref().map(|cgroup| cgroup.total_memory as f64);
+        let used =
+            cgroup.map(|cgroup| cgroup.total_memory.saturating_sub(cgroup.free_memory) as f64);
+        let resident = process.memory() as f64;
+        let figures = [
+            (&CPU_TIME, Some(cpu_seconds)),
+            (&CPU_CORES, cores),
+            (&CPU_LIMIT, cpus),
+            (&CPU_UTILIZATION, cores.zip(cpus).map(|(cores, cpus)| (cores / cpus).min(1.0))),
+            (&THREADS, thread_count()),
+            (&RESIDENT_MEMORY, Some(resident)),
+            (&VIRTUAL_MEMORY, Some(process.virtual_memory() as f64)),
+            (&MEMORY_UTILIZATION, Some(resident / limit.unwrap_or(system.total_memory() as f64))),
+            (&CONTAINER_MEMORY_LIMIT, limit),
+            (&CONTAINER_MEMORY_USAGE, used),
+            (&CONTAINER_MEMORY_UTILIZATION, used.zip(limit).map(|(used, limit)| used / limit)),
+        ];
+        Some(unlabelled(figures).collect())
+    }
+
+    /// Worked out from CPU time, since sysinfo's own figure starts with a false 0.
+    fn cores_in_use(&mut self, cpu_seconds: f64) -> Option<f64> {
+        let now = Instant::now();
+        let (since, seconds_then) = *self.window_start.get_or_insert((now, cpu_seconds));
+        if now - since >= SHORTEST_WINDOW {
+            self.cores = Some((cpu_seconds - seconds_then).max(0.0) / (now - since).as_secs_f64());
+            self.window_start = Some((now, cpu_seconds));
+        }
+        self.cores
+    }
+}
+
+/// Linux only.
+fn thread_count() -> Option<f64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    status.lines().find_map(|line| line.strip_prefix("Threads:"))?.trim().parse().ok()
+}

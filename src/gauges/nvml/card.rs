@@ -1,0 +1,173 @@
+//! One GPU with its MIG instances: reads it, and tells the summary and the log what it finds.
+
+use std::sync::Arc;
+
+use nvml_wrapper::error::NvmlError;
+use opentelemetry::KeyValue;
+
+use super::fields::{Fields, GENERAL_TASK, Unit};
+use super::health::{State, Xids, is_failure};
+use crate::base::Notices;
+use crate::base::names::{HW_ID, TARGET};
+use crate::gauges::metrics::*;
+use crate::gauges::{Resources, Sources};
+use crate::summary::DeviceReading;
+use crate::sys::Device;
+
+pub struct Card {
+    unit: Unit,
+    /// Under MIG the memory is the instances', and everything else the card's.
+    instances: Vec<Unit>,
+    driver_version: Option<KeyValue>,
+    xids: Option<Xids>,
+    /// From the last thorough reading; `None` before the first.
+    costly: Option<Vec<Point>>,
+    hottest: f64,
+}
+
+impl Card {
+    pub fn new(device: nvml_wrapper::Device<'static>) -> Result<Self, NvmlError> {
+        let version = device.nvml().sys_driver_version().ok().map(Arc::<str>::from);
+        let unit = Unit::new(device, None)?;
+        Ok(Self {
+            instances: unit.instances(),
+            driver_version: version.map(|version| KeyValue::new("hw.driver_version", version)),
+            xids: Xids::watch(&unit.device),
+            costly: None,
+            hottest: f64::NEG_INFINITY,
+            unit,
+        })
+    }
+
+    /// Adds to `all`, and returns the card's utilisation if this process uses it.
+    pub fn read(
+        &mut self,
+        is_thorough: bool,
+        in_use: &[Arc<Device>],
+        sources: &Sources,
+        all: &mut Vec<Point>,
+    ) -> Option<f64> {
+        let mut ours: Vec<&Arc<Device>> = in_use.iter().collect();
+        ours.retain(|d| {
+            self.instances.iter().chain([&self.unit]).any(|unit| d.recognise(&unit.id))
+        });
+        ours.sort_by_key(|device| device.number());
+        ours.dedup_by_key(|device| device.number());
+        if ours.is_empty() && !sources.options.all_gpus {
+            self.costly = None;
+            return None;
+        }
+
+        let (mut points, reading, failure) =
+            self.read_fields(is_thorough, !ours.is_empty(), &sources.notices);
+        let state =
+            if failure.is_some() { State::Failed } else { State::of(&points, reading.throttle) };
+        failure.inspect(|error| {
+            sources.notices.once(
+                "gauges",
+                "failed",
+                format_args!("{} has failed: {error}", self.unit.id),
+            );
+        });
+        let mut health = Fields::of(&self.unit);
+        state.report(&mut health);
+        for status in &mut health.points {
+            status.labels = status.labels.iter().chain(&self.driver_version).cloned().collect();
+        }
+        self.xids.iter_mut().for_each(|xids| xids.report(&mut health));
+        points.append(&mut health.points);
+
+        for device in &ours {
+            let used = value_of(&points, &MEMORY_USED, Some((HW_ID, device.id())));
+            let reading = DeviceReading { used: used.map(|bytes| bytes as u64), ..reading };
+            sources.statistics.add_reading(device, &reading);
+        }
+        if let Some(celsius) = reading.temperature.filter(|_| !ours.is_empty()) {
+            self.warn_if_hotter(celsius, &points, sources);
+        }
+        let utilization = value_of(&points, &HW_UTILIZATION, Some(GENERAL_TASK));
+        all.append(&mut points);
+        utilization.filter(|_| !ours.is_empty())
+    }
+
+    fn read_fields(
+        &mut self,
+        is_thorough: bool,
+        is_ours: bool,
+        notices: &Notices,
+    ) -> (Vec<Point>, DeviceReading, Option<NvmlError>) {
+        let mut fields = Fields::of(&self.unit);
+        let temperature = fields.temperature();
+        let memory = if self.instances.is_empty() { fields.memory() } else { Ok(()) };
+        let reading = DeviceReading {
+            temperature: temperature.as_ref().ok().copied(),
+            throttle: fields.throttle(),
+            ..DeviceReading::default()
+        };
+        let mut missing: Vec<_> = [("temperature", temperature.err()), ("memory", memory.err())]
+            .into_iter()
+            .filter_map(|(field, error)| Some((field, error?)))
+            .collect();
+        if let Some(failure) = missing.iter().position(|(_, error)| is_failure(error)) {
+            self.costly = None;
+            return (Vec::new(), DeviceReading::default(), Some(missing.remove(failure).1));
+        }
+        if !missing.is_empty() {
+            let causes: Vec<_> =
+                missing.iter().map(|(field, error)| format!("{field} ({error})")).collect();
+            let message =
+                format_args!("NVML gives no {} for {}", causes.join(" or "), self.unit.id);
+            notices.once("gauges", "fields", message);
+        }
+        fields.load();
+
+        let mut points = fields.points;
+        if is_thorough || self.costly.is_none() {
+            self.instances = self.unit.instances();
+            self.costly = Some(self.read_costly_fields(is_ours));
+        }
+        for instance in &self.instances {
+            let mut fields = Fields::of(instance);
+            // If it fails, the instance is gone; the next thorough reading drops it.
+            let _ = fields.memory();
+            points.append(&mut fields.points);
+        }
+        points.extend(self.costly.iter().flatten().cloned());
+        (points, reading, None)
+    }
+
+    fn read_costly_fields(&self, is_ours: bool) -> Vec<Point> {
+        let mut card = Fields::of(&self.unit);
+        card.limits();
+        card.traffic();
+        card.errors();
+        if is_ours {
+            card.pcie_rates();
+        }
+        let mut all: Vec<_> =
+            [card].into_iter().chain(self.instances.iter().map(Fields::of)).collect();
+        all.iter_mut().for_each(Fields::process_memory);
+        all.into_iter().flat_map(|fields| fields.points).collect()
+    }
+
+    fn warn_if_hotter(&mut self, celsius: f64, points: &[Point], sources: &Sources) {
+        if celsius < sources.options.hot_from || celsius <= self.hottest {
+            return;
+        }
+        let state = Resources::of(points.iter().cloned(), "", None).values;
+        let figure = |(key, value): (&String, &f64)| {
+            let name = key.split_once('/').map_or(&**key, |(_device, name)| name);
+            format!("{name}={value}")
+        };
+        let state = state.iter().map(figure).collect::<Vec<_>>().join(" ");
+        let logged = sources.notices.with_subscriber(|| {
+            tracing::warn!(
+                target: TARGET,
+                parent: None,
+                { hw.id = &*self.unit.id, hw.temperature = celsius, gpu.state = state },
+                "a GPU is at {celsius} °C, its hottest so far"
+            );
+        });
+        self.hottest = logged.map_or(self.hottest, |()| celsius);
+    }
+}

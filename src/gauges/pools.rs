@@ -1,0 +1,69 @@
+//! Memory figures from the CUDA driver, for the devices that have a live `Stream`, and from the
+//! application's own allocators.
+
+use std::sync::Arc;
+
+use opentelemetry::KeyValue;
+
+use super::allocators::{pool_of, whole_device_of};
+use super::metrics::*;
+use super::{Memory, Sources};
+use crate::base::names::{GPU_DEVICE, HW_ID};
+use crate::summary::DeviceReading;
+use crate::sys::{Device, DeviceStream, with_live_streams};
+
+pub fn reader(sources: Sources) -> impl FnMut(bool) -> Vec<Point> {
+    move |_| read(&sources)
+}
+
+fn read(sources: &Sources) -> Vec<Point> {
+    let mut devices: Vec<(Arc<Device>, Memory)> = with_live_streams(|streams| {
+        let ask =
+            |s: &DeviceStream| Some((s.device()?.clone(), pool_of(s).and(whole_device_of(s))));
+        DeviceStream::one_per_device(streams).into_iter().filter_map(ask).collect()
+    });
+    let mut points = Vec::new();
+    for (device, memory) in &devices {
+        let id = [KeyValue::new(HW_ID, device.id().clone())].into();
+        let whole = [(&MEMORY_USED, memory.used), (&MEMORY_TOTAL, memory.total)];
+        points.extend(known(whole, &id).chain(pool_points(memory, &id)));
+    }
+    for (allocator, memory) in sources.allocators.read(None) {
+        let mut labels = vec![KeyValue::new(GPU_DEVICE, allocator.device as i64)];
+        if let Some((device, sum)) =
+            devices.iter_mut().find(|(d, _)| d.number() == allocator.device)
+        {
+            labels.push(KeyValue::new(HW_ID, device.id().clone()));
+            *sum = sum.and(memory);
+        }
+        labels.push(KeyValue::new("gpu.memory.pool.name", allocator.name.clone()));
+        points.extend(pool_points(&memory, &labels.into()));
+    }
+    for (device, memory) in devices {
+        let reading = DeviceReading {
+            // An added allocator may keep no marks.
+            peak_allocated: memory.peak_allocated.max(memory.allocated),
+            peak_reserved: memory.peak_reserved.max(memory.reserved),
+            ..DeviceReading::default()
+        };
+        sources.statistics.add_reading(&device, &reading);
+    }
+    points
+}
+
+fn pool_points(memory: &Memory, labels: &Labels) -> impl Iterator<Item = Point> {
+    let figures = [
+        (&POOL_ALLOCATED, memory.allocated),
+        (&POOL_RESERVED, memory.reserved),
+        (&POOL_PEAK_ALLOCATED, memory.peak_allocated),
+        (&POOL_PEAK_RESERVED, memory.peak_reserved),
+    ];
+    known(figures, labels)
+}
+
+fn known<const N: usize>(
+    figures: [(&'static Metric, Option<u64>); N],
+    labels: &Labels,
+) -> impl Iterator<Item = Point> {
+    figures.into_iter().filter_map(|(metric, bytes)| Some(metric.point(bytes? as f64, labels)))
+}

@@ -1,0 +1,61 @@
+//! The reclaims that no caller starts: on the timer, and at shutdown.
+
+use std::sync::{Arc, Mutex};
+
+use super::{Reason, Reclaimer};
+use crate::base::{Alarm, Deadline, Error, Worker, finish_by, lock};
+use crate::sys::PoolHold;
+
+pub struct Schedule {
+    reclaimer: Arc<Reclaimer>,
+    stop: Arc<Alarm>,
+    running: Mutex<(Option<Worker>, Option<PoolHold>)>,
+}
+
+impl Reclaimer {
+    fn reclaim_in_background(&self, reason: Reason) {
+        self.notices.with_subscriber(|| self.reclaim(reason, None));
+    }
+}
+
+impl Schedule {
+    pub fn start(reclaimer: Arc<Reclaimer>) -> Result<Self, Error> {
+        let (stop, options) = (Arc::<Alarm>::default(), reclaimer.options);
+        let on_the_timer = {
+            let (reclaimer, stop) = (reclaimer.clone(), stop.clone());
+            move || {
+                while !stop.sleep(options.interval) {
+                    reclaimer.reclaim_in_background(Reason::Interval);
+                }
+            }
+        };
+        let timer =
+            (!options.interval.is_zero()).then(|| Worker::spawn("tgpu-reclaim", on_the_timer));
+        let running = Mutex::new((timer.transpose()?, options.holds_memory.then(PoolHold::begin)));
+        Ok(Self { reclaimer, stop, running })
+    }
+
+    /// Stops the timer, ends the hold and reclaims once more. That is done on another thread,
+    /// because a hook or the driver may hang.
+    pub fn finish(&self, has_stepped: bool, deadline: Deadline) {
+        self.stop.ring();
+        let (timer, hold) = std::mem::take(&mut *lock(&self.running));
+        let (reclaimer, options) = (self.reclaimer.clone(), self.reclaimer.options);
+        let is_periodic = timer.is_some() || (has_stepped && options.every > 0);
+        let is_due = options.at_shutdown.unwrap_or(is_periodic) && !std::thread::panicking();
+        finish_by(deadline, move || {
+            drop(hold);
+            let timer_is_stuck = timer.is_some_and(|timer| timer.join(deadline).is_none());
+            if is_due && !timer_is_stuck {
+                reclaimer.reclaim_in_background(Reason::Shutdown);
+            }
+            reclaimer.clear_hooks();
+        });
+    }
+}
+
+impl Drop for Schedule {
+    fn drop(&mut self) {
+        self.stop.ring();
+    }
+}

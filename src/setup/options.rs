@@ -1,0 +1,199 @@
+//! The builder's options, with their defaults.
+
+use std::time::Duration;
+
+use super::Builder;
+use crate::base::Error;
+use crate::{gauges, reclaim, timing};
+
+#[derive(Debug)]
+pub struct Options {
+    pub timing: timing::Options,
+    pub reclaim: reclaim::Options,
+    pub gauges: gauges::Options,
+    pub warm_up: u64,
+    pub log_every: u64,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            timing: timing::Options {
+                max_pending: 65_536,
+                pending_timeout: Duration::from_secs(30),
+                synchronizes: false,
+            },
+            reclaim: reclaim::Options {
+                every: 150,
+                interval: Duration::ZERO,
+                at_shutdown: None,
+                trims_pools: true,
+                trims_host: true,
+                synchronizes: false,
+                holds_memory: false,
+            },
+            gauges: gauges::Options {
+                cpu: true,
+                ram: true,
+                process: true,
+                system: false,
+                all_gpus: true,
+                hot_from: 78.0,
+            },
+            warm_up: 2,
+            log_every: 50,
+        }
+    }
+}
+
+impl Options {
+    pub fn check(&self) -> Result<(), Error> {
+        let nothing_timed = "no span could be timed; use a value above 0";
+        if self.timing.max_pending == 0 {
+            return Err(Error::setting("Builder::max_pending", "0", nothing_timed));
+        }
+        if self.timing.pending_timeout.is_zero() {
+            return Err(Error::setting("Builder::pending_timeout", "0s", nothing_timed));
+        }
+        if self.gauges.hot_from.is_nan() {
+            let remedy = "write degrees Celsius, or f64::INFINITY for no warning";
+            return Err(Error::setting("Builder::hot_from", "NaN", remedy));
+        }
+        Ok(())
+    }
+}
+
+/// Timers and steps.
+impl Builder {
+    /// How many span entries may be open or waiting for the device, each with two CUDA events.
+    /// Past that, new spans get `gpu.untimed = "overflow"`. The default is 65,536, far more than
+    /// a stream holds before launches block.
+    pub fn max_pending(mut self, entries: usize) -> Self {
+        self.options.timing.max_pending = entries;
+        self
+    }
+
+    /// How long after its exit a span waits for the device, before it is exported with
+    /// `gpu.untimed = "timeout"`. The default is 30 s, so that a hung stream shows up while someone
+    /// is still looking. Raise it if one launch runs longer than that.
+    pub fn pending_timeout(mut self, timeout: Duration) -> Self {
+        self.options.timing.pending_timeout = timeout;
+        self
+    }
+
+    /// For debugging: waits for a span's stream when the span is created and at each exit, so that
+    /// its host time includes its GPU work and a failing kernel fails inside it. This **stalls the
+    /// GPU**, and is off by default. A stream that is capturing is not waited for.
+    pub fn synchronize_spans(mut self, on: bool) -> Self {
+        self.options.timing.synchronizes = on;
+        self
+    }
+
+    /// How many steps at the start of this process are left out of the rates and the verdict. The
+    /// default is 2, since the first steps load modules and grow pools.
+    pub fn warm_up(mut self, steps: u64) -> Self {
+        self.options.warm_up = steps;
+        self
+    }
+
+    /// Logs the throughput after every step whose number is a multiple of `steps`, once there are
+    /// [items](crate::Handle::add_items); 0 turns that off. The default is 50.
+    pub fn log_every(mut self, steps: u64) -> Self {
+        self.options.log_every = steps;
+        self
+    }
+}
+
+/// Reclaim.
+impl Builder {
+    /// [Reclaims](crate::Handle::reclaim) after every step whose number is a multiple of `steps`;
+    /// 0 turns that off. The default is 150, since released memory has to be mapped again and
+    /// doing that at every step can double a run's time.
+    pub fn reclaim_every(mut self, steps: u64) -> Self {
+        self.options.reclaim.every = steps;
+        self
+    }
+
+    /// Also reclaims on a thread of ours, `interval` after the last such reclaim ended: for a
+    /// service, which has no steps. The default is zero, which turns that off.
+    pub fn reclaim_interval(mut self, interval: Duration) -> Self {
+        self.options.reclaim.interval = interval;
+        self
+    }
+
+    /// Whether shutdown reclaims once more. By default it does if periodic reclaim is in use: there
+    /// is an interval, or there have been steps and `reclaim_every` is not 0.
+    pub fn reclaim_at_shutdown(mut self, on: bool) -> Self {
+        self.options.reclaim.at_shutdown = Some(on);
+        self
+    }
+
+    /// Whether a reclaim trims the CUDA pools. It does by default.
+    pub fn trim_pools(mut self, on: bool) -> Self {
+        self.options.reclaim.trims_pools = on;
+        self
+    }
+
+    /// Whether a reclaim trims the C allocator. It does by default.
+    pub fn trim_host(mut self, on: bool) -> Self {
+        self.options.reclaim.trims_host = on;
+        self
+    }
+
+    /// Waits for every live [`Stream`](crate::Stream) before trimming the pools, so that frees which
+    /// are still queued are returned too. This **stalls the caller**, and is off by default.
+    pub fn synchronize_before_trim(mut self, on: bool) -> Self {
+        self.options.reclaim.synchronizes = on;
+        self
+    }
+
+    /// Makes the pool of each device with a [`Stream`](crate::Stream) keep freed memory until the
+    /// next reclaim, and not only until the next synchronise. Its release threshold is restored at
+    /// shutdown. It is off by default, since other processes cannot use what a pool keeps.
+    pub fn hold_memory(mut self, on: bool) -> Self {
+        self.options.reclaim.holds_memory = on;
+        self
+    }
+}
+
+/// Gauges. The switches govern both the metrics and [`resources`](crate::Handle::resources).
+impl Builder {
+    /// Whether there are host gauges of CPU, threads and load. There are by default.
+    pub fn cpu_gauges(mut self, on: bool) -> Self {
+        self.options.gauges.cpu = on;
+        self
+    }
+
+    /// Whether there are host gauges of memory and swap. There are by default.
+    pub fn ram_gauges(mut self, on: bool) -> Self {
+        self.options.gauges.ram = on;
+        self
+    }
+
+    /// Whether the host gauges cover this process and its cgroup. They do by default.
+    pub fn process_gauges(mut self, on: bool) -> Self {
+        self.options.gauges.process = on;
+        self
+    }
+
+    /// Whether the host gauges cover the whole machine. By default they do not, since every
+    /// process on it would report the same.
+    pub fn system_gauges(mut self, on: bool) -> Self {
+        self.options.gauges.system = on;
+        self
+    }
+
+    /// Whether the device gauges cover every GPU that NVML shows, which is the default, or only
+    /// those with a live [`Stream`](crate::Stream).
+    pub fn all_gpus(mut self, on: bool) -> Self {
+        self.options.gauges.all_gpus = on;
+        self
+    }
+
+    /// From this temperature on, each new maximum of a GPU with a [`Stream`](crate::Stream) logs a
+    /// warning with all its gauges. The default is 78 °C, a little below where cards slow down.
+    pub fn hot_from(mut self, celsius: f64) -> Self {
+        self.options.gauges.hot_from = celsius;
+        self
+    }
+}

@@ -1,0 +1,105 @@
+//! What the steps of one program share: the epoch, the items, and their metrics and log line.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use opentelemetry::metrics::{Counter, Meter};
+
+use crate::base::lock;
+use crate::base::names::{STEP_ITEMS, TARGET};
+use crate::gauges::Gauges;
+use crate::reclaim::Reclaimer;
+use crate::summary::{Statistics, Throughput, rate};
+
+pub struct Progress {
+    pub reclaimer: Arc<Reclaimer>,
+    pub(super) statistics: Arc<Statistics>,
+    gauges: Arc<Gauges>,
+    log_every: u64,
+    position: Mutex<Position>,
+    /// Added outside any step, for the next one that ends.
+    pub(super) loose_items: AtomicU64,
+    items: OnceLock<Counter<u64>>,
+}
+
+#[derive(Default)]
+struct Position {
+    step: Option<u64>,
+    epoch: Option<u64>,
+}
+
+impl Progress {
+    pub fn new(
+        reclaimer: Arc<Reclaimer>,
+        statistics: Arc<Statistics>,
+        gauges: Arc<Gauges>,
+        log_every: u64,
+    ) -> Self {
+        let (position, loose_items, items) = Default::default();
+        Self { reclaimer, statistics, gauges, log_every, position, loose_items, items }
+    }
+
+    pub fn register_metrics(&self, meter: &Meter) {
+        let counter = meter.u64_counter(STEP_ITEMS).with_unit("{item}");
+        self.items
+            .get_or_init(|| counter.with_description("Items of the steps that have ended").build());
+        let statistics = Arc::downgrade(&self.statistics);
+        meter
+            .f64_observable_gauge("step.throughput")
+            .with_unit("{item}/s")
+            .with_description("Items per second over the last 50 steps")
+            .with_callback(move |gauge| {
+                let recent = || statistics.upgrade()?.throughput()?.recent_items_per_second;
+                recent().inspect(|&items| gauge.observe(items, &[]));
+            })
+            .build();
+    }
+
+    pub fn set_epoch(&self, epoch: u64) {
+        lock(&self.position).epoch = Some(epoch);
+    }
+
+    pub fn last_step(&self) -> Option<u64> {
+        lock(&self.position).step
+    }
+
+    /// Returns the step's epoch.
+    pub(super) fn begin(&self, number: u64) -> Option<u64> {
+        let mut position = lock(&self.position);
+        position.step = Some(number);
+        position.epoch
+    }
+
+    /// Returns the step's items. `began` is on the run's clock, or `None` during a pause.
+    pub(super) fn end(
+        &self,
+        number: u64,
+        epoch: Option<u64>,
+        began: Option<f64>,
+        own_items: u64,
+    ) -> u64 {
+        let items = own_items.saturating_add(self.loose_items.swap(0, Ordering::Relaxed));
+        self.items.get().filter(|_| items > 0).inspect(|counter| counter.add(items, &[]));
+        if let Some(began) = began {
+            self.statistics.add_step(began, items, epoch);
+            if number.checked_rem(self.log_every) == Some(0) {
+                self.statistics.throughput().inspect(|throughput| self.log(number, throughput));
+            }
+        }
+        items
+    }
+
+    fn log(&self, number: u64, throughput: &Throughput) {
+        let Throughput { epoch, items_per_second, recent_items_per_second, .. } = *throughput;
+        let Some((lifetime, recent)) = items_per_second.zip(recent_items_per_second) else {
+            return;
+        };
+        let mut parts = Vec::from_iter(epoch.map(|epoch| format!("epoch {epoch}")));
+        parts.push(format!("step {number}: {} items/s, lately {}", rate(lifetime), rate(recent)));
+        let in_use = ["RAM", "swap"].into_iter().zip(self.gauges.ram_and_swap());
+        parts.extend(
+            in_use.filter_map(|(kind, used)| Some(format!("{kind} {:.0}%", used? * 100.0))),
+        );
+        tracing::info!(target: TARGET, "{}", parts.join(", "));
+    }
+}

@@ -1,0 +1,137 @@
+//! The state file. Every release must go on reading every version; docs/summary.md has the format.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read, Write};
+use std::path::Path;
+
+use opentelemetry_sdk::trace::{IdGenerator, RandomIdGenerator};
+use serde::{Deserialize, Serialize};
+
+use super::totals::{MAX_NAMES, Totals};
+
+const FORMAT: &str = "tracing-gpu-state";
+const VERSION: u64 = 1;
+/// 500 timers with every bucket in use take about half of this.
+const MAX_BYTES: u64 = 64 << 20;
+
+#[derive(Serialize, Deserialize)]
+pub struct State {
+    format: String,
+    version: u64,
+    /// Tells the process that saved it from any other.
+    pub run: String,
+    pub host_name: String,
+    pub totals: Totals,
+}
+
+/// What every version starts with.
+#[derive(Deserialize)]
+struct Header {
+    format: Option<serde_json::Value>,
+    version: Option<u64>,
+}
+
+pub fn random_id() -> String {
+    RandomIdGenerator::default().new_span_id().to_string()
+}
+
+fn invalid(cause: impl Into<String>) -> io::Error {
+    io::Error::new(ErrorKind::InvalidData, cause.into())
+}
+
+fn too_large() -> io::Error {
+    invalid(format!("it is larger than the limit of {} MiB", MAX_BYTES >> 20))
+}
+
+impl State {
+    pub fn new(run: String, host_name: String, totals: Totals) -> Self {
+        Self { format: FORMAT.into(), version: VERSION, run, host_name, totals }
+    }
+
+    /// Whatever stops it, `path` holds the old state or the new one, whole.
+    pub fn write(&self, path: &Path) -> io::Result<()> {
+        let mut json = serde_json::to_vec(self)?;
+        json.push(b'\n');
+        if json.len() as u64 > MAX_BYTES {
+            return Err(too_large());
+        }
+        // Renaming would replace a link, and not the file that it leads to.
+        let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
+        let existing = fs::metadata(&path).ok();
+        if existing.as_ref().is_some_and(|existing| !existing.is_file()) {
+            return Err(io::Error::new(ErrorKind::InvalidInput, "it is not a regular file"));
+        }
+        let draft = path.with_file_name(format!(".{FORMAT}-{}", random_id()));
+        let mut file = File::create_new(&draft)?;
+        // Some network file systems have no permissions to set.
+        existing.map(|existing| file.set_permissions(existing.permissions()));
+        let written = file.write_all(&json).and_then(|()| file.sync_all());
+        drop(file);
+        written
+            .and_then(|()| fs::rename(&draft, &path))
+            .inspect_err(|_| _ = fs::remove_file(&draft))
+    }
+
+    pub fn read(path: &Path) -> io::Result<Self> {
+        let mut bytes = Vec::new();
+        File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
+        if bytes.len() as u64 > MAX_BYTES {
+            return Err(too_large());
+        }
+        Self::parse(&as_utf8(bytes))
+    }
+
+    fn parse(json: &[u8]) -> io::Result<Self> {
+        let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
+        let state = serde_json::from_slice::<Self>(json).map_err(|error| diagnose(json, &error))?;
+        check_header(Some(&state.format), Some(state.version))?;
+        let Totals { run_time, work, timers, .. } = &state.totals;
+        if [*run_time, work.after_warm_up.seconds].iter().any(|time| !(0.0..1e100).contains(time)) {
+            return Err(invalid("it is damaged: a time is out of range"));
+        }
+        if timers.len() > MAX_NAMES + 1 {
+            return Err(invalid(format!("it is damaged: it has more than {MAX_NAMES} timers")));
+        }
+        Ok(state)
+    }
+}
+
+/// Windows PowerShell rewrites as UTF-16 whatever is piped through it.
+fn as_utf8(bytes: Vec<u8>) -> Vec<u8> {
+    let unit = match bytes[..] {
+        [0xff, 0xfe, ..] => u16::from_le_bytes,
+        [0xfe, 0xff, ..] => u16::from_be_bytes,
+        _ => return bytes,
+    };
+    let units: Vec<u16> = bytes.as_chunks().0.iter().map(|&pair| unit(pair)).collect();
+    String::from_utf16_lossy(&units).into_bytes()
+}
+
+const FOREIGN: &str = "it is not a state file of tracing-gpu";
+
+fn check_header(format: Option<&str>, version: Option<u64>) -> io::Result<()> {
+    match (format, version) {
+        (Some(FORMAT), Some(VERSION)) => Ok(()),
+        (Some(FORMAT), Some(newer)) if newer > VERSION => Err(invalid(format!(
+            "it has format version {newer}, which is newer than this release's {VERSION}; \
+             upgrade tracing-gpu"
+        ))),
+        (Some(FORMAT), _) => Err(invalid("it is damaged: it has no valid version")),
+        _ => Err(invalid(FOREIGN)),
+    }
+}
+
+/// A newer or foreign file fails at whichever field differs first, which is not the cause.
+fn diagnose(json: &[u8], error: &serde_json::Error) -> io::Error {
+    let names_us = json.windows(FORMAT.len()).any(|window| window == FORMAT.as_bytes());
+    match serde_json::from_slice::<Header>(json) {
+        _ if json.trim_ascii().is_empty() => invalid("it is empty"),
+        Ok(Header { format, version }) => {
+            let header = check_header(format.as_ref().and_then(|format| format.as_str()), version);
+            header.err().unwrap_or_else(|| invalid(format!("it is damaged: {error}")))
+        }
+        Err(cut) if cut.is_eof() => invalid(format!("it is truncated: {cut}")),
+        Err(error) if names_us => invalid(format!("it is damaged: {error}")),
+        Err(_) => invalid(FOREIGN),
+    }
+}

@@ -1,0 +1,48 @@
+//! Figures and names, as people read them.
+
+/// A name may come from a request, and must not add rows or drive the terminal.
+pub fn printable(name: &str) -> String {
+    let is_special = |c: char| {
+        // Line separators, and what changes the direction of the text that follows.
+        c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    };
+    name.chars()
+        .map(|c| if is_special(c) { c.escape_debug().to_string() } else { c.into() })
+        .collect()
+}
+
+fn three_digits(value: f64) -> String {
+    let decimals = [99.95, 9.995].iter().filter(|&&limit| value < limit).count();
+    format!("{value:.decimals$}")
+}
+
+/// In the first of `units` that needs no more than three digits. Each is given with its size.
+fn scaled(value: f64, units: &[(f64, &str)]) -> String {
+    let fitting = units.iter().find(|(size, _)| value / size < 999.5);
+    let (size, unit) = fitting.or(units.last()).unwrap_or(&(1.0, ""));
+    three_digits(value / size) + unit
+}
+
+/// At most six columns wide.
+pub fn duration(seconds: f64) -> String {
+    scaled(seconds, &[(1e-6, "µs"), (1e-3, "ms"), (1.0, "s"), (3600.0, "h"), (86_400.0, "d")])
+}
+
+pub fn bytes(count: f64) -> String {
+    let units = [(0, " B"), (10, " KiB"), (20, " MiB"), (30, " GiB"), (40, " TiB"), (50, " PiB")];
+    if count < 1000.0 {
+        return format!("{count:.0} B");
+    }
+    scaled(count, &units.map(|(power, unit)| (2f64.powi(power), unit)))
+}
+
+pub fn rate(per_second: f64) -> String {
+    if per_second < 0.1 { format!("{per_second:.4}") } else { three_digits(per_second) }
+}
+
+pub fn percent(fraction: f64) -> String {
+    match fraction * 100.0 {
+        small if 0.0 < small && small < 0.5 => "<1%".into(),
+        percent => format!("{:.0}%", percent.abs()),
+    }
+}

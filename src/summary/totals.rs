@@ -1,0 +1,123 @@
+//! The figures that add up across readings and restarts. Their serial form is the saved state.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::samples::Samples;
+
+/// Names are also metric labels, and an instrument holds 2,000 series.
+pub const MAX_NAMES: usize = 500;
+/// The row for all names past [`MAX_NAMES`].
+pub const OTHER_NAMES: &str = "(other)";
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Totals {
+    /// A length and not a start, so that the time between two runs is not counted.
+    pub run_time: f64,
+    pub peak_host_memory: Option<u64>,
+    pub work: Work,
+    pub timers: BTreeMap<String, TimerTotals>,
+    /// By `hw.id`.
+    pub devices: BTreeMap<String, DeviceTotals>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct TimerTotals {
+    pub host: Samples,
+    pub gpu: Samples,
+    pub untimed: u64,
+    pub bytes_sent: u64,
+    pub bytes_received: u64,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct DeviceTotals {
+    pub name: String,
+    pub ordinal: usize,
+    pub temperature: Samples,
+    pub peak_used: Option<u64>,
+    pub peak_allocated: Option<u64>,
+    pub peak_reserved: Option<u64>,
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Work {
+    pub steps: u64,
+    pub items: u64,
+    pub epoch: Option<u64>,
+    pub after_warm_up: Stretch,
+}
+
+/// Consecutive steps, with the gaps between them.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Stretch {
+    pub steps: u64,
+    pub items: u64,
+    pub seconds: f64,
+}
+
+impl Totals {
+    /// Adds what came after.
+    pub fn append(&mut self, later: &Self) {
+        self.run_time += later.run_time;
+        self.peak_host_memory = self.peak_host_memory.max(later.peak_host_memory);
+        self.work.append(&later.work);
+        for (name, timer) in &later.timers {
+            let fits = self.timers.len() < MAX_NAMES || self.timers.contains_key(name);
+            let name = if fits { name } else { OTHER_NAMES };
+            self.timers.entry(name.to_owned()).or_default().merge(timer);
+        }
+        for (id, device) in &later.devices {
+            self.devices.entry(id.clone()).or_default().append(device);
+        }
+    }
+}
+
+impl TimerTotals {
+    pub fn is_empty(&self) -> bool {
+        let counts = [self.untimed, self.bytes_sent, self.bytes_received];
+        self.host.is_empty() && self.gpu.is_empty() && counts == [0; 3]
+    }
+
+    pub fn add_bytes(&mut self, sent: u64, received: u64) {
+        self.bytes_sent = self.bytes_sent.saturating_add(sent);
+        self.bytes_received = self.bytes_received.saturating_add(received);
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        self.host.merge(&other.host);
+        self.gpu.merge(&other.gpu);
+        self.untimed = self.untimed.saturating_add(other.untimed);
+        self.add_bytes(other.bytes_sent, other.bytes_received);
+    }
+}
+
+impl DeviceTotals {
+    pub fn append(&mut self, later: &Self) {
+        (self.name, self.ordinal) = (later.name.clone(), later.ordinal);
+        self.temperature.merge(&later.temperature);
+        self.peak_used = self.peak_used.max(later.peak_used);
+        self.peak_allocated = self.peak_allocated.max(later.peak_allocated);
+        self.peak_reserved = self.peak_reserved.max(later.peak_reserved);
+    }
+}
+
+impl Work {
+    pub fn append(&mut self, later: &Self) {
+        self.steps = self.steps.saturating_add(later.steps);
+        self.items = self.items.saturating_add(later.items);
+        self.epoch = later.epoch.or(self.epoch);
+        self.after_warm_up = self.after_warm_up.and(later.after_warm_up);
+    }
+}
+
+impl Stretch {
+    pub fn and(self, other: Self) -> Self {
+        Self {
+            steps: self.steps.saturating_add(other.steps),
+            items: self.items.saturating_add(other.items),
+            seconds: self.seconds + other.seconds,
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! Which GPU a stream runs on.
+
+use std::ffi::{CStr, c_int};
+use std::sync::{Arc, OnceLock};
+
+use super::driver::{Driver, check};
+use super::fault::Fault;
+
+#[derive(Debug)]
+pub struct Device {
+    /// CUDA's number for it in this process.
+    pub(super) ordinal: c_int,
+    pub name: String,
+    id: Arc<str>,
+    id_from_nvml: OnceLock<Arc<str>>,
+}
+
+impl Device {
+    /// That of the current context.
+    pub(super) fn current(driver: &Driver) -> Result<Self, Fault> {
+        let mut ordinal = 0;
+        let mut uuid = [0; 16];
+        let mut name = [0u8; 256];
+        // SAFETY: every pointer is to a live local, and the name's length leaves room for its NUL.
+        unsafe {
+            check("cuCtxGetDevice", (driver.api.context_device)(&mut ordinal))?;
+            check("cuDeviceGetUuid", (driver.api.device_uuid)(&mut uuid, ordinal))?;
+            check(
+                "cuDeviceGetName",
+                (driver.api.device_name)(name.as_mut_ptr().cast(), 255, ordinal),
+            )?;
+        }
+        let hex = format!("{:032x}", u128::from_be_bytes(uuid));
+        let groups = [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]];
+        Ok(Self {
+            ordinal,
+            name: CStr::from_bytes_until_nul(&name)
+                .unwrap_or_default()
+                .to_string_lossy()
+                .into_owned(),
+            id: format!("GPU-{}", groups.join("-")).into(),
+            id_from_nvml: OnceLock::new(),
+        })
+    }
+
+    pub fn number(&self) -> usize {
+        self.ordinal.unsigned_abs() as usize
+    }
+
+    /// Its UUID as NVML spells it. NVML's indices need not match CUDA's, so this joins the two.
+    pub fn id(&self) -> &Arc<str> {
+        self.id_from_nvml.get().unwrap_or(&self.id)
+    }
+
+    /// Whether this is NVML's device `id`. If so it takes that spelling, because CUDA does not
+    /// tell a MIG instance (`MIG-…`) from a whole card (`GPU-…`).
+    #[cfg(feature = "nvml")]
+    pub fn recognise(&self, id: &Arc<str>) -> bool {
+        let is_same = id.get(3..) == self.id.get(3..);
+        if is_same {
+            self.id_from_nvml.get_or_init(|| id.clone());
+        }
+        is_same
+    }
+}

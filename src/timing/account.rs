@@ -1,0 +1,120 @@
+//! One span's part in the statistics: it runs, closes with its host time, and is finished once its
+//! GPU time is known.
+
+use std::sync::{Arc, Weak};
+use std::time::Instant;
+
+use super::fields::Fields;
+use super::frames::InStep;
+use super::recorder::Recorder;
+use super::tally::Tally;
+use crate::summary::{Finished, Generation, Row, StepRecord};
+
+pub struct Account {
+    row: Arc<Row>,
+    /// False if it began during a pause, which keeps it out of the summary but not the metrics.
+    is_counted: bool,
+    created: Instant,
+    first_entry: Option<Instant>,
+    last_exit: Option<Instant>,
+    bytes_sent: u64,
+    bytes_received: u64,
+    /// Keeps the step incomplete: a step's own span from its start, any other from its close.
+    step: Option<Arc<StepRecord>>,
+    is_the_step: bool,
+    /// Its host time, from its close until it is finished.
+    closed: Option<(f64, Generation)>,
+}
+
+impl Account {
+    pub fn open(recorder: &Recorder, name: &str) -> Self {
+        let (row, is_counted) = (recorder.row(name), !recorder.statistics.clock.is_paused());
+        let created = Instant::now();
+        if is_counted {
+            row.open(created);
+        }
+        Self {
+            row,
+            is_counted,
+            created,
+            first_entry: None,
+            last_exit: None,
+            bytes_sent: 0,
+            bytes_received: 0,
+            step: None,
+            is_the_step: false,
+            closed: None,
+        }
+    }
+
+    pub fn begin_step(&mut self, recorder: &Recorder, number: i64) -> Weak<StepRecord> {
+        self.is_the_step = true;
+        self.step = self.is_counted.then(|| recorder.statistics.steps.begin(number.unsigned_abs()));
+        self.step.as_ref().map_or_else(Weak::new, Arc::downgrade)
+    }
+
+    #[cfg(feature = "nvtx")]
+    pub fn name(&self) -> &str {
+        &self.row.name
+    }
+
+    pub fn update(&mut self, recorder: &Recorder, fields: &Fields) {
+        self.bytes_sent = fields.bytes_sent.unwrap_or(self.bytes_sent);
+        self.bytes_received = fields.bytes_received.unwrap_or(self.bytes_received);
+        if let Some(name) = &fields.name {
+            let former = std::mem::replace(&mut self.row, recorder.row(name));
+            if self.is_counted {
+                former.forget(self.created);
+                self.row.open(self.created);
+            }
+        }
+    }
+
+    /// Returns whether this is the first time.
+    pub fn enter(&mut self) -> bool {
+        let is_first = self.first_entry.is_none();
+        self.first_entry.get_or_insert_with(Instant::now);
+        is_first
+    }
+
+    pub fn exit(&mut self) {
+        self.last_exit = Some(Instant::now());
+    }
+
+    pub fn has_exited(&self) -> bool {
+        self.last_exit.is_some()
+    }
+
+    pub fn close(&mut self, recorder: &Recorder, expects_gpu: bool, step: Option<&InStep>) {
+        // The exported span also ends at its last exit, however long a handle outlives that.
+        let seconds = (self.last_exit.unwrap_or_else(Instant::now) - self.created).as_secs_f64();
+        recorder.record_host(&self.row, seconds);
+        recorder.record_bytes(&self.row, self.bytes_sent, self.bytes_received, self.is_counted);
+        let counted = self.is_counted.then(|| self.row.close(self.created, seconds, expects_gpu));
+        self.closed = Some((seconds, counted.unwrap_or_default()));
+        self.step = self.step.take().or_else(|| step?.record.upgrade());
+    }
+
+    /// Does nothing before the close, or a second time.
+    pub fn finish(&mut self, recorder: &Recorder, gpu: Option<&Tally>) {
+        let Some((host_seconds, generation)) = self.closed.take() else { return };
+        let gpu_seconds = gpu.and_then(|tally| tally.seconds().ok());
+        if let Some(tally) = gpu {
+            recorder.record_gpu(&self.row, tally);
+            if self.is_counted {
+                self.row.add_gpu(generation, gpu_seconds);
+            }
+        }
+        let Some(step) = self.step.take() else { return };
+        step.add(Finished {
+            name: self.row.name.clone(),
+            is_the_step: self.is_the_step,
+            host_seconds,
+            on_host: self.first_entry.zip(self.last_exit),
+            expects_gpu: gpu.is_some(),
+            gpu_seconds,
+            on_device: gpu.and_then(Tally::on_device),
+            throttle: gpu.and_then(|tally| tally.throttle),
+        });
+    }
+}

@@ -1,0 +1,109 @@
+//! The memory snapshot, memory on spans, and the application's own allocators.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use tracing_gpu::{Memory, MemoryUnit};
+
+use crate::support::*;
+
+fn allocate(gpu: &Gpu, mebibytes: usize) -> cudarc::driver::CudaSlice<u8> {
+    // SAFETY: the memory is never read.
+    unsafe { gpu.cuda.alloc(mebibytes << 20) }.unwrap()
+}
+
+#[test]
+fn a_snapshot_prints_in_any_unit_and_never_makes_a_context() {
+    Program::new().without_export().sim("devices=2").run(|| {
+        let telemetry = init();
+        let unknown = "allocated unknown, reserved unknown, used unknown, total unknown";
+        assert_eq!((&*telemetry.memory(0).to_string(), sim::get("cuInit")), (unknown, 0));
+
+        let gpu = Gpu::on_device(1);
+        let _kept = allocate(&gpu, 500);
+        let memory = telemetry.memory(1);
+        assert_eq!(
+            memory.to_string(),
+            "allocated 0.49 GiB, reserved 0.50 GiB, used 1.87 GiB, total 80.00 GiB"
+        );
+        assert!(format!("{memory:.0}").starts_with("allocated 0 GiB, "));
+        use MemoryUnit::*;
+        let starts = [
+            (KiB, "512000.0 KiB"),
+            (MiB, "500.0 MiB"),
+            (KB, "524288.0 KB"),
+            (MB, "524.3 MB"),
+            (GB, "0.5 GB"),
+        ];
+        for (unit, start) in starts {
+            assert!(
+                format!("{:.1}", memory.in_unit(unit)).starts_with(&format!("allocated {start}, "))
+            );
+        }
+        assert_eq!((telemetry.memory(0), sim::get("contexts_created")), (Memory::default(), 1));
+    });
+}
+
+#[test]
+fn a_span_that_asks_gets_the_memory_before_and_after() {
+    let outcome = Program::new().sim("devices=2").run(|| {
+        let (telemetry, gpu, other) = (init(), Gpu::new(), Gpu::on_device(1));
+        let (_first, _elsewhere, waits) =
+            (allocate(&gpu, 10), allocate(&other, 1), sim::get("synchronisations"));
+        let grown =
+            info_span!("grow", gpu.stream = gpu.id(), gpu.memory.track = true).in_scope(|| {
+                drop(info_span!("nested").entered());
+                allocate(&gpu, 30)
+            });
+        info_span!("shrink", gpu.memory.track = true).in_scope(|| drop(grown));
+        drop(info_span!("declined", gpu.stream = gpu.id(), gpu.memory.track = false).entered());
+
+        gpu.begin_capture();
+        info_span!("captured", gpu.stream = gpu.id(), gpu.memory.track = true)
+            .in_scope(|| gpu.launch(ms(1)));
+        gpu.end_capture().unwrap();
+        assert_eq!(sim::get("synchronisations"), waits);
+        drop(telemetry);
+    });
+    let figures = |name| {
+        ["before", "after", "change"]
+            .map(|key| outcome.span(name).int(&format!("gpu.memory.{key}")) >> 20)
+    };
+    assert_eq!(
+        ["grow", "shrink", "captured"].map(figures),
+        [[10, 40, 30], [41, 11, -30], [10, 10, 0]]
+    );
+    assert!(["nested", "declined"].iter().all(|name| !outcome.span(name).has("gpu.memory.change")));
+}
+
+#[test]
+fn an_added_allocator_counts_beside_the_pool() {
+    let outcome = Program::new().run(|| {
+        let (telemetry, gpu, arena) = (init(), Gpu::new(), Arc::new(AtomicU64::new(5 << 20)));
+        let (_pooled, seen) = (allocate(&gpu, 10), arena.clone());
+        telemetry.add_allocator("arena", 0, |memory| memory.allocated = Some(1));
+        telemetry.add_allocator("arena", 0, move |memory| {
+            memory.allocated = Some(seen.load(Ordering::Relaxed))
+        });
+        telemetry.add_allocator("streamless", 3, |memory| memory.reserved = Some(7));
+        telemetry.add_allocator("broken", 0, |_| panic!("on purpose"));
+        info_span!("grow", gpu.stream = gpu.id(), gpu.memory.track = true)
+            .in_scope(|| arena.store(64 << 20, Ordering::Relaxed));
+
+        let memory = telemetry.memory(0);
+        assert_eq!((memory.allocated, memory.reserved), (Some(74 << 20), Some(32 << 20)));
+        assert_eq!((telemetry.memory(3).reserved, telemetry.memory(3).allocated), (Some(7), None));
+        let handle = telemetry.handle();
+        assert_eq!(telemetry.shutdown(AMPLE).summary.devices[0].peak_allocated, Some(74 << 20));
+        assert_eq!((Arc::strong_count(&arena), handle.memory(3).reserved), (1, None));
+    });
+    assert_eq!(outcome.span("grow").int("gpu.memory.change"), 59 << 20);
+    let arena = [("gpu.memory.pool.name", "arena"), ("hw.id", &sim::uuid(0))];
+    assert_eq!(outcome.value("gpu.memory.pool.allocated", &arena), Some(64.0 * MIB));
+    assert_eq!(outcome.value("gpu.memory.pool.reserved", &arena), None);
+    assert_eq!(
+        outcome.value("gpu.memory.pool.reserved", &[("gpu.memory.pool.name", "streamless")]),
+        Some(7.0)
+    );
+    outcome.assert_one_warning("allocator \"broken\" panicked");
+}

@@ -1,0 +1,108 @@
+//! Items, rates, epochs and the periodic line.
+
+use std::time::Instant;
+
+use crate::support::*;
+
+#[test]
+fn a_rate_is_absent_until_there_is_time_after_the_warm_up() {
+    let outcome = Program::new().run(|| {
+        let telemetry = init();
+        let rates = || {
+            telemetry.summary().throughput.map(|t| [t.items_per_second, t.recent_items_per_second])
+        };
+        let step = |n, items, length| {
+            let _step = telemetry.step(n);
+            telemetry.add_items(items);
+            sleep(ms(length));
+        };
+        assert_eq!(rates(), None);
+        step(1, 1000, 50);
+        assert_eq!(rates(), Some([None; 2]));
+        let began = Instant::now();
+        step(2, 1000, 0);
+        assert_eq!(rates(), Some([None; 2]));
+
+        step(3, 8, 1000);
+        step(4, 24, 1000);
+        let slowest = 32.0 / began.elapsed().as_secs_f64();
+        assert!(rates().unwrap().iter().all(|rate| (slowest..=16.0).contains(&rate.unwrap())));
+    });
+    assert!(
+        outcome.named("step").iter().map(|step| step.int("step.items")).eq([1000, 1000, 8, 24])
+    );
+    assert_eq!(outcome.value("step.items", &[]), Some(2032.0));
+    assert!((8.0..=16.0).contains(&outcome.value("step.throughput", &[]).unwrap()));
+}
+
+#[test]
+fn a_step_of_no_length_gives_no_rate() {
+    Program::new().without_export().run(|| {
+        let telemetry = tracing_gpu::builder().warm_up(0).init().unwrap();
+        let step = telemetry.step(1);
+        // Stops the clock, so that the step is short however slow this machine is.
+        telemetry.pause();
+        telemetry.add_items(8);
+        drop(step);
+        let (summary, mut is_short) = (telemetry.summary(), false);
+        let throughput = summary.throughput.unwrap();
+        match throughput.items_per_second {
+            None => is_short = true,
+            Some(rate) => assert!(rate <= 8000.0, "{rate} is over less than a millisecond"),
+        }
+        assert_eq!((throughput.items, throughput.steps_per_second.is_none()), (8, is_short));
+    });
+}
+
+#[test]
+fn gaps_between_steps_count_and_the_recent_rate_forgets() {
+    Program::new().without_export().run(|| {
+        let telemetry = init();
+        for n in 1..=70 {
+            sleep(ms(2));
+            // Before the step, as a loader that is iterated over would.
+            telemetry.add_items(if n <= 20 { 1000 } else { 1 });
+            drop(telemetry.step(n));
+        }
+        let throughput = telemetry.summary().throughput.unwrap();
+        assert_eq!((throughput.steps, throughput.items), (70, 20_050));
+        assert!(throughput.recent_items_per_second.unwrap() <= 500.0);
+        assert_near(
+            throughput.items_per_second.unwrap() / throughput.steps_per_second.unwrap(),
+            18_050.0 / 68.0,
+            1e-6,
+        );
+    });
+}
+
+#[test]
+fn the_line_comes_on_its_cadence_with_the_epoch_that_spans_have() {
+    for case in ["items", "no items", "off"] {
+        let outcome = Program::new().run_case(case, |case| {
+            let every = if case == "off" { 0 } else { 4 };
+            let (telemetry, gpu) =
+                (tracing_gpu::builder().log_every(every).init().unwrap(), Gpu::new());
+            eventually("a host sample", || gauge(&telemetry, "process.memory.usage"));
+            for n in 1..=9 {
+                telemetry.set_epoch(n / 5);
+                let _step = telemetry.step(n);
+                telemetry.add_items(u64::from(case != "no items"));
+                gpu.span("forward").in_scope(|| sleep(ms(2)));
+            }
+        });
+        for name in ["step", "forward", "forward [gpu]"] {
+            assert!(
+                outcome.named(name).iter().map(|s| s.int("step.epoch")).eq((1..=9).map(|n| n / 5))
+            );
+        }
+        let lines: Vec<_> = outcome.stderr.lines().collect();
+        assert_eq!([lines.len(), outcome.logs.len()], [if case == "items" { 2 } else { 0 }; 2]);
+        for (line, start) in lines.into_iter().zip(["epoch 0, step 4: ", "epoch 1, step 8: "]) {
+            assert!(
+                [start, " items/s, lately ", "RAM "].iter().all(|part| line.contains(part)),
+                "{line}"
+            );
+        }
+        assert_eq!(outcome.value("step.throughput", &[]).is_some(), case != "no items");
+    }
+}
