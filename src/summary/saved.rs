@@ -130,8 +130,17 @@ fn diagnose(json: &[u8], error: &serde_json::Error) -> io::Error {
             let header = check_header(format.as_ref().and_then(|format| format.as_str()), version);
             header.err().unwrap_or_else(|| invalid(format!("it is damaged: {error}")))
         }
-        Err(cut) if cut.is_eof() => invalid(format!("it is truncated: {cut}")),
+        Err(_) if ends_early(json) => {
+            invalid(format!("it is truncated after {} bytes", json.len()))
+        }
         Err(error) if names_us => invalid(format!("it is damaged: {error}")),
         Err(_) => invalid(FOREIGN),
     }
+}
+
+/// The added digit completes a number that was cut after its sign, point or `e`.
+fn ends_early(json: &[u8]) -> bool {
+    [json, &[json, b"0"].concat()]
+        .iter()
+        .any(|json| serde_json::from_slice::<Header>(json).is_err_and(|error| error.is_eof()))
 }

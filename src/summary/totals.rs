@@ -64,7 +64,8 @@ impl Totals {
         self.peak_host_memory = self.peak_host_memory.max(later.peak_host_memory);
         self.work.append(&later.work);
         for (name, timer) in &later.timers {
-            let fits = self.timers.len() < MAX_NAMES || self.timers.contains_key(name);
+            let named = self.timers.len() - usize::from(self.timers.contains_key(OTHER_NAMES));
+            let fits = named < MAX_NAMES || self.timers.contains_key(name);
             let name = if fits { name } else { OTHER_NAMES };
             self.timers.entry(name.to_owned()).or_default().merge(timer);
         }

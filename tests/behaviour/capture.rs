@@ -49,7 +49,7 @@ fn spans_on_a_capturing_stream_leave_the_graph_alone_and_a_replay_is_timed() {
         assert_eq!(outcome.span(name).untimed(), "capturing");
     }
     assert_true_duration(outcome.span("replay").double("gpu.duration"), ms(5));
-    assert!(outcome.named("garbage_collection").is_empty());
+    assert_eq!(outcome.span("garbage_collection").text("reclaim.reason"), "shutdown");
     assert_eq!(outcome.warnings(), [""; 0]);
 }
 

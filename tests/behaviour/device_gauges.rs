@@ -112,6 +112,9 @@ fn under_mig_memory_is_the_instances_and_the_rest_is_its_cards() {
     let outcome = Program::new().sim("mig=1,throttle.0=4").run(|| {
         let (telemetry, gpu) = (init(), Gpu::new());
         await_gauge(&telemetry, "cuda0/hw.gpu.memory.limit", Some(10_240.0 * MIB));
+        eventually("a reading for the instance", || {
+            telemetry.summary().devices.first()?.temperature
+        });
         gpu.timed("work", ms(1));
         let summary = telemetry.shutdown(AMPLE).summary;
         let [device] = &summary.devices[..] else { panic!("{summary}") };

@@ -34,7 +34,7 @@ fn gauges_alone_neither_initialise_cuda_nor_create_a_context() {
         telemetry.shutdown(AMPLE);
         assert_eq!((sim::get("cuInit"), sim::get("contexts_created")), (0, 0));
     });
-    assert_eq!(outcome.points("hw.temperature").len(), 4);
+    assert!((0..4).all(|card| outcome.temperature(&sim::uuid(card)).is_some()));
 }
 
 #[test]
@@ -58,7 +58,8 @@ fn a_program_on_device_3_gets_no_other_context_and_keeps_its_own() {
 
         assert_eq!(result::ctx::get_current().unwrap(), current);
         assert_eq!((sim::get("cuInit"), sim::get("cuDevicePrimaryCtxRetain")), (inits, 1));
-        assert_eq!((sim::get("contexts_created"), sim::get("cuMemPoolTrimTo")), (1, 2));
+        // A trim after each step, and one at shutdown.
+        assert_eq!((sim::get("contexts_created"), sim::get("cuMemPoolTrimTo")), (1, 3));
         let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
         // SAFETY: the pointer is to a live local.
         unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) }.result().unwrap();

@@ -27,7 +27,7 @@ fn a_short_program_delivers_everything_however_it_ends() {
         for (span, length) in outcome.named("work").into_iter().zip([10, 15, 25]) {
             assert_true_duration(span.double("gpu.duration"), ms(length));
         }
-        assert_eq!(outcome.value("hw.temperature", &[]), Some(71.0));
+        assert_eq!(outcome.temperature(&sim::uuid(0)), Some(71.0));
     }
 }
 

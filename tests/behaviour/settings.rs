@@ -88,5 +88,8 @@ fn the_filter_chooses_the_timers() {
         });
     let mut names: Vec<_> = outcome.spans.iter().map(|span| &span.name).collect();
     names.sort();
-    assert_eq!(names, ["chosen", "chosen [gpu]", "forward", "forward [gpu]", "step"]);
+    assert_eq!(
+        names,
+        ["chosen", "chosen [gpu]", "forward", "forward [gpu]", "garbage_collection", "step"]
+    );
 }

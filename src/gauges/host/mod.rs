@@ -16,14 +16,16 @@ const SHORTEST_WINDOW: Duration = Duration::from_millis(500);
 
 pub fn reader(statistics: Arc<Statistics>, has_system_cpu: bool) -> impl FnMut(bool) -> Vec<Point> {
     let mut system = None;
-    let (mut process, mut cpus) = (process::Reader::default(), system::Cpus::default());
+    let (mut process, mut cpus) = (process::Reader::default(), None);
     move |_| {
         let Ok(system) = system.get_or_insert_with(System::new) else { return Vec::new() };
         // Even with the system's gauges off, the throughput line shows its memory.
         let mut points = system::memory(system);
         points.extend(process.read(system).unwrap_or_default());
         if has_system_cpu {
-            points.extend(cpus.read(system));
+            points.extend(
+                cpus.get_or_insert_with(system::Cpus::new).iter_mut().flat_map(|c| c.read()),
+            );
         }
         let resident = points.iter().find(|point| point.is(&RESIDENT_MEMORY));
         resident.inspect(|bytes| statistics.add_resident_memory(bytes.value as u64));

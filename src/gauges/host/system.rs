@@ -35,15 +35,21 @@ pub fn memory(system: &mut System) -> Vec<Point> {
     points
 }
 
-#[derive(Default)]
 pub struct Cpus {
+    /// Its own: refreshing a process makes a `System` skip the next refresh of its CPUs.
+    system: System,
     refreshed: Option<Instant>,
     /// Empty until there have been two refreshes: the first would say 0.
     shares: Vec<f64>,
 }
 
 impl Cpus {
-    pub fn read(&mut self, system: &mut System) -> impl Iterator<Item = Point> + use<> {
+    pub fn new() -> Option<Self> {
+        Some(Self { system: System::new().ok()?, refreshed: None, shares: Vec::new() })
+    }
+
+    pub fn read(&mut self) -> impl Iterator<Item = Point> + use<> {
+        let system = &mut self.system;
         if self.refreshed.is_none_or(|at| at.elapsed() >= SHORTEST_WINDOW) {
             system.refresh_cpu_usage();
             if self.refreshed.replace(Instant::now()).is_some() {
