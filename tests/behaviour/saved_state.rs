@@ -1,0 +1,232 @@
+//! Saving the summary's totals, and carrying on from them.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::PathBuf;
+
+use tracing_gpu::{Error, Handle, Summary};
+
+use crate::support::*;
+
+/// Written by the first release that saved state. It must never be regenerated.
+fn version_1() -> PathBuf {
+    repository().join("tests/fixtures/state-v1.json")
+}
+
+/// Paused and with no sampler's figures, so that two summaries can be compared.
+fn still() -> tracing_gpu::Telemetry {
+    let telemetry = init();
+    telemetry.pause();
+    sleep(ms(100));
+    telemetry.reset();
+    telemetry
+}
+
+fn loaded(telemetry: &Handle, bytes: &[u8]) -> Result<Summary, Error> {
+    let path = scratch().join("state.json");
+    fs::write(&path, bytes).unwrap();
+    let result = telemetry.load_state(&path).map(|()| telemetry.summary());
+    fs::remove_dir_all(path.parent().unwrap()).unwrap();
+    result
+}
+
+#[test]
+fn a_version_1_file_opens_whole() {
+    Program::new().without_export().run(|| {
+        let telemetry = still();
+        telemetry.load_state(version_1()).unwrap();
+        let summary = telemetry.summary();
+        assert_eq!((summary.run_time, summary.peak_host_memory), (1.181337705, Some(22_163_456)));
+        let counts = |timer: &tracing_gpu::TimerSummary| {
+            let [host, gpu] = [timer.host, timer.gpu].map(|clock| clock.map_or(0, |c| c.count));
+            [host, gpu, timer.untimed, timer.bytes_sent, timer.bytes_received]
+        };
+        assert_eq!(
+            Vec::from_iter(summary.timers.iter().map(|timer| (&*timer.name, counts(timer)))),
+            [
+                ("forward", [11, 10, 1, 0, 0]),
+                ("step", [10, 0, 0, 0, 0]),
+                ("données", [10, 0, 0, 0, 40_960]),
+                ("empty", [10, 10, 0, 0, 0]),
+                ("broadcast", [0, 0, 0, 1 << 33, 0]),
+            ]
+        );
+
+        // Its kernels took 1, 2, … 10 ms.
+        let gpu = summary.timer("forward").unwrap().gpu.unwrap();
+        let exact = [(gpu.total, 55.0), (gpu.min, 1.0), (gpu.max, 10.0)];
+        for (seconds, expected) in exact.into_iter().chain([(gpu.std_dev.unwrap(), 3.0277)]) {
+            assert!((seconds * 1e3 - expected).abs() < 1e-3, "{gpu:?}");
+        }
+        for (seconds, expected) in [(gpu.median, 5.5), (gpu.p95, 9.55), (gpu.p99, 9.91)] {
+            assert!((seconds * 1e3 / expected - 1.0).abs() < 0.01, "{gpu:?}");
+        }
+        assert_eq!(summary.timer("empty").unwrap().gpu.unwrap().p99, 0.0);
+
+        let work = summary.throughput.unwrap();
+        assert_eq!((work.steps, work.items, work.epoch), (10, 320, Some(3)));
+        assert_eq!(work.items_per_second.unwrap().round(), 12_408.0);
+        let [device] = &summary.devices[..] else { panic!("{:?}", summary.devices) };
+        let heat = device.temperature.unwrap();
+        assert_eq!((&*device.name, heat.mean, heat.max), ("Simulated GPU A", 63.0, 67.0));
+        assert_eq!(
+            [device.peak_used, device.peak_allocated, device.peak_reserved],
+            [628 << 20, 100 << 20, 128 << 20].map(Some)
+        );
+    });
+}
+
+#[test]
+fn totals_and_run_time_carry_on_without_the_time_in_between() {
+    let state = scratch().join("state.json");
+    for case in ["first", "second"] {
+        Program::new().without_export().env("STATE", &state).run_case(case, |case| {
+            let (began, state) = (std::time::Instant::now(), std::env::var("STATE").unwrap());
+            let (telemetry, gpu) = (init(), Gpu::new());
+            gpu.hold();
+            for n in 1..=3 {
+                let _step = telemetry.step(n);
+                telemetry.add_items(10);
+                gpu.timed("forward", ms(5));
+                sleep(ms(100));
+            }
+            if case == "first" {
+                return telemetry.save_state(&state).unwrap();
+            }
+            let saved: serde_json::Value =
+                serde_json::from_slice(&fs::read(&state).unwrap()).unwrap();
+            (0..2).for_each(|_| telemetry.load_state(&state).unwrap());
+            sim::release();
+            let summary = telemetry.shutdown(AMPLE).summary;
+            let own_time = summary.run_time - saved["totals"]["run_time"].as_f64().unwrap();
+            assert!((0.3..=began.elapsed().as_secs_f64()).contains(&own_time));
+            let (forward, throughput) =
+                (summary.timer("forward").unwrap(), summary.throughput.unwrap());
+            assert_eq!((forward.host.unwrap().count, forward.gpu.unwrap().count), (6, 3));
+            assert_eq!((forward.untimed, forward.pending), (3, 0), "those pending at the save");
+            assert_eq!((throughput.steps, throughput.items), (6, 60));
+            assert!(throughput.items_per_second.unwrap() <= 100.0);
+        });
+        sleep(ms(300));
+    }
+}
+
+#[test]
+fn loading_this_processs_own_state_rolls_back() {
+    Program::new().without_export().run(|| {
+        let (telemetry, state) = (init(), scratch().join("state.json"));
+        drop(info_span!("work"));
+        telemetry.save_state(&state).unwrap();
+        drop((info_span!("work"), info_span!("later")));
+        telemetry.load_state(&state).unwrap();
+        let summary = telemetry.summary();
+        assert_eq!(
+            (summary.timers.len(), summary.timer("work").unwrap().host.unwrap().count),
+            (1, 1)
+        );
+    });
+}
+
+#[test]
+fn a_bom_crlf_or_reformatting_changes_nothing() {
+    Program::new().without_export().run(|| {
+        let (telemetry, text) = (still(), fs::read_to_string(version_1()).unwrap());
+        let expected = loaded(&telemetry, text.as_bytes()).unwrap().to_string();
+        // This also sorts the keys, which puts the format and version after other things.
+        let value: serde_json::Value = serde_json::from_str(&text).unwrap();
+        let pretty = serde_json::to_string_pretty(&value).unwrap();
+        let windows = format!("\u{feff}\r\n{}\r\n", pretty.replace('\n', "\r\n"));
+        let variants = [
+            windows.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            windows.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+            windows.into_bytes(),
+            text.replace(".0,", ",").replace('é', "\\u00e9").into_bytes(),
+            text.replacen('{', r#"{"note":"added by hand","#, 1).into_bytes(),
+        ];
+        for variant in variants {
+            telemetry.reset();
+            assert_eq!(loaded(&telemetry, &variant).unwrap().to_string(), expected);
+        }
+    });
+}
+
+#[test]
+fn a_bad_file_is_refused_by_cause_and_changes_nothing() {
+    Program::new().without_export().run(|| {
+        let (telemetry, text) = (still(), fs::read_to_string(version_1()).unwrap());
+        let before = loaded(&telemetry, text.as_bytes()).unwrap();
+        let changed = |from: &str, to: &str| {
+            assert!(text.contains(from), "{from}");
+            text.replacen(from, to, 1).into_bytes()
+        };
+        let mut files = vec![
+            (Vec::new(), "is empty"),
+            (b"{\"loss\": 0.5, \"version\": 1}".to_vec(), "not a state file"),
+            (b"[1, 2, 3]".to_vec(), "not a state file"),
+            (b"\x80\x04\x95pickle".to_vec(), "not a state file"),
+            (changed("tracing-gpu-state", "other"), "not a state file"),
+            (changed("\"version\":1", "\"version\":2"), "version 2, which is newer"),
+            (br#"{"totals": 5, "format": "tracing-gpu-state", "version": 9}"#.to_vec(), "version 9, which is newer"),
+            ([text.as_bytes(), &vec![b' '; 64 << 20]].concat(), "limit of 64 MiB"),
+            (changed("\"run_time\":", "\"run_time\":-"), "damaged"),
+            (changed("\"buckets\":[[", "\"buckets\":[[2000000000,0],["), "bucket is out of range"),
+            (changed("\"buckets\":[[", "\"buckets\":[[0,999999],["), "more than the count"),
+            (changed("\"timers\"", "\"tmers\""), "missing field `timers`"),
+            (text.repeat(2).into_bytes(), "damaged"),
+        ];
+        let cuts = (1..text.trim_end().len()).step_by(7);
+        files.extend(cuts.map(|length| (text.as_bytes()[..length].to_vec(), "truncated")));
+        for (bytes, cause) in files {
+            let error = loaded(&telemetry, &bytes).unwrap_err();
+            assert!([cause, "state.json"].iter().all(|part| error.to_string().contains(part)), "{error}, not {cause}");
+            assert!(matches!(error, Error::State { cause, .. } if cause.kind() == ErrorKind::InvalidData));
+        }
+        let missing = telemetry.load_state(scratch().join("none"));
+        assert!(matches!(missing, Err(Error::State { cause, .. }) if cause.kind() == ErrorKind::NotFound));
+        assert_eq!(telemetry.summary(), before);
+    });
+}
+
+#[test]
+fn no_change_to_a_digit_makes_loading_or_printing_panic() {
+    Program::new().without_export().run(|| {
+        let (telemetry, text) = (still(), fs::read(version_1()).unwrap());
+        let digits: Vec<usize> = (0..text.len()).filter(|&i| text[i].is_ascii_digit()).collect();
+        let (mut random, mut accepted) = (fastrand::Rng::with_seed(11), 0);
+        for _ in 0..500 {
+            let (mut damaged, at) = (text.clone(), digits[random.usize(..digits.len())]);
+            let with = ["", "0", "9", "-1", "1e300", "99999999999", "18446744073709551615"];
+            damaged.splice(at..=at, with[random.usize(..with.len())].bytes());
+            if let Ok(summary) = loaded(&telemetry, &damaged) {
+                assert!(!summary.to_string().contains("NaN"), "{summary}");
+                accepted += 1;
+            }
+        }
+        assert!((50..450).contains(&accepted), "{accepted}");
+    });
+}
+
+#[test]
+fn a_reader_never_sees_half_a_file_and_a_failed_save_leaves_nothing() {
+    Program::new().without_export().run(|| {
+        let (telemetry, folder) = (init(), scratch());
+        (0..200).for_each(|n| drop(info_span!("named", otel.name = format!("\"timer\"\n{n}"))));
+        let (state, link) = (folder.join("state.json"), folder.join("latest.json"));
+        telemetry.save_state(&state).unwrap();
+        std::os::unix::fs::symlink(&state, &link).unwrap();
+        std::thread::scope(|threads| {
+            let savers = [&state, &link].map(|path| {
+                threads.spawn(|| (0..15).for_each(|_| telemetry.save_state(&*path).unwrap()))
+            });
+            while !savers.iter().all(|saver| saver.is_finished()) {
+                let saved: serde_json::Value =
+                    serde_json::from_slice(&fs::read(&state).unwrap()).unwrap();
+                assert_eq!(saved["totals"]["timers"]["\"timer\"\n199"]["host"]["count"], 1);
+            }
+        });
+        for path in [folder.clone(), folder.join("no such folder/state.json")] {
+            assert!(matches!(telemetry.save_state(&path), Err(Error::State { .. })));
+        }
+        assert!(link.is_symlink() && fs::read_dir(&folder).unwrap().count() == 2);
+    });
+}
