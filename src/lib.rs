@@ -86,4 +86,10 @@ mod manual {
     struct Readme;
     #[doc = include_str!("../docs/timers.md")]
     struct Timers;
+    #[doc = include_str!("../docs/summary.md")]
+    struct Summary;
+    #[doc = include_str!("../docs/memory.md")]
+    struct Memory;
+    #[doc = include_str!("../docs/migrating.md")]
+    struct Migrating;
 }

@@ -75,8 +75,8 @@ impl Builder {
         Ok(Telemetry::new(running))
     }
 
-    /// Starts the timers and samplers, and returns the [`Parts`] to add to a subscriber and providers of your
-    /// own. It installs and exports nothing.
+    /// Starts the timers and samplers, and returns the [`Parts`] to add to a subscriber and
+    /// providers of your own. It installs and exports nothing.
     ///
     /// # Errors
     ///

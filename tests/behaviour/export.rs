@@ -32,6 +32,19 @@ fn traces_metrics_and_logs_arrive_with_one_resource() {
 }
 
 #[test]
+fn an_event_has_its_file_line_and_span_on_the_console_and_as_a_log() {
+    let line = line!() + 3;
+    let outcome = Program::new().run(|| {
+        let _telemetry = init();
+        info_span!("work").in_scope(|| tracing::info!("hello"));
+    });
+    let log = &outcome.logs[0];
+    assert_eq!((log.text("code.file.path"), log.int("code.line.number")), (file!(), line.into()));
+    let expected = format!("work: behaviour::export: {}:{line}: hello", file!());
+    assert!(outcome.stderr.contains(&expected), "{}", outcome.stderr);
+}
+
+#[test]
 fn tls_gzip_and_headers_work_on_both_protocols() {
     let authority = TestAuthority::new();
     for (protocol, encoding) in PROTOCOLS.into_iter().zip(["content-encoding", "grpc-encoding"]) {

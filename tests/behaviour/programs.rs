@@ -85,7 +85,9 @@ fn the_readmes_program_needs_only_this_crate() {
         Program::new().without_driver().run_binary(&compile(source, &["tracing_gpu"], &[]), &[]);
     assert_eq!(outcome.named("forward").len(), 300);
     let heading = outcome.stdout.lines().next().unwrap();
-    assert!(readme.contains(heading), "the README does not show {heading:?}");
+    // The columns' widths follow the figures.
+    let is_heading = |line: &str| line.split_whitespace().eq(heading.split_whitespace());
+    assert!(heading.starts_with("timer") && readme.lines().any(is_heading), "{heading:?}");
 }
 
 fn losses(stdout: &str) -> Vec<f64> {

@@ -58,6 +58,7 @@ impl SpanProcessor for Enqueue<SpanData> {
 
 impl LogProcessor for Enqueue<Log> {
     fn emit(&self, record: &mut SdkLogRecord, scope: &InstrumentationScope) {
+        super::logs::add_location(record);
         self.0.push((record.clone(), scope.clone()));
     }
 

@@ -8,6 +8,7 @@ mod destination;
 mod grpc;
 #[cfg(feature = "http")]
 mod http;
+mod logs;
 mod queue;
 mod runtime;
 mod settings;
@@ -21,7 +22,6 @@ use opentelemetry::metrics::{Meter, MeterProvider};
 use opentelemetry::propagation::TextMapCompositePropagator;
 use opentelemetry::trace::TracerProvider;
 use opentelemetry::{InstrumentationScope, KeyValue, global};
-use opentelemetry_appender_tracing::layer::OpenTelemetryTracingBridge;
 use opentelemetry_sdk::logs::SdkLoggerProvider;
 use opentelemetry_sdk::metrics::{PeriodicReader, SdkMeterProvider};
 use opentelemetry_sdk::propagation::{BaggagePropagator, TraceContextPropagator};
@@ -133,9 +133,10 @@ impl Pipeline {
                 tracing_opentelemetry::layer().with_tracer(provider.tracer_with_scope(scope()));
             layer.with_tracked_inactivity(false).with_filter(selection.clone()).boxed()
         });
-        let logs = self.logs.iter().map(|provider| {
-            OpenTelemetryTracingBridge::new(provider).with_filter(selection.clone()).boxed()
-        });
+        let logs = self
+            .logs
+            .iter()
+            .map(|provider| logs::LogLayer::new(provider).with_filter(selection.clone()).boxed());
         traces.chain(logs).collect()
     }
 

@@ -1,0 +1,40 @@
+//! `tracing` events as log records that say where in the source they came from.
+//!
+//! The bridge adds that only under an experimental feature, with names that the conventions have
+//! retired, and a feature would also change the application's own bridges.
+
+use std::cell::Cell;
+
+use opentelemetry::logs::LogRecord;
+use opentelemetry_appender_tracing::layer::OpenTelemetryTracingBridge;
+use opentelemetry_sdk::logs::{SdkLogRecord, SdkLogger, SdkLoggerProvider};
+use tracing::{Event, Metadata};
+use tracing_subscriber::layer::Context;
+use tracing_subscriber::{Layer, Registry};
+
+thread_local! {
+    static EMITTING: Cell<Option<&'static Metadata<'static>>> = const { Cell::new(None) };
+}
+
+pub struct LogLayer(OpenTelemetryTracingBridge<SdkLoggerProvider, SdkLogger>);
+
+impl LogLayer {
+    pub fn new(provider: &SdkLoggerProvider) -> Self {
+        Self(OpenTelemetryTracingBridge::new(provider))
+    }
+}
+
+impl Layer<Registry> for LogLayer {
+    fn on_event(&self, event: &Event<'_>, context: Context<'_, Registry>) {
+        let outer = EMITTING.replace(Some(event.metadata()));
+        self.0.on_event(event, context);
+        EMITTING.set(outer);
+    }
+}
+
+/// For a processor: adds the place of the event that this thread is emitting.
+pub fn add_location(record: &mut SdkLogRecord) {
+    let Some(event) = EMITTING.get() else { return };
+    event.file().inspect(|&file| record.add_attribute("code.file.path", file));
+    event.line().inspect(|&line| record.add_attribute("code.line.number", line));
+}
