@@ -48,33 +48,54 @@ pub fn known_lengths(bench: &Bench) -> Result<Finding> {
     Finding::of(passed, lines.join("\n"))
 }
 
-/// Records an event and polls it, for a host time that owes nothing to our anchors.
-fn watch_stream_catch_up(bench: &Bench) -> Result<CudaEvent> {
+/// An event that the host polled, for a time that owes nothing to our anchors.
+struct Watched {
+    event: CudaEvent,
+    recorded: Instant,
+    /// The event happened within this time before the watch ended.
+    doubt: Duration,
+}
+
+fn watch_stream_catch_up(bench: &Bench) -> Result<Watched> {
+    let mut last_pending = Instant::now();
     let event = bench.stream.record_event(Some(CUevent_flags::CU_EVENT_DEFAULT))?;
-    let began = Instant::now();
-    while !event.try_is_complete()? {
-        if began.elapsed() > Duration::from_secs(20) {
+    let recorded = Instant::now();
+    loop {
+        let asked = Instant::now();
+        if event.try_is_complete()? {
+            return Ok(Watched { event, recorded, doubt: last_pending.elapsed() });
+        }
+        if asked - recorded > Duration::from_secs(20) {
             return Err("an event had not happened after 20 s".into());
         }
+        last_pending = asked;
     }
-    Ok(event)
+}
+
+/// `None` if the host was held up, and so did not see the kernel end.
+fn placement_error(bench: &Bench) -> Result<Option<f64>> {
+    let (began, length) = (Instant::now(), Duration::from_millis(1));
+    info_span!("spin", gpu.stream = bench.gpu.id())
+        .in_scope(|| bench.spin.launch(&bench.stream, length))?;
+    let Watched { recorded, doubt, .. } = watch_stream_catch_up(bench)?;
+    let seen = SystemTime::now();
+    let placed = bench.recording.take_spans()?.first("spin [gpu]")?.end_time;
+    let error = seen.duration_since(placed).unwrap_or_else(|early| early.duration());
+    let was_watching = recorded < began + length && doubt < Duration::from_micros(100);
+    Ok(was_watching.then_some(error.as_secs_f64()))
 }
 
 pub fn placement(bench: &Bench) -> Result<Finding> {
     let mut errors = Vec::new();
-    for _ in 0..REPEATS {
-        info_span!("spin", gpu.stream = bench.gpu.id())
-            .in_scope(|| bench.spin.launch(&bench.stream, Duration::from_millis(2)))?;
-        let _event = watch_stream_catch_up(bench)?;
-        let seen = SystemTime::now();
-        let placed = bench.recording.take_spans()?.first("spin [gpu]")?.end_time;
-        errors.push(
-            seen.duration_since(placed).unwrap_or_else(|early| early.duration()).as_secs_f64(),
-        );
+    for _ in 0..10 * REPEATS {
+        errors.extend(placement_error(bench)?);
+        if errors.len() == REPEATS {
+            break;
+        }
         // Spreads the samples over several anchors.
         std::thread::sleep(Duration::from_millis(250));
     }
-    let error = median(errors)? * 1e6;
+    let error = median(errors).map_err(|_| "the host was too busy to see a kernel end")? * 1e6;
     let figures =
         format!("the [gpu] child ends {error:.0} µs from when the host saw it end (400 allowed)");
     Finding::of(error <= 400.0, figures)
@@ -100,7 +121,7 @@ pub fn drift(bench: &Bench) -> Result<Finding> {
     let narrowest_bracket = || -> Result<(Duration, Instant, CudaEvent)> {
         let bracket = |_| {
             let before = Instant::now();
-            watch_stream_catch_up(bench).map(|event| (before.elapsed(), before, event))
+            watch_stream_catch_up(bench).map(|watched| (before.elapsed(), before, watched.event))
         };
         let brackets = (0..50).map(bracket).collect::<Result<Vec<_>>>()?;
         Ok(brackets.into_iter().min_by_key(|(width, ..)| *width).ok_or("no bracket")?)

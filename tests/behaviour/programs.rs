@@ -112,8 +112,7 @@ fn train_learns_and_exports_on_a_simulator_that_it_loads_itself() {
 fn trains_verdict_changes_when_it_is_input_bound() {
     let run =
         |flags: &[&str]| Program::new().without_export().run_binary(example("train"), flags).stdout;
-    // An unoptimised build computes too slowly to keep the simulated GPU busy, so only the
-    // loader's part in the verdict is certain.
+    // A busy machine may not keep the simulated GPU fed, so only the loader's part is certain.
     let (usual, starved) = (
         run(&["--device=sim", "--steps=40"]),
         run(&["--device=sim", "--steps=40", "--input-bound"]),
