@@ -56,7 +56,11 @@ impl Allocators {
 
     /// On `device`, or on all devices.
     pub fn allocated(&self, device: Option<usize>) -> Option<u64> {
-        self.sum(device, pool_of).allocated
+        self.sum(device, |stream| Memory {
+            allocated: stream.pool_allocated(),
+            ..Memory::default()
+        })
+        .allocated
     }
 
     fn sum(&self, device: Option<usize>, ask_driver: fn(&DeviceStream) -> Memory) -> Memory {

@@ -95,6 +95,11 @@ impl DeviceStream {
             .then(|| DeviceMemory { used: total.saturating_sub(free) as u64, total: total as u64 })
     }
 
+    /// One attribute and not four, since a span may ask at every entry and exit.
+    pub fn pool_allocated(&self) -> Option<u64> {
+        with_pool(self.context()?, |pool| pool.bytes(ALLOCATED))
+    }
+
     pub fn pool_memory(&self) -> Option<PoolMemory> {
         with_pool(self.context()?, |pool| {
             Ok(PoolMemory {
