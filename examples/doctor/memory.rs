@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use cudarc::driver::sys;
-use example_support::Result;
+use example_support::{Result, cache_in_pool};
 use tracing::info_span;
 
 use crate::bench::{Bench, Finding};
@@ -14,17 +13,7 @@ pub fn pool_trim(bench: &Bench) -> Result<Finding> {
     if !bench.context.has_async_alloc() {
         return Ok(Finding::Skipped("this device has no memory pools"));
     }
-    // By default the pool would shed the memory by itself, at the synchronise.
-    let (mut pool, mut keep_all) = (std::ptr::null_mut(), u64::MAX);
-    let threshold = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
-    // SAFETY: the pointers are to live locals, and the threshold is 64 bits wide.
-    unsafe {
-        sys::cuDeviceGetMemPool(&mut pool, bench.context.cu_device()).result()?;
-        sys::cuMemPoolSetAttribute(pool, threshold, (&raw mut keep_all).cast()).result()?;
-    }
-    // SAFETY: the memory is never read.
-    drop(unsafe { bench.stream.alloc::<u8>(BYTES as usize) }?);
-    bench.stream.synchronize()?;
+    cache_in_pool(&bench.stream, BYTES as usize)?;
     let freed = bench.recording.telemetry.reclaim().and_then(|reclaimed| reclaimed.gpu_freed);
     let freed = freed.ok_or("the pool could not be trimmed")?;
     Finding::of(freed >= BYTES, format!("{} MiB returned after 256 MiB were freed", freed >> 20))

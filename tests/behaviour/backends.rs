@@ -51,12 +51,12 @@ impl Backends {
         Some(serde_json::from_reader(response.ok()?.into_body().into_reader()).unwrap())
     }
 
-    /// The labels and value of the one series that `query` gives, once there is one.
-    fn series(&self, query: &str) -> (Value, f64) {
+    /// The value of the one series that `query` gives, once there is one.
+    fn series(&self, query: &str) -> f64 {
         eventually(query, || {
             let answer = self.get("PROMETHEUS_PORT", "/api/v1/query", &[("query", query)])?;
             let [series] = &answer["data"]["result"].as_array()?[..] else { return None };
-            Some((series["metric"].clone(), series["value"][1].as_str()?.parse().unwrap()))
+            Some(series["value"][1].as_str()?.parse().unwrap())
         })
     }
 }
@@ -102,14 +102,14 @@ fn check_prometheus(backends: &Backends, service: &str) {
         |name: &str, labels: &str| backends.series(&format!("{name}{{job={service:?},{labels}}}"));
     let card = format!("hw_id={:?}", sim::uuid(0));
     assert_eq!(
-        series("hw_temperature_celsius", &format!(r#"{card},hw_sensor_location="gpu""#)).1,
+        series("hw_temperature_celsius", &format!(r#"{card},hw_sensor_location="gpu""#)),
         63.0
     );
-    assert_eq!(series("gpu_memory_total_bytes", &card).1, (80u64 << 30) as f64);
-    assert!(series("gpu_memory_pool_peak_allocated_bytes", &card).1 > 0.0);
+    assert_eq!(series("gpu_memory_total_bytes", &card), (80u64 << 30) as f64);
+    assert!(series("gpu_memory_pool_peak_allocated_bytes", &card) > 0.0);
     for clock in ["host", "gpu"] {
         let labels = format!(r#"timer_name="forward",timer_clock={clock:?}"#);
-        let count = || series("timer_duration_seconds_count", &labels).1;
+        let count = || series("timer_duration_seconds_count", &labels);
         eventually("the last collection", || (count() == 160.0).then_some(()));
     }
 }

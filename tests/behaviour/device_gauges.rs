@@ -6,12 +6,6 @@ use opentelemetry_proto::tonic::metrics::v1::metric::Data;
 
 use crate::support::*;
 
-fn one_span() {
-    let (telemetry, gpu) = (init(), Gpu::new());
-    gpu.timed("work", ms(1));
-    drop(telemetry);
-}
-
 fn status(outcome: &Outcome, card: usize) -> Vec<&str> {
     let id = sim::uuid(card);
     let states = outcome

@@ -2,8 +2,6 @@
 
 use crate::support::*;
 
-const PROTOCOLS: [&str; 2] = ["http/protobuf", "grpc"];
-
 fn one_of_everything() {
     let (_telemetry, gpu) = (init(), Gpu::new());
     gpu.span("work").in_scope(|| tracing::info!(items = 3, "hello"));

@@ -9,11 +9,7 @@ fn a_span_and_its_gauges_name_the_same_card_whatever_the_numbering() {
         let settings = format!("devices=2,reversed={reversed},temperature.0=40,temperature.1=80");
         let program =
             visible.into_iter().fold(Program::new(), |p, v| p.env("CUDA_VISIBLE_DEVICES", v));
-        let outcome = program.sim(&settings).run(|| {
-            let (telemetry, gpu) = (init(), Gpu::on_device(0));
-            gpu.timed("work", ms(1));
-            drop(telemetry);
-        });
+        let outcome = program.sim(&settings).run(one_span);
         let span = outcome.span("work");
         assert_eq!((span.int("gpu.device"), span.text("hw.id")), (0, &*b));
         assert_eq!(outcome.temperature(&b), Some(80.0));
@@ -26,8 +22,7 @@ fn a_span_and_its_gauges_name_the_same_card_whatever_the_numbering() {
 fn memory_gauges_show_the_device_and_this_processs_pool() {
     let outcome = Program::new().run(|| {
         let (telemetry, gpu) = (init(), Gpu::new());
-        // SAFETY: the memory is never read.
-        let _kept = unsafe { gpu.cuda.alloc::<u8>(10 << 20) }.unwrap();
+        let _kept = gpu.allocate(10);
         gpu.cache_in_pool(100 << 20);
         drop(telemetry);
     });
@@ -55,11 +50,7 @@ fn memory_gauges_show_the_device_and_this_processs_pool() {
 
 #[test]
 fn without_nvml_only_the_memory_gauges_fall_back_to_the_driver() {
-    let outcome = Program::new().sim("nvmlInit=18").run(|| {
-        let (telemetry, gpu) = (init(), Gpu::new());
-        gpu.timed("work", ms(1));
-        drop(telemetry);
-    });
+    let outcome = Program::new().sim("nvmlInit=18").run(one_span);
     assert_eq!(
         outcome.value("gpu.memory.total", &[("hw.id", &sim::uuid(0))]),
         Some(81_920.0 * MIB)

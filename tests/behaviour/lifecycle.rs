@@ -41,7 +41,7 @@ fn flush_and_shutdown_return_in_any_runtime_on_either_protocol() {
         assert_eq!(telemetry.shutdown(AMPLE).spans_lost, 0);
         assert!(began.elapsed() < ms(2000), "{:?}", began.elapsed());
     };
-    for protocol in ["http/protobuf", "grpc"] {
+    for protocol in PROTOCOLS {
         for workers in ["none", "0", "1", "4"] {
             let outcome = Program::new().protocol(protocol).run_case(workers, |workers| {
                 let runtime = match workers.parse() {
@@ -85,7 +85,7 @@ fn shutdown_gives_up_on_the_device_in_time_to_export() {
 
 #[test]
 fn shutdown_keeps_its_deadline_with_a_silent_receiver_and_a_stuck_device() {
-    for protocol in ["http/protobuf", "grpc"] {
+    for protocol in PROTOCOLS {
         let silent = Receiver::answering(|_, _| Answer::Never);
         Program::new().receiver(silent).protocol(protocol).run(|| {
             let (telemetry, gpu) = (init(), Gpu::new());

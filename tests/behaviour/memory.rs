@@ -7,11 +7,6 @@ use tracing_gpu::{Memory, MemoryUnit};
 
 use crate::support::*;
 
-fn allocate(gpu: &Gpu, mebibytes: usize) -> cudarc::driver::CudaSlice<u8> {
-    // SAFETY: the memory is never read.
-    unsafe { gpu.cuda.alloc(mebibytes << 20) }.unwrap()
-}
-
 #[test]
 fn a_snapshot_prints_in_any_unit_and_never_makes_a_context() {
     Program::new().without_export().sim("devices=2").run(|| {
@@ -20,7 +15,7 @@ fn a_snapshot_prints_in_any_unit_and_never_makes_a_context() {
         assert_eq!((&*telemetry.memory(0).to_string(), sim::get("cuInit")), (unknown, 0));
 
         let gpu = Gpu::on_device(1);
-        let _kept = allocate(&gpu, 500);
+        let _kept = gpu.allocate(500);
         let memory = telemetry.memory(1);
         assert_eq!(
             memory.to_string(),
@@ -49,11 +44,11 @@ fn a_span_that_asks_gets_the_memory_before_and_after() {
     let outcome = Program::new().sim("devices=2").run(|| {
         let (telemetry, gpu, other) = (init(), Gpu::new(), Gpu::on_device(1));
         let (_first, _elsewhere, waits) =
-            (allocate(&gpu, 10), allocate(&other, 1), sim::get("synchronisations"));
+            (gpu.allocate(10), other.allocate(1), sim::get("synchronisations"));
         let grown =
             info_span!("grow", gpu.stream = gpu.id(), gpu.memory.track = true).in_scope(|| {
                 drop(info_span!("nested").entered());
-                allocate(&gpu, 30)
+                gpu.allocate(30)
             });
         info_span!("shrink", gpu.memory.track = true).in_scope(|| drop(grown));
         drop(info_span!("declined", gpu.stream = gpu.id(), gpu.memory.track = false).entered());
@@ -80,7 +75,7 @@ fn a_span_that_asks_gets_the_memory_before_and_after() {
 fn an_added_allocator_counts_beside_the_pool() {
     let outcome = Program::new().run(|| {
         let (telemetry, gpu, arena) = (init(), Gpu::new(), Arc::new(AtomicU64::new(5 << 20)));
-        let (_pooled, seen) = (allocate(&gpu, 10), arena.clone());
+        let (_pooled, seen) = (gpu.allocate(10), arena.clone());
         telemetry.add_allocator("arena", 0, |memory| memory.allocated = Some(1));
         telemetry.add_allocator("arena", 0, move |memory| {
             memory.allocated = Some(seen.load(Ordering::Relaxed))

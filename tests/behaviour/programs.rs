@@ -59,7 +59,7 @@ fn no_driver_is_survivable_under_panic_abort() {
 #[test]
 fn a_library_with_no_symbols_is_survivable_under_panic_abort() {
     let library = compile("", &[], &["--crate-type=cdylib"]);
-    for name in ["libcuda.so", "libcuda.so.1", "libnvidia-ml.so.1"] {
+    for name in example_support::simulator::LIBRARIES {
         std::fs::copy(&library, library.with_file_name(name)).unwrap();
     }
     let program = || Program::new().driver_in(library.parent().unwrap());

@@ -6,11 +6,6 @@ use std::time::Instant;
 
 use crate::support::*;
 
-fn free_into_pool(gpu: &Gpu) {
-    // SAFETY: the memory is never read.
-    drop(unsafe { gpu.cuda.alloc::<u8>(256 << 20) }.unwrap());
-}
-
 #[test]
 fn a_queued_free_is_returned_only_with_the_opt_in_synchronise() {
     for (case, freed) in [("default", 0), ("synchronise", 256 << 20)] {
@@ -19,7 +14,7 @@ fn a_queued_free_is_returned_only_with_the_opt_in_synchronise() {
             let (telemetry, gpu) =
                 (tracing_gpu::builder().synchronize_before_trim(waits).init().unwrap(), Gpu::new());
             gpu.launch(ms(100));
-            free_into_pool(&gpu);
+            drop(gpu.allocate(256));
             let before = sim::get("synchronisations");
             telemetry.reclaim().unwrap();
             assert_eq!(sim::get("synchronisations") - before, i64::from(waits));
@@ -132,8 +127,7 @@ fn the_timer_reclaims_a_busy_service_but_never_during_a_capture() {
 fn hooks_run_in_order_before_the_trim_each_in_its_own_span() {
     let outcome = Program::new().run(|| {
         let (telemetry, gpu) = (init(), Gpu::new());
-        // SAFETY: the memory is never read.
-        let cache = Mutex::new(Some(unsafe { gpu.cuda.alloc::<u8>(64 << 20) }.unwrap()));
+        let cache = Mutex::new(Some(gpu.allocate(64)));
         let (cuda, handle) = (gpu.cuda.clone(), telemetry.handle());
         telemetry.on_reclaim("cache", || panic!("this one is replaced"));
         telemetry.on_reclaim("broken", || panic!("on purpose"));
@@ -180,7 +174,7 @@ fn hold_mode_keeps_memory_until_a_reclaim_and_restores_the_threshold() {
             let telemetry = tracing_gpu::builder().hold_memory(true).init().unwrap();
             let (gpu, handle) = (early.unwrap_or_else(Gpu::new), telemetry.handle());
             let kept_after_a_synchronise = |gpu: &Gpu| {
-                free_into_pool(gpu);
+                drop(gpu.allocate(256));
                 gpu.cuda.synchronize().unwrap();
                 handle.memory(0).reserved.unwrap()
             };

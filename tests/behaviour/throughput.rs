@@ -44,13 +44,10 @@ fn a_step_of_no_length_gives_no_rate() {
         telemetry.pause();
         telemetry.add_items(8);
         drop(step);
-        let (summary, mut is_short) = (telemetry.summary(), false);
-        let throughput = summary.throughput.unwrap();
-        match throughput.items_per_second {
-            None => is_short = true,
-            Some(rate) => assert!(rate <= 8000.0, "{rate} is over less than a millisecond"),
-        }
-        assert_eq!((throughput.items, throughput.steps_per_second.is_none()), (8, is_short));
+        let throughput = telemetry.summary().throughput.unwrap();
+        let rate = throughput.items_per_second;
+        assert!(rate.is_none_or(|rate| rate <= 8000.0), "{rate:?} is over less than a millisecond");
+        assert_eq!((throughput.items, throughput.steps_per_second.is_none()), (8, rate.is_none()));
     });
 }
 

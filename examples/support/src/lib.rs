@@ -6,6 +6,7 @@ mod cuda;
 mod driver;
 mod network;
 mod paced;
+mod pool;
 pub mod simulator;
 mod spin;
 
@@ -15,6 +16,7 @@ pub use cuda::Cuda;
 pub use driver::{NoGpu, open_device};
 pub use network::{Batch, Dataset, Network};
 pub use paced::Paced;
+pub use pool::cache_in_pool;
 pub use spin::Spin;
 
 /// The examples only print their errors.

@@ -7,7 +7,8 @@ use std::process::Command;
 
 use crate::Result;
 
-const NAMES: [&str; 3] = ["libcuda.so", "libcuda.so.1", "libnvidia-ml.so.1"];
+/// The files that stand in for the driver and NVML.
+pub const LIBRARIES: [&str; 3] = ["libcuda.so", "libcuda.so.1", "libnvidia-ml.so.1"];
 const RESTARTED: &str = "CUDA_SIM_LOADED";
 
 /// Cargo's target folder, if this program is still in it.
@@ -44,7 +45,7 @@ pub fn build(only: Option<&str>) -> Result<PathBuf> {
     }
     // Links and not copies, so that CUDA and NVML are one library with one state.
     #[cfg(unix)]
-    for link in NAMES.map(|name| folder.join(name)) {
+    for link in LIBRARIES.map(|name| folder.join(name)) {
         let made = std::os::unix::fs::symlink("release/libcuda_sim.so", &link);
         made.or_else(|error| if link.exists() { Ok(()) } else { Err(error) })?;
     }

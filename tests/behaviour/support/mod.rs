@@ -18,6 +18,8 @@ pub use tracing_gpu::Stream;
 /// A deadline that a healthy run never meets.
 pub const AMPLE: Duration = Duration::from_secs(30);
 
+pub const PROTOCOLS: [&str; 2] = ["http/protobuf", "grpc"];
+
 pub const MIB: f64 = (1 << 20) as f64;
 
 pub fn ms(milliseconds: u64) -> Duration {
@@ -26,6 +28,13 @@ pub fn ms(milliseconds: u64) -> Duration {
 
 pub fn init() -> tracing_gpu::Telemetry {
     tracing_gpu::init().unwrap()
+}
+
+/// A whole program. Its stream is still alive for the last sample.
+pub fn one_span() {
+    let (telemetry, gpu) = (init(), Gpu::new());
+    gpu.timed("work", ms(1));
+    drop(telemetry);
 }
 
 #[track_caller]

@@ -112,7 +112,7 @@ impl Program {
     /// Files that the loader refuses, which also hide any driver that this machine has.
     pub fn without_driver(self) -> Self {
         let folder = scratch();
-        for name in ["libcuda.so", "libcuda.so.1", "libnvidia-ml.so.1"] {
+        for name in simulator::LIBRARIES {
             fs::write(folder.join(name), "").unwrap();
         }
         self.driver_in(&folder)

@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use cudarc::driver::sys::{self, CUstream};
-use cudarc::driver::{CudaGraph, CudaStream, DriverError};
+use cudarc::driver::{CudaGraph, CudaSlice, CudaStream, DriverError};
 use example_support::{Spin, open_device};
 use libloading::Library;
 use tracing::Span;
@@ -94,18 +94,12 @@ impl Gpu {
         self.cuda.end_capture(sys::CUgraphInstantiate_flags(0)).map(Option::unwrap)
     }
 
-    /// Leaves `bytes` spare in the pool, as an application that has raised its threshold does.
+    pub fn allocate(&self, mebibytes: usize) -> CudaSlice<u8> {
+        // SAFETY: no test reads the memory.
+        unsafe { self.cuda.alloc(mebibytes << 20) }.unwrap()
+    }
+
     pub fn cache_in_pool(&self, bytes: usize) {
-        let (mut pool, mut keep_all) = (std::ptr::null_mut(), u64::MAX);
-        let threshold = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
-        // SAFETY: the pointers are to live locals, and the memory is never read.
-        unsafe {
-            sys::cuDeviceGetMemPool(&mut pool, self.cuda.context().cu_device()).result().unwrap();
-            sys::cuMemPoolSetAttribute(pool, threshold, (&raw mut keep_all).cast())
-                .result()
-                .unwrap();
-            drop(self.cuda.alloc::<u8>(bytes).unwrap());
-        }
-        self.cuda.synchronize().unwrap();
+        example_support::cache_in_pool(&self.cuda, bytes).unwrap();
     }
 }

@@ -19,7 +19,7 @@
 //! | `temperature.N`, `throttle.N` | Its degrees, and its mask of clock event reasons |
 //! | `uncorrected.N`, `remap_failed.N` | Its ECC errors, and 1 if a row could not be remapped |
 //! | `xid.N` | Raises that Xid error, now |
-//! | `other_bytes.N`, `other_load.N` | The memory and the percentage of time that others use |
+//! | `other_bytes.N` | The memory that others use |
 //! | `unified.N` | 1: NVML gives its memory a size of 0 |
 //! | `foreign_pids.N` | 1: it lists processes under another namespace's ids |
 //! | `licensed.N` | Makes it a vGPU, with (1) or without (0) a licence |

@@ -133,7 +133,6 @@ fn compute(opcode: &str, a: u64, b: u64, c: u64) -> Option<u64> {
         "setp.lt.u32" => (i < j).into(),
         "setp.le.f32" => (x <= y).into(),
         "add.f32" => (x + y).to_bits(),
-        "mul.f32" => (x * y).to_bits(),
         "max.f32" => x.max(y).to_bits(),
         "fma.rn.f32" => x.mul_add(y, z).to_bits(),
         _ => return None,

@@ -4,7 +4,7 @@ mod events;
 mod memory;
 mod sensors;
 
-use std::ffi::{CStr, c_char};
+use std::ffi::c_char;
 use std::time::Duration;
 
 pub use events::EventSet;
@@ -100,16 +100,6 @@ extern "C" fn nvmlDeviceGetCount_v2(count: Out<u32>) -> Code {
 extern "C" fn nvmlDeviceGetHandleByIndex_v2(index: u32, handle: Out<Handle>) -> Code {
     let found = FIRST_HANDLE + index as usize;
     ask("nvmlDeviceGetHandleByIndex", found, |_| give(handle, found))
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn nvmlDeviceGetHandleByUUID(uuid: *const c_char, handle: Out<Handle>) -> Code {
-    call("nvmlDeviceGetHandleByUUID", |world| {
-        // SAFETY: NVML's contract ends the text with a NUL.
-        let uuid = unsafe { CStr::from_ptr(uuid) }.to_string_lossy();
-        let index = world.gpus.iter().position(|gpu| gpu.uuid_text() == uuid);
-        give(handle, FIRST_HANDLE + index.ok_or(NOT_FOUND)?)
-    })
 }
 
 #[unsafe(no_mangle)]

@@ -78,10 +78,7 @@ extern "C" fn nvmlDeviceGetTotalEnergyConsumption(handle: Handle, millijoules: O
 #[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceGetUtilizationRates(handle: Handle, rates: Out<[u32; 2]>) -> Code {
     sense("nvmlDeviceGetUtilizationRates", handle, rates, |card| {
-        card.unless_mig([
-            (card.gpu.utilization() + card.figure("other_load", 0) as u32).min(100),
-            12,
-        ])
+        card.unless_mig([card.gpu.utilization(), 12])
     })
 }
 
