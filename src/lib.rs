@@ -29,6 +29,8 @@
 //! - [`Stream`] names the CUDA stream that a span runs on.
 //! - [`Handle`] has steps, reclaim, memory figures, saved state, flushing and the [`Summary`],
 //!   whose [`Verdict`] says why steps are slow.
+//! - [`Builder::adopt`] times the layers of a model that you did not instrument, and
+//!   [`share_batch`] divides a batch's GPU time among its requests.
 //! - [`Parts`] is for an application that owns its subscriber and providers.
 //!
 //! # Features
@@ -75,6 +77,7 @@ pub use summary::{
     Bound, DeviceSummary, Distribution, StepTotals, Summary, Throughput, TimerSummary, Verdict,
 };
 pub use sys::{Stream, StreamSource};
+pub use timing::share_batch;
 
 // The releases we were built with: types from any other would not fit ours.
 pub use {opentelemetry, opentelemetry_sdk, tracing, tracing_opentelemetry, tracing_subscriber};

@@ -9,12 +9,16 @@ pub const GPU_STREAM: &str = "gpu.stream";
 pub const GPU_STREAM_NAME: &str = "gpu.stream.name";
 pub const GPU_ENTRIES: &str = "gpu.entries";
 pub const GPU_DURATION: &str = "gpu.duration";
+pub const GPU_SHARE: &str = "gpu.duration.estimated_share";
 pub const GPU_QUEUE_DELAY: &str = "gpu.queue_delay";
 pub const GPU_DEVICE: &str = "gpu.device";
 pub const GPU_UNTIMED: &str = "gpu.untimed";
 pub const GPU_THROTTLE_REASONS: &str = "gpu.throttle.reasons";
 pub const GPU_MEMORY_TRACK: &str = "gpu.memory.track";
 pub const HW_ID: &str = "hw.id";
+
+pub const BATCH_REQUESTS: &str = "batch.requests";
+pub const BATCH_WEIGHT: &str = "batch.weight";
 
 pub const STEP: &str = "step";
 pub const STEP_NUMBER: &str = "step.number";

@@ -12,7 +12,7 @@ use super::{Parts, Telemetry, console};
 use crate::base::Error;
 use crate::export::{BoxedLayer, Pipeline};
 use crate::summary::Statistics;
-use crate::timing::{Selection, Timing};
+use crate::timing::Timing;
 
 /// Starts telemetry with the default options: `builder().init()`.
 ///
@@ -56,12 +56,12 @@ impl Builder {
     /// already set. A missing GPU or an unreachable receiver is not an error.
     pub fn init(mut self) -> Result<Telemetry, Error> {
         let console = console::layer()?;
-        let (timing, selection) = self.start_timing()?;
+        let timing = self.start_timing()?;
         let pipeline = Pipeline::from_env(&timing)?;
 
         // Ours comes first, so that it sees a span close before the span is exported.
-        let mut layers = vec![timing.layer().with_filter(selection.spans_only()).boxed()];
-        layers.extend(pipeline.iter().flat_map(|pipeline| pipeline.layers(&selection)));
+        let mut layers = vec![timing.layer().boxed()];
+        layers.extend(pipeline.iter().flat_map(|pipeline| pipeline.layers(&timing.selection)));
         layers.push(console);
         layers.append(&mut self.layers);
         tracing::subscriber::set_global_default(Registry::default().with(layers))
@@ -86,17 +86,15 @@ impl Builder {
             let remedy = "build_parts makes no subscriber; add the layer to your own";
             return Err(Error::setting("Builder::layer", "…", remedy));
         }
-        let (timing, selection) = self.start_timing()?;
+        let timing = self.start_timing()?;
         let telemetry = Telemetry::new(Running::start(timing, None, &self.options)?);
-        let parts = Parts { handle: telemetry.handle(), selection };
+        let parts = Parts { handle: telemetry.handle() };
         Ok((telemetry, parts))
     }
 
-    fn start_timing(&self) -> Result<(Timing, Selection), Error> {
+    fn start_timing(&self) -> Result<Timing, Error> {
         self.options.check()?;
-        let selection = Selection::from_env()?;
-        let statistics = Arc::new(Statistics::new(self.options.warm_up));
-        Ok((Timing::start(self.options.timing, statistics)?, selection))
+        Timing::start(&self.options.timing, Arc::new(Statistics::new(self.options.warm_up)))
     }
 }
 

@@ -22,6 +22,8 @@ impl Default for Options {
                 max_pending: 65_536,
                 pending_timeout: Duration::from_secs(30),
                 synchronizes: false,
+                adopted: Vec::new(),
+                adopts_one_in: 1,
             },
             reclaim: reclaim::Options {
                 every: 150,
@@ -54,6 +56,14 @@ impl Options {
         }
         if self.timing.pending_timeout.is_zero() {
             return Err(Error::setting("Builder::pending_timeout", "0s", nothing_timed));
+        }
+        if self.timing.adopts_one_in == 0 {
+            return Err(Error::setting("Builder::adopt_one_in", "0", nothing_timed));
+        }
+        let is_no_target = |target: &&String| target.is_empty() || target.contains([',', '=', '*']);
+        if let Some(target) = self.timing.adopted.iter().find(is_no_target) {
+            let remedy = "name one crate or module for each call, as in candle_transformers";
+            return Err(Error::setting("Builder::adopt", target, remedy));
         }
         if self.gauges.hot_from.is_nan() {
             let remedy = "write degrees Celsius, or f64::INFINITY for no warning";
@@ -100,6 +110,28 @@ impl Builder {
     /// [items](crate::Handle::add_items); 0 turns that off. The default is 50.
     pub fn log_every(mut self, steps: u64) -> Self {
         self.options.log_every = steps;
+        self
+    }
+}
+
+/// Other people's spans.
+impl Builder {
+    /// Also times the DEBUG and TRACE spans of `target`, a crate or module such as
+    /// `"candle_transformers"`, even though it makes them once and enters them on every call.
+    ///
+    /// Each entry becomes a span of its own, under whatever this thread is inside and on its
+    /// stream. Load the model after telemetry has started, and outside any span. It is for
+    /// synchronous code: a future would get a span for each poll. Call it once for each target.
+    pub fn adopt(mut self, target: &str) -> Self {
+        self.options.timing.adopted.push(target.trim().trim_end_matches("::").to_owned());
+        self
+    }
+
+    /// Times only one call in `calls` of what is [adopted](Self::adopt), each with all the adopted
+    /// spans inside it. The others cost no CUDA events, and are in no trace, metric or statistic.
+    /// The default is 1, which times them all.
+    pub fn adopt_one_in(mut self, calls: u64) -> Self {
+        self.options.timing.adopts_one_in = calls;
         self
     }
 }

@@ -9,7 +9,6 @@ use tracing_subscriber::registry::LookupSpan;
 
 use super::handle::Handle;
 use crate::base::names::SCOPE;
-use crate::timing::Selection;
 
 /// What [`init`](crate::init) is made of; from [`Builder::build_parts`](crate::Builder::build_parts).
 ///
@@ -45,7 +44,6 @@ use crate::timing::Selection;
 #[derive(Debug)]
 pub struct Parts {
     pub(super) handle: Handle,
-    pub(super) selection: Selection,
 }
 
 impl Parts {
@@ -54,13 +52,13 @@ impl Parts {
     where
         S: Subscriber + for<'a> LookupSpan<'a>,
     {
-        self.handle.0.timing.layer().with_filter(self.selection.spans_only())
+        self.handle.0.timing.layer()
     }
 
     /// A filter for your `tracing-opentelemetry` layer. It passes the spans that are timers, and
-    /// the events that `TRACING_GPU_FILTER` selects.
+    /// the events that `TRACING_GPU_FILTER` selects. [Adoption](crate::Builder::adopt) needs it.
     pub fn filter<S>(&self) -> impl Filter<S> + Clone + Send + Sync + use<S> {
-        self.selection.clone()
+        self.handle.0.timing.selection.clone()
     }
 
     /// Wraps your span processor. A span on a stream reaches `inner` late, once its GPU time is

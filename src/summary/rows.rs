@@ -110,6 +110,10 @@ impl Row {
         }
     }
 
+    pub fn mark_as_sample(&self, one_in: u64) {
+        lock(&self.figures).fresh.sampled_one_in = Some(one_in);
+    }
+
     pub fn add_bytes(&self, sent: u64, received: u64) {
         lock(&self.figures).fresh.add_bytes(sent, received);
     }

@@ -11,7 +11,7 @@ use super::verdict::Verdict;
 
 /// Statistics of the run, at one moment. `Display` prints them in at most 100 columns.
 ///
-/// It counts every span, whether or not it was sampled or exported. Times are in seconds and sizes
+/// It counts every timer, whether or not its trace was sampled or exported. Times are in seconds and sizes
 /// in bytes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -96,6 +96,11 @@ pub struct TimerSummary {
     /// Bytes in both directions per second of GPU time, or of host time if the spans are on no
     /// stream. Spans without their GPU time count as taking the mean.
     pub bandwidth: Option<f64>,
+    /// Present if the row has adopted spans of which only [one in so
+    /// many](crate::Builder::adopt_one_in) was timed. Its counts, totals and shares are then those
+    /// of the sample.
+    #[serde(default)]
+    pub sampled_one_in: Option<u64>,
 }
 
 impl TimerSummary {
@@ -107,7 +112,7 @@ impl TimerSummary {
         run_time: f64,
     ) -> Option<Self> {
         let InFlight { pending, running } = in_flight;
-        let TimerTotals { untimed, bytes_sent, bytes_received, .. } = *totals;
+        let TimerTotals { untimed, bytes_sent, bytes_received, sampled_one_in, .. } = *totals;
         let (host, gpu) = (totals.host.distribution(), totals.gpu.distribution());
         let share =
             |clock: Option<Distribution>| Some(clock?.total / run_time).filter(|s| s.is_finite());
@@ -131,6 +136,7 @@ impl TimerSummary {
             untimed,
             bytes_sent,
             bytes_received,
+            sampled_one_in,
         })
     }
 

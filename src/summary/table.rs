@@ -20,6 +20,9 @@ impl fmt::Display for Summary {
         notes.extend(self.list("still running", |timer| Some(duration(timer.running?) + " in")));
         notes.extend(self.list("still waiting for GPU time", |timer| spans(timer.pending)));
         notes.extend(self.list("could not be timed on the GPU", |timer| spans(timer.untimed)));
+        let one_in = self.timers.iter().filter_map(|timer| timer.sampled_one_in).max();
+        notes
+            .extend(one_in.map(|n| format!("* sampled: only 1 call in {n} was timed and counted")));
         notes.push(self.run());
         notes.extend(self.devices.iter().map(device));
         notes.extend(self.throughput.as_ref().map(throughput));
@@ -57,7 +60,7 @@ fn table(timers: &[TimerSummary]) -> String {
     let mut rows = vec![("timer".to_owned(), HEADINGS.map(String::from))];
     for timer in timers {
         let clocks = [("host", timer.host, timer.host_share), ("gpu", timer.gpu, timer.gpu_share)];
-        let mut name = printable(&timer.name);
+        let mut name = printable(&timer.name) + timer.sampled_one_in.map_or("", |_| " *");
         for (clock, figures, share) in clocks {
             rows.extend(figures.map(|d| (std::mem::take(&mut name), cells(clock, d, share))));
         }

@@ -29,6 +29,8 @@ pub struct TimerTotals {
     pub untimed: u64,
     pub bytes_sent: u64,
     pub bytes_received: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sampled_one_in: Option<u64>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -90,6 +92,7 @@ impl TimerTotals {
         self.host.merge(&other.host);
         self.gpu.merge(&other.gpu);
         self.untimed = self.untimed.saturating_add(other.untimed);
+        self.sampled_one_in = self.sampled_one_in.max(other.sampled_one_in);
         self.add_bytes(other.bytes_sent, other.bytes_received);
     }
 }

@@ -53,9 +53,14 @@ impl Account {
         self.step.as_ref().map_or_else(Weak::new, Arc::downgrade)
     }
 
-    #[cfg(feature = "nvtx")]
-    pub fn name(&self) -> &str {
+    pub fn name(&self) -> &Arc<str> {
         &self.row.name
+    }
+
+    pub fn mark_as_sample(&self, one_in: u64) {
+        if self.is_counted {
+            self.row.mark_as_sample(one_in);
+        }
     }
 
     pub fn update(&mut self, recorder: &Recorder, fields: &Fields) {
@@ -95,9 +100,9 @@ impl Account {
         self.step = self.step.take().or_else(|| step?.record.upgrade());
     }
 
-    /// Does nothing before the close, or a second time.
-    pub fn finish(&mut self, recorder: &Recorder, gpu: Option<&Tally>) {
-        let Some((host_seconds, generation)) = self.closed.take() else { return };
+    /// Does nothing, and returns false, before the close or a second time.
+    pub fn finish(&mut self, recorder: &Recorder, gpu: Option<&Tally>) -> bool {
+        let Some((host_seconds, generation)) = self.closed.take() else { return false };
         let gpu_seconds = gpu.and_then(|tally| tally.seconds().ok());
         if let Some(tally) = gpu {
             recorder.record_gpu(&self.row, tally);
@@ -105,7 +110,7 @@ impl Account {
                 self.row.add_gpu(generation, gpu_seconds);
             }
         }
-        let Some(step) = self.step.take() else { return };
+        let Some(step) = self.step.take() else { return true };
         step.add(Finished {
             name: self.row.name.clone(),
             is_the_step: self.is_the_step,
@@ -116,5 +121,6 @@ impl Account {
             on_device: gpu.and_then(Tally::on_device),
             throttle: gpu.and_then(|tally| tally.throttle),
         });
+        true
     }
 }

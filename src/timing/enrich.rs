@@ -1,10 +1,13 @@
 //! Writes a timer's findings onto its exported span.
 
+use std::sync::Arc;
+
 use opentelemetry::trace::{SpanContext, SpanKind, Status};
 use opentelemetry::{Array, KeyValue, Value};
 use opentelemetry_sdk::trace::{IdGenerator, RandomIdGenerator, SpanData};
 
 use super::frames::InStep;
+use super::share::{Pot, Share};
 use super::tally::{Envelope, Tally};
 use crate::base::names::*;
 use crate::sys::DeviceStream;
@@ -18,6 +21,10 @@ pub struct Findings {
     /// Its `gpu.stream` is that of `Stream::host()`, which is no device attribute.
     pub is_host_only: bool,
     pub unsigned: Vec<(&'static str, i64)>,
+    /// If it is a batch.
+    pub pot: Option<Arc<Pot>>,
+    /// If it is a request in any batch.
+    pub share: Option<Share>,
 }
 
 impl Findings {
@@ -27,6 +34,8 @@ impl Findings {
             && self.memory == [None; 2]
             && !self.is_host_only
             && self.unsigned.is_empty()
+            && self.pot.is_none()
+            && self.share.is_none()
     }
 
     /// Returns the span's device child, if it has one.
@@ -45,6 +54,10 @@ impl Findings {
         });
         span.attributes.extend_from_slice(&shared);
         span.attributes.extend(self.memory_change());
+        let share = self.share.as_ref().and_then(Share::seconds);
+        span.attributes.extend(share.map(|seconds| KeyValue::new(GPU_SHARE, seconds)));
+        let requests = self.pot.as_ref().map(|pot| pot.requests() as i64);
+        span.attributes.extend(requests.map(|count| KeyValue::new(BATCH_REQUESTS, count)));
 
         let tally = self.gpu.as_ref()?;
         match tally.seconds() {

@@ -1,11 +1,14 @@
 //! Which spans are timers, and which spans and events are exported.
 
+use std::sync::Arc;
+
 use tracing::level_filters::LevelFilter;
 use tracing::subscriber::Interest;
 use tracing::{Event, Level, Metadata};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::{Context, Filter};
 
+use super::adoption::{self, Adopted};
 use crate::base::names::{GPU_STREAM, TARGET};
 use crate::base::{Error, Setting, is_export_thread};
 
@@ -14,28 +17,32 @@ use crate::base::{Error, Setting, is_export_thread};
 #[derive(Clone, Debug)]
 pub struct Selection {
     targets: Targets,
-    events: bool,
+    adopted: Arc<Adopted>,
+    /// The timing layer needs no events, and is the only one that may see stored spans.
+    is_for_timing: bool,
 }
 
 impl Selection {
-    pub fn from_env() -> Result<Self, Error> {
+    pub fn from_env(adopted: Arc<Adopted>) -> Result<Self, Error> {
         let setting = Setting::read("TRACING_GPU_FILTER")?;
         let targets = setting.as_ref().map(parse).transpose()?.unwrap_or_default();
         let default = targets.default_level().unwrap_or(LevelFilter::INFO);
-        Ok(Self { targets: targets.with_default(default), events: true })
+        Ok(Self { targets: targets.with_default(default), adopted, is_for_timing: false })
     }
 
-    pub fn spans_only(&self) -> Self {
-        Self { events: false, ..self.clone() }
+    pub fn for_timing(&self) -> Self {
+        Self { is_for_timing: true, ..self.clone() }
     }
 
     fn selects(&self, metadata: &Metadata<'_>) -> bool {
         let target = metadata.target();
         if !metadata.is_span() {
-            return self.events && self.targets.would_enable(target, metadata.level());
+            return !self.is_for_timing && self.targets.would_enable(target, metadata.level());
         }
         // These were asked for by name, so only `off` silences them.
-        let explicit = target == TARGET || metadata.fields().field(GPU_STREAM).is_some();
+        let explicit = target == TARGET
+            || metadata.fields().field(GPU_STREAM).is_some()
+            || self.adopted.includes(metadata);
         self.targets.would_enable(target, if explicit { &Level::ERROR } else { metadata.level() })
     }
 }
@@ -57,14 +64,16 @@ impl<S> Filter<S> for Selection {
     fn callsite_enabled(&self, metadata: &'static Metadata<'static>) -> Interest {
         match self.selects(metadata) {
             false => Interest::never(),
-            // The exporter's HTTP stack has spans at these levels, so the thread matters.
+            // The exporter's HTTP stack has spans at these levels, so the thread matters. And a
+            // stored span shares its callsite with its stand-ins.
             true if *metadata.level() > Level::INFO => Interest::sometimes(),
             true => Interest::always(),
         }
     }
 
     fn enabled(&self, metadata: &Metadata<'_>, _: &Context<'_, S>) -> bool {
-        self.selects(metadata) && !is_export_thread()
+        let is_stored = || self.adopted.includes(metadata) && !adoption::is_making_stand_in();
+        self.selects(metadata) && !is_export_thread() && (self.is_for_timing || !is_stored())
     }
 
     fn event_enabled(&self, _: &Event<'_>, _: &Context<'_, S>) -> bool {

@@ -57,8 +57,12 @@ impl Frames {
         FRAMES.try_with(|frames| Some(access(&mut *frames.try_borrow_mut().ok()?))).ok()?
     }
 
+    pub fn innermost(&self, layer: usize) -> Option<&Frame> {
+        self.0.iter().rfind(|frame| frame.key.layer == layer)
+    }
+
     pub fn scope(&self, layer: usize) -> Option<&Scope> {
-        self.0.iter().rfind(|frame| frame.key.layer == layer).map(|frame| &frame.scope)
+        self.innermost(layer).map(|frame| &frame.scope)
     }
 
     pub fn push(&mut self, frame: Frame) {

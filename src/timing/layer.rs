@@ -10,6 +10,7 @@ use tracing_subscriber::Layer;
 use tracing_subscriber::layer::Context;
 use tracing_subscriber::registry::{LookupSpan, SpanRef};
 
+use super::adoption::{self, Adopted, Stored};
 use super::fields::{Fields, Place};
 use super::frames::{Frame, Frames, InStep, Key, Scope};
 use super::ledger::{Ledger, OpenEntry};
@@ -20,30 +21,25 @@ use crate::gauges::Allocators;
 use crate::sys::StartedPair;
 
 pub struct TimingLayer {
-    books: Arc<Books>,
-    ledger: Arc<Ledger>,
-    allocators: Arc<Allocators>,
+    pub books: Arc<Books>,
+    pub ledger: Arc<Ledger>,
+    pub allocators: Arc<Allocators>,
+    pub adopted: Arc<Adopted>,
     /// The debugging mode, in which a span's host time includes its GPU work.
-    synchronizes: bool,
-    subscriber: OnceLock<WeakDispatch>,
+    pub synchronizes: bool,
+    pub subscriber: OnceLock<WeakDispatch>,
 }
 
 impl TimingLayer {
-    pub(super) fn new(
-        books: Arc<Books>,
-        ledger: Arc<Ledger>,
-        allocators: Arc<Allocators>,
-        synchronizes: bool,
-    ) -> Self {
-        Self { books, ledger, allocators, synchronizes, subscriber: OnceLock::new() }
+    fn subscriber(&self) -> Option<Dispatch> {
+        self.subscriber.get()?.upgrade()
     }
 
     fn key(&self, span: &Id) -> Key {
         Key { layer: std::ptr::from_ref(self).addr(), span: span.clone() }
     }
 
-    fn timer<S: for<'a> LookupSpan<'a>>(&self, span: Option<SpanRef<'_, S>>) -> Option<Arc<Timer>> {
-        let span = span?;
+    fn timer<S: for<'a> LookupSpan<'a>>(&self, span: &SpanRef<'_, S>) -> Option<Arc<Timer>> {
         let timer = span.extensions().get::<Arc<Timer>>().cloned();
         timer.filter(|timer| Arc::ptr_eq(&timer.books, &self.books))
     }
@@ -130,12 +126,48 @@ impl TimingLayer {
     /// No lock on the span's extensions may be held.
     fn list_for_processor(&self, id: &Id, timer: &Arc<Timer>) {
         timer.list(|| {
-            let subscriber = self.subscriber.get()?.upgrade()?;
-            let context = tracing_opentelemetry::get_otel_context(id, &subscriber)?;
+            let context = tracing_opentelemetry::get_otel_context(id, &self.subscriber()?)?;
             let span = context.span();
             let exported = span.span_context();
             span.is_recording().then(|| (exported.trace_id(), exported.span_id()))
         });
+    }
+}
+
+/// Stored spans.
+impl TimingLayer {
+    fn stored<S: for<'a> LookupSpan<'a>>(&self, span: &SpanRef<'_, S>) -> Option<Arc<Stored>> {
+        let stored = span.extensions().get::<Arc<Stored>>().cloned();
+        stored.filter(|stored| stored.layer == self.key(&span.id()).layer)
+    }
+
+    fn store<S: for<'a> LookupSpan<'a>>(&self, span: &SpanRef<'_, S>, values: &Attributes<'_>) {
+        self.adopted.note_match(span.metadata());
+        let made_in = span.parent().and_then(|parent| match self.stored(&parent) {
+            Some(stored) => stored.made_in.clone(),
+            None => self.timer(&parent).as_ref().map(Arc::downgrade),
+        });
+        let stored = Stored::new(self.key(&span.id()).layer, span.metadata(), made_in);
+        values.record(&mut stored.visitor());
+        keep(span, Arc::new(stored));
+    }
+
+    fn enter_stored(&self, key: Key, stored: &Stored) {
+        let is_sampled = adoption::is_tree_sampled(key.layer).unwrap_or_else(|| {
+            stored.begin_tree(self.adopted.one_in, &self.books.recorder.notices)
+        });
+        match is_sampled.then(|| self.subscriber()).flatten() {
+            Some(subscriber) => adoption::enter_sampled(key, stored, &subscriber),
+            None => adoption::enter_unsampled(key),
+        }
+    }
+}
+
+/// `insert` panics on a second value, as it would with two of our layers.
+fn keep<S: for<'a> LookupSpan<'a>, T: Send + Sync + 'static>(span: &SpanRef<'_, S>, value: T) {
+    let mut extensions = span.extensions_mut();
+    if extensions.get_mut::<T>().is_none() {
+        extensions.insert(value);
     }
 }
 
@@ -147,7 +179,15 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
 
     fn on_new_span(&self, attributes: &Attributes<'_>, id: &Id, context: Context<'_, S>) {
         let Some(span) = context.span(id) else { return };
-        let step = self.timer(span.parent()).and_then(|parent| parent.step());
+        let is_adopted = self.adopted.includes(span.metadata());
+        if is_adopted && !adoption::is_making_stand_in() {
+            return self.store(&span, attributes);
+        }
+        let step = span.parent().and_then(|parent| match self.timer(&parent) {
+            Some(parent) => parent.step(),
+            // A stored span, whose own ancestors are those of load time.
+            None => Frames::with(|frames| frames.scope(self.key(id).layer)?.step.clone())?,
+        });
         let mut fields = Fields::default();
         attributes.record(&mut fields);
         let inherited =
@@ -155,15 +195,21 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
         self.synchronize_if_asked(|| fields.place.clone().or_else(inherited));
         let is_step = span.name() == STEP && span.metadata().target() == TARGET;
         let timer = Arc::new(Timer::new(self.books.clone(), span.name(), fields, is_step, step));
-        let mut extensions = span.extensions_mut();
-        // `insert` panics on a second value, as it would with two of our layers.
-        if extensions.get_mut::<Arc<Timer>>().is_none() {
-            extensions.insert(timer);
+        if is_adopted && self.adopted.one_in > 1 {
+            timer.mark_as_sample(self.adopted.one_in);
         }
+        keep(&span, timer);
     }
 
     fn on_record(&self, id: &Id, values: &Record<'_>, context: Context<'_, S>) {
-        let Some(timer) = self.timer(context.span(id)) else { return };
+        let Some(span) = context.span(id) else { return };
+        let Some(timer) = self.timer(&span) else {
+            if let Some((stored, subscriber)) = self.stored(&span).zip(self.subscriber()) {
+                values.record(&mut stored.visitor());
+                adoption::record(&self.key(id), values, &subscriber);
+            }
+            return;
+        };
         let mut fields = Fields::default();
         values.record(&mut fields);
         let (place, changes_step) = (fields.place.clone(), fields.step.or(fields.epoch).is_some());
@@ -182,8 +228,11 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
     }
 
     fn on_enter(&self, id: &Id, context: Context<'_, S>) {
-        let Some(timer) = self.timer(context.span(id)) else { return };
-        let key = self.key(id);
+        let (Some(span), key) = (context.span(id), self.key(id)) else { return };
+        let Some(timer) = self.timer(&span) else {
+            self.stored(&span).inspect(|stored| self.enter_stored(key, stored));
+            return;
+        };
         let to_measure = Frames::with(|frames| {
             let outer = frames.scope(key.layer);
             let outer_step = outer.and_then(|outer| outer.step.as_ref());
@@ -207,7 +256,10 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
     }
 
     fn on_exit(&self, id: &Id, context: Context<'_, S>) {
-        let Some(timer) = self.timer(context.span(id)) else { return };
+        if adoption::exit(&self.key(id), || self.subscriber()) {
+            return;
+        }
+        let Some(timer) = context.span(id).and_then(|span| self.timer(&span)) else { return };
         let mut frame = Frames::with(|frames| frames.remove(&self.key(id))).flatten();
         if let Some(entry) = frame.as_mut().and_then(|frame| frame.entry.take()) {
             self.end_entry(&timer, entry);
@@ -221,7 +273,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
     }
 
     fn on_close(&self, id: Id, context: Context<'_, S>) {
-        let Some(timer) = self.timer(context.span(&id)) else { return };
+        let Some(timer) = context.span(&id).and_then(|span| self.timer(&span)) else { return };
         timer.close();
         // For a span that was never entered. It works only if our layer comes before the other.
         self.list_for_processor(&id, &timer);

@@ -10,6 +10,7 @@ use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
 use super::timer::Timer;
+use super::waiting::WaitingRequests;
 use crate::base::{Alarm, Deadline, Untimed, finish_by, lock};
 use crate::sys::{EventPair, StartedPair};
 
@@ -50,6 +51,7 @@ pub struct Round {
 }
 
 pub struct Ledger {
+    pub requests: WaitingRequests,
     state: Mutex<State>,
     round_ended: Condvar,
     resolver: Arc<Alarm>,
@@ -75,6 +77,7 @@ struct State {
 impl Ledger {
     pub fn new(limit: usize, resolver: Arc<Alarm>) -> Self {
         Self {
+            requests: WaitingRequests::new(limit),
             state: Mutex::default(),
             round_ended: Condvar::new(),
             resolver,
@@ -146,7 +149,8 @@ impl Ledger {
         state.resolver_is_idle
     }
 
-    /// Gives up the entries that ended at least `age` ago, and says whether there were any.
+    /// Gives up the entries that ended at least `age` ago, and says whether there were any. Then
+    /// sends on the requests that have their share, or have waited as long.
     pub fn give_up(&self, age: Duration) -> bool {
         let now = Instant::now();
         let next = || {
@@ -157,7 +161,10 @@ impl Ledger {
             state.given_up_before = number + 1;
             Some(timer)
         };
-        std::iter::from_fn(next).map(|timer| timer.settle_entry(Err(Untimed::Timeout))).count() > 0
+        let given_up =
+            std::iter::from_fn(next).map(|t| t.settle_entry(Err(Untimed::Timeout))).count();
+        self.requests.release(age);
+        given_up > 0
     }
 
     /// Waits for the entries that have ended so far, and for one whole round of the resolver.
@@ -181,7 +188,7 @@ impl Ledger {
 
     /// Gives up every entry on another thread, since the application's exporter may block.
     pub fn give_up_all_by(self: &Arc<Self>, deadline: Deadline) {
-        if !lock(&self.state).timers.is_empty() {
+        if !lock(&self.state).timers.is_empty() || !self.requests.is_empty() {
             let ledger = self.clone();
             finish_by(deadline.leaving(EXPORT_RESERVE), move || ledger.give_up(Duration::ZERO));
         }
@@ -190,6 +197,7 @@ impl Ledger {
     /// Admits no more entries, and stops the resolver.
     pub fn close(&self) {
         let _state = lock(&self.state);
+        self.requests.close();
         self.closed.store(true, Ordering::Relaxed);
         self.round_ended.notify_all();
         self.resolver.ring();

@@ -5,9 +5,13 @@
 //! resolver   polls the pairs on its own thread, and settles each with its span's timer
 //! timer      adds up a span's entries; when complete, settles its account
 //! processor  leaves the ended span with its timer, which enriches it and sends it on
+//! adoption   gives each entry of a stored span a span of its own
+//! batch      divides a span's GPU time among others, which wait for their share
 //! ```
 
 mod account;
+mod adoption;
+mod batch;
 mod enrich;
 mod fields;
 mod filter;
@@ -18,36 +22,47 @@ mod outlet;
 mod processor;
 mod recorder;
 mod resolver;
+mod share;
 mod tally;
 mod timer;
+mod waiting;
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use opentelemetry::metrics::Meter;
 use opentelemetry_sdk::trace::SpanProcessor;
+use tracing::Subscriber;
+use tracing_subscriber::Layer;
+use tracing_subscriber::registry::LookupSpan;
 
+pub use batch::share_batch;
 pub use filter::Selection;
-pub use layer::TimingLayer;
 pub use processor::HoldingProcessor;
 
 use crate::base::{Alarm, Deadline, Error, Notices, Worker, lock};
 use crate::gauges::Allocators;
 use crate::summary::Statistics;
+use adoption::Adopted;
+use layer::TimingLayer;
 use ledger::Ledger;
 use recorder::Recorder;
 use resolver::Resolver;
 use timer::Books;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Options {
     pub max_pending: usize,
     pub pending_timeout: Duration,
     pub synchronizes: bool,
+    pub adopted: Vec<String>,
+    pub adopts_one_in: u64,
 }
 
 pub struct Timing {
     pub allocators: Arc<Allocators>,
+    pub selection: Selection,
+    adopted: Arc<Adopted>,
     synchronizes: bool,
     books: Arc<Books>,
     ledger: Arc<Ledger>,
@@ -55,25 +70,34 @@ pub struct Timing {
 }
 
 impl Timing {
-    pub fn start(options: Options, statistics: Arc<Statistics>) -> Result<Self, Error> {
-        let Options { max_pending, pending_timeout, synchronizes } = options;
+    pub fn start(options: &Options, statistics: Arc<Statistics>) -> Result<Self, Error> {
+        let Options { max_pending, pending_timeout, synchronizes, .. } = *options;
+        let adopted = Arc::new(Adopted::new(&options.adopted, options.adopts_one_in));
+        let selection = Selection::from_env(adopted.clone())?;
         let alarm = Arc::new(Alarm::default());
         let notices = Arc::new(Notices::new(alarm.clone()));
         let allocators = Arc::new(Allocators::new(notices.clone()));
         let books = Arc::new(Books::new(Recorder::new(statistics, notices)));
         let ledger = Arc::new(Ledger::new(max_pending, alarm.clone()));
         let resolver = Resolver::new(ledger.clone(), books.clone(), alarm, pending_timeout);
-        let resolver = Worker::spawn("tgpu-resolver", move || resolver.run())?;
-        Ok(Self { allocators, synchronizes, books, ledger, resolver: Mutex::new(Some(resolver)) })
+        let resolver = Mutex::new(Some(Worker::spawn("tgpu-resolver", move || resolver.run())?));
+        Ok(Self { allocators, selection, adopted, synchronizes, books, ledger, resolver })
     }
 
-    pub fn layer(&self) -> TimingLayer {
-        TimingLayer::new(
-            self.books.clone(),
-            self.ledger.clone(),
-            self.allocators.clone(),
-            self.synchronizes,
-        )
+    /// With its own filter.
+    pub fn layer<S>(&self) -> impl Layer<S> + Send + Sync + use<S>
+    where
+        S: Subscriber + for<'a> LookupSpan<'a>,
+    {
+        let layer = TimingLayer {
+            books: self.books.clone(),
+            ledger: self.ledger.clone(),
+            allocators: self.allocators.clone(),
+            adopted: self.adopted.clone(),
+            synchronizes: self.synchronizes,
+            subscriber: Default::default(),
+        };
+        layer.with_filter(self.selection.for_timing())
     }
 
     pub fn processor<P: SpanProcessor + 'static>(&self, inner: P) -> HoldingProcessor<P> {
@@ -118,6 +142,7 @@ impl Timing {
 
     /// Settles every entry, with or without its result, early enough for it to be exported.
     pub fn close(&self, deadline: Deadline, exporter_may_block: bool) {
+        self.adopted.report_unmatched(self.notices());
         self.ledger.wait_before_shutdown(deadline);
         self.ledger.close();
         if exporter_may_block {

@@ -39,7 +39,10 @@ impl<P: SpanProcessor + 'static> SpanProcessor for HoldingProcessor<P> {
 
     fn on_end(&self, span: SpanData) {
         let ready = match self.books.claim(&span.span_context) {
-            Some(timer) => timer.take_ended(span, || self.outlet.clone()),
+            Some(timer) => {
+                let may_wait = || self.ledger.requests.admit(&timer, &self.books.recorder.notices);
+                timer.take_ended(span, || self.outlet.clone(), may_wait)
+            }
             None => [Some(span), None],
         };
         ready.into_iter().flatten().for_each(|span| read(&self.outlet.processor).on_end(span));

@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use opentelemetry::trace::{SpanContext, SpanId, TraceId};
 use opentelemetry_sdk::trace::SpanData;
@@ -16,6 +16,7 @@ use super::fields::{Fields, Place};
 use super::frames::InStep;
 use super::outlet::Release;
 use super::recorder::Recorder;
+use super::share::{Pot, Share};
 use crate::base::{Untimed, lock};
 use crate::sys::{DeviceStream, Measurement};
 
@@ -82,6 +83,10 @@ impl State {
     fn is_resolved(&self) -> bool {
         self.findings.gpu.as_ref().is_none_or(|tally| tally.unresolved == 0)
     }
+
+    fn has_its_share(&mut self) -> bool {
+        self.findings.share.as_mut().is_none_or(Share::collect)
+    }
 }
 
 impl Timer {
@@ -142,6 +147,10 @@ impl Timer {
                 format_args!("the span field {field} is ignored unless it is {expected}"),
             );
         }
+    }
+
+    pub fn name(&self) -> Arc<str> {
+        lock(&self.state).account.name().clone()
     }
 
     pub fn step(&self) -> Option<InStep> {
@@ -216,6 +225,14 @@ impl Timer {
             return;
         }
         self.count_gpu_time(&mut state);
+        Self::release_if_complete(state);
+    }
+
+    /// It may block, as `Release::release` may.
+    fn release_if_complete(mut state: MutexGuard<'_, State>) {
+        if !(state.is_resolved() && state.has_its_share()) {
+            return;
+        }
         match std::mem::replace(&mut state.export, Export::Done) {
             Export::Held(mut span, outlet) => {
                 let child = state.findings.write_onto(&mut span);
@@ -224,6 +241,30 @@ impl Timer {
             }
             not_held => state.export = not_held,
         }
+    }
+
+    pub fn mark_as_sample(&self, one_in: u64) {
+        lock(&self.state).account.mark_as_sample(one_in);
+    }
+
+    /// Makes this span a batch.
+    pub fn pot(&self) -> Arc<Pot> {
+        lock(&self.state).findings.pot.get_or_insert_default().clone()
+    }
+
+    pub fn join(&self, batch: Arc<Pot>, weight: u64) {
+        lock(&self.state).findings.share.get_or_insert_default().join(batch, weight);
+    }
+
+    pub fn has_its_share(&self) -> bool {
+        lock(&self.state).has_its_share()
+    }
+
+    /// Goes without whatever part of its share is not known yet.
+    pub fn settle_share(&self) {
+        let mut state = lock(&self.state);
+        state.findings.share.iter_mut().for_each(Share::give_up);
+        Self::release_if_complete(state);
     }
 
     pub fn close(&self) {
@@ -236,7 +277,10 @@ impl Timer {
     }
 
     fn count_gpu_time(&self, state: &mut State) {
-        state.account.finish(&self.books.recorder, state.findings.gpu.as_ref());
+        let Findings { gpu, pot, .. } = &state.findings;
+        if state.account.finish(&self.books.recorder, gpu.as_ref()) {
+            pot.as_ref().inspect(|pot| pot.fill(gpu.as_ref().and_then(|gpu| gpu.seconds().ok())));
+        }
     }
 
     /// Lets the processor find this timer, once it has something to add. `exported` gives the
@@ -256,14 +300,19 @@ impl Timer {
     }
 
     /// Takes the ended span. If nothing is pending, it comes back enriched, with its device child;
-    /// otherwise it goes to `outlet` later.
+    /// otherwise it goes to `outlet` later. If it lacks its share, `may_wait` says whether someone
+    /// will [settle](Self::settle_share) that.
     pub fn take_ended(
         &self,
         mut span: SpanData,
         outlet: impl FnOnce() -> Arc<dyn Release>,
+        may_wait: impl FnOnce() -> bool,
     ) -> [Option<SpanData>; 2] {
         let mut state = lock(&self.state);
-        if !state.is_resolved() {
+        if !state.has_its_share() && !may_wait() {
+            state.findings.share = None;
+        }
+        if !(state.is_resolved() && state.has_its_share()) {
             state.export = Export::Held(Box::new(span), outlet());
             return [None, None];
         }

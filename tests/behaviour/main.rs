@@ -8,7 +8,9 @@
 mod support;
 
 mod accuracy;
+mod adoption;
 mod backends;
+mod batches;
 mod capture;
 mod device_faults;
 mod device_gauges;

@@ -10,6 +10,7 @@ use opentelemetry_proto::tonic::metrics::v1::{
 };
 use opentelemetry_proto::tonic::resource::v1::Resource;
 use opentelemetry_proto::tonic::trace::v1::Span;
+use opentelemetry_proto::tonic::trace::v1::span::Link;
 
 #[derive(Default)]
 pub struct Received {
@@ -42,10 +43,25 @@ impl Received {
         self.spans.iter().filter(is_child).collect()
     }
 
+    /// In the order in which they started.
+    pub fn children_named(&self, parent: &Span, name: &str) -> Vec<&Span> {
+        let mut found = self.children(parent);
+        found.retain(|span| span.name == name);
+        found.sort_by_key(|span| span.start_time_unix_nano);
+        found
+    }
+
+    #[track_caller]
+    pub fn child(&self, parent: &Span, name: &str) -> &Span {
+        let [only] = self.children_named(parent, name)[..] else {
+            panic!("{:?} has not one child named {name:?}", parent.name)
+        };
+        only
+    }
+
     #[track_caller]
     pub fn device_child(&self, parent: &Span) -> &Span {
-        let name = format!("{} [gpu]", parent.name);
-        self.children(parent).into_iter().find(|span| span.name == name).expect("a device child")
+        self.child(parent, &format!("{} [gpu]", parent.name))
     }
 
     /// From the last collection.
@@ -174,7 +190,7 @@ macro_rules! have_attributes {
     )*};
 }
 
-have_attributes!(Span, LogRecord, Resource, NumberDataPoint, HistogramDataPoint);
+have_attributes!(Span, Link, LogRecord, Resource, NumberDataPoint, HistogramDataPoint);
 
 pub trait SpanTimes {
     fn seconds(&self) -> f64;

@@ -1,0 +1,100 @@
+//! Times spans that a library makes once, stores, and enters on every call.
+//!
+//! `tracing-opentelemetry` would export such a span once, when it is dropped, and file its children
+//! under whichever trace was current at load. So a *stored* span is hidden from that layer, and
+//! each sampled entry gets a *stand-in*: an ordinary span with the same callsite and fields, which
+//! lives for that entry alone. Timing, export, events and children then need no special case.
+
+mod stored;
+mod targets;
+
+use std::cell::{Cell, RefCell};
+
+use tracing::Dispatch;
+use tracing::span::{Attributes, Id, Record};
+
+pub use stored::Stored;
+pub use targets::Adopted;
+
+use super::frames::{Frames, Key};
+
+/// An entry of a stored span. It has no stand-in if its tree is not sampled.
+struct Entry {
+    stored: Key,
+    stand_in: Option<Id>,
+}
+
+thread_local! {
+    static ENTRIES: RefCell<Vec<Entry>> = const { RefCell::new(Vec::new()) };
+    static MAKES_STAND_IN: Cell<bool> = const { Cell::new(false) };
+}
+
+fn with_entries<T>(access: impl FnOnce(&mut Vec<Entry>) -> T) -> Option<T> {
+    ENTRIES.try_with(|entries| Some(access(&mut *entries.try_borrow_mut().ok()?))).ok()?
+}
+
+/// Tells a stand-in from its stored span, while it is being filtered and created.
+pub fn is_making_stand_in() -> bool {
+    MAKES_STAND_IN.get()
+}
+
+/// Whether the tree that this thread is inside is sampled; `None` outside any.
+pub fn is_tree_sampled(layer: usize) -> Option<bool> {
+    let outer = |entries: &mut Vec<Entry>| {
+        entries.iter().rfind(|entry| entry.stored.layer == layer).map(|e| e.stand_in.is_some())
+    };
+    // With the thread's locals gone, the exit could not be matched.
+    with_entries(outer).unwrap_or(Some(false))
+}
+
+pub fn enter_unsampled(stored: Key) {
+    with_entries(|entries| entries.push(Entry { stored, stand_in: None }));
+}
+
+/// It calls the whole subscriber, so no lock on a span's extensions may be held.
+pub fn enter_sampled(key: Key, stored: &Stored, subscriber: &Dispatch) {
+    // A contextual parent would be the stored span, whose ancestors are those of load time. With
+    // no timer around it, only a contextual one continues an attached OpenTelemetry context.
+    let parent = Frames::with(|frames| frames.innermost(key.layer).map(|f| f.key.span.clone()));
+    let metadata = stored.metadata;
+    let stand_in = stored.with_values(|values| {
+        let attributes = match parent.flatten() {
+            Some(parent) => Attributes::child_of(parent, metadata, values),
+            None => Attributes::new(metadata, values),
+        };
+        let _making = MakingStandIn(MAKES_STAND_IN.replace(true));
+        subscriber.enabled(metadata).then(|| subscriber.new_span(&attributes))
+    });
+    stand_in.as_ref().inspect(|id| subscriber.enter(id));
+    with_entries(|entries| entries.push(Entry { stored: key, stand_in }));
+}
+
+/// Puts the flag back, also if another layer panics.
+struct MakingStandIn(bool);
+
+impl Drop for MakingStandIn {
+    fn drop(&mut self) {
+        MAKES_STAND_IN.set(self.0);
+    }
+}
+
+/// Ends the span's innermost entry on this thread, and returns false if it has none.
+pub fn exit(key: &Key, subscriber: impl FnOnce() -> Option<Dispatch>) -> bool {
+    let entry = with_entries(|entries| {
+        Some(entries.remove(entries.iter().rposition(|entry| entry.stored == *key)?))
+    });
+    let Some(entry) = entry.flatten() else { return false };
+    if let Some((stand_in, subscriber)) = entry.stand_in.and_then(|id| Some((id, subscriber()?))) {
+        subscriber.exit(&stand_in);
+        subscriber.try_close(stand_in);
+    }
+    true
+}
+
+/// Passes what was recorded on a stored span to the entry that this thread is inside.
+pub fn record(key: &Key, values: &Record<'_>, subscriber: &Dispatch) {
+    let stand_in = with_entries(|entries| {
+        entries.iter().rfind(|entry| entry.stored == *key)?.stand_in.clone()
+    });
+    stand_in.flatten().inspect(|id| subscriber.record(id, values));
+}

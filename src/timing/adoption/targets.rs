@@ -1,0 +1,55 @@
+//! Which callsites are adopted.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use tracing::{Level, Metadata};
+
+use crate::base::Notices;
+
+#[derive(Debug)]
+pub struct Adopted {
+    /// Each with whether it has had a span.
+    targets: Vec<(String, AtomicBool)>,
+    pub one_in: u64,
+}
+
+/// A package's name works too, though its targets have `_` where it has `-`.
+fn covers(adopted: &str, target: &str) -> bool {
+    let is_same = |(ours, theirs)| ours == theirs || (ours, theirs) == (b'-', b'_');
+    target.get(adopted.len()..).is_some_and(|rest| rest.is_empty() || rest.starts_with("::"))
+        && adopted.bytes().zip(target.bytes()).all(is_same)
+}
+
+impl Adopted {
+    pub fn new(targets: &[String], one_in: u64) -> Self {
+        Self { targets: targets.iter().map(|name| (name.clone(), false.into())).collect(), one_in }
+    }
+
+    pub fn includes(&self, metadata: &Metadata<'_>) -> bool {
+        *metadata.level() > Level::INFO
+            && metadata.is_span()
+            && self.targets.iter().any(|(adopted, _)| covers(adopted, metadata.target()))
+    }
+
+    pub fn note_match(&self, metadata: &Metadata<'_>) {
+        for (adopted, has_matched) in &self.targets {
+            if !has_matched.load(Ordering::Relaxed) && covers(adopted, metadata.target()) {
+                has_matched.store(true, Ordering::Relaxed);
+            }
+        }
+    }
+
+    pub fn report_unmatched(&self, notices: &Notices) {
+        let unmatched = self.targets.iter().filter(|(_, matched)| !matched.load(Ordering::Relaxed));
+        let names: Vec<_> = unmatched.map(|(name, _)| format!("{name:?}")).collect();
+        if !names.is_empty() {
+            let message = format_args!(
+                "no DEBUG or TRACE span was adopted from {}: check the spelling, load the model \
+                 after telemetry has started, and see that no filter on the whole subscriber \
+                 hides those levels",
+                names.join(", ")
+            );
+            notices.once("adoption", "unmatched", message);
+        }
+    }
+}
