@@ -95,4 +95,6 @@ mod manual {
     struct Memory;
     #[doc = include_str!("../docs/migrating.md")]
     struct Migrating;
+    #[doc = include_str!("../docs/services.md")]
+    struct Services;
 }

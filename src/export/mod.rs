@@ -1,10 +1,11 @@
-//! The OTLP pipeline behind `init`.
+//! The ways out: the OTLP pipeline behind `init`, and the timeline file.
 //!
-//! It has its own queues, client and runtime in place of `opentelemetry-otlp`'s. Those panic
-//! without a tokio runtime, hang on a single-threaded one, ignore shutdown's timeout and do not
-//! say how many spans were lost.
+//! The pipeline has its own queues, client and runtime in place of `opentelemetry-otlp`'s. Those
+//! panic without a tokio runtime, hang on a single-threaded one, ignore shutdown's timeout and do
+//! not say how many spans were lost.
 
 mod signal;
+pub mod timeline;
 
 #[cfg(feature = "_otlp")]
 mod otlp;
@@ -20,9 +21,10 @@ use tracing_subscriber::{Layer, Registry};
 
 pub type BoxedLayer = Box<dyn Layer<Registry> + Send + Sync>;
 
-/// What was never acknowledged.
+/// What was never acknowledged, or written.
 #[derive(Default)]
 pub struct Lost {
     pub spans: u64,
     pub logs: u64,
+    pub slices: u64,
 }

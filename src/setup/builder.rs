@@ -10,6 +10,7 @@ use super::options::Options;
 use super::running::Running;
 use super::{Parts, Telemetry, console};
 use crate::base::Error;
+use crate::export::timeline::Timeline;
 use crate::export::{BoxedLayer, Pipeline};
 use crate::summary::Statistics;
 use crate::timing::Timing;
@@ -56,7 +57,7 @@ impl Builder {
     /// already set. A missing GPU or an unreachable receiver is not an error.
     pub fn init(mut self) -> Result<Telemetry, Error> {
         let console = console::layer()?;
-        let timing = self.start_timing()?;
+        let (timing, timeline) = self.start_timing()?;
         let pipeline = Pipeline::from_env(&timing)?;
 
         // Ours comes first, so that it sees a span close before the span is exported.
@@ -67,7 +68,7 @@ impl Builder {
         tracing::subscriber::set_global_default(Registry::default().with(layers))
             .map_err(|_| Error::SubscriberAlreadySet)?;
 
-        let running = Running::start(timing, pipeline, &self.options)?;
+        let running = Running::start(timing, pipeline, timeline, &self.options)?;
         if let Some(pipeline) = &running.pipeline {
             pipeline.meter().inspect(|meter| running.register_metrics(meter));
             pipeline.make_global();
@@ -76,25 +77,28 @@ impl Builder {
     }
 
     /// Starts the timers and samplers, and returns the [`Parts`] to add to a subscriber and
-    /// providers of your own. It installs and exports nothing.
+    /// providers of your own. It installs nothing, and sends nothing over OTLP.
     ///
     /// # Errors
     ///
-    /// If an option or `TRACING_GPU_FILTER` has a value that cannot be used.
+    /// If an option or a `TRACING_GPU_*` variable has a value that cannot be used.
     pub fn build_parts(self) -> Result<(Telemetry, Parts), Error> {
         if !self.layers.is_empty() {
             let remedy = "build_parts makes no subscriber; add the layer to your own";
             return Err(Error::setting("Builder::layer", "…", remedy));
         }
-        let timing = self.start_timing()?;
-        let telemetry = Telemetry::new(Running::start(timing, None, &self.options)?);
+        let (timing, timeline) = self.start_timing()?;
+        let telemetry = Telemetry::new(Running::start(timing, None, timeline, &self.options)?);
         let parts = Parts { handle: telemetry.handle() };
         Ok((telemetry, parts))
     }
 
-    fn start_timing(&self) -> Result<Timing, Error> {
+    fn start_timing(&self) -> Result<(Timing, Option<Timeline>), Error> {
         self.options.check()?;
-        Timing::start(&self.options.timing, Arc::new(Statistics::new(self.options.warm_up)))
+        let timeline = Timeline::open(&self.options.timeline)?;
+        let statistics = Arc::new(Statistics::new(self.options.warm_up));
+        let slices = timeline.as_ref().map(Timeline::sink);
+        Ok((Timing::start(&self.options.timing, statistics, slices)?, timeline))
     }
 }
 

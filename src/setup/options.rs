@@ -1,9 +1,11 @@
 //! The builder's options, with their defaults.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use super::Builder;
 use crate::base::Error;
+use crate::export::timeline;
 use crate::{gauges, reclaim, timing};
 
 #[derive(Debug)]
@@ -11,6 +13,7 @@ pub struct Options {
     pub timing: timing::Options,
     pub reclaim: reclaim::Options,
     pub gauges: gauges::Options,
+    pub timeline: timeline::Options,
     pub warm_up: u64,
     pub log_every: u64,
 }
@@ -42,6 +45,7 @@ impl Default for Options {
                 all_gpus: true,
                 hot_from: 78.0,
             },
+            timeline: timeline::Options::default(),
             warm_up: 2,
             log_every: 50,
         }
@@ -132,6 +136,24 @@ impl Builder {
     /// The default is 1, which times them all.
     pub fn adopt_one_in(mut self, calls: u64) -> Self {
         self.options.timing.adopts_one_in = calls;
+        self
+    }
+}
+
+/// The timeline file.
+impl Builder {
+    /// Writes a timeline that Perfetto opens to `path`, in which `{pid}` stands for the process id.
+    /// It needs no backend, and replaces an earlier timeline there but no other file. The default
+    /// is `TRACING_GPU_TIMELINE`, or none.
+    pub fn timeline(mut self, path: impl Into<PathBuf>) -> Self {
+        self.options.timeline.path = Some(path.into());
+        self
+    }
+
+    /// The size at which the timeline ends. The default is `TRACING_GPU_TIMELINE_LIMIT`, in MiB, or
+    /// else 256 MiB: about two million slices.
+    pub fn timeline_limit(mut self, bytes: u64) -> Self {
+        self.options.timeline.limit = Some(bytes);
         self
     }
 }

@@ -7,6 +7,7 @@ use opentelemetry::metrics::Meter;
 
 use super::options::Options;
 use crate::base::{Deadline, Error};
+use crate::export::timeline::Timeline;
 use crate::export::{Lost, Pipeline};
 use crate::gauges::{Gauges, Sources};
 use crate::reclaim::{Reclaimer, Schedule};
@@ -21,6 +22,7 @@ pub struct Running {
     pub pipeline: Option<Pipeline>,
     pub gauges: Arc<Gauges>,
     pub progress: Arc<Progress>,
+    timeline: Option<Timeline>,
     schedule: Schedule,
     metrics: Once,
 }
@@ -29,6 +31,7 @@ impl Running {
     pub fn start(
         timing: Timing,
         pipeline: Option<Pipeline>,
+        timeline: Option<Timeline>,
         options: &Options,
     ) -> Result<Self, Error> {
         let (statistics, notices) = (timing.statistics(), timing.notices());
@@ -38,6 +41,9 @@ impl Running {
             allocators: timing.allocators.clone(),
             notices: notices.clone(),
         })?);
+        if let Some(timeline) = &timeline {
+            timeline.start(gauges.clone(), notices.clone())?;
+        }
         let reclaimer = Arc::new(Reclaimer::new(options.reclaim, notices.clone()));
         let schedule = Schedule::start(reclaimer.clone())?;
         let progress = Arc::new(Progress::new(
@@ -46,7 +52,7 @@ impl Running {
             gauges.clone(),
             options.log_every,
         ));
-        Ok(Self { timing, pipeline, gauges, progress, schedule, metrics: Once::new() })
+        Ok(Self { timing, pipeline, gauges, progress, timeline, schedule, metrics: Once::new() })
     }
 
     pub fn register_metrics(&self, meter: &Meter) {
@@ -60,13 +66,15 @@ impl Running {
 
     pub fn flush(&self, deadline: Deadline) -> bool {
         // With a stream that never finishes, everything else must still get out.
-        let for_device = if self.pipeline.is_some() {
+        let for_device = if self.pipeline.is_some() || self.timeline.is_some() {
             deadline.leaving(Duration::from_secs(1))
         } else {
             deadline
         };
         let resolved = self.timing.flush(for_device);
-        self.pipeline.as_ref().is_none_or(|pipeline| pipeline.flush(deadline)) && resolved
+        let sent = self.pipeline.as_ref().is_none_or(|pipeline| pipeline.flush(deadline));
+        let written = self.timeline.as_ref().is_none_or(|timeline| timeline.flush(deadline));
+        resolved && sent && written
     }
 
     pub fn shutdown(&self, deadline: Deadline) -> Lost {
@@ -75,12 +83,14 @@ impl Running {
             .finish(self.progress.last_step().is_some(), deadline.within(deadline.remaining() / 4));
         self.timing.close(deadline, self.pipeline.is_none());
         self.gauges.finish(deadline.leaving(EXPORT_RESERVE));
+        self.timeline.as_ref().inspect(|timeline| timeline.close());
         self.timing.allocators.clear();
         self.timing.notices().deliver();
         let lost = self.pipeline.as_ref().map(|pipeline| pipeline.shutdown(deadline));
+        let slices = self.timeline.as_ref().map_or(0, |timeline| timeline.join(deadline));
         self.timing.join(deadline);
         // These are about the last export, so only the console will show them.
         self.timing.notices().deliver();
-        lost.unwrap_or_default()
+        Lost { slices, ..lost.unwrap_or_default() }
     }
 }

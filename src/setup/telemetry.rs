@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::handle::Handle;
 use super::running::Running;
 use crate::base::Deadline;
+use crate::export::Lost;
 use crate::summary::Summary;
 
 const DEADLINE_ON_DROP: Duration = Duration::from_secs(5);
@@ -31,6 +32,9 @@ pub struct Report {
     pub spans_lost: u64,
     /// Likewise for log records.
     pub logs_lost: u64,
+    /// Slices that did not get into the [timeline](crate::Builder::timeline), since it was full or
+    /// could not be written.
+    pub slices_lost: u64,
 }
 
 impl Telemetry {
@@ -52,8 +56,8 @@ impl Telemetry {
     /// open are not exported.
     pub fn shutdown(mut self, deadline: Duration) -> Report {
         self.is_running = false;
-        let lost = self.handle.0.shutdown(Deadline::after(deadline));
-        Report { summary: self.summary(), spans_lost: lost.spans, logs_lost: lost.logs }
+        let Lost { spans, logs, slices } = self.handle.0.shutdown(Deadline::after(deadline));
+        Report { summary: self.summary(), spans_lost: spans, logs_lost: logs, slices_lost: slices }
     }
 }
 

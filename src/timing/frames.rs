@@ -5,6 +5,7 @@
 
 use std::cell::RefCell;
 use std::sync::Weak;
+use std::time::Instant;
 
 use tracing::span::Id;
 
@@ -40,6 +41,8 @@ pub struct Frame {
     pub scope: Scope,
     /// Only the outermost frame of a span has one, so that recursion counts time once.
     pub entry: Option<OpenEntry>,
+    /// Only for a timeline.
+    pub entered: Option<Instant>,
     #[cfg(feature = "nvtx")]
     pub _range: crate::sys::nvtx::Range,
 }

@@ -1,6 +1,7 @@
 //! The subscriber callbacks, which run on the application's threads and wait only if asked to.
 
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use opentelemetry::trace::TraceContextExt;
 use tracing::dispatcher::WeakDispatch;
@@ -14,6 +15,7 @@ use super::adoption::{self, Adopted, Stored};
 use super::fields::{Fields, Place};
 use super::frames::{Frame, Frames, InStep, Key, Scope};
 use super::ledger::{Ledger, OpenEntry};
+use super::slices::Slice;
 use super::timer::{Books, Entered, Timer};
 use crate::base::Untimed;
 use crate::base::names::{STEP, TARGET};
@@ -246,6 +248,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
             frames.push(Frame {
                 #[cfg(feature = "nvtx")]
                 _range: timer.start_range(),
+                entered: self.books.recorder.slices.is_some().then(Instant::now),
                 entry: if is_recursion { None } else { self.begin_entry(&timer, &place) },
                 scope: Scope { place, step },
                 key,
@@ -266,6 +269,10 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
         }
         let place = frame.as_ref().map(|frame| &frame.scope.place);
         self.synchronize_if_asked(|| place.cloned());
+        let entered = frame.as_ref().and_then(|frame| frame.entered);
+        if let Some((slices, entered)) = self.books.recorder.slices.as_ref().zip(entered) {
+            slices.add(Slice::on_host(&timer, entered));
+        }
         if let (true, Some(place)) = (timer.exit(), place) {
             timer.set_memory_after(self.allocated(place));
         }

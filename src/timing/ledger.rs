@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex};
-use std::thread::{self, ThreadId};
+use std::thread::{self, Thread, ThreadId};
 use std::time::{Duration, Instant};
 
 use super::timer::Timer;
@@ -38,6 +38,8 @@ pub struct EndedEntry {
     pub number: u64,
     pub lane: LaneKey,
     pub pair: EventPair,
+    /// Only for a timeline.
+    pub thread: Option<Thread>,
     _permit: Permit,
 }
 
@@ -101,6 +103,7 @@ impl Ledger {
     pub fn submit(&self, timer: &Arc<Timer>, pair: EventPair, permit: Permit) {
         let stream = pair.stream();
         let lane = (stream.id(), stream.is_per_thread().then(|| thread::current().id()));
+        let thread = timer.books.recorder.slices.is_some().then(thread::current);
         let mut state = lock(&self.state);
         if self.is_closed() {
             drop(state);
@@ -109,7 +112,7 @@ impl Ledger {
         let number = state.next_number;
         state.next_number += 1;
         state.timers.insert(number, (timer.clone(), pair.ended_at()));
-        state.arrivals.push(EndedEntry { number, lane, pair, _permit: permit });
+        state.arrivals.push(EndedEntry { number, lane, pair, thread, _permit: permit });
         // Waking a thread costs more than the rest of an exit, so a busy resolver polls instead.
         if std::mem::take(&mut state.resolver_is_idle) {
             drop(state);

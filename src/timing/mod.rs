@@ -23,6 +23,7 @@ mod processor;
 mod recorder;
 mod resolver;
 mod share;
+mod slices;
 mod tally;
 mod timer;
 mod waiting;
@@ -39,6 +40,7 @@ use tracing_subscriber::registry::LookupSpan;
 pub use batch::share_batch;
 pub use filter::Selection;
 pub use processor::HoldingProcessor;
+pub use slices::{Slice, SliceSink};
 
 use crate::base::{Alarm, Deadline, Error, Notices, Worker, lock};
 use crate::gauges::Allocators;
@@ -70,14 +72,18 @@ pub struct Timing {
 }
 
 impl Timing {
-    pub fn start(options: &Options, statistics: Arc<Statistics>) -> Result<Self, Error> {
+    pub fn start(
+        options: &Options,
+        statistics: Arc<Statistics>,
+        slices: Option<Arc<dyn SliceSink>>,
+    ) -> Result<Self, Error> {
         let Options { max_pending, pending_timeout, synchronizes, .. } = *options;
         let adopted = Arc::new(Adopted::new(&options.adopted, options.adopts_one_in));
         let selection = Selection::from_env(adopted.clone())?;
         let alarm = Arc::new(Alarm::default());
         let notices = Arc::new(Notices::new(alarm.clone()));
         let allocators = Arc::new(Allocators::new(notices.clone()));
-        let books = Arc::new(Books::new(Recorder::new(statistics, notices)));
+        let books = Arc::new(Books::new(Recorder::new(statistics, notices, slices)));
         let ledger = Arc::new(Ledger::new(max_pending, alarm.clone()));
         let resolver = Resolver::new(ledger.clone(), books.clone(), alarm, pending_timeout);
         let resolver = Mutex::new(Some(Worker::spawn("tgpu-resolver", move || resolver.run())?));

@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 use opentelemetry::KeyValue;
 use opentelemetry::metrics::{Counter, Histogram, Meter};
 
+use super::slices::SliceSink;
 use super::tally::Tally;
 use crate::base::names::{ERROR_TYPE, IO_DIRECTION, TIMER_CLOCK, TIMER_NAME};
 use crate::base::{Notices, Untimed};
@@ -15,6 +16,7 @@ use crate::sys::Fault;
 pub struct Recorder {
     pub statistics: Arc<Statistics>,
     pub notices: Arc<Notices>,
+    pub slices: Option<Arc<dyn SliceSink>>,
     histogram: OnceLock<Histogram<f64>>,
     io: OnceLock<Counter<u64>>,
     untimed: Arc<[AtomicU64; Untimed::ALL.len()]>,
@@ -27,11 +29,16 @@ fn bounds() -> Vec<f64> {
 }
 
 impl Recorder {
-    pub fn new(statistics: Arc<Statistics>, notices: Arc<Notices>) -> Self {
+    pub fn new(
+        statistics: Arc<Statistics>,
+        notices: Arc<Notices>,
+        slices: Option<Arc<dyn SliceSink>>,
+    ) -> Self {
         Self {
             statistics,
             io: OnceLock::new(),
             notices,
+            slices,
             histogram: OnceLock::new(),
             untimed: Arc::default(),
         }

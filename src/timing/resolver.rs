@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::ledger::{EndedEntry, LaneKey, Ledger, Round};
+use super::slices::Slice;
 use super::timer::Books;
 use crate::base::{Alarm, Untimed};
 use crate::sys::{Releaser, with_live_streams};
@@ -120,10 +121,15 @@ impl Resolver {
         } else {
             lane.unplaced_since = None;
         }
-        let number = lane.entries.pop_front()?.number;
-        if let Some(timer) = self.ledger.take_timer(number) {
-            timer.settle_entry(outcome.map_err(|fault| recorder.explain_fault(fault)));
+        let EndedEntry { number, pair, thread, .. } = lane.entries.pop_front()?;
+        let Some(timer) = self.ledger.take_timer(number) else { return Some(()) };
+        if let (Some(slices), Some(thread), Ok(measurement)) = (&recorder.slices, thread, outcome) {
+            let slice = Slice::on_device(&timer, thread, pair.stream(), measurement);
+            slice.into_iter().for_each(|slice| slices.add(slice));
         }
+        // Before the span goes on, which may block.
+        drop(pair);
+        timer.settle_entry(outcome.map_err(|fault| recorder.explain_fault(fault)));
         Some(())
     }
 }

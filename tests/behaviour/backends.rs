@@ -1,76 +1,10 @@
 //! `train` against the real Collector, Jaeger and Prometheus, with the shipped configuration.
 
-use std::collections::{BTreeSet, HashMap};
-use std::net::{TcpListener, TcpStream};
-use std::path::PathBuf;
-use std::process::Command;
-
-use serde_json::Value;
+use std::collections::BTreeSet;
+use std::net::TcpStream;
 
 use crate::host_gauges::in_cgroup;
 use crate::support::*;
-
-const PORTS: [&str; 7] = [
-    "OTLP_GRPC_PORT",
-    "OTLP_HTTP_PORT",
-    "JAEGER_PORT",
-    "JAEGER_GRPC_PORT",
-    "JAEGER_OTLP_PORT",
-    "SCRAPE_PORT",
-    "PROMETHEUS_PORT",
-];
-
-struct Backends {
-    ports: HashMap<&'static str, u16>,
-    folder: PathBuf,
-}
-
-impl Backends {
-    fn start() -> Self {
-        let free = PORTS.map(|name| (name, TcpListener::bind("127.0.0.1:0").unwrap()));
-        let ports = free.map(|(name, listener)| (name, listener.local_addr().unwrap().port()));
-        let backends = Self { ports: ports.into(), folder: scratch() };
-        assert!(backends.script("start"));
-        backends
-    }
-
-    fn script(&self, verb: &str) -> bool {
-        let mut script = Command::new(repository().join("collector-config/backends.sh"));
-        script.arg(verb).env("BACKENDS_RUN", &self.folder);
-        script.envs(self.ports.iter().map(|(name, port)| (name, port.to_string())));
-        script.status().unwrap().success()
-    }
-
-    fn url(&self, port: &str) -> String {
-        format!("http://127.0.0.1:{}", self.ports[port])
-    }
-
-    fn get(&self, port: &str, path: &str, query: &[(&str, &str)]) -> Option<Value> {
-        let request = ureq::get(self.url(port) + path).config().proxy(None).build();
-        let response = request.query_pairs(query.iter().copied()).call();
-        Some(serde_json::from_reader(response.ok()?.into_body().into_reader()).unwrap())
-    }
-
-    /// The value of the one series that `query` gives, once there is one.
-    fn series(&self, query: &str) -> f64 {
-        eventually(query, || {
-            let answer = self.get("PROMETHEUS_PORT", "/api/v1/query", &[("query", query)])?;
-            let [series] = &answer["data"]["result"].as_array()?[..] else { return None };
-            Some(series["value"][1].as_str()?.parse().unwrap())
-        })
-    }
-}
-
-impl Drop for Backends {
-    fn drop(&mut self) {
-        self.script("stop");
-    }
-}
-
-fn tag<'a>(span: &'a Value, key: &str) -> &'a Value {
-    let found = span["tags"].as_array().unwrap().iter().find(|tag| tag["key"] == key);
-    &found.unwrap_or_else(|| panic!("no {key} in {span}"))["value"]
-}
 
 fn check_jaeger(backends: &Backends, service: &str) {
     let query = [("service", service), ("tags", r#"{"reclaim.reason":"step"}"#)];

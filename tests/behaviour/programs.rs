@@ -80,9 +80,9 @@ fn a_driver_without_pool_symbols_still_times() {
 #[test]
 fn the_readmes_program_needs_only_this_crate() {
     let readme = std::fs::read_to_string(repository().join("README.md")).unwrap();
-    let source = readme.split("```rust\n").nth(1).unwrap().split("```").next().unwrap();
-    let outcome =
-        Program::new().without_driver().run_binary(&compile(source, &["tracing_gpu"], &[]), &[]);
+    let outcome = Program::new()
+        .without_driver()
+        .run_binary(&compile(&readme_program(), &["tracing_gpu"], &[]), &[]);
     assert_eq!(outcome.named("forward").len(), 300);
     let heading = outcome.stdout.lines().next().unwrap();
     // The columns' widths follow the figures.

@@ -171,7 +171,7 @@ impl Pipeline {
         self.send_queued(deadline);
         self.queues.iter().for_each(|(_, queue)| queue.close());
         self.runtime.as_ref().inspect(|runtime| runtime.stop(deadline));
-        Lost { spans: self.lost(Signal::Traces), logs: self.lost(Signal::Logs) }
+        Lost { spans: self.lost(Signal::Traces), logs: self.lost(Signal::Logs), slices: 0 }
     }
 
     // The SDK's metric calls ignore timeouts.

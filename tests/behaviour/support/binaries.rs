@@ -16,8 +16,17 @@ pub fn scratch() -> PathBuf {
     folder
 }
 
-/// By target name. After a plain `cargo test` this builds nothing.
+pub fn readme_program() -> String {
+    let readme = std::fs::read_to_string(repository().join("README.md")).unwrap();
+    readme.split("```rust\n").nth(1).unwrap().split("```").next().unwrap().into()
+}
+
+/// After a plain `cargo test` this builds nothing.
 static ARTIFACTS: LazyLock<HashMap<String, PathBuf>> = LazyLock::new(|| {
+    build(if cfg!(debug_assertions) { &["--examples"] } else { &["--examples", "--release"] })
+});
+
+pub fn cargo() -> Command {
     let mut cargo = Command::new(env!("CARGO"));
     // Cargo sets these for tests, and ring's build script runs again whenever they change.
     let is_for_tests =
@@ -25,21 +34,26 @@ static ARTIFACTS: LazyLock<HashMap<String, PathBuf>> = LazyLock::new(|| {
     for (name, _) in std::env::vars().filter(|(name, _)| is_for_tests(name)) {
         cargo.env_remove(name);
     }
-    let output = cargo
-        .args(["build", "--examples", "--quiet", "--message-format=json-render-diagnostics"])
-        .args((!cfg!(debug_assertions)).then_some("--release"))
+    cargo
+}
+
+/// What was built, by target name.
+pub fn build(what: &[&str]) -> HashMap<String, PathBuf> {
+    let output = cargo()
+        .args(["build", "--quiet", "--message-format=json-render-diagnostics"])
+        .args(what)
         .current_dir(repository())
         .stderr(Stdio::inherit())
         .output()
         .unwrap();
-    assert!(output.status.success(), "the examples did not build");
+    assert!(output.status.success(), "{what:?} did not build");
     let messages =
         serde_json::Deserializer::from_slice(&output.stdout).into_iter::<serde_json::Value>();
     let artifact = |message: serde_json::Value| {
         Some((message["target"]["name"].as_str()?.into(), message["filenames"][0].as_str()?.into()))
     };
     messages.filter_map(|message| artifact(message.unwrap())).collect()
-});
+}
 
 pub fn example(name: &str) -> &'static Path {
     &ARTIFACTS[name]

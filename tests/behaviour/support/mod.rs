@@ -1,3 +1,4 @@
+mod backends;
 mod binaries;
 mod program;
 mod received;
@@ -6,7 +7,8 @@ pub mod sim;
 
 use std::time::{Duration, Instant};
 
-pub use binaries::{compile, example, repository, scratch};
+pub use backends::{Backends, tag};
+pub use binaries::{build, cargo, compile, example, readme_program, repository, scratch};
 pub use program::{Outcome, Program, is_the_program};
 pub use received::{Attributes, SpanTimes};
 pub use receiver::{Answer, Receiver, TestAuthority};

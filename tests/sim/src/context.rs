@@ -125,3 +125,9 @@ extern "C" fn cuCtxSynchronize() -> Code {
         Ok(streams.map(|stream| stream.tail.clone()).collect())
     })
 }
+
+/// It is only for contexts from `cuCtxCreate`, and there are none.
+#[unsafe(no_mangle)]
+extern "C" fn cuCtxDestroy_v2(_context: usize) -> Code {
+    call("cuCtxDestroy", |_| Err(INVALID_CONTEXT))
+}

@@ -1,0 +1,107 @@
+//! Slices and gauges in Chrome's trace event format.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fmt::Write;
+use std::thread::ThreadId;
+use std::time::Instant;
+
+use serde_json::{Value, json};
+
+use super::nesting::Nesting;
+use crate::base::names::{GPU_DURATION, GPU_QUEUE_DELAY, STEP_NUMBER};
+use crate::timing::Slice;
+
+// The format groups tracks by process, so each group is a made-up one.
+const HOST: usize = 1;
+const GAUGES: usize = 2;
+const FIRST_DEVICE: usize = 3;
+/// Perfetto takes a thread that has a process's number for its main thread.
+const FIRST_TRACK: usize = 1000;
+
+pub struct Events {
+    origin: Instant,
+    /// A stream has one for each thread that uses it, since their entries need not nest.
+    tracks: HashMap<(ThreadId, Option<i64>), (usize, Nesting)>,
+    gauges: BTreeMap<String, f64>,
+    text: String,
+}
+
+fn push(text: &mut String, event: Value) {
+    _ = write!(text, ",\n{event}");
+}
+
+fn push_group(text: &mut String, group: usize, name: &str) {
+    push(text, json!({"ph": "M", "name": "process_name", "pid": group, "args": {"name": name}}));
+}
+
+fn microseconds(nanoseconds: u64) -> f64 {
+    nanoseconds as f64 / 1e3
+}
+
+impl Events {
+    pub fn new(origin: Instant) -> Self {
+        Self { origin, tracks: HashMap::new(), gauges: BTreeMap::new(), text: String::new() }
+    }
+
+    fn nanoseconds(&self, moment: Instant) -> u64 {
+        moment.saturating_duration_since(self.origin).as_nanos() as u64
+    }
+
+    pub fn of_slice(&mut self, slice: &Slice) -> &str {
+        self.text.clear();
+        let [entered, start, end] =
+            [slice.entered, slice.start, slice.end].map(|moment| self.nanoseconds(moment));
+        let stream = slice.on_stream.as_ref();
+        let group = stream.map_or(HOST, |stream| FIRST_DEVICE + stream.device.number());
+        let next = FIRST_TRACK + self.tracks.len();
+        let key = (slice.thread.id(), stream.map(|stream| stream.id));
+        let (track, nesting) = self.tracks.entry(key).or_insert_with(|| {
+            name_track(&mut self.text, slice, group, next);
+            (next, Nesting::default())
+        });
+        let fitted = nesting.fit(entered, start..end);
+        let mut event = json!({
+            "ph": "X", "name": &*slice.name, "pid": group, "tid": track,
+            "ts": microseconds(fitted.start), "dur": microseconds(fitted.end - fitted.start),
+        });
+        slice.step.inspect(|&step| event["args"][STEP_NUMBER] = step.into());
+        if let Some(stream) = stream {
+            event["args"][GPU_DURATION] = stream.seconds.into();
+            event["args"][GPU_QUEUE_DELAY] = (start.saturating_sub(entered) as f64 / 1e9).into();
+        }
+        push(&mut self.text, event);
+        &self.text
+    }
+
+    /// Those that have changed.
+    pub fn of_gauges(&mut self, gauges: BTreeMap<String, f64>) -> &str {
+        self.text.clear();
+        if self.gauges.is_empty() && !gauges.is_empty() {
+            push_group(&mut self.text, GAUGES, "Gauges");
+        }
+        let now = microseconds(self.nanoseconds(Instant::now()));
+        for (name, value) in gauges.iter().filter(|&(name, new)| self.gauges.get(name) != Some(new))
+        {
+            let args = json!({"value": value});
+            push(
+                &mut self.text,
+                json!({"ph": "C", "name": name, "pid": GAUGES, "ts": now, "args": args}),
+            );
+        }
+        self.gauges = gauges;
+        &self.text
+    }
+}
+
+fn name_track(text: &mut String, slice: &Slice, group: usize, track: usize) {
+    let mut name = slice.thread.name().unwrap_or("thread").to_owned();
+    if let Some(stream) = &slice.on_stream {
+        let device = &stream.device;
+        push_group(text, group, &format!("GPU {}: {}", device.number(), device.name));
+        let own =
+            stream.name.as_deref().map_or_else(|| format!("stream {}", stream.id), Into::into);
+        name = format!("{own}, from {name}");
+    }
+    let args = json!({"name": name});
+    push(text, json!({"ph": "M", "name": "thread_name", "pid": group, "tid": track, "args": args}));
+}

@@ -1,0 +1,31 @@
+//! Keeps the slices of one track nested, since Perfetto drops those that cross.
+//!
+//! They cross when spans exit out of order, and by microseconds when a device slice is placed by
+//! another anchor than its neighbour.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+/// A parent with more children than this is taken as it comes at its start.
+const REMEMBERED: usize = 4096;
+
+/// The slices that have no parent yet, each with when the host entered it.
+#[derive(Default)]
+pub struct Nesting(VecDeque<(u64, Range<u64>)>);
+
+impl Nesting {
+    /// Stretches `slice` around its children, and starts it after the sibling before it.
+    pub fn fit(&mut self, entered: u64, mut slice: Range<u64>) -> Range<u64> {
+        while let Some((_, child)) = self.0.pop_back_if(|(theirs, _)| *theirs >= entered) {
+            // Of two equal slices, Perfetto takes the first for the parent.
+            slice = slice.start.min(child.start)..slice.end.max(child.end + 1);
+        }
+        let start = self.0.back().map_or(slice.start, |(_, before)| slice.start.max(before.end));
+        let slice = start..slice.end.max(start);
+        if self.0.len() == REMEMBERED {
+            self.0.pop_front();
+        }
+        self.0.push_back((entered, slice.clone()));
+        slice
+    }
+}

@@ -1,0 +1,194 @@
+//! The timeline file, read by serde_json and by Perfetto itself.
+
+use std::fs;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::support::*;
+
+const HOSTILE: &str = "a \"name\"\\,\n]\u{1b}[31m\u{7f} é 🦀";
+
+struct File(Vec<Value>);
+
+impl File {
+    fn read(path: &Path) -> Self {
+        Self(serde_json::from_slice(&fs::read(path).unwrap()).unwrap())
+    }
+
+    /// Those named `name` on the track named `track`.
+    fn slices(&self, track: &str, name: &str) -> Vec<&Value> {
+        let is_track = |e: &&Value| e["name"] == "thread_name" && e["args"]["name"] == track;
+        let track = &self.0.iter().find(is_track).expect(track)["tid"];
+        self.0
+            .iter()
+            .filter(|e| e["ph"] == "X" && e["tid"] == *track && e["name"] == name)
+            .collect()
+    }
+}
+
+fn writing() -> (Program, PathBuf) {
+    let path = scratch().join("timeline.json");
+    (Program::new().without_export().env("TRACING_GPU_TIMELINE", &path), path)
+}
+
+fn on_thread(name: &str, work: impl FnOnce() + Send) {
+    std::thread::scope(|s| {
+        drop(std::thread::Builder::new().name(name.into()).spawn_scoped(s, work))
+    });
+}
+
+/// Is killed with 404 slices in its timeline, some of which cross.
+fn killed_after_work() {
+    let (telemetry, gpu) = (init(), Gpu::new());
+    gpu.stream.clone().named("compute").id();
+    gpu.hold();
+    on_thread("trainer", || {
+        for n in 1..=80 {
+            let (_step, _outer) = (telemetry.step(n), gpu.span("outer").entered());
+            gpu.timed(HOSTILE, ms(2));
+        }
+    });
+    on_thread("crossing", || {
+        let (first, second) = (gpu.span("first").entered(), gpu.span("second").entered());
+        gpu.launch(ms(1));
+        drop(first);
+        gpu.launch(ms(1));
+        drop(second);
+    });
+    sim::release();
+    await_gauge(&telemetry, "cuda0/hw.temperature/gpu", Some(63.0));
+    let path = std::env::var("TRACING_GPU_TIMELINE").unwrap();
+    eventually("the file to grow unasked", || {
+        let text = fs::read_to_string(&path).ok()?;
+        (text.matches(r#""X""#).count() == 404 && text.contains("hw.temperature/gpu")).then_some(())
+    });
+    // SAFETY: it has no preconditions.
+    unsafe { libc::raise(libc::SIGKILL) };
+}
+
+fn killed_timeline() -> PathBuf {
+    let (program, path) = writing();
+    let outcome = program.sim("temperature.0=63").may_fail().run(killed_after_work);
+    assert_eq!(outcome.status.signal(), Some(libc::SIGKILL));
+    path
+}
+
+#[test]
+fn a_killed_process_leaves_its_threads_streams_and_gauges() {
+    let file = File::read(&killed_timeline());
+    let (host, device) =
+        (file.slices("trainer", HOSTILE), file.slices("compute, from trainer", HOSTILE));
+    assert_eq!((host.len(), device.len()), (80, 80));
+    for (step, (host, device)) in (1..).zip(host.into_iter().zip(device)) {
+        assert_near(device["dur"].as_f64().unwrap(), 2000.0, 400.0);
+        assert_true_duration(device["args"]["gpu.duration"].as_f64().unwrap(), ms(2));
+        assert!(
+            device["ts"].as_f64() > host["ts"].as_f64() && device["args"]["step.number"] == step
+        );
+    }
+    assert!(file.0.iter().any(|e| e["args"]["name"] == "GPU 0: Simulated GPU A"));
+    let is_temperature = |e: &&Value| e["ph"] == "C" && e["name"] == "cuda0/hw.temperature/gpu";
+    assert_eq!(file.0.iter().find(is_temperature).unwrap()["args"]["value"], 63.0);
+}
+
+fn ask_perfetto(timeline: &Path, queries: &[&str]) -> Value {
+    let python = std::env::var("BROWSER_PYTHON").expect("BROWSER_PYTHON, as .ci/run sets it");
+    let script = repository().join("tests/browser/perfetto_query.py");
+    let output = Command::new(python).arg(script).arg(timeline).args(queries).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    serde_json::from_slice(&output.stdout).unwrap()
+}
+
+#[test]
+#[ignore = "needs Chromium and Perfetto's page; .ci/run runs it"]
+fn perfetto_opens_it_without_errors_even_if_cut_in_the_middle_of_a_write() {
+    let path = killed_timeline();
+    let queries = [
+        "select name from stats where severity != 'info' and value > 0",
+        "select count(*) from slice",
+        "include perfetto module slices.with_context; \
+         select process_name, thread_name, name, depth, count(*) from thread_slice \
+         where name like 'a %' group by 1, 2, 3, 4",
+        "select value from counter join track on track_id = track.id \
+         where name = 'cuda0/hw.temperature/gpu value'",
+    ];
+    let hostile = serde_json::json!([
+        ["GPU 0: Simulated GPU A", "compute, from trainer", HOSTILE, 1, 80],
+        ["Host", "trainer", HOSTILE, 2, 80]
+    ]);
+    assert_eq!(ask_perfetto(&path, &queries), serde_json::json!([[], [[404]], hostile, [[63]]]));
+
+    let text = fs::read_to_string(&path).unwrap();
+    fs::write(&path, &text[..text.rfind(r#""X""#).unwrap()]).unwrap();
+    assert_eq!(ask_perfetto(&path, &queries[1..2])[0][0][0], 403);
+}
+
+#[test]
+fn it_ends_at_its_limit_and_counts_the_rest() {
+    let (program, path) = writing();
+    let outcome = program.run(|| {
+        let telemetry = tracing_gpu::builder().timeline_limit(20_000).init().unwrap();
+        on_thread("busy", || (0..1000).for_each(|_| drop(info_span!("work").entered())));
+        assert!(telemetry.flush(AMPLE));
+        on_thread("busy", || drop(info_span!("work").entered()));
+        println!("lost {}.", telemetry.shutdown(AMPLE).slices_lost);
+    });
+    let kept = File::read(&path).slices("busy", "work").len();
+    assert!((19_000..=20_000).contains(&fs::metadata(&path).unwrap().len()));
+    assert!(outcome.stdout.contains(&format!("lost {}.", 1001 - kept)));
+    outcome.assert_one_warning("TRACING_GPU_TIMELINE_LIMIT");
+}
+
+#[test]
+fn a_full_disk_leaves_what_was_written_and_one_warning() {
+    let (program, path) = writing();
+    let outcome = program.run(|| {
+        let telemetry = init();
+        on_thread("early", || drop(info_span!("work").entered()));
+        assert!(telemetry.flush(AMPLE));
+        let limit = libc::rlimit { rlim_cur: 30_000, rlim_max: 30_000 };
+        // SAFETY: the pointer is to a live local, and the signal has no handler to replace.
+        unsafe {
+            libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
+            libc::setrlimit(libc::RLIMIT_FSIZE, &limit);
+        }
+        (0..1000).for_each(|_| drop(info_span!("work").entered()));
+        assert!(telemetry.shutdown(AMPLE).slices_lost > 0);
+    });
+    assert_eq!(File::read(&path).slices("early", "work").len(), 1);
+    outcome.assert_one_warning("the timeline ends here");
+}
+
+#[test]
+fn it_replaces_an_earlier_timeline_and_nothing_else() {
+    Program::new().without_export().run(|| {
+        let folder = scratch();
+        let start = |name: &str| tracing_gpu::builder().timeline(folder.join(name)).build_parts();
+        let refusal = |name: &str| start(name).unwrap_err().to_string();
+        fs::write(folder.join("weights"), "[1, 2]").unwrap();
+        assert!(refusal("weights").contains("is not a timeline"));
+        assert_eq!(fs::read_to_string(folder.join("weights")).unwrap(), "[1, 2]");
+        assert!(refusal("").contains("not a regular file"));
+        assert!(refusal("no/folder").starts_with("Builder::timeline="));
+        for _ in 0..2 {
+            let running = start("{pid}.json").unwrap();
+            assert!(refusal("{pid}.json").contains("being written already"));
+            drop(running);
+            let file = File::read(&folder.join(format!("{}.json", std::process::id())));
+            assert_eq!(file.0.iter().filter(|event| event["args"]["name"] == "Host").count(), 1);
+        }
+    });
+}
+
+#[test]
+fn a_limit_that_is_no_size_fails_at_init() {
+    writing().0.env("TRACING_GPU_TIMELINE_LIMIT", "lots").run(|| {
+        let error = tracing_gpu::init().unwrap_err().to_string();
+        assert!(
+            error.starts_with(r#"TRACING_GPU_TIMELINE_LIMIT="lots": "#) && error.contains("MiB")
+        );
+    });
+}
