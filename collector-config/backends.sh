@@ -70,6 +70,7 @@ install_jaeger() (
 install_prometheus() (
     if command -v prometheus >/dev/null; then
         ln -sf "$(command -v prometheus)" "$bin/prometheus"
+        if command -v promtool >/dev/null; then ln -sf "$(command -v promtool)" "$bin/promtool"; fi
         return
     fi
     need apt-get "install Prometheus yourself, on PATH or as $bin/prometheus"
@@ -77,7 +78,7 @@ install_prometheus() (
     enter_scratch
     apt-get download prometheus || fail "could not download Prometheus; run apt-get update first"
     dpkg-deb --extract prometheus_*.deb .
-    mv usr/bin/prometheus "$bin/prometheus"
+    mv usr/bin/prometheus usr/bin/promtool "$bin/"
 )
 
 install() {
@@ -127,6 +128,7 @@ start() {
     install
     mkdir -p "$run"
     sed "s/collector:8889/127.0.0.1:$SCRAPE_PORT/" "$config/prometheus.yaml" >"$run/prometheus.yaml"
+    cp "$config/rules.yaml" "$run/"
     launch jaeger "$JAEGER_OTLP_PORT" --config "$config/jaeger.yaml"
     launch otelcol "$OTLP_HTTP_PORT" --config "$config/collector.yaml"
     launch prometheus "$PROMETHEUS_PORT" --config.file "$run/prometheus.yaml" \

@@ -22,6 +22,8 @@ services:
 
   prometheus:
     image: prom/prometheus:v2.42.0
-    volumes: ["./prometheus.yaml:/etc/prometheus/prometheus.yml:ro"]
+    volumes:
+      - ./prometheus.yaml:/etc/prometheus/prometheus.yml:ro
+      - ./rules.yaml:/etc/prometheus/rules.yaml:ro
     ports: ["127.0.0.1:9090:9090"]
     depends_on: [collector]

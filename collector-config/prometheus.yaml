@@ -1,5 +1,8 @@
 global:
   scrape_interval: 2s
+  evaluation_interval: 2s
+
+rule_files: [rules.yaml]
 
 scrape_configs:
   - job_name: collector

@@ -31,11 +31,12 @@
 //!   whose [`Verdict`] says why steps are slow.
 //! - [`Builder::adopt`] times the layers of a model that you did not instrument, and
 //!   [`share_batch`] divides a batch's GPU time among its requests.
+//! - [`Merger`] compares the ranks of a job, and names its [`Straggler`]s.
 //! - [`Parts`] is for an application that owns its subscriber and providers.
 //!
 //! # Features
 //!
-//! All but `nvtx` are on by default, and none needs CUDA to build.
+//! All but `nvtx` and `mpi` are on by default, and none needs CUDA to build.
 //!
 //! | Feature | Adds |
 //! |---|---|
@@ -45,6 +46,7 @@
 //! | `http`, `grpc` | Export over OTLP/HTTP and OTLP/gRPC |
 //! | `tls` | `https` endpoints, through rustls and ring |
 //! | `nvtx` | An NVTX range for each entry of a timer. It needs libclang to build |
+//! | `mpi` | `MpiGather`, which merges the ranks through MPI. It needs an MPI and libclang to build |
 
 #![deny(unsafe_code)]
 
@@ -68,18 +70,23 @@ mod export;
 
 mod setup;
 
-pub use base::Error;
+pub use base::{Error, Rank, Ranks};
 pub use gauges::{Memory, MemoryUnit, Resources};
 pub use reclaim::Reclaimed;
+#[cfg(feature = "mpi")]
+pub use setup::MpiGather;
 pub use setup::{Builder, Handle, Parts, Report, Telemetry, builder, init};
 pub use step::Step;
 pub use summary::{
-    Bound, DeviceSummary, Distribution, StepTotals, Summary, Throughput, TimerSummary, Verdict,
+    Bound, DeviceSummary, Distribution, Gap, Job, JobTimer, Merger, RankSummary, Spread,
+    StepTotals, Straggler, Summary, Throughput, TimerSummary, Verdict,
 };
 pub use sys::{Stream, StreamSource};
 pub use timing::share_batch;
 
 // The releases we were built with: types from any other would not fit ours.
+#[cfg(feature = "mpi")]
+pub use mpi;
 pub use {opentelemetry, opentelemetry_sdk, tracing, tracing_opentelemetry, tracing_subscriber};
 
 /// Compiles and runs the code in the README and the manual.

@@ -1,8 +1,9 @@
-//! What every other module shares: errors, names, settings, notices and thread helpers.
+//! What every other module shares: errors, names, ranks, settings, notices and thread helpers.
 
 mod error;
 pub mod names;
 mod notices;
+mod rank;
 mod setting;
 mod sync;
 mod throttle;
@@ -11,6 +12,7 @@ mod worker;
 
 pub use error::Error;
 pub use notices::Notices;
+pub use rank::{Rank, Ranks};
 pub use setting::Setting;
 pub use sync::{Alarm, Deadline, lock, read, write};
 pub use throttle::Throttle;

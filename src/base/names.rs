@@ -21,6 +21,7 @@ pub const BATCH_REQUESTS: &str = "batch.requests";
 pub const BATCH_WEIGHT: &str = "batch.weight";
 
 pub const STEP: &str = "step";
+pub const JOB_STEP: &str = "job step";
 pub const STEP_NUMBER: &str = "step.number";
 pub const STEP_EPOCH: &str = "step.epoch";
 pub const STEP_ITEMS: &str = "step.items";

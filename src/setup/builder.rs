@@ -7,6 +7,7 @@ use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::{Layer, Registry};
 
 use super::options::Options;
+use super::role::Role;
 use super::running::Running;
 use super::{Parts, Telemetry, console};
 use crate::base::Error;
@@ -57,7 +58,8 @@ impl Builder {
     /// already set. A missing GPU or an unreachable receiver is not an error.
     pub fn init(mut self) -> Result<Telemetry, Error> {
         let console = console::layer()?;
-        let (timing, timeline) = self.start_timing()?;
+        let role = Role::new(&self.options.role)?;
+        let (timing, timeline) = self.start_timing(&role)?;
         let pipeline = Pipeline::from_env(&timing)?;
 
         // Ours comes first, so that it sees a span close before the span is exported.
@@ -68,7 +70,7 @@ impl Builder {
         tracing::subscriber::set_global_default(Registry::default().with(layers))
             .map_err(|_| Error::SubscriberAlreadySet)?;
 
-        let running = Running::start(timing, pipeline, timeline, &self.options)?;
+        let running = Running::start(timing, pipeline, timeline, role, &self.options)?;
         if let Some(pipeline) = &running.pipeline {
             pipeline.meter().inspect(|meter| running.register_metrics(meter));
             pipeline.make_global();
@@ -87,18 +89,21 @@ impl Builder {
             let remedy = "build_parts makes no subscriber; add the layer to your own";
             return Err(Error::setting("Builder::layer", "…", remedy));
         }
-        let (timing, timeline) = self.start_timing()?;
-        let telemetry = Telemetry::new(Running::start(timing, None, timeline, &self.options)?);
+        let role = Role::new(&self.options.role)?;
+        let (timing, timeline) = self.start_timing(&role)?;
+        let telemetry =
+            Telemetry::new(Running::start(timing, None, timeline, role, &self.options)?);
         let parts = Parts { handle: telemetry.handle() };
         Ok((telemetry, parts))
     }
 
-    fn start_timing(&self) -> Result<(Timing, Option<Timeline>), Error> {
+    fn start_timing(&self, role: &Role) -> Result<(Timing, Option<Timeline>), Error> {
         self.options.check()?;
-        let timeline = Timeline::open(&self.options.timeline)?;
-        let statistics = Arc::new(Statistics::new(self.options.warm_up));
+        let timeline =
+            Timeline::open(&self.options.timeline, role.rank.map_or(0, |place| place.rank))?;
+        let statistics = Arc::new(Statistics::new(self.options.warm_up, role.rank));
         let slices = timeline.as_ref().map(Timeline::sink);
-        Ok((Timing::start(&self.options.timing, statistics, slices)?, timeline))
+        Ok((Timing::start(&self.options.timing, role.spans, statistics, slices)?, timeline))
     }
 }
 

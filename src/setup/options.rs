@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::Builder;
-use crate::base::Error;
+use super::{Builder, role};
+use crate::base::{Error, Rank, Ranks};
 use crate::export::timeline;
 use crate::{gauges, reclaim, timing};
 
@@ -14,6 +14,7 @@ pub struct Options {
     pub reclaim: reclaim::Options,
     pub gauges: gauges::Options,
     pub timeline: timeline::Options,
+    pub role: role::Options,
     pub warm_up: u64,
     pub log_every: u64,
 }
@@ -46,6 +47,7 @@ impl Default for Options {
                 hot_from: 78.0,
             },
             timeline: timeline::Options::default(),
+            role: role::Options::default(),
             warm_up: 2,
             log_every: 50,
         }
@@ -140,11 +142,51 @@ impl Builder {
     }
 }
 
+/// Jobs of many ranks.
+impl Builder {
+    /// This process's place in its job. By default it comes from the variables of torchrun, Open
+    /// MPI, PMI or Slurm, whichever is the first to give a rank.
+    pub fn rank(mut self, rank: u32, local_rank: u32, world_size: u32) -> Self {
+        let (local_rank, world_size) = (Some(local_rank), Some(world_size));
+        self.options.role.rank = Some(Rank { rank, local_rank, world_size });
+        self
+    }
+
+    /// Which ranks export spans. Metrics, logs and the summary come from all. The default is
+    /// `TRACING_GPU_SPAN_RANKS`, or else all.
+    pub fn span_ranks(mut self, ranks: Ranks) -> Self {
+        self.options.role.span_ranks = Some(ranks);
+        self
+    }
+
+    /// Which ranks log the [throughput](Self::log_every) and [timers](crate::Handle::log_timers).
+    /// Warnings come from all. The default is `TRACING_GPU_LOG_RANKS`, or else rank 0.
+    pub fn log_ranks(mut self, ranks: Ranks) -> Self {
+        self.options.role.log_ranks = Some(ranks);
+        self
+    }
+
+    /// Puts all ranks' steps of one number and epoch into one trace, with no communication. The
+    /// default is `TRACING_GPU_SHARED_STEPS`, or else off. It does nothing outside a job.
+    pub fn shared_steps(mut self, on: bool) -> Self {
+        self.options.role.shares_steps = Some(on);
+        self
+    }
+
+    /// Names this launch for [shared steps](Self::shared_steps), together with the launcher's job
+    /// id and restart count. Where it has none, give one that is the same on all ranks and new for
+    /// each launch. The default is `TRACING_GPU_RUN_ID`.
+    pub fn run_id(mut self, id: &str) -> Self {
+        self.options.role.run_id = Some(id.into());
+        self
+    }
+}
+
 /// The timeline file.
 impl Builder {
-    /// Writes a timeline that Perfetto opens to `path`, in which `{pid}` stands for the process id.
-    /// It needs no backend, and replaces an earlier timeline there but no other file. The default
-    /// is `TRACING_GPU_TIMELINE`, or none.
+    /// Writes a timeline that Perfetto opens to `path`, in which `{pid}` and `{rank}` stand for
+    /// this process's. It needs no backend, and replaces an earlier timeline there but no other
+    /// file. The default is `TRACING_GPU_TIMELINE`, or none.
     pub fn timeline(mut self, path: impl Into<PathBuf>) -> Self {
         self.options.timeline.path = Some(path.into());
         self

@@ -1,5 +1,6 @@
 //! The pieces, for an application that owns its subscriber and providers.
 
+use opentelemetry::KeyValue;
 use opentelemetry::metrics::MeterProvider;
 use opentelemetry_sdk::trace::SpanProcessor;
 use tracing::Subscriber;
@@ -8,6 +9,7 @@ use tracing_subscriber::layer::Filter;
 use tracing_subscriber::registry::LookupSpan;
 
 use super::handle::Handle;
+use crate::base::Rank;
 use crate::base::names::SCOPE;
 
 /// What [`init`](crate::init) is made of; from [`Builder::build_parts`](crate::Builder::build_parts).
@@ -68,6 +70,11 @@ impl Parts {
         inner: P,
     ) -> impl SpanProcessor + use<P> {
         self.handle.0.timing.processor(inner)
+    }
+
+    /// `dl.rank`, `dl.local_rank` and `dl.world_size`, where known, for your providers' resource.
+    pub fn resource_attributes(&self) -> Vec<KeyValue> {
+        self.handle.rank().into_iter().flat_map(Rank::attributes).collect()
     }
 
     /// Reports the gauges, `timer.duration` and the other metrics to `provider`. Spans that closed

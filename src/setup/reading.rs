@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use super::Handle;
-use crate::base::Error;
 use crate::base::names::TARGET;
+use crate::base::{Error, Rank};
 use crate::gauges::{Memory, Resources};
 use crate::summary::{StepTotals, Summary, TimerSummary};
 
@@ -26,16 +26,24 @@ impl Handle {
         self.0.timing.statistics().timer(name, true)
     }
 
-    /// [Takes](Self::take_timer) each of `names`, and logs their [line](Summary::line) at INFO.
+    /// [Takes](Self::take_timer) each of `names`, and logs their [line](Summary::line) at INFO
+    /// if this is one of the [`log_ranks`](crate::Builder::log_ranks).
     pub fn log_timers(&self, names: &[&str], divisor: u64) {
         let line = self.0.timing.statistics().take_line(names, divisor);
-        tracing::info!(target: TARGET, "{line}");
+        if self.0.logs {
+            tracing::info!(target: TARGET, "{line}");
+        }
     }
 
     /// The totals of each step that has become complete since the last call, in that order. A step
     /// is complete once all its spans have their GPU time. The last 1,024 are kept.
     pub fn take_steps(&self) -> Vec<StepTotals> {
         self.0.timing.statistics().steps.take()
+    }
+
+    /// This process's place in its job, if the builder or a launcher gave it one.
+    pub fn rank(&self) -> Option<Rank> {
+        self.0.timing.statistics().rank
     }
 
     /// The memory of the GPU that CUDA numbers `device`, now.
@@ -80,6 +88,11 @@ impl Handle {
     /// If the file cannot be written. One that was there is then unchanged.
     pub fn save_state(&self, path: impl AsRef<Path>) -> Result<(), Error> {
         self.0.timing.statistics().save(path.as_ref())
+    }
+
+    /// What [`save_state`](Self::save_state) writes, to gather for a [`Merger`](crate::Merger).
+    pub fn state_bytes(&self) -> Vec<u8> {
+        self.0.timing.statistics().state_bytes()
     }
 
     /// Carries on from a [saved state](Self::save_state): its totals and run time are added to

@@ -6,6 +6,7 @@ use std::time::Duration;
 use opentelemetry::metrics::Meter;
 
 use super::options::Options;
+use super::role::Role;
 use crate::base::{Deadline, Error};
 use crate::export::timeline::Timeline;
 use crate::export::{Lost, Pipeline};
@@ -22,6 +23,8 @@ pub struct Running {
     pub pipeline: Option<Pipeline>,
     pub gauges: Arc<Gauges>,
     pub progress: Arc<Progress>,
+    /// Whether this rank logs throughput and timers.
+    pub logs: bool,
     timeline: Option<Timeline>,
     schedule: Schedule,
     metrics: Once,
@@ -32,6 +35,7 @@ impl Running {
         timing: Timing,
         pipeline: Option<Pipeline>,
         timeline: Option<Timeline>,
+        role: Role,
         options: &Options,
     ) -> Result<Self, Error> {
         let (statistics, notices) = (timing.statistics(), timing.notices());
@@ -50,9 +54,19 @@ impl Running {
             reclaimer,
             statistics.clone(),
             gauges.clone(),
-            options.log_every,
+            if role.logs { options.log_every } else { 0 },
+            role.shared_steps,
         ));
-        Ok(Self { timing, pipeline, gauges, progress, timeline, schedule, metrics: Once::new() })
+        Ok(Self {
+            timing,
+            pipeline,
+            gauges,
+            progress,
+            logs: role.logs,
+            timeline,
+            schedule,
+            metrics: Once::new(),
+        })
     }
 
     pub fn register_metrics(&self, meter: &Meter) {

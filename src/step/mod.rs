@@ -2,6 +2,7 @@
 
 mod progress;
 mod scope;
+mod shared;
 
 use std::fmt;
 use std::future::poll_fn;
@@ -13,6 +14,7 @@ use tracing::span::EnteredSpan;
 
 pub use progress::Progress;
 use scope::{Inside, StepSpan};
+pub use shared::SharedSteps;
 
 /// One step of a loop, from [`Handle::step`](crate::Handle::step) until it is dropped.
 ///

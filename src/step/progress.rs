@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use opentelemetry::metrics::{Counter, Meter};
 
+use super::SharedSteps;
 use crate::base::lock;
 use crate::base::names::{STEP_ITEMS, TARGET};
 use crate::gauges::Gauges;
@@ -14,6 +15,7 @@ use crate::summary::{Statistics, Throughput, rate};
 pub struct Progress {
     pub reclaimer: Arc<Reclaimer>,
     pub(super) statistics: Arc<Statistics>,
+    pub(super) shared: Option<SharedSteps>,
     gauges: Arc<Gauges>,
     log_every: u64,
     position: Mutex<Position>,
@@ -34,9 +36,10 @@ impl Progress {
         statistics: Arc<Statistics>,
         gauges: Arc<Gauges>,
         log_every: u64,
+        shared: Option<SharedSteps>,
     ) -> Self {
         let (position, loose_items, items) = Default::default();
-        Self { reclaimer, statistics, gauges, log_every, position, loose_items, items }
+        Self { reclaimer, statistics, shared, gauges, log_every, position, loose_items, items }
     }
 
     pub fn register_metrics(&self, meter: &Meter) {

@@ -38,6 +38,10 @@ impl StepSpan {
             step.epoch = epoch.and_then(signed),
             step.items = Empty,
         );
+        if let Some(shared) = &progress.shared {
+            // It fails only for a span that is not exported.
+            _ = span.set_parent(shared.parent(number, epoch));
+        }
         let enclosing = Context::map_current(|context| context.span().span_context().clone());
         if enclosing.is_valid() {
             span.add_link(enclosing);

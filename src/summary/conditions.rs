@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use super::totals::DeviceTotals;
+use super::totals::{DeviceTotals, ThrottleCounts};
 use crate::base::Throttle;
 
 /// A reading stands until the next one, but no longer than this.
@@ -44,8 +44,20 @@ impl Conditions {
     pub fn add(&mut self, ordinal: usize, id: &str, name: &str, reading: &DeviceReading) {
         let DeviceReading { used: peak_used, peak_allocated, peak_reserved, .. } = *reading;
         let (name, temperature) = (name.to_owned(), Default::default());
-        let mut sample =
-            DeviceTotals { name, ordinal, temperature, peak_used, peak_allocated, peak_reserved };
+        let reasons = reading.throttle.into_iter().flat_map(Throttle::names);
+        let throttle = ThrottleCounts {
+            readings: reading.throttle.is_some().into(),
+            reasons: reasons.map(|reason| (reason.into(), 1)).collect(),
+        };
+        let mut sample = DeviceTotals {
+            name,
+            ordinal,
+            temperature,
+            peak_used,
+            peak_allocated,
+            peak_reserved,
+            throttle,
+        };
         reading.temperature.inspect(|&celsius| sample.temperature.add(celsius));
         let (known_id, totals) = self.devices.entry(ordinal).or_default();
         id.clone_into(known_id);

@@ -4,10 +4,13 @@
 //! statistics   everything live: rows, steps, pace and conditions, on the run's clock
 //! totals       the part of that which can be merged; `saved` is its file
 //! snapshot     what a user reads; `table` prints it
+//! job          the saved states of many ranks, side by side
 //! ```
 
+mod buckets;
 mod clock;
 mod conditions;
+mod job;
 mod pace;
 mod rows;
 mod samples;
@@ -21,6 +24,7 @@ mod totals;
 mod verdict;
 
 pub use conditions::DeviceReading;
+pub use job::{Gap, Job, JobTimer, Merger, RankSummary, Spread, Straggler};
 pub use pace::Throughput;
 pub use rows::{Generation, Row};
 pub use samples::Distribution;

@@ -1,15 +1,9 @@
 //! Statistics of a series of numbers, in constant memory.
 
 use serde::{Deserialize, Serialize};
-use sketches_ddsketch::{Config, DDSketch};
 
-/// The quantiles' relative error. It sets the buckets' bounds, so it is part of the saved format.
-const ACCURACY: f64 = 0.009;
-const SMALLEST: f64 = 1e-9;
-/// 115 days. Larger values are exact in everything but the quantiles.
-const LARGEST: f64 = 1e7;
-/// Twice what that range needs, so that the sketch never has to give up accuracy.
-const BUCKETS: u32 = 4096;
+use super::buckets::{Buckets, SMALLEST};
+
 /// Leaves room to add up a large job's files.
 const MAX_SAVED_COUNT: u64 = 1 << 48;
 
@@ -61,7 +55,7 @@ impl Moments {
             let (ours, theirs) = (self.count as f64, other.count as f64);
             let between = (other.mean() - self.mean()).powi(2) * ours * theirs / (ours + theirs);
             self.sum_of_squares += other.sum_of_squares + between;
-            self.count += other.count;
+            self.count = self.count.saturating_add(other.count);
             self.total += other.total;
             (self.min, self.max) = (self.min.min(other.min), self.max.max(other.max));
         }
@@ -69,21 +63,11 @@ impl Moments {
 }
 
 /// Numbers that are not negative.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(into = "Saved", try_from = "Saved")]
 pub struct Samples {
     moments: Moments,
-    sketch: DDSketch,
-}
-
-fn config() -> Config {
-    Config::new(ACCURACY, BUCKETS, SMALLEST)
-}
-
-impl Default for Samples {
-    fn default() -> Self {
-        Self { moments: Moments::default(), sketch: DDSketch::new(config()) }
-    }
+    buckets: Buckets,
 }
 
 impl Samples {
@@ -95,13 +79,12 @@ impl Samples {
         let value = value.max(0.0);
         let one = Moments { count: 1, total: value, sum_of_squares: 0.0, min: value, max: value };
         self.moments.merge(&one);
-        self.sketch.add(value.min(LARGEST));
+        self.buckets.add(value);
     }
 
     pub fn merge(&mut self, other: &Self) {
         self.moments.merge(&other.moments);
-        // It fails only for another configuration, and there is one.
-        let _ = self.sketch.merge(&other.sketch);
+        self.buckets.merge(&other.buckets);
     }
 
     pub fn distribution(&self) -> Option<Distribution> {
@@ -119,15 +102,14 @@ impl Samples {
         })
     }
 
-    /// Interpolated as NumPy does. The sketch alone would call the lower of two samples their median.
+    /// Interpolated as NumPy does. The buckets alone would call the lower of two samples their median.
     fn quantile(&self, q: f64) -> Option<f64> {
         let Moments { count, min, max, .. } = self.moments;
         let last = count.checked_sub(1)? as f64;
         let at = |rank: f64| match rank {
             0.0 => Some(min),
             _ if rank >= last => Some(max),
-            // The half keeps rounding from choosing the rank below.
-            _ => Some(self.sketch.quantile((rank + 0.5) / last).ok()??.max(min).min(max)),
+            _ => Some(self.buckets.at(rank as u64)?.clamp(min, max)),
         };
         let rank = q * last;
         let (below, above) = (at(rank.floor())?, at(rank.ceil())?);
@@ -135,7 +117,6 @@ impl Samples {
     }
 }
 
-/// The sketch's own serial forms are its internals, and a damaged one can make it panic.
 #[derive(Serialize, Deserialize)]
 struct Saved {
     count: u64,
@@ -147,25 +128,10 @@ struct Saved {
     buckets: Vec<(i32, u64)>,
 }
 
-/// The sketch shows its buckets only to serde.
-fn buckets(sketch: &DDSketch) -> Option<Vec<(i32, u64)>> {
-    let store = serde_json::to_value(sketch).ok()?.get_mut("store")?.take();
-    let first = i32::deserialize(store.get("offset")?).ok()?;
-    let counts = Vec::<u64>::deserialize(store.get("bins")?).ok()?;
-    Some((first..).zip(counts).filter(|&(_, count)| count > 0).collect())
-}
-
 impl From<Samples> for Saved {
-    fn from(Samples { moments, sketch }: Samples) -> Self {
+    fn from(Samples { moments, buckets }: Samples) -> Self {
         let Moments { count, total, sum_of_squares, min, max } = moments;
-        Self {
-            count,
-            total,
-            sum_of_squares,
-            min,
-            max,
-            buckets: buckets(&sketch).unwrap_or_default(),
-        }
+        Self { count, total, sum_of_squares, min, max, buckets: buckets.filled().collect() }
     }
 }
 
@@ -178,20 +144,10 @@ impl TryFrom<Saved> for Samples {
         if !in_range || min > max || count > MAX_SAVED_COUNT {
             return Err("a figure is out of range");
         }
-        let (config, mut zeros) = (config(), count);
-        let keys = config.key(SMALLEST)..=config.key(LARGEST);
-        let mut sketch = DDSketch::new(config);
-        for (key, count) in buckets {
-            zeros = zeros.checked_sub(count).ok_or("the buckets hold more than the count")?;
-            if !keys.contains(&key) {
-                return Err("a bucket is out of range");
-            }
-            sketch.add_with_count(config.value(key), count);
-        }
-        if zeros > 0 && min > SMALLEST {
+        let buckets = Buckets::load(count, &buckets)?;
+        if buckets.has_zeros() && min > SMALLEST {
             return Err("the buckets hold less than the count");
         }
-        sketch.add_with_count(0.0, zeros);
-        Ok(Self { moments: Moments { count, total, sum_of_squares, min, max }, sketch })
+        Ok(Self { moments: Moments { count, total, sum_of_squares, min, max }, buckets })
     }
 }

@@ -8,6 +8,7 @@ use opentelemetry_sdk::trace::{IdGenerator, RandomIdGenerator};
 use serde::{Deserialize, Serialize};
 
 use super::totals::{MAX_NAMES, Totals};
+use crate::base::Rank;
 
 const FORMAT: &str = "tracing-gpu-state";
 const VERSION: u64 = 1;
@@ -21,6 +22,8 @@ pub struct State {
     /// Tells the process that saved it from any other.
     pub run: String,
     pub host_name: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rank: Option<Rank>,
     pub totals: Totals,
 }
 
@@ -44,13 +47,18 @@ fn too_large() -> io::Error {
 }
 
 impl State {
-    pub fn new(run: String, host_name: String, totals: Totals) -> Self {
-        Self { format: FORMAT.into(), version: VERSION, run, host_name, totals }
+    pub fn new(run: String, host_name: String, rank: Option<Rank>, totals: Totals) -> Self {
+        Self { format: FORMAT.into(), version: VERSION, run, host_name, rank, totals }
+    }
+
+    pub fn to_json(&self) -> Vec<u8> {
+        // It fails only for a map whose keys are not text.
+        serde_json::to_vec(self).unwrap_or_default()
     }
 
     /// Whatever stops it, `path` holds the old state or the new one, whole.
     pub fn write(&self, path: &Path) -> io::Result<()> {
-        let mut json = serde_json::to_vec(self)?;
+        let mut json = self.to_json();
         json.push(b'\n');
         if json.len() as u64 > MAX_BYTES {
             return Err(too_large());
@@ -81,7 +89,7 @@ impl State {
         Self::parse(&as_utf8(bytes))
     }
 
-    fn parse(json: &[u8]) -> io::Result<Self> {
+    pub fn parse(json: &[u8]) -> io::Result<Self> {
         let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
         let state = serde_json::from_slice::<Self>(json).map_err(|error| diagnose(json, &error))?;
         check_header(Some(&state.format), Some(state.version))?;

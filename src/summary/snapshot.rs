@@ -1,12 +1,14 @@
 //! The summary as data.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::pace::Throughput;
 use super::rows::InFlight;
 use super::samples::Distribution;
 use super::text::printable;
-use super::totals::{DeviceTotals, TimerTotals};
+use super::totals::{DeviceTotals, ThrottleCounts, TimerTotals, Totals};
 use super::verdict::Verdict;
 
 /// Statistics of the run, at one moment. `Display` prints them in at most 100 columns.
@@ -33,6 +35,24 @@ pub struct Summary {
 }
 
 impl Summary {
+    /// With no verdict and no recent rate, which totals do not have.
+    pub(super) fn of(
+        host_name: String,
+        totals: &Totals,
+        in_flight: impl Fn(&str) -> InFlight,
+    ) -> Self {
+        let Totals { run_time, peak_host_memory, .. } = *totals;
+        let row =
+            |(name, timer): (&String, _)| TimerSummary::of(name, timer, in_flight(name), run_time);
+        let mut timers = Vec::with_capacity(totals.timers.len());
+        timers.extend(totals.timers.iter().filter_map(row));
+        timers.sort_by_cached_key(|timer| std::cmp::Reverse(timer.longest_total().to_bits()));
+        let mut devices: Vec<_> = totals.devices.iter().map(DeviceSummary::of).collect();
+        devices.sort_by_key(|device| device.ordinal);
+        let throughput = Throughput::of(&totals.work, Default::default());
+        Self { host_name, run_time, timers, devices, peak_host_memory, throughput, verdict: None }
+    }
+
     /// The row of the spans called `name`.
     pub fn timer(&self, name: &str) -> Option<&TimerSummary> {
         self.timers.iter().find(|timer| timer.name == name)
@@ -140,7 +160,8 @@ impl TimerSummary {
         })
     }
 
-    pub(super) fn longest_total(&self) -> f64 {
+    /// It is never negative, so its bits are in its order.
+    fn longest_total(&self) -> f64 {
         self.host.iter().chain(&self.gpu).map(|clock| clock.total).fold(0.0, f64::max)
     }
 }
@@ -163,13 +184,27 @@ pub struct DeviceSummary {
     pub peak_allocated: Option<u64>,
     /// Likewise.
     pub peak_reserved: Option<u64>,
+    /// For each `gpu.throttle.reason` that was seen, the fraction of the samples that had it. It is
+    /// absent if NVML never said.
+    #[serde(default)]
+    pub throttled: Option<BTreeMap<String, f64>>,
 }
 
 impl DeviceSummary {
-    pub(super) fn of((id, totals): (String, DeviceTotals)) -> Self {
-        let DeviceTotals { name, ordinal, temperature, peak_used, peak_allocated, peak_reserved } =
-            totals;
-        let temperature = temperature.distribution();
-        Self { id, name, ordinal, temperature, peak_used, peak_allocated, peak_reserved }
+    fn of((id, totals): (&String, &DeviceTotals)) -> Self {
+        let DeviceTotals { ordinal, peak_used, peak_allocated, peak_reserved, .. } = *totals;
+        let ThrottleCounts { readings, reasons } = &totals.throttle;
+        let share =
+            |(reason, count): (&String, &u64)| (reason.clone(), *count as f64 / *readings as f64);
+        Self {
+            id: id.clone(),
+            name: totals.name.clone(),
+            temperature: totals.temperature.distribution(),
+            throttled: (*readings > 0).then(|| reasons.iter().map(share).collect()),
+            ordinal,
+            peak_used,
+            peak_allocated,
+            peak_reserved,
+        }
     }
 }

@@ -10,16 +10,17 @@ use super::conditions::{Conditions, DeviceReading};
 use super::pace::{Pace, Throughput};
 use super::rows::{InFlight, Reading, Rows};
 use super::saved::{State, random_id};
-use super::snapshot::{self, DeviceSummary, Summary, TimerSummary};
+use super::snapshot::{self, Summary, TimerSummary};
 use super::steps::Steps;
 use super::totals::Totals;
-use crate::base::{Error, Throttle, lock, read, write};
+use crate::base::{Error, Rank, Throttle, lock, read, write};
 use crate::sys::Device;
 
 pub struct Statistics {
     pub rows: Rows,
     pub steps: Arc<Steps>,
     pub clock: RunClock,
+    pub rank: Option<Rank>,
     pace: Mutex<Pace>,
     conditions: RwLock<Conditions>,
     /// Kept apart from this process's own figures, so that loading twice does not count twice.
@@ -29,11 +30,12 @@ pub struct Statistics {
 }
 
 impl Statistics {
-    pub fn new(warm_up: u64) -> Self {
+    pub fn new(warm_up: u64, rank: Option<Rank>) -> Self {
         Self {
             rows: Rows::default(),
             steps: Arc::new(Steps::new(warm_up)),
             clock: RunClock::start(),
+            rank,
             pace: Mutex::new(Pace::new(warm_up)),
             conditions: RwLock::default(),
             loaded: Mutex::default(),
@@ -118,26 +120,23 @@ impl Statistics {
 
     pub fn summary(&self) -> Summary {
         let (totals, in_flight) = self.totals();
-        let row = |(name, timer): (&String, _)| {
-            let in_flight = in_flight.get(name.as_str()).copied().unwrap_or_default();
-            TimerSummary::of(name, timer, in_flight, totals.run_time)
-        };
-        let mut timers: Vec<_> = totals.timers.iter().filter_map(row).collect();
-        timers.sort_by(|a, b| b.longest_total().total_cmp(&a.longest_total()));
-        let mut devices: Vec<_> = totals.devices.into_iter().map(DeviceSummary::of).collect();
-        devices.sort_by_key(|device| device.ordinal);
+        let in_flight = |name: &str| in_flight.get(name).copied().unwrap_or_default();
         Summary {
-            host_name: self.host_name.clone(),
-            run_time: totals.run_time,
-            timers,
-            devices,
-            peak_host_memory: totals.peak_host_memory,
             throughput: self.throughput(),
             verdict: self.steps.verdict(),
+            ..Summary::of(self.host_name.clone(), &totals, in_flight)
         }
     }
 
     pub fn save(&self, path: &Path) -> Result<(), Error> {
+        self.state().write(path).map_err(|cause| Error::State { path: path.into(), cause })
+    }
+
+    pub fn state_bytes(&self) -> Vec<u8> {
+        self.state().to_json()
+    }
+
+    fn state(&self) -> State {
         let (mut totals, in_flight) = self.totals();
         totals.timers.retain(|name, timer| {
             // Whoever loads this will never get their GPU time.
@@ -145,8 +144,7 @@ impl Statistics {
             timer.untimed = timer.untimed.saturating_add(pending);
             !timer.is_empty()
         });
-        let state = State::new(self.run.clone(), self.host_name.clone(), totals);
-        state.write(path).map_err(|cause| Error::State { path: path.into(), cause })
+        State::new(self.run.clone(), self.host_name.clone(), self.rank, totals)
     }
 
     pub fn load(&self, path: &Path) -> Result<(), Error> {

@@ -27,7 +27,8 @@ impl fmt::Display for Summary {
         notes.extend(self.devices.iter().map(device));
         notes.extend(self.throughput.as_ref().map(throughput));
 
-        let mut parts = vec![table(&self.timers), wrapped(&notes.join("\n"))];
+        let mut parts =
+            vec![table(HEADINGS, self.timers.iter().flat_map(rows)), wrapped(&notes.join("\n"))];
         parts.extend(self.verdict.as_ref().map(|verdict| wrapped(&verdict.to_string())));
         f.write_str(&parts.join("\n\n"))
     }
@@ -52,32 +53,38 @@ impl Summary {
     }
 }
 
-fn wrapped(text: &str) -> String {
+pub fn wrapped(text: &str) -> String {
     textwrap::fill(text, WIDTH)
 }
 
-fn table(timers: &[TimerSummary]) -> String {
-    let mut rows = vec![("timer".to_owned(), HEADINGS.map(String::from))];
-    for timer in timers {
-        let clocks = [("host", timer.host, timer.host_share), ("gpu", timer.gpu, timer.gpu_share)];
-        let mut name = printable(&timer.name) + timer.sampled_one_in.map_or("", |_| " *");
-        for (clock, figures, share) in clocks {
-            rows.extend(figures.map(|d| (std::mem::take(&mut name), cells(clock, d, share))));
-        }
-    }
+fn rows(timer: &TimerSummary) -> impl Iterator<Item = (String, Cells)> {
+    let clocks = [("host", timer.host, timer.host_share), ("gpu", timer.gpu, timer.gpu_share)];
+    let name = printable(&timer.name) + timer.sampled_one_in.map_or("", |_| " *");
+    by_clock(name, clocks.map(|(clock, figures, share)| Some(cells(clock, figures?, share))))
+}
+
+/// A row for each clock that has figures, with the name on the first.
+pub fn by_clock<T>(mut name: String, clocks: [Option<T>; 2]) -> impl Iterator<Item = (String, T)> {
+    clocks.into_iter().flatten().map(move |cells| (std::mem::take(&mut name), cells))
+}
+
+pub fn table<const N: usize>(
+    headings: [&str; N],
+    rows: impl Iterator<Item = (String, [String; N])>,
+) -> String {
+    let rows: Vec<_> =
+        [("timer".to_owned(), headings.map(String::from))].into_iter().chain(rows).collect();
     if rows.len() == 1 {
         return "no span has closed yet".into();
     }
-    let widest = |cell: &dyn Fn(&(String, Cells)) -> &str| {
-        rows.iter().map(|row| display_width(cell(row))).max().unwrap_or(0)
-    };
-    let widths: Vec<usize> =
-        (0..HEADINGS.len()).map(|column| widest(&|row| &row.1[column])).collect();
-    let (figures, longest_name) = (widths.iter().sum::<usize>(), widest(&|row| &row.0));
+    let widest = |column: usize| rows.iter().map(|row| display_width(&row.1[column])).max();
+    let widths: Vec<usize> = (0..N).filter_map(widest).collect();
+    let longest_name = rows.iter().map(|row| display_width(&row.0)).max().unwrap_or(0);
+    let figures = widths.iter().sum::<usize>();
     let gap = if longest_name + figures + 2 * widths.len() <= WIDTH { 2 } else { 1 };
     let name_width = longest_name.min(WIDTH.saturating_sub(figures + gap * widths.len()));
 
-    let line = |(name, cells): &(String, Cells)| {
+    let line = |(name, cells): &(String, [String; N])| {
         // A name that does not fit gets lines of its own, since cut short it might match another.
         let start = match name_width.checked_sub(display_width(name)) {
             Some(padding) => format!("{name}{:padding$}", ""),

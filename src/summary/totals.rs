@@ -41,6 +41,15 @@ pub struct DeviceTotals {
     pub peak_used: Option<u64>,
     pub peak_allocated: Option<u64>,
     pub peak_reserved: Option<u64>,
+    #[serde(default)]
+    pub throttle: ThrottleCounts,
+}
+
+/// How many readings there were, and how many of them had each reason.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct ThrottleCounts {
+    pub readings: u64,
+    pub reasons: BTreeMap<String, u64>,
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -104,6 +113,11 @@ impl DeviceTotals {
         self.peak_used = self.peak_used.max(later.peak_used);
         self.peak_allocated = self.peak_allocated.max(later.peak_allocated);
         self.peak_reserved = self.peak_reserved.max(later.peak_reserved);
+        self.throttle.readings = self.throttle.readings.saturating_add(later.throttle.readings);
+        for (reason, count) in &later.throttle.reasons {
+            let ours = self.throttle.reasons.entry(reason.clone()).or_default();
+            *ours = ours.saturating_add(*count);
+        }
     }
 }
 

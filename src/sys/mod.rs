@@ -1,4 +1,4 @@
-//! Every call into CUDA, NVTX and the C allocator, beneath a safe surface.
+//! Every call into CUDA, NVTX, MPI and the C allocator, beneath a safe surface.
 //!
 //! One rule keeps the CUDA calls sound: a `Context` is reached only through a [`DeviceStream`],
 //! which keeps the application's stream and context alive for as long as it lives itself.
@@ -12,6 +12,8 @@ mod events;
 mod fault;
 mod hold;
 mod memory;
+#[cfg(feature = "mpi")]
+pub mod mpi;
 #[cfg(feature = "nvml")]
 pub mod nvml;
 #[cfg(feature = "nvtx")]

@@ -18,16 +18,22 @@ use crate::base::{Error, Setting, is_export_thread};
 pub struct Selection {
     targets: Targets,
     adopted: Arc<Adopted>,
+    exports_spans: bool,
     /// The timing layer needs no events, and is the only one that may see stored spans.
     is_for_timing: bool,
 }
 
 impl Selection {
-    pub fn from_env(adopted: Arc<Adopted>) -> Result<Self, Error> {
+    pub fn from_env(adopted: Arc<Adopted>, exports_spans: bool) -> Result<Self, Error> {
         let setting = Setting::read("TRACING_GPU_FILTER")?;
         let targets = setting.as_ref().map(parse).transpose()?.unwrap_or_default();
         let default = targets.default_level().unwrap_or(LevelFilter::INFO);
-        Ok(Self { targets: targets.with_default(default), adopted, is_for_timing: false })
+        Ok(Self {
+            targets: targets.with_default(default),
+            adopted,
+            exports_spans,
+            is_for_timing: false,
+        })
     }
 
     pub fn for_timing(&self) -> Self {
@@ -38,6 +44,9 @@ impl Selection {
         let target = metadata.target();
         if !metadata.is_span() {
             return !self.is_for_timing && self.targets.would_enable(target, metadata.level());
+        }
+        if !self.is_for_timing && !self.exports_spans {
+            return false;
         }
         // These were asked for by name, so only `off` silences them.
         let explicit = target == TARGET

@@ -24,6 +24,7 @@ mod recorder;
 mod resolver;
 mod share;
 mod slices;
+mod step_root;
 mod tally;
 mod timer;
 mod waiting;
@@ -41,6 +42,7 @@ pub use batch::share_batch;
 pub use filter::Selection;
 pub use processor::HoldingProcessor;
 pub use slices::{Slice, SliceSink};
+pub use step_root::step_root_id;
 
 use crate::base::{Alarm, Deadline, Error, Notices, Worker, lock};
 use crate::gauges::Allocators;
@@ -61,7 +63,16 @@ pub struct Options {
     pub adopts_one_in: u64,
 }
 
+/// Which spans this rank exports.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum SpanExport {
+    None,
+    Own,
+    WithStepRoots,
+}
+
 pub struct Timing {
+    pub spans: SpanExport,
     pub allocators: Arc<Allocators>,
     pub selection: Selection,
     adopted: Arc<Adopted>,
@@ -74,12 +85,13 @@ pub struct Timing {
 impl Timing {
     pub fn start(
         options: &Options,
+        spans: SpanExport,
         statistics: Arc<Statistics>,
         slices: Option<Arc<dyn SliceSink>>,
     ) -> Result<Self, Error> {
         let Options { max_pending, pending_timeout, synchronizes, .. } = *options;
         let adopted = Arc::new(Adopted::new(&options.adopted, options.adopts_one_in));
-        let selection = Selection::from_env(adopted.clone())?;
+        let selection = Selection::from_env(adopted.clone(), spans != SpanExport::None)?;
         let alarm = Arc::new(Alarm::default());
         let notices = Arc::new(Notices::new(alarm.clone()));
         let allocators = Arc::new(Allocators::new(notices.clone()));
@@ -87,7 +99,7 @@ impl Timing {
         let ledger = Arc::new(Ledger::new(max_pending, alarm.clone()));
         let resolver = Resolver::new(ledger.clone(), books.clone(), alarm, pending_timeout);
         let resolver = Mutex::new(Some(Worker::spawn("tgpu-resolver", move || resolver.run())?));
-        Ok(Self { allocators, selection, adopted, synchronizes, books, ledger, resolver })
+        Ok(Self { spans, allocators, selection, adopted, synchronizes, books, ledger, resolver })
     }
 
     /// With its own filter.
@@ -107,7 +119,12 @@ impl Timing {
     }
 
     pub fn processor<P: SpanProcessor + 'static>(&self, inner: P) -> HoldingProcessor<P> {
-        HoldingProcessor::new(inner, self.books.clone(), self.ledger.clone())
+        HoldingProcessor::new(
+            inner,
+            self.books.clone(),
+            self.ledger.clone(),
+            self.spans == SpanExport::WithStepRoots,
+        )
     }
 
     pub fn register_metrics(&self, meter: &Meter) {

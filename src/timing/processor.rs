@@ -14,6 +14,7 @@ use opentelemetry_sdk::trace::{Span, SpanData, SpanProcessor};
 
 use super::ledger::Ledger;
 use super::outlet::Outlet;
+use super::step_root;
 use super::timer::Books;
 use crate::base::{Deadline, read, write};
 
@@ -24,11 +25,17 @@ pub struct HoldingProcessor<P> {
     outlet: Arc<Outlet<P>>,
     books: Arc<Books>,
     ledger: Arc<Ledger>,
+    adds_step_roots: bool,
 }
 
 impl<P> HoldingProcessor<P> {
-    pub(super) fn new(inner: P, books: Arc<Books>, ledger: Arc<Ledger>) -> Self {
-        Self { outlet: Arc::new(Outlet::new(inner)), books, ledger }
+    pub(super) fn new(
+        inner: P,
+        books: Arc<Books>,
+        ledger: Arc<Ledger>,
+        adds_step_roots: bool,
+    ) -> Self {
+        Self { outlet: Arc::new(Outlet::new(inner)), books, ledger, adds_step_roots }
     }
 }
 
@@ -38,6 +45,8 @@ impl<P: SpanProcessor + 'static> SpanProcessor for HoldingProcessor<P> {
     }
 
     fn on_end(&self, span: SpanData) {
+        let root = self.adds_step_roots.then(|| step_root::root_of(&span)).flatten();
+        root.into_iter().for_each(|root| read(&self.outlet.processor).on_end(root));
         let ready = match self.books.claim(&span.span_context) {
             Some(timer) => {
                 let may_wait = || self.ledger.requests.admit(&timer, &self.books.recorder.notices);

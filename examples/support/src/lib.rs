@@ -4,6 +4,7 @@ mod backend;
 mod cpu;
 mod cuda;
 mod driver;
+pub mod made_up;
 mod network;
 mod paced;
 mod pool;

@@ -29,10 +29,10 @@ use opentelemetry_sdk::trace::SdkTracerProvider;
 use tracing_subscriber::Layer;
 
 use super::signal::Signal;
-use super::{BoxedLayer, Lost};
+use super::{BoxedLayer, Lost, sampler};
 use crate::base::names::{ERROR_TYPE, SCOPE};
 use crate::base::{Deadline, Error, finish_by};
-use crate::timing::{Selection, Timing};
+use crate::timing::{Selection, SpanExport, Timing};
 use adapters::Enqueue;
 use delivery::Delivery;
 use destination::Destination;
@@ -61,9 +61,12 @@ impl Pipeline {
         let mut pipeline = Self::default();
         let mut tasks = Vec::new();
         // Every signal must have the same one, with the same instance id.
-        let resource = settings::resource()?;
+        let resource = settings::resource(timing.statistics().rank)?;
         for signal in Signal::ALL {
             let Some(destination) = Destination::from_env(signal)? else { continue };
+            if signal == Signal::Traces && timing.spans == SpanExport::None {
+                continue;
+            }
             let delivery = Delivery::new(destination, timing.notices().clone())?;
             let limits = settings::queue_limits(signal)?;
             let resource = resource.clone();
@@ -78,7 +81,7 @@ impl Pipeline {
             match signal {
                 Signal::Traces => {
                     let processor = timing.processor(enqueue!(adapters::span_encoder(&resource)));
-                    let provider = SdkTracerProvider::builder().with_sampler(settings::sampler()?);
+                    let provider = SdkTracerProvider::builder().with_sampler(sampler::from_env()?);
                     let provider = provider.with_span_processor(processor).with_resource(resource);
                     pipeline.traces = Some(provider.build());
                 }

@@ -5,10 +5,9 @@ use std::time::Duration;
 use opentelemetry::KeyValue;
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::resource::{EnvResourceDetector, TelemetryResourceDetector};
-use opentelemetry_sdk::trace::Sampler;
 
 use super::queue::Limits;
-use crate::base::{Error, Setting};
+use crate::base::{Error, Rank, Setting};
 use crate::export::signal::Signal;
 
 pub fn positive(setting: Option<Setting>, unit: &str, default: u32) -> Result<u32, Error> {
@@ -46,36 +45,8 @@ pub fn queue_limits(signal: Signal) -> Result<Limits, Error> {
     Ok(Limits { capacity, batch: batch.min(capacity), delay })
 }
 
-/// The SDK reads these too, but answers a mistake by sampling everything.
-pub fn sampler() -> Result<Sampler, Error> {
-    let Some(setting) = Setting::read("OTEL_TRACES_SAMPLER")? else {
-        return Ok(Sampler::ParentBased(Box::new(Sampler::AlwaysOn)));
-    };
-    let (follows_parent, keeps) = setting.one_of(&[
-        ("always_on", (false, Some(true))),
-        ("always_off", (false, Some(false))),
-        ("traceidratio", (false, None)),
-        ("parentbased_always_on", (true, Some(true))),
-        ("parentbased_always_off", (true, Some(false))),
-        ("parentbased_traceidratio", (true, None)),
-    ])?;
-    let root = match keeps {
-        Some(true) => Sampler::AlwaysOn,
-        Some(false) => Sampler::AlwaysOff,
-        None => Sampler::TraceIdRatioBased(ratio()?),
-    };
-    Ok(if follows_parent { Sampler::ParentBased(Box::new(root)) } else { root })
-}
-
-fn ratio() -> Result<f64, Error> {
-    Setting::read("OTEL_TRACES_SAMPLER_ARG")?.map_or(Ok(1.0), |setting| {
-        let ratio = setting.value.parse().ok().filter(|ratio| (0.0..=1.0).contains(ratio));
-        ratio.ok_or_else(|| setting.reject("write a fraction from 0 to 1, such as 0.1"))
-    })
-}
-
 /// Later sources override earlier ones.
-pub fn resource() -> Result<Resource, Error> {
+pub fn resource(rank: Option<Rank>) -> Result<Resource, Error> {
     let program = std::env::current_exe().ok();
     let program = program.as_deref().and_then(|path| path.file_stem()?.to_str());
     let service_name = |name: &str| KeyValue::new("service.name", name.to_owned());
@@ -87,6 +58,7 @@ pub fn resource() -> Result<Resource, Error> {
             KeyValue::new("host.name", gethostname::gethostname().to_string_lossy().into_owned()),
             KeyValue::new("process.pid", i64::from(std::process::id())),
         ])
+        .with_attributes(rank.into_iter().flat_map(Rank::attributes))
         .with_detector(Box::new(TelemetryResourceDetector))
         .with_detector(Box::new(EnvResourceDetector::new()))
         .with_attributes(Setting::read("OTEL_SERVICE_NAME")?.map(|name| service_name(&name.value)))

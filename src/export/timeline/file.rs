@@ -32,7 +32,9 @@ impl TimelineFile {
         })?;
         // Some network file systems have no locks, which is no reason to fail.
         if let Err(TryLockError::WouldBlock) = file.try_lock() {
-            return Err(io::Error::other("it is being written already; put {pid} in its name"));
+            return Err(io::Error::other(
+                "it is being written already; put {pid} or {rank} in its name",
+            ));
         }
         let mut start = Vec::new();
         (&file).take(HEAD.len() as u64).read_to_end(&mut start)?;

@@ -88,14 +88,17 @@ impl Options {
 
 impl Timeline {
     /// `None` if none is asked for.
-    pub fn open(options: &Options) -> Result<Option<Self>, Error> {
+    pub fn open(options: &Options, rank: u32) -> Result<Option<Self>, Error> {
         let (name, path) = match (&options.path, Setting::read("TRACING_GPU_TIMELINE")?) {
             (Some(path), _) => ("Builder::timeline".into(), path.clone()),
             (None, Some(setting)) => (setting.name, setting.value.into()),
             (None, None) => return Ok(None),
         };
         let path = match path.to_str() {
-            Some(text) => text.replace("{pid}", &std::process::id().to_string()).into(),
+            Some(text) => {
+                let text = text.replace("{pid}", &std::process::id().to_string());
+                text.replace("{rank}", &rank.to_string()).into()
+            }
             None => path,
         };
         let file = TimelineFile::open(&path, options.limit()?)

@@ -59,13 +59,18 @@ impl Backends {
         })
     }
 
-    /// The value of the one series that `query` gives, once there is one.
-    pub fn series(&self, query: &str) -> f64 {
+    /// The series that `query` gives, once there are any.
+    pub fn query(&self, query: &str) -> Vec<Value> {
         eventually(query, || {
             let answer = self.get("PROMETHEUS_PORT", "/api/v1/query", &[("query", query)])?;
-            let [series] = &answer["data"]["result"].as_array()?[..] else { return None };
-            Some(series["value"][1].as_str()?.parse().unwrap())
+            answer["data"]["result"].as_array().filter(|all| !all.is_empty()).cloned()
         })
+    }
+
+    /// The value of the one series that `query` gives, once there is one.
+    pub fn series(&self, query: &str) -> f64 {
+        let [series] = &self.query(query)[..] else { panic!("{query} gives several series") };
+        series["value"][1].as_str().unwrap().parse().unwrap()
     }
 }
 

@@ -153,7 +153,17 @@ impl Program {
 
     pub fn run_binary(self, binary: &Path, arguments: &[&str]) -> Outcome {
         let mut command = Command::new(binary);
-        let ours = ["OTEL_", "TRACING_GPU_", "CUDA_SIM", "CUDA_VISIBLE", "RUST_LOG"];
+        let ours = [
+            "OTEL_",
+            "TRACING_GPU_",
+            "CUDA_SIM",
+            "CUDA_VISIBLE",
+            "RUST_LOG",
+            "RANK",
+            "OMPI_COMM",
+            "PMI_",
+            "SLURM_",
+        ];
         for (name, _) in
             std::env::vars().filter(|(name, _)| ours.iter().any(|p| name.starts_with(p)))
         {

@@ -1,0 +1,177 @@
+# promtool test rules collector-config/rules-test.yaml
+rule_files: [rules.yaml]
+evaluation_interval: 1m
+
+tests:
+  - name: a slow card is named by its GPU time, and not a slow launcher or a long wait
+    interval: 1m
+    input_series:
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="0", host_name="n0", timer_name="step", timer_clock="host"}'
+        values: 0+600x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="0", host_name="n0", timer_name="step", timer_clock="host"}'
+        values: 0+60x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="0", host_name="n0", timer_name="forward", timer_clock="gpu"}'
+        values: 0+20x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="0", host_name="n0", timer_name="forward", timer_clock="host"}'
+        values: 0+1x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="0", host_name="n0", timer_name="grad_all_reduce", timer_clock="host"}'
+        values: 0+50x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="1", host_name="n1", timer_name="step", timer_clock="host"}'
+        values: 0+600x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="1", host_name="n1", timer_name="step", timer_clock="host"}'
+        values: 0+60x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="1", host_name="n1", timer_name="forward", timer_clock="gpu"}'
+        values: 0+20x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="1", host_name="n1", timer_name="forward", timer_clock="host"}'
+        values: 0+15x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="1", host_name="n1", timer_name="grad_all_reduce", timer_clock="host"}'
+        values: 0+5x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="2", host_name="n2", timer_name="step", timer_clock="host"}'
+        values: 0+600x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="2", host_name="n2", timer_name="step", timer_clock="host"}'
+        values: 0+60x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="2", host_name="n2", timer_name="forward", timer_clock="gpu"}'
+        values: 0+50x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="2", host_name="n2", timer_name="forward", timer_clock="host"}'
+        values: 0+1x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="2", host_name="n2", timer_name="grad_all_reduce", timer_clock="host"}'
+        values: 0+5x12
+    alert_rule_test:
+      - eval_time: 4m
+        alertname: Straggler
+        exp_alerts: []
+      - eval_time: 10m
+        alertname: Straggler
+        exp_alerts:
+          - exp_labels: {severity: warning, job: j, dl_rank: "2", host_name: n2, timer_name: forward}
+            exp_annotations: {summary: "Rank 2 on n2 loses 50% of each step in forward"}
+
+  - name: small differences and one stall name nobody
+    interval: 1m
+    input_series:
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="0", host_name="n0", timer_name="step", timer_clock="host"}'
+        values: 0+600x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="0", host_name="n0", timer_name="step", timer_clock="host"}'
+        values: 0+60x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="0", host_name="n0", timer_name="load", timer_clock="host"}'
+        values: 0+5x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="1", host_name="n1", timer_name="step", timer_clock="host"}'
+        values: 0+600x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="1", host_name="n1", timer_name="step", timer_clock="host"}'
+        values: 0+60x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="1", host_name="n1", timer_name="load", timer_clock="host"}'
+        values: 0+8x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="2", host_name="n2", timer_name="step", timer_clock="host"}'
+        values: 0+600x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="2", host_name="n2", timer_name="step", timer_clock="host"}'
+        values: 0+60x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="2", host_name="n2", timer_name="load", timer_clock="host"}'
+        values: 0+5x2 55+5x9
+    alert_rule_test:
+      - eval_time: 4m
+        alertname: Straggler
+        exp_alerts: []
+      - eval_time: 8m
+        alertname: Straggler
+        exp_alerts: []
+      - eval_time: 12m
+        alertname: Straggler
+        exp_alerts: []
+
+  - name: a card alerts once, whichever ranks report it
+    interval: 1m
+    input_series:
+      - series: 'gpu_throttled{host_name="n", hw_id="GPU-a", dl_rank="0", gpu_throttle_reason="software_thermal"}'
+        values: 0 1x9
+      - series: 'gpu_throttled{host_name="n", hw_id="GPU-a", dl_rank="1", gpu_throttle_reason="software_thermal"}'
+        values: 0 1x9
+      - series: 'gpu_throttled{host_name="n", hw_id="GPU-b", gpu_throttle_reason="power_cap"}'
+        values: 1x10
+      - series: 'gpu_memory_used_bytes{host_name="n", hw_id="GPU-a"}'
+        values: 97x10
+      - series: 'gpu_memory_total_bytes{host_name="n", hw_id="GPU-a"}'
+        values: 100x10
+      - series: 'gpu_memory_used_bytes{host_name="n", hw_id="GPU-b"}'
+        values: 90x10
+      - series: 'gpu_memory_total_bytes{host_name="n", hw_id="GPU-b"}'
+        values: 100x10
+      - series: 'process_memory_utilization_ratio{job="j", host_name="n"}'
+        values: 0.5 0.92x9
+      - series: 'hw_status{host_name="n", hw_id="GPU-a", hw_state="failed"}'
+        values: 0x10
+      - series: 'hw_status{host_name="n", hw_id="GPU-b", hw_state="failed"}'
+        values: 0x4 1x5
+    alert_rule_test:
+      - eval_time: 2m
+        alertname: GpuThrottled
+        exp_alerts: []
+      - eval_time: 2m
+        alertname: GpuMemoryNearLimit
+        exp_alerts: []
+      - eval_time: 2m
+        alertname: HostMemoryNearLimit
+        exp_alerts: []
+      - eval_time: 2m
+        alertname: GpuLost
+        exp_alerts: []
+      - eval_time: 8m
+        alertname: GpuThrottled
+        exp_alerts:
+          - exp_labels: {severity: warning, host_name: n, hw_id: GPU-a, gpu_throttle_reason: software_thermal}
+            exp_annotations: {summary: "GPU-a on n is throttled by software_thermal"}
+      - eval_time: 8m
+        alertname: GpuMemoryNearLimit
+        exp_alerts:
+          - exp_labels: {severity: warning, host_name: n, hw_id: GPU-a}
+            exp_annotations: {summary: "GPU-a on n has 97% of its memory in use"}
+      - eval_time: 8m
+        alertname: HostMemoryNearLimit
+        exp_alerts:
+          - exp_labels: {severity: warning, job: j, host_name: n}
+            exp_annotations: {summary: "j on n uses 92% of the RAM that it may"}
+      - eval_time: 8m
+        alertname: GpuLost
+        exp_alerts:
+          - exp_labels: {severity: critical, host_name: n, hw_id: GPU-b}
+            exp_annotations: {summary: "GPU-b on n is lost or needs a reset"}
+
+  - name: lost spans, silent ranks and a dead Collector, but not a job that has ended
+    interval: 1m
+    input_series:
+      - series: 'tracing_gpu_spans_lost_total{job="j", error_type="queue_full"}'
+        values: 0x4 9x5
+      - series: 'tracing_gpu_spans_lost_total{job="j", error_type="rejected"}'
+        values: 3x10
+      - series: 'tracing_gpu_pending{job="j", dl_rank="0"}'
+        values: 0x10
+      - series: 'tracing_gpu_pending{job="j", dl_rank="1"}'
+        values: 0x3 stale
+      - series: 'tracing_gpu_pending{job="ended", dl_rank="0"}'
+        values: 0x3 stale
+      - series: 'up{job="collector", instance="c:8889"}'
+        values: 1x4 0x5
+    alert_rule_test:
+      - eval_time: 3m
+        alertname: SpansLost
+        exp_alerts: []
+      - eval_time: 3m
+        alertname: RanksSilent
+        exp_alerts: []
+      - eval_time: 3m
+        alertname: CollectorDown
+        exp_alerts: []
+      - eval_time: 8m
+        alertname: SpansLost
+        exp_alerts:
+          - exp_labels: {severity: warning, job: j, error_type: queue_full}
+            exp_annotations: {summary: "j is losing spans: queue_full"}
+      - eval_time: 8m
+        alertname: RanksSilent
+        exp_alerts:
+          - exp_labels: {severity: warning, job: j}
+            exp_annotations: {summary: "Ranks of j that have stopped reporting: 1"}
+      - eval_time: 8m
+        alertname: CollectorDown
+        exp_alerts:
+          - exp_labels: {severity: critical, job: collector, instance: "c:8889"}
+            exp_annotations: {summary: "The Collector at c:8889 cannot be scraped, so no metric arrives"}

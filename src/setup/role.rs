@@ -1,0 +1,88 @@
+//! What this process does for its job, given its rank.
+
+use super::launcher::Launcher;
+use crate::base::{Error, Rank, Ranks, Setting};
+use crate::export::sampler;
+use crate::step::SharedSteps;
+use crate::timing::SpanExport;
+
+#[derive(Debug, Default)]
+pub struct Options {
+    pub rank: Option<Rank>,
+    pub span_ranks: Option<Ranks>,
+    pub log_ranks: Option<Ranks>,
+    pub shares_steps: Option<bool>,
+    pub run_id: Option<String>,
+}
+
+pub struct Role {
+    pub rank: Option<Rank>,
+    pub spans: SpanExport,
+    pub logs: bool,
+    pub shared_steps: Option<SharedSteps>,
+}
+
+/// The chosen ranks, and whether `rank` is among them.
+fn choose(
+    rank: Rank,
+    (option, given): (&str, &Option<Ranks>),
+    variable: &str,
+    default: Ranks,
+) -> Result<(Ranks, bool), Error> {
+    let (name, value, ranks) = match (given, Setting::read(variable)?) {
+        (Some(ranks), _) => (option, format!("{ranks:?}"), ranks.clone()),
+        (None, Some(setting)) => (variable, setting.value.clone(), Ranks::parse(&setting)?),
+        (None, None) => (variable, String::new(), default),
+    };
+    let is_included = ranks.include(rank).map_err(|remedy| Error::setting(name, value, remedy))?;
+    Ok((ranks, is_included))
+}
+
+impl Role {
+    pub fn new(options: &Options) -> Result<Self, Error> {
+        let launcher = Launcher::find()?;
+        let rank = match options.rank {
+            Some(rank) => {
+                Some(rank.checked(["Builder::rank", "Builder::rank's local_rank", "world_size"])?)
+            }
+            None => launcher.map(Launcher::rank).transpose()?,
+        };
+        let place = rank.unwrap_or(Rank::ALONE);
+        let option = ("Builder::span_ranks", &options.span_ranks);
+        let (exporters, exports) = choose(place, option, "TRACING_GPU_SPAN_RANKS", Ranks::All)?;
+        let option = ("Builder::log_ranks", &options.log_ranks);
+        let (_, logs) = choose(place, option, "TRACING_GPU_LOG_RANKS", Ranks::Zero)?;
+        let shared_steps = shared_steps(options, launcher, rank.is_some())?;
+        let spans = match exports {
+            false => SpanExport::None,
+            true if shared_steps.is_some() && exporters.lowest() == Some(place.rank) => {
+                SpanExport::WithStepRoots
+            }
+            true => SpanExport::Own,
+        };
+        Ok(Self { rank, spans, logs, shared_steps })
+    }
+}
+
+fn shared_steps(
+    options: &Options,
+    launcher: Option<&Launcher>,
+    is_in_a_job: bool,
+) -> Result<Option<SharedSteps>, Error> {
+    let from_variable =
+        || Setting::read("TRACING_GPU_SHARED_STEPS")?.map_or(Ok(false), |s| s.boolean());
+    // A program that asks for this must still run on its own, with ordinary steps.
+    if !options.shares_steps.map_or_else(from_variable, Ok)? || !is_in_a_job {
+        return Ok(None);
+    }
+    let own = options.run_id.clone().filter(|id| !id.is_empty());
+    let mut run = Vec::from_iter(own.or(Setting::read("TRACING_GPU_RUN_ID")?.map(|id| id.value)));
+    run.extend(launcher.map(Launcher::job).transpose()?.unwrap_or_default());
+    if run.is_empty() {
+        let remedy = "shared steps need it, since no launcher names this job; give all ranks the \
+                      same value, and a new one for each launch";
+        return Err(Error::setting("TRACING_GPU_RUN_ID", "", remedy));
+    }
+    run.extend(launcher.map(Launcher::attempt).transpose()?.unwrap_or_default());
+    Ok(Some(SharedSteps::new(&run, sampler::from_env()?)))
+}

@@ -1,0 +1,94 @@
+//! Counts on a logarithmic scale, as in a DDSketch, for quantiles in constant memory.
+//!
+//! The crates for that hide their buckets, which are our saved format, and take a logarithm for
+//! each one that is loaded: too slow for merging a large job.
+
+/// The quantiles' relative error. It sets the buckets' bounds, so it is part of the saved format.
+const ACCURACY: f64 = 0.009;
+/// ln γ, where γ = 1.009 / 0.991.
+const LOG_WIDTH: f64 = 0.018_000_486_023_620_962;
+/// Values up to this count as zero.
+pub const SMALLEST: f64 = 1e-9;
+/// 115 days. Larger values count as this.
+const LARGEST: f64 = 1e7;
+/// Those of the two.
+const KEYS: std::ops::RangeInclusive<i32> = -1152..=895;
+
+/// Bucket k holds the values from γᵏ up to γᵏ⁺¹.
+#[derive(Clone, Default)]
+pub struct Buckets {
+    zeros: u64,
+    first_key: i32,
+    counts: Vec<u64>,
+}
+
+impl Buckets {
+    /// Of `count` samples, those in none of `filled` were zero.
+    pub fn load(count: u64, filled: &[(i32, u64)]) -> Result<Self, &'static str> {
+        let mut buckets = Self { zeros: count, ..Self::default() };
+        let keys = filled.iter().map(|&(key, _)| key);
+        if let Some((first, last)) = keys.clone().min().zip(keys.max()) {
+            if !KEYS.contains(&first) || !KEYS.contains(&last) {
+                return Err("a bucket is out of range");
+            }
+            buckets.cover(first, (last - first) as usize + 1);
+        }
+        for &(key, count) in filled {
+            buckets.zeros =
+                buckets.zeros.checked_sub(count).ok_or("the buckets hold more than the count")?;
+            buckets.counts[(key - buckets.first_key) as usize] += count;
+        }
+        Ok(buckets)
+    }
+
+    pub fn filled(&self) -> impl Iterator<Item = (i32, u64)> {
+        (self.first_key..).zip(self.counts.iter().copied()).filter(|&(_, count)| count > 0)
+    }
+
+    pub fn has_zeros(&self) -> bool {
+        self.zeros > 0
+    }
+
+    pub fn add(&mut self, value: f64) {
+        if value > SMALLEST {
+            self.cover((value.min(LARGEST).ln() / LOG_WIDTH).floor() as i32, 1)[0] += 1;
+        } else {
+            self.zeros += 1;
+        }
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        self.zeros = self.zeros.saturating_add(other.zeros);
+        if !other.counts.is_empty() {
+            let ours = self.cover(other.first_key, other.counts.len());
+            ours.iter_mut().zip(&other.counts).for_each(|(a, b)| *a = a.saturating_add(*b));
+        }
+    }
+
+    /// The sample that has `rank` samples below it, to within the accuracy.
+    pub fn at(&self, rank: u64) -> Option<f64> {
+        let Some(mut left) = rank.checked_sub(self.zeros) else { return Some(0.0) };
+        for (key, &count) in (self.first_key..).zip(&self.counts) {
+            if left < count {
+                return Some((f64::from(key) * LOG_WIDTH).exp() * (1.0 + ACCURACY));
+            }
+            left -= count;
+        }
+        None
+    }
+
+    /// The counts of `length` buckets from `key` on, made if need be.
+    fn cover(&mut self, key: i32, length: usize) -> &mut [u64] {
+        if self.counts.is_empty() {
+            self.first_key = key;
+        } else if key < self.first_key {
+            self.counts.splice(..0, std::iter::repeat_n(0, (self.first_key - key) as usize));
+            self.first_key = key;
+        }
+        let start = (key - self.first_key) as usize;
+        if self.counts.len() < start + length {
+            self.counts.resize(start + length, 0);
+        }
+        &mut self.counts[start..start + length]
+    }
+}

@@ -1,0 +1,164 @@
+//! Takes the ranks' states one at a time, so that only their summaries are ever all in memory.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::path::Path;
+use std::{fmt, io};
+
+use super::gap::{Gap, ranges};
+use super::stragglers::{self, Column};
+use super::{Job, JobTimer, RankSummary, Spread};
+use crate::summary::saved::State;
+use crate::summary::totals::TimerTotals;
+use crate::summary::{Distribution, Summary, TimerSummary};
+
+/// Merges the states of a job's ranks into a [`Job`].
+///
+/// It never fails and waits for nobody: what is missing or unreadable becomes a [`Gap`].
+///
+/// ```
+/// # let telemetry = tracing_gpu::init()?;
+/// # let all_gather = |own: Vec<u8>| vec![own];
+/// let mut merger = tracing_gpu::Merger::new();
+/// for state in all_gather(telemetry.state_bytes()) {
+///     merger.add_bytes(&state);
+/// }
+/// println!("{}", merger.finish());
+/// # Ok::<(), tracing_gpu::Error>(())
+/// ```
+#[derive(Default)]
+pub struct Merger {
+    added: u32,
+    ranks: BTreeMap<u32, Summary>,
+    pooled: HashMap<String, TimerTotals>,
+    world_sizes: BTreeSet<u32>,
+    waiting_phases: Vec<String>,
+    gaps: Vec<Gap>,
+}
+
+fn last_number(path: &Path) -> Option<u32> {
+    path.file_stem()?.to_str()?.rsplit(|c: char| !c.is_ascii_digit()).find_map(|s| s.parse().ok())
+}
+
+impl Merger {
+    /// With no state yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Declares that ranks wait for each other in the timer `name`, so that nobody is blamed for a
+    /// long time there. Names that contain that of a collective, such as `grad_all_reduce`, need not be.
+    #[must_use]
+    pub fn waiting_phase(mut self, name: &str) -> Self {
+        self.waiting_phases.push(name.into());
+        self
+    }
+
+    /// Adds files from [`Handle::save_state`](crate::Handle::save_state).
+    pub fn add_files(&mut self, paths: impl IntoIterator<Item = impl AsRef<Path>>) {
+        for path in paths {
+            let path = path.as_ref();
+            self.add(State::read(path), path.display(), last_number(path).unwrap_or(self.added));
+        }
+    }
+
+    /// Adds the result of [`Handle::state_bytes`](crate::Handle::state_bytes), which may have been
+    /// padded with zeros to a common length.
+    pub fn add_bytes(&mut self, bytes: &[u8]) {
+        self.add_from(self.added, bytes);
+    }
+
+    pub(crate) fn add_from(&mut self, position: u32, bytes: &[u8]) {
+        let length = bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1);
+        self.add(State::parse(&bytes[..length]), format_args!("state {position}"), position);
+    }
+
+    #[cfg(feature = "mpi")]
+    pub(crate) fn expect(&mut self, world_size: u32) {
+        self.world_sizes.insert(world_size);
+    }
+
+    fn add(&mut self, state: io::Result<State>, source: impl fmt::Display, fallback_rank: u32) {
+        self.added += 1;
+        let source = || source.to_string();
+        let State { rank: place, host_name, totals, .. } = match state {
+            Ok(state) => state,
+            Err(cause) => {
+                return self
+                    .gaps
+                    .push(Gap::Unreadable { source: source(), cause: cause.to_string() });
+            }
+        };
+        let rank = place.map_or(fallback_rank, |place| place.rank);
+        if self.ranks.contains_key(&rank) {
+            return self.gaps.push(Gap::DuplicateRank { source: source(), rank });
+        }
+        self.gaps.extend(place.is_none().then(|| Gap::NoRank { source: source(), rank }));
+        self.world_sizes.extend(place.and_then(|place| place.world_size));
+        self.ranks.insert(rank, Summary::of(host_name, &totals, |_| Default::default()));
+        for (name, timer) in totals.timers {
+            self.pooled.entry(name).or_default().merge(&timer);
+        }
+    }
+
+    /// Compares the ranks that have been added.
+    pub fn finish(mut self) -> Job {
+        if self.world_sizes.len() > 1 {
+            self.gaps.push(Gap::WorldSizes(self.world_sizes.iter().copied().collect()));
+        }
+        self.gaps.extend(self.missing_ranks());
+        let ranks: Vec<_> =
+            self.ranks.into_iter().map(|(rank, summary)| RankSummary { rank, summary }).collect();
+        let mut columns: BTreeMap<&str, Column<'_>> = BTreeMap::new();
+        for rank in &ranks {
+            for timer in &rank.summary.timers {
+                columns.entry(&timer.name).or_default().push((rank, timer));
+            }
+        }
+        let mut timers = Vec::new();
+        for (&name, column) in &columns {
+            if column.len() < ranks.len() {
+                let ranks = ranges(column.iter().map(|(rank, _)| rank.rank));
+                self.gaps.push(Gap::PartialTimer { name: name.into(), ranks });
+            }
+            timers.push(job_timer(name, column, self.pooled.get(name)));
+        }
+        let longest = |t: &JobTimer| t.host.iter().chain(&t.gpu).map(|s| s.sum).fold(0.0, f64::max);
+        timers.sort_by(|a, b| longest(b).total_cmp(&longest(a)));
+        let stragglers =
+            stragglers::find(&ranks, &columns, &self.waiting_phases).unwrap_or_else(|gap| {
+                self.gaps.push(gap);
+                Vec::new()
+            });
+        let rates = ranks.iter().filter_map(|rank| rank.summary.throughput?.items_per_second);
+        let items_per_second = rates.reduce(|a, b| a + b);
+        Job { ranks, timers, items_per_second, stragglers, gaps: self.gaps }
+    }
+
+    fn missing_ranks(&self) -> Option<Gap> {
+        let (mut missing, mut next) = (Vec::new(), 0);
+        for &bound in self.ranks.keys().chain(self.world_sizes.last()) {
+            missing.extend((bound > next).then(|| next..=bound - 1));
+            next = next.max(bound.saturating_add(1));
+        }
+        (!missing.is_empty()).then_some(Gap::MissingRanks(missing))
+    }
+}
+
+fn job_timer(name: &str, column: &Column<'_>, pooled: Option<&TimerTotals>) -> JobTimer {
+    let totals = |clock: fn(&TimerSummary) -> Option<Distribution>| {
+        Spread::of(column.iter().filter_map(|(rank, timer)| Some((rank.rank, clock(timer)?.total))))
+    };
+    JobTimer {
+        name: name.into(),
+        host: totals(|timer| timer.host),
+        gpu: totals(|timer| timer.gpu),
+        host_spans: pooled.and_then(|pooled| pooled.host.distribution()),
+        gpu_spans: pooled.and_then(|pooled| pooled.gpu.distribution()),
+    }
+}
+
+impl fmt::Debug for Merger {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Merger").field("ranks", &self.ranks.len()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,69 @@
+//! The summaries of a job's ranks, side by side.
+
+mod gap;
+mod merger;
+mod report;
+mod spread;
+mod stragglers;
+
+pub use gap::Gap;
+pub use merger::Merger;
+pub use spread::Spread;
+pub use stragglers::Straggler;
+
+use super::{Distribution, Summary};
+
+/// A job's ranks, merged by timer name; from [`Merger::finish`]. `Display` prints a report.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Job {
+    /// The ranks that were there, in order.
+    pub ranks: Vec<RankSummary>,
+    /// One for each name that any rank has, the longest total first.
+    pub timers: Vec<JobTimer>,
+    /// The sum of those ranks' rates, if any counts items.
+    pub items_per_second: Option<f64>,
+    /// The ranks that hold the others up, the worst first. It is empty for a healthy job.
+    pub stragglers: Vec<Straggler>,
+    /// Whatever was missing or did not fit together.
+    pub gaps: Vec<Gap>,
+}
+
+/// One rank of a [`Job`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct RankSummary {
+    /// Its number in the job.
+    pub rank: u32,
+    /// Its statistics, with no verdict or recent rate.
+    pub summary: Summary,
+}
+
+/// The spans of one name, on all the ranks that have any.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct JobTimer {
+    /// The spans' name.
+    pub name: String,
+    /// Each rank's total host time.
+    pub host: Option<Spread>,
+    /// Each rank's total GPU time.
+    pub gpu: Option<Spread>,
+    /// The host times of all ranks' spans together.
+    pub host_spans: Option<Distribution>,
+    /// Likewise for GPU times.
+    pub gpu_spans: Option<Distribution>,
+}
+
+impl Job {
+    /// The timer called `name`.
+    pub fn timer(&self, name: &str) -> Option<&JobTimer> {
+        self.timers.iter().find(|timer| timer.name == name)
+    }
+
+    /// Any figure across the ranks that have it, as in
+    /// `job.across(|rank| Some(rank.devices.first()?.temperature?.max))`.
+    pub fn across(&self, mut figure: impl FnMut(&Summary) -> Option<f64>) -> Option<Spread> {
+        Spread::of(self.ranks.iter().filter_map(|rank| Some((rank.rank, figure(&rank.summary)?))))
+    }
+}

@@ -1,0 +1,93 @@
+//! A job as text.
+
+use std::fmt;
+
+use super::{Job, Spread, Straggler};
+use crate::summary::DeviceSummary;
+use crate::summary::table::{by_clock, table, wrapped};
+use crate::summary::text::{duration, percent, printable, rate};
+
+const HEADINGS: [&str; 8] = ["clock", "ranks", "mean", "min", "rank", "median", "max", "rank"];
+/// Of the gaps and of the stragglers.
+const SHOWN: usize = 20;
+
+fn cells(clock: &str, totals: &Spread) -> [String; HEADINGS.len()] {
+    [
+        clock.into(),
+        totals.ranks.to_string(),
+        duration(totals.mean),
+        duration(totals.min),
+        totals.min_rank.to_string(),
+        duration(totals.quantile(0.5)),
+        duration(totals.max),
+        totals.max_rank.to_string(),
+    ]
+}
+
+fn lines(items: &[impl ToString]) -> impl Iterator<Item = String> {
+    let more = (items.len() > SHOWN).then(|| format!("and {} more", items.len() - SHOWN));
+    items.iter().take(SHOWN).map(ToString::to_string).chain(more)
+}
+
+impl fmt::Display for Job {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let rows = self.timers.iter().flat_map(|timer| {
+            let clocks = [("host", &timer.host), ("gpu", &timer.gpu)];
+            by_clock(
+                printable(&timer.name),
+                clocks.map(|(c, totals)| Some(cells(c, totals.as_ref()?))),
+            )
+        });
+        let speed = self.items_per_second.map(|items| format!(", {} items/s in all", rate(items)));
+        let mut notes =
+            vec![format!("totals of {} ranks{}", self.ranks.len(), speed.unwrap_or_default())];
+        notes.extend(lines(&self.gaps));
+        let verdict = match self.ranks.len() {
+            0 | 1 => "There are too few ranks to compare.".into(),
+            _ if self.stragglers.is_empty() => "No rank stands out.".into(),
+            _ => lines(&self.stragglers).collect::<Vec<_>>().join("\n"),
+        };
+        write!(
+            f,
+            "{}\n\n{}\n\n{}",
+            table(HEADINGS, rows),
+            wrapped(&notes.join("\n")),
+            wrapped(&verdict)
+        )
+    }
+}
+
+impl fmt::Display for Straggler {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "Rank {} on {} is slow in `{}`: {} of {} time against the usual {}, which costs {} of the job's time.",
+            self.rank,
+            printable(&self.host_name),
+            printable(&self.phase),
+            duration(self.seconds),
+            if self.is_gpu_time { "GPU" } else { "host" },
+            duration(self.typical),
+            percent(self.score),
+        )?;
+        self.devices
+            .iter()
+            .try_for_each(|device| write!(f, "\n  {}", printable(&condition(device))))
+    }
+}
+
+fn condition(device: &DeviceSummary) -> String {
+    let mut parts = vec![format!("{} (device {}, {})", device.name, device.ordinal, device.id)];
+    parts.extend(
+        device.temperature.map(|t| format!("{:.0} °C on average, {:.0} at most", t.mean, t.max)),
+    );
+    if let Some(reasons) = &device.throttled {
+        parts.extend(reasons.is_empty().then(|| "not throttled".into()));
+        parts.extend(
+            reasons
+                .iter()
+                .map(|(why, share)| format!("throttled by {why} {} of the time", percent(*share))),
+        );
+    }
+    parts.join(", ")
+}
