@@ -104,4 +104,6 @@ mod manual {
     struct Migrating;
     #[doc = include_str!("../docs/services.md")]
     struct Services;
+    #[doc = include_str!("../docs/ranks.md")]
+    struct Ranks;
 }

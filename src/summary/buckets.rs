@@ -13,6 +13,7 @@ pub const SMALLEST: f64 = 1e-9;
 const LARGEST: f64 = 1e7;
 /// Those of the two.
 const KEYS: std::ops::RangeInclusive<i32> = -1152..=895;
+const OUT_OF_RANGE: &str = "a bucket is out of range";
 
 /// Bucket k holds the values from γᵏ up to γᵏ⁺¹.
 #[derive(Clone, Default)]
@@ -23,26 +24,32 @@ pub struct Buckets {
 }
 
 impl Buckets {
-    /// Of `count` samples, those in none of `filled` were zero.
-    pub fn load(count: u64, filled: &[(i32, u64)]) -> Result<Self, &'static str> {
-        let mut buckets = Self { zeros: count, ..Self::default() };
-        let keys = filled.iter().map(|&(key, _)| key);
-        if let Some((first, last)) = keys.clone().min().zip(keys.max()) {
-            if !KEYS.contains(&first) || !KEYS.contains(&last) {
-                return Err("a bucket is out of range");
-            }
-            buckets.cover(first, (last - first) as usize + 1);
+    /// Of `count` samples, those in no bucket were zero.
+    pub fn load(count: u64, first_key: i32, counts: Vec<u64>) -> Result<Self, &'static str> {
+        let room = KEYS.end().saturating_sub(first_key).saturating_add(1) as usize;
+        if !KEYS.contains(&first_key) || counts.len() > room {
+            return Err(OUT_OF_RANGE);
         }
-        for &(key, count) in filled {
-            buckets.zeros =
-                buckets.zeros.checked_sub(count).ok_or("the buckets hold more than the count")?;
-            buckets.counts[(key - buckets.first_key) as usize] += count;
-        }
-        Ok(buckets)
+        let zeros = counts.iter().try_fold(count, |left, &count| left.checked_sub(count));
+        Ok(Self { zeros: zeros.ok_or("the buckets hold more than the count")?, first_key, counts })
     }
 
-    pub fn filled(&self) -> impl Iterator<Item = (i32, u64)> {
-        (self.first_key..).zip(self.counts.iter().copied()).filter(|&(_, count)| count > 0)
+    /// From the `(key, count)` pairs of format version 1.
+    pub fn load_pairs(count: u64, pairs: &[(i32, u64)]) -> Result<Self, &'static str> {
+        let mut buckets = Self::default();
+        for &(key, count) in pairs {
+            if !KEYS.contains(&key) {
+                return Err(OUT_OF_RANGE);
+            }
+            let bucket = &mut buckets.cover(key, 1)[0];
+            *bucket = bucket.saturating_add(count);
+        }
+        Self::load(count, buckets.first_key, buckets.counts)
+    }
+
+    /// The first key, and the counts from there on.
+    pub fn into_counts(self) -> (i32, Vec<u64>) {
+        (self.first_key, self.counts)
     }
 
     pub fn has_zeros(&self) -> bool {

@@ -1,6 +1,6 @@
 //! Statistics of a series of numbers, in constant memory.
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::buckets::{Buckets, SMALLEST};
 
@@ -124,14 +124,26 @@ struct Saved {
     sum_of_squares: f64,
     min: f64,
     max: f64,
-    /// `(k, n)`: n samples were from γᵏ up to γᵏ⁺¹, where γ = 1.009 / 0.991. The rest were zero.
+    #[serde(default)]
+    first_bucket: i32,
+    #[serde(default, deserialize_with = "roomy")]
+    counts: Vec<u64>,
+    /// What version 1 has in place of those two.
+    #[serde(default, skip_serializing)]
     buckets: Vec<(i32, u64)>,
+}
+
+/// Growing each list from nothing would be a tenth of the time of a merge.
+fn roomy<'de, D: Deserializer<'de>>(list: D) -> Result<Vec<u64>, D::Error> {
+    let mut counts = Vec::with_capacity(64);
+    Vec::deserialize_in_place(list, &mut counts).map(|()| counts)
 }
 
 impl From<Samples> for Saved {
     fn from(Samples { moments, buckets }: Samples) -> Self {
         let Moments { count, total, sum_of_squares, min, max } = moments;
-        Self { count, total, sum_of_squares, min, max, buckets: buckets.filled().collect() }
+        let (first_bucket, counts) = buckets.into_counts();
+        Self { count, total, sum_of_squares, min, max, first_bucket, counts, buckets: Vec::new() }
     }
 }
 
@@ -139,12 +151,16 @@ impl TryFrom<Saved> for Samples {
     type Error = &'static str;
 
     fn try_from(saved: Saved) -> Result<Self, Self::Error> {
-        let Saved { count, total, sum_of_squares, min, max, buckets } = saved;
+        let Saved { count, total, sum_of_squares, min, max, first_bucket, counts, buckets } = saved;
         let in_range = [total, sum_of_squares, min, max].iter().all(|x| (0.0..1e100).contains(x));
         if !in_range || min > max || count > MAX_SAVED_COUNT {
             return Err("a figure is out of range");
         }
-        let buckets = Buckets::load(count, &buckets)?;
+        let buckets = if buckets.is_empty() {
+            Buckets::load(count, first_bucket, counts)?
+        } else {
+            Buckets::load_pairs(count, &buckets)?
+        };
         if buckets.has_zeros() && min > SMALLEST {
             return Err("the buckets hold less than the count");
         }

@@ -11,8 +11,8 @@ use super::totals::{MAX_NAMES, Totals};
 use crate::base::Rank;
 
 const FORMAT: &str = "tracing-gpu-state";
-const VERSION: u64 = 1;
-/// 500 timers with every bucket in use take about half of this.
+const VERSION: u64 = 2;
+/// 500 timers with every bucket in use take less than half of this.
 const MAX_BYTES: u64 = 64 << 20;
 
 #[derive(Serialize, Deserialize)]
@@ -81,8 +81,9 @@ impl State {
     }
 
     pub fn read(path: &Path) -> io::Result<Self> {
-        let mut bytes = Vec::new();
-        File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
+        let file = File::open(path)?;
+        let mut bytes = Vec::with_capacity(file.metadata()?.len().min(MAX_BYTES) as usize + 1);
+        file.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
         if bytes.len() as u64 > MAX_BYTES {
             return Err(too_large());
         }
@@ -91,7 +92,10 @@ impl State {
 
     pub fn parse(json: &[u8]) -> io::Result<Self> {
         let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
-        let state = serde_json::from_slice::<Self>(json).map_err(|error| diagnose(json, &error))?;
+        // Checking all of it for UTF-8 at once is quicker than checking each key.
+        let state = str::from_utf8(json)
+            .map_or_else(|_| serde_json::from_slice(json), serde_json::from_str::<Self>);
+        let state = state.map_err(|error| diagnose(json, &error))?;
         check_header(Some(&state.format), Some(state.version))?;
         let Totals { run_time, work, timers, .. } = &state.totals;
         if [*run_time, work.after_warm_up.seconds].iter().any(|time| !(0.0..1e100).contains(time)) {
@@ -119,7 +123,7 @@ const FOREIGN: &str = "it is not a state file of tracing-gpu";
 
 fn check_header(format: Option<&str>, version: Option<u64>) -> io::Result<()> {
     match (format, version) {
-        (Some(FORMAT), Some(VERSION)) => Ok(()),
+        (Some(FORMAT), Some(1..=VERSION)) => Ok(()),
         (Some(FORMAT), Some(newer)) if newer > VERSION => Err(invalid(format!(
             "it has format version {newer}, which is newer than this release's {VERSION}; \
              upgrade tracing-gpu"

@@ -13,6 +13,11 @@ fn version_1() -> PathBuf {
     repository().join("tests/fixtures/state-v1.json")
 }
 
+/// Likewise. It is version 1's file, loaded by rank 1 of 2 on a throttled GPU and saved again.
+fn version_2() -> PathBuf {
+    repository().join("tests/fixtures/state-v2.json")
+}
+
 /// Paused and with no sampler's figures, so that two summaries can be compared.
 fn still() -> tracing_gpu::Telemetry {
     let telemetry = init();
@@ -73,6 +78,25 @@ fn a_version_1_file_opens_whole() {
             [device.peak_used, device.peak_allocated, device.peak_reserved],
             [628 << 20, 100 << 20, 128 << 20].map(Some)
         );
+    });
+}
+
+#[test]
+fn a_version_2_file_opens_whole() {
+    Program::new().without_export().run(|| {
+        let telemetry = still();
+        let [first, second] = [version_1(), version_2()]
+            .map(|file| loaded(&telemetry, &fs::read(file).unwrap()).unwrap());
+        let figures = |summary: &Summary| {
+            Vec::from_iter(summary.timers.iter().map(|t| {
+                (t.name.clone(), t.host, t.gpu, t.untimed, t.bytes_sent, t.bytes_received)
+            }))
+        };
+        assert_eq!((figures(&first), first.throughput), (figures(&second), second.throughput));
+        assert_eq!(second.devices[0].throttled, Some([("software_thermal".into(), 1.0)].into()));
+        let mut merger = tracing_gpu::Merger::new();
+        merger.add_files([version_2()]);
+        assert_eq!(merger.finish().gaps, [tracing_gpu::Gap::MissingRanks(vec![0..=0])]);
     });
 }
 
@@ -165,7 +189,7 @@ fn a_bad_file_is_refused_by_cause_and_changes_nothing() {
             (b"[1, 2, 3]".to_vec(), "not a state file"),
             (b"\x80\x04\x95pickle".to_vec(), "not a state file"),
             (changed("tracing-gpu-state", "other"), "not a state file"),
-            (changed("\"version\":1", "\"version\":2"), "version 2, which is newer"),
+            (changed("\"version\":1", "\"version\":3"), "version 3, which is newer"),
             (br#"{"totals": 5, "format": "tracing-gpu-state", "version": 9}"#.to_vec(), "version 9, which is newer"),
             ([text.as_bytes(), &vec![b' '; 64 << 20]].concat(), "limit of 64 MiB"),
             (changed("\"run_time\":", "\"run_time\":-"), "damaged"),
@@ -174,6 +198,15 @@ fn a_bad_file_is_refused_by_cause_and_changes_nothing() {
             (changed("\"timers\"", "\"tmers\""), "missing field `timers`"),
             (text.repeat(2).into_bytes(), "damaged"),
         ];
+        let newest = fs::read_to_string(version_2()).unwrap();
+        for (from, to, cause) in [
+            ("\"first_bucket\":-", "\"first_bucket\":-99", "bucket is out of range"),
+            ("\"counts\":[1", &*format!("\"counts\":[{}1", "0,".repeat(3000)), "bucket is out of range"),
+            ("\"counts\":[1", "\"counts\":[9999991", "more than the count"),
+            ("\"counts\":[1", "\"cnts\":[1", "less than the count"),
+        ] {
+            files.push((newest.replacen(from, to, 1).into_bytes(), cause));
+        }
         let cuts = (1..text.trim_end().len()).step_by(7);
         files.extend(cuts.map(|length| (text.as_bytes()[..length].to_vec(), "truncated")));
         for (bytes, cause) in files {
@@ -190,10 +223,12 @@ fn a_bad_file_is_refused_by_cause_and_changes_nothing() {
 #[test]
 fn no_change_to_a_digit_makes_loading_or_printing_panic() {
     Program::new().without_export().run(|| {
-        let (telemetry, text) = (still(), fs::read(version_1()).unwrap());
-        let digits: Vec<usize> = (0..text.len()).filter(|&i| text[i].is_ascii_digit()).collect();
+        let (telemetry, texts) =
+            (still(), [version_1(), version_2()].map(|file| fs::read(file).unwrap()));
         let (mut random, mut accepted) = (fastrand::Rng::with_seed(11), 0);
-        for _ in 0..500 {
+        for text in texts.iter().cycle().take(1000) {
+            let digits: Vec<usize> =
+                (0..text.len()).filter(|&i| text[i].is_ascii_digit()).collect();
             let (mut damaged, at) = (text.clone(), digits[random.usize(..digits.len())]);
             let with = ["", "0", "9", "-1", "1e300", "99999999999", "18446744073709551615"];
             damaged.splice(at..=at, with[random.usize(..with.len())].bytes());
@@ -202,7 +237,7 @@ fn no_change_to_a_digit_makes_loading_or_printing_panic() {
                 accepted += 1;
             }
         }
-        assert!((50..450).contains(&accepted), "{accepted}");
+        assert!((100..900).contains(&accepted), "{accepted}");
     });
 }
 

@@ -32,9 +32,12 @@ fn series(samples: &[f64]) -> String {
     for sample in samples {
         *buckets.entry(sample.log(1.009 / 0.991).floor() as i32).or_default() += 1;
     }
-    let buckets: Vec<_> = buckets.iter().map(|(key, count)| format!("[{key},{count}]")).collect();
+    let (first, last) =
+        (buckets.keys().next().map_or(0, |&key| key), buckets.keys().last().map_or(-1, |&key| key));
+    let buckets: Vec<_> =
+        (first..=last).map(|key| buckets.get(&key).unwrap_or(&0).to_string()).collect();
     format!(
-        r#"{{"count":{count},"total":{total:?},"sum_of_squares":{squares:?},"min":{min:?},"max":{max:?},"buckets":[{}]}}"#,
+        r#"{{"count":{count},"total":{total:?},"sum_of_squares":{squares:?},"min":{min:?},"max":{max:?},"first_bucket":{first},"counts":[{}]}}"#,
         buckets.join(",")
     )
 }
@@ -57,7 +60,7 @@ pub fn totals(steps: usize, seconds: f64, timers: &[Timer]) -> String {
 /// There are eight ranks on each host.
 pub fn state(rank: usize, world_size: usize, totals: &str) -> String {
     format!(
-        r#"{{"format":"tracing-gpu-state","version":1,"run":"{rank}","host_name":"node{}","rank":{{"rank":{rank},"world_size":{world_size}}},"totals":{totals}}}"#,
+        r#"{{"format":"tracing-gpu-state","version":2,"run":"{rank}","host_name":"node{}","rank":{{"rank":{rank},"world_size":{world_size}}},"totals":{totals}}}"#,
         rank / 8
     )
 }
