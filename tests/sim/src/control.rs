@@ -9,6 +9,7 @@
 //! | `drift_ppm` | How much faster the device's clock runs; before any work |
 //! | `leap_ns` | Moves the device's clock forward, now |
 //! | `latency_ns` | From a submission until an idle device starts on it |
+//! | `record_ns` | What recording an event costs the caller, and again its stream |
 //! | `not_ready` | How often each event denies having happened, once it has |
 //! | `sticky` | An error that ruins every context |
 //! | `release` | Lets every stream that `simHold` stopped go on |
@@ -70,7 +71,7 @@ impl World {
             _ if let Some(Ok(index)) = name.strip_prefix("xid.").map(str::parse) => {
                 self.event_sets.live.values_mut().for_each(|set| set.raise(index, value as u64));
             }
-            "hang" | "reversed" | "latency_ns" | "not_ready" => {
+            "hang" | "reversed" | "latency_ns" | "record_ns" | "not_ready" => {
                 _ = self.settings.insert(name.into(), value)
             }
             _ if is_per_card || name.starts_with("nvml") => {

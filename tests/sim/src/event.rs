@@ -1,6 +1,7 @@
 //! Events.
 
 use crate::abi::*;
+use crate::clock::now;
 use crate::schedule::Finish;
 use crate::world::{World, call, synchronise};
 
@@ -72,8 +73,10 @@ extern "C" fn cuEventDestroy_v2(handle: Handle) -> Code {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuEventRecord(handle: Handle, stream: Handle) -> Code {
-    call("cuEventRecord", |world| {
+    let mut cost = 0;
+    let code = call("cuEventRecord", |world| {
         world.current_context()?;
+        cost = world.setting("record_ns").unwrap_or(0) as u64;
         let stream = world.stream(stream)?;
         if world.events.get(handle).context != world.streams.get(stream).context {
             return Err(INVALID_HANDLE);
@@ -83,11 +86,16 @@ extern "C" fn cuEventRecord(handle: Handle, stream: Handle) -> Code {
             State::Captured { stream }
         } else {
             let denials_left = world.setting("not_ready").unwrap_or(0);
-            State::Recorded { finish: world.enqueue(stream, 0, None)?, denials_left }
+            State::Recorded { finish: world.enqueue(stream, cost, None)?, denials_left }
         };
         world.events.get(handle).state = state;
         Ok(())
-    })
+    });
+    let until = now() + cost;
+    while now() < until {
+        std::hint::spin_loop();
+    }
+    code
 }
 
 #[unsafe(no_mangle)]

@@ -1,0 +1,128 @@
+//! Us and the peers, each set up as its users would.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use example_support::Result;
+use fastrace::collector::{Reporter, SpanRecord};
+use opentelemetry::trace::TracerProvider;
+use opentelemetry_sdk::trace::{BatchConfigBuilder, BatchSpanProcessor, SdkTracerProvider};
+use serde::{Deserialize, Serialize};
+use tracing::level_filters::LevelFilter;
+use tracing_gpu::{Builder, Telemetry};
+use tracing_subscriber::layer::Identity;
+use tracing_subscriber::prelude::*;
+use tracing_timing::{Histogram, TimingLayer};
+
+const AMPLE: Duration = Duration::from_secs(120);
+/// Ours, by default.
+pub const QUEUE: usize = 131_072;
+pub const ADOPTS_ONE_IN: u64 = 10_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Subject {
+    Nothing,
+    Ours,
+    OursSynchronising,
+    /// With one more layer, which wants TRACE spans and does nothing.
+    OursBesideTrace { adopts: bool },
+    /// tracing-opentelemetry with our options, and the SDK's batch processor and OTLP exporter.
+    Stock { queue: usize },
+    /// The same with no `tracing`.
+    Sdk,
+    TracingTiming,
+    /// With a reporter that only counts.
+    Fastrace,
+}
+
+pub enum Running {
+    Nothing,
+    Ours(Telemetry),
+    Provider(SdkTracerProvider),
+    TracingTiming,
+    Fastrace,
+}
+
+static REPORTED: AtomicU64 = AtomicU64::new(0);
+
+struct Count;
+
+impl Reporter for Count {
+    fn report(&mut self, spans: Vec<SpanRecord>) {
+        REPORTED.fetch_add(spans.iter().filter(|s| s.name == "work").count() as u64, Ordering::Relaxed);
+    }
+}
+
+fn provider(queue: usize) -> Result<SdkTracerProvider> {
+    let exporter = opentelemetry_otlp::SpanExporter::builder().with_http().build()?;
+    let config = BatchConfigBuilder::default().with_max_queue_size(queue).build();
+    let batch = BatchSpanProcessor::builder(exporter).with_batch_config(config).build();
+    Ok(SdkTracerProvider::builder().with_span_processor(batch).build())
+}
+
+impl Subject {
+    pub fn start(self) -> Result<Running> {
+        let ours = |builder: Builder| -> Result<Running> { Ok(Running::Ours(builder.init()?)) };
+        let (builder, registry) = (tracing_gpu::builder(), tracing_subscriber::registry());
+        match self {
+            Self::Nothing => Ok(Running::Nothing),
+            Self::Ours => ours(builder),
+            Self::OursSynchronising => ours(builder.synchronize_spans(true)),
+            Self::OursBesideTrace { adopts } => {
+                let builder = builder.layer(Identity::new().with_filter(LevelFilter::TRACE));
+                ours(if adopts { builder.adopt("model").adopt_one_in(ADOPTS_ONE_IN) } else { builder })
+            }
+            Self::Stock { queue } => {
+                let provider = provider(queue)?;
+                let layer = tracing_opentelemetry::layer().with_tracer(provider.tracer("stock"));
+                registry.with(layer.with_tracked_inactivity(false).with_filter(LevelFilter::INFO)).try_init()?;
+                Ok(Running::Provider(provider))
+            }
+            Self::Sdk => Ok(Running::Provider(provider(QUEUE)?)),
+            Self::TracingTiming => {
+                let empty = Histogram::new_with_max(60_000_000_000, 2)?;
+                let layer = tracing_timing::Builder::default().span_close_events().layer(move || empty.clone());
+                registry.with(layer).try_init()?;
+                Ok(Running::TracingTiming)
+            }
+            Self::Fastrace => {
+                fastrace::set_reporter(Count, Default::default());
+                Ok(Running::Fastrace)
+            }
+        }
+    }
+}
+
+impl Running {
+    /// Waits until what has been made is delivered.
+    pub fn flush(&self) {
+        match self {
+            Self::Ours(telemetry) => _ = telemetry.flush(AMPLE),
+            // It fails while the processor is busy, or after 5 s.
+            Self::Provider(provider) => _ = (0..24).any(|_| provider.force_flush().is_ok()),
+            Self::Fastrace => fastrace::flush(),
+            Self::Nothing | Self::TracingTiming => {}
+        }
+    }
+
+    /// How many spans named `work` its own statistics have, and how many it says that it lost.
+    pub fn finish(self) -> (u64, u64) {
+        match self {
+            Self::Ours(telemetry) => {
+                let report = telemetry.shutdown(Duration::from_secs(1));
+                let host = report.summary.timer("work").and_then(|timer| timer.host);
+                (host.map_or(0, |host| host.count), report.spans_lost)
+            }
+            Self::TracingTiming => tracing::dispatcher::get_default(|subscriber| {
+                let Some(layer) = subscriber.downcast_ref::<TimingLayer>() else { return (0, 0) };
+                layer.force_synchronize();
+                let count = layer.with_histograms(|spans| {
+                    spans.values().flat_map(|events| events.values()).map(|times| times.len()).sum()
+                });
+                (count, 0)
+            }),
+            Self::Fastrace => (REPORTED.load(Ordering::Relaxed), 0),
+            Self::Nothing | Self::Provider(_) => (0, 0),
+        }
+    }
+}
