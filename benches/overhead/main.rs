@@ -39,7 +39,10 @@ fn main() -> Result {
     let lab = Lab::new(Drivers::Made { null, simulator: simulator::build(None)? }, is_brief)?;
     suite::print_rows(&lab, &word)?;
     if service::TITLE.contains(&word) {
-        service::compare(&lab, &build("embed-service", &scratch.join(".."))?.join("embed-service"))?;
+        service::compare(
+            &lab,
+            &build("embed-service", &scratch.join(".."))?.join("embed-service"),
+        )?;
     }
     Ok(())
 }

@@ -23,7 +23,8 @@ impl Service {
         let mut command = Command::new(binary);
         command.args(["--listen", "127.0.0.1:0"]).args(flags).stdout(Stdio::piped());
         command.env("OTEL_EXPORTER_OTLP_ENDPOINT", endpoint).env("RUST_LOG", "warn");
-        let (mut service, mut line) = (Self { process: command.spawn()?, url: String::new() }, String::new());
+        let (mut service, mut line) =
+            (Self { process: command.spawn()?, url: String::new() }, String::new());
         BufReader::new(service.process.stdout.as_mut().ok_or("no output")?).read_line(&mut line)?;
         let url = line.split([' ', ',']).find(|word| word.starts_with("http://"));
         service.url = format!("{}/embed", url.ok_or("embed-service did not start")?);
@@ -71,7 +72,8 @@ pub fn compare(lab: &Lab, binary: &Path) -> Result {
         }
         std::thread::sleep(Duration::from_secs(2));
         let (arrived, sent) = (lab.receiver.take(), (CLIENTS * requests * (turns + 1)) as u64);
-        if arrived.requests != sent || arrived.batches == 0 || arrived.layers != 6 * arrived.batches {
+        if arrived.requests != sent || arrived.batches == 0 || arrived.layers != 6 * arrived.batches
+        {
             return Err(format!("of {sent} requests, {arrived:?} arrived").into());
         }
         rounds.push(rates.map(|rates| Spread::of(rates).median));

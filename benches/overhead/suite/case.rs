@@ -32,11 +32,16 @@ pub enum Work {
     /// Entries of stored TRACE spans, in trees of ten.
     Entries,
     /// With no pause, and timed until they are delivered.
-    Flood { on_gpu: bool },
+    Flood {
+        on_gpu: bool,
+    },
     /// Once the queue has been filled.
     Overflow,
     /// Microseconds of the host's and of the GPU's, for each span.
-    Steps { host: u64, gpu: u64 },
+    Steps {
+        host: u64,
+        gpu: u64,
+    },
     /// For so many seconds.
     Idle,
 }
@@ -85,7 +90,8 @@ fn busy(length: Duration) {
 impl Case {
     fn run(self) -> Result<Figures> {
         let context = self.device.map(|ordinal| open_device(ordinal)).transpose()?;
-        let cuda = context.iter().flat_map(|context| (0..self.threads).map(|_| context.new_stream()));
+        let cuda =
+            context.iter().flat_map(|context| (0..self.threads).map(|_| context.new_stream()));
         let cuda = cuda.collect::<std::result::Result<Vec<_>, _>>()?;
         let spin = context.as_ref().map(Spin::new).transpose()?;
         let peak_before = peak_mebibytes().unwrap_or(0.0);
@@ -109,7 +115,8 @@ impl Case {
             (Work::Steps { host, gpu }, Some((spin, stream))) => {
                 stream.context().bind_to_thread()?;
                 for n in 1..=self.count {
-                    let _step = if let Running::Ours(ours) = &running { Some(ours.step(n)) } else { None };
+                    let _step =
+                        if let Running::Ours(ours) = &running { Some(ours.step(n)) } else { None };
                     for _ in 0..SPANS_IN_A_STEP {
                         let _span = info_span!("work", gpu.stream = streams[0].id()).entered();
                         busy(Duration::from_micros(host));
@@ -130,7 +137,15 @@ impl Case {
         let count = self.count as f64 * self.threads as f64;
         let (all_threads, peak) = ((process_cpu() - cpu) / count, peak_mebibytes().unwrap_or(0.0));
         let (counted, lost) = running.finish();
-        Ok(Figures { all_threads, wall: figures.wall / count, peak, peak_before, counted, lost, ..figures })
+        Ok(Figures {
+            all_threads,
+            wall: figures.wall / count,
+            peak,
+            peak_before,
+            counted,
+            lost,
+            ..figures
+        })
     }
 
     /// The CPU time and allocations of a span, on the thread that makes it, in the median burst.
@@ -151,11 +166,16 @@ impl Case {
             (1..=self.count / BURST).map(burst).collect::<Vec<_>>()
         };
         let all = std::thread::scope(|threads| {
-            let started: Vec<_> = streams.iter().map(|stream| threads.spawn(|| bursts(stream))).collect();
-            started.into_iter().map(|thread| thread.join()).collect::<std::result::Result<Vec<_>, _>>()
+            let started: Vec<_> =
+                streams.iter().map(|stream| threads.spawn(|| bursts(stream))).collect();
+            started
+                .into_iter()
+                .map(|thread| thread.join())
+                .collect::<std::result::Result<Vec<_>, _>>()
         });
         let all = all.map_err(|_| "a thread panicked")?.concat();
-        Ok([0, 1].map(|at| super::Spread::of(all.iter().map(|spent| spent[at])).median / BURST as f64))
+        Ok([0, 1]
+            .map(|at| super::Spread::of(all.iter().map(|spent| spent[at])).median / BURST as f64))
     }
 
     fn spans(self, running: &Running, stream: &Stream, count: u64) {
@@ -188,7 +208,8 @@ impl Case {
                         [trace_span!(target: "model", "work"), trace_span!(target: "model", "inner")];
                 }
                 STORED.with(|[outer, inner]| {
-                    (0..count / 10).for_each(|_| outer.in_scope(|| (0..9).for_each(|_| drop(inner.enter()))));
+                    (0..count / 10)
+                        .for_each(|_| outer.in_scope(|| (0..9).for_each(|_| drop(inner.enter()))));
                 });
             }
             _ => (0..count).for_each(|index| drop(info_span!("work", index, phase).entered())),

@@ -32,8 +32,12 @@ pub struct Trial {
 
 impl Trial {
     pub fn new(subject: Subject, work: Work, count: u64) -> Self {
-        let exports = !matches!(subject, Subject::Nothing | Subject::TracingTiming | Subject::Fastrace);
-        Self { case: Case { subject, work, count, threads: 1, device: None }, export: exports.then_some("") }
+        let exports =
+            !matches!(subject, Subject::Nothing | Subject::TracingTiming | Subject::Fastrace);
+        Self {
+            case: Case { subject, work, count, threads: 1, device: None },
+            export: exports.then_some(""),
+        }
     }
 
     pub fn to(self, export: Option<&'static str>) -> Self {
@@ -50,9 +54,13 @@ impl Trial {
         let made = count * threads as u64;
         let expected = match (subject, work) {
             (Subject::Nothing, _) | (_, Work::DebugSpans | Work::Idle) => 0..=0,
-            (Subject::OursBesideTrace { adopts: true }, _) => made / 10 / ADOPTS_ONE_IN..=made / 10 / ADOPTS_ONE_IN + 1,
+            (Subject::OursBesideTrace { adopts: true }, _) => {
+                made / 10 / ADOPTS_ONE_IN..=made / 10 / ADOPTS_ONE_IN + 1
+            }
             (_, Work::Entries) => 0..=0,
-            (_, Work::Overflow) => return lost >= counted && counted == made + QUEUE as u64 * 3 / 2,
+            (_, Work::Overflow) => {
+                return lost >= counted && counted == made + QUEUE as u64 * 3 / 2;
+            }
             // What it loses is the figure.
             (Subject::Stock { queue }, _) if queue < QUEUE => 1..=made,
             (_, Work::Steps { .. }) => made * SPANS_IN_A_STEP..=made * SPANS_IN_A_STEP,
@@ -61,7 +69,8 @@ impl Trial {
         let is_peer = matches!(subject, Subject::Stock { .. } | Subject::Sdk);
         let is_timed = matches!(work, Work::GpuSpans | Work::Steps { .. }) && !is_peer;
         (is_peer || expected.contains(&counted))
-            && (self.export.is_none() || expected.contains(&arrived) && (!is_timed || timed * 100 >= arrived * 99))
+            && (self.export.is_none()
+                || expected.contains(&arrived) && (!is_timed || timed * 100 >= arrived * 99))
     }
 }
 
@@ -75,7 +84,11 @@ impl Lab {
     }
 
     /// Each round runs every trial once, so that the machine's moods touch all alike.
-    pub fn interleave<const N: usize>(&self, rounds: usize, trials: [Trial; N]) -> Result<Vec<[Figures; N]>> {
+    pub fn interleave<const N: usize>(
+        &self,
+        rounds: usize,
+        trials: [Trial; N],
+    ) -> Result<Vec<[Figures; N]>> {
         let round = |number| {
             let mut figures = [Figures::default(); N];
             for at in (0..N).map(|turn| (turn + number) % N) {
@@ -88,10 +101,15 @@ impl Lab {
 
     fn run(&self, mut trial: Trial) -> Result<Figures> {
         let mut command = Command::new(std::env::current_exe()?);
-        for (name, _) in std::env::vars().filter(|(name, _)| ["OTEL_", "TRACING_GPU_", "RUST_LOG"].iter().any(|p| name.starts_with(p))) {
+        for (name, _) in std::env::vars().filter(|(name, _)| {
+            ["OTEL_", "TRACING_GPU_", "RUST_LOG"].iter().any(|p| name.starts_with(p))
+        }) {
             command.env_remove(name);
         }
-        let needs_a_device = matches!(trial.case.work, Work::Steps { .. } | Work::Flood { on_gpu: true } | Work::Idle);
+        let needs_a_device = matches!(
+            trial.case.work,
+            Work::Steps { .. } | Work::Flood { on_gpu: true } | Work::Idle
+        );
         let (device, libraries) = match &self.drivers {
             Drivers::Found(ordinal) => (Some(*ordinal), None),
             Drivers::Made { simulator, .. } if needs_a_device => (Some(0), Some(simulator)),
@@ -99,16 +117,28 @@ impl Lab {
         };
         trial.case.device = device;
         if let Some(folder) = libraries {
-            command.env("LD_LIBRARY_PATH", simulator::library_path(folder)?).env("CUDA_SIM", "record_ns=2000");
+            command
+                .env("LD_LIBRARY_PATH", simulator::library_path(folder)?)
+                .env("CUDA_SIM", "record_ns=2000");
         }
-        command.envs(trial.export.map(|path| ("OTEL_EXPORTER_OTLP_ENDPOINT", self.receiver.url(path))));
-        let output = command.env(VARIABLE, serde_json::to_string(&trial.case)?).stdin(Stdio::null()).output()?;
-        let failure = |what: String| format!("{:?}: {what}\n{}", trial.case, String::from_utf8_lossy(&output.stderr));
-        let figures: Figures = serde_json::from_slice(&output.stdout).map_err(|_| failure(output.status.to_string()))?;
+        command.envs(
+            trial.export.map(|path| ("OTEL_EXPORTER_OTLP_ENDPOINT", self.receiver.url(path))),
+        );
+        let output = command
+            .env(VARIABLE, serde_json::to_string(&trial.case)?)
+            .stdin(Stdio::null())
+            .output()?;
+        let failure = |what: String| {
+            format!("{:?}: {what}\n{}", trial.case, String::from_utf8_lossy(&output.stderr))
+        };
+        let figures: Figures = serde_json::from_slice(&output.stdout)
+            .map_err(|_| failure(output.status.to_string()))?;
         let arrived = self.receiver.take();
         let figures = Figures { arrived: arrived.work, timed: arrived.work_on_gpu, ..figures };
         if !trial.has_everything(&figures) {
-            return Err(failure(format!("work was dropped: {}", serde_json::to_string(&figures)?)).into());
+            return Err(
+                failure(format!("work was dropped: {}", serde_json::to_string(&figures)?)).into()
+            );
         }
         Ok(figures)
     }

@@ -68,7 +68,9 @@ impl Receiver {
                 let (counts, _) = (counts.clone(), socket.set_nodelay(true));
                 let service = service_fn(move |request| answer(request, counts.clone()));
                 let server = auto::Builder::new(TokioExecutor::new());
-                tokio::spawn(async move { server.serve_connection(TokioIo::new(socket), service).await });
+                tokio::spawn(async move {
+                    server.serve_connection(TokioIo::new(socket), service).await
+                });
             }
         });
         Ok(Self { port, arrived, _runtime: runtime })
@@ -83,7 +85,10 @@ impl Receiver {
     }
 }
 
-async fn answer(request: Request<Incoming>, counts: Arc<Mutex<Arrived>>) -> Result<Response<Empty<Bytes>>> {
+async fn answer(
+    request: Request<Incoming>,
+    counts: Arc<Mutex<Arrived>>,
+) -> Result<Response<Empty<Bytes>>> {
     let (head, body) = request.into_parts();
     let (path, body) = (head.uri.path(), body.collect().await?.to_bytes());
     if path.starts_with("/silent") {

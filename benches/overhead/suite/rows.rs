@@ -43,7 +43,11 @@ fn labels(lab: &Lab) -> [&'static str; 2] {
     }
 }
 
-fn pairs<const N: usize>(rounds: &[[Figures; N]], at: [usize; 2], figure: fn(&Figures) -> f64) -> Vec<[f64; 2]> {
+fn pairs<const N: usize>(
+    rounds: &[[Figures; N]],
+    at: [usize; 2],
+    figure: fn(&Figures) -> f64,
+) -> Vec<[f64; 2]> {
     rounds.iter().map(|round| at.map(|at| figure(&round[at]))).collect()
 }
 
@@ -53,9 +57,24 @@ fn exported(lab: &Lab) -> Result {
     let (rounds, driver) = (lab.interleave(ALL_ROUNDS, on_gpu)?, labels(lab)[0]);
     let title = format!("GPU-timed, exported span, on its own thread ({driver})");
     print_row(&title, " ns", "stock", &pairs(&rounds, [0, 1], |f| f.thread), "≤ 1.6");
-    print_row("The same, CPU of all threads", " ns", "stock", &pairs(&rounds, [0, 1], |f| f.all_threads), "≤ 2.5");
-    let rounds = lab.interleave(ALL_ROUNDS, [Subject::Ours, STOCK].map(|subject| trial(subject, Work::HostSpans)))?;
-    print_row("Host-only exported span", " ns", "stock", &pairs(&rounds, [0, 1], |f| f.thread), "≤ 1.25");
+    print_row(
+        "The same, CPU of all threads",
+        " ns",
+        "stock",
+        &pairs(&rounds, [0, 1], |f| f.all_threads),
+        "≤ 2.5",
+    );
+    let rounds = lab.interleave(
+        ALL_ROUNDS,
+        [Subject::Ours, STOCK].map(|subject| trial(subject, Work::HostSpans)),
+    )?;
+    print_row(
+        "Host-only exported span",
+        " ns",
+        "stock",
+        &pairs(&rounds, [0, 1], |f| f.thread),
+        "≤ 1.25",
+    );
     Ok(())
 }
 
@@ -63,33 +82,54 @@ fn timer(lab: &Lab) -> Result {
     let trial = |subject| Trial::new(subject, Work::HostSpans, size(lab, 200_000)).to(None);
     let rounds = lab.interleave(ALL_ROUNDS, [Subject::Ours, Subject::TracingTiming].map(trial))?;
     let other = "tracing-timing";
-    print_row("Timer with no exporter", " ns", other, &pairs(&rounds, [0, 1], |f| f.thread), "≤ 0.7");
+    print_row(
+        "Timer with no exporter",
+        " ns",
+        other,
+        &pairs(&rounds, [0, 1], |f| f.thread),
+        "≤ 0.7",
+    );
     print_figure("Its allocations", "", rounds.iter().map(|[ours, _]| ours.allocations), "≤ 1");
     Ok(())
 }
 
 fn adopted(lab: &Lab) -> Result {
-    let trial = |adopts| Trial::new(Subject::OursBesideTrace { adopts }, Work::Entries, size(lab, 200_000));
-    let rounds = pairs(&lab.interleave(ALL_ROUNDS, [true, false].map(trial))?, [0, 1], |f| f.thread);
+    let trial =
+        |adopts| Trial::new(Subject::OursBesideTrace { adopts }, Work::Entries, size(lab, 200_000));
+    let rounds =
+        pairs(&lab.interleave(ALL_ROUNDS, [true, false].map(trial))?, [0, 1], |f| f.thread);
     print_row("Adopted entry that is not sampled", " ns", "not adopted", &rounds, "≤ 1.3");
     Ok(())
 }
 
 fn steps(lab: &Lab) -> Result {
     let count = if lab.is_brief { 10 } else { 200 };
-    for (bound, host, gpu, target) in [("device", 250, 500, "≤ 1.01"), ("host", 500, 250, "≤ 1.04")] {
+    for (bound, host, gpu, target) in [("device", 250, 500, "≤ 1.01"), ("host", 500, 250, "≤ 1.04")]
+    {
         let subjects = [Subject::Ours, Subject::OursSynchronising, Subject::Nothing];
-        let rounds = lab.interleave(ALL_ROUNDS, subjects.map(|s| Trial::new(s, Work::Steps { host, gpu }, count)))?;
+        let rounds = lab.interleave(
+            ALL_ROUNDS,
+            subjects.map(|s| Trial::new(s, Work::Steps { host, gpu }, count)),
+        )?;
         let title = format!("Step of 20 timed spans, {bound}-bound ({})", labels(lab)[1]);
         print_row(&title, " ms", "untimed", &pairs(&rounds, [0, 2], |f| f.wall / 1e6), target);
-        print_row("The same with a synchronising timer", " ms", "untimed", &pairs(&rounds, [1, 2], |f| f.wall / 1e6), "");
+        print_row(
+            "The same with a synchronising timer",
+            " ms",
+            "untimed",
+            &pairs(&rounds, [1, 2], |f| f.wall / 1e6),
+            "",
+        );
     }
     Ok(())
 }
 
 fn threads(lab: &Lab) -> Result {
-    let trials = [(Subject::Ours, 2), (Subject::Ours, 1), (STOCK, 2), (STOCK, 1)]
-        .map(|(subject, threads)| Trial::new(subject, Work::GpuSpans, size(lab, 100_000)).on_threads(threads));
+    let trials = [(Subject::Ours, 2), (Subject::Ours, 1), (STOCK, 2), (STOCK, 1)].map(
+        |(subject, threads)| {
+            Trial::new(subject, Work::GpuSpans, size(lab, 100_000)).on_threads(threads)
+        },
+    );
     let rounds = lab.interleave(ALL_ROUNDS, trials)?;
     let title = format!("Span on each of two threads and streams ({})", labels(lab)[0]);
     print_row(&title, " ns", "one thread", &pairs(&rounds, [0, 1], |f| f.thread), "≤ 1.3");
@@ -100,36 +140,66 @@ fn threads(lab: &Lab) -> Result {
 fn burst(lab: &Lab) -> Result {
     let count = size(lab, 50_000);
     let trial = |subject| Trial::new(subject, Work::Flood { on_gpu: true }, count);
-    let rounds = lab.interleave(ALL_ROUNDS, [Subject::Ours, Subject::Stock { queue: 2048 }].map(trial))?;
+    let rounds =
+        lab.interleave(ALL_ROUNDS, [Subject::Ours, Subject::Stock { queue: 2048 }].map(trial))?;
     let percent = |spans: u64| spans as f64 * 100.0 / count as f64;
     let title = format!("Burst of {count} timed spans: arrived ({})", labels(lab)[1]);
     print_figure(&title, "%", rounds.iter().map(|[ours, _]| percent(ours.arrived)), "All");
-    print_figure("Of those, timed", "%", rounds.iter().map(|[ours, _]| percent(ours.timed)), "≥ 99%");
-    print_figure("Arrived from stock, with its default queue", "%", rounds.iter().map(|[_, s]| percent(s.arrived)), "");
+    print_figure(
+        "Of those, timed",
+        "%",
+        rounds.iter().map(|[ours, _]| percent(ours.timed)),
+        "≥ 99%",
+    );
+    print_figure(
+        "Arrived from stock, with its default queue",
+        "%",
+        rounds.iter().map(|[_, s]| percent(s.arrived)),
+        "",
+    );
     Ok(())
 }
 
 fn slow_receiver(lab: &Lab) -> Result {
-    let trial = |subject| Trial::new(subject, Work::Flood { on_gpu: false }, size(lab, 100_000)).to(Some("/slow"));
-    let rounds = pairs(&lab.interleave(3, [Subject::Ours, STOCK].map(trial))?, [0, 1], |f| 1e9 / f.wall);
+    let trial = |subject| {
+        Trial::new(subject, Work::Flood { on_gpu: false }, size(lab, 100_000)).to(Some("/slow"))
+    };
+    let rounds =
+        pairs(&lab.interleave(3, [Subject::Ours, STOCK].map(trial))?, [0, 1], |f| 1e9 / f.wall);
     print_row("Spans a second to a receiver that takes 25 ms", "", "stock", &rounds, "≥ 50,000");
     Ok(())
 }
 
 fn idle(lab: &Lab) -> Result {
-    let rounds = lab.interleave(3, [Trial::new(Subject::Ours, Work::Idle, if lab.is_brief { 1 } else { 30 })])?;
+    let rounds = lab.interleave(
+        3,
+        [Trial::new(Subject::Ours, Work::Idle, if lab.is_brief { 1 } else { 30 })],
+    )?;
     let title = format!("Idle, share of a core ({})", labels(lab)[1]);
     print_figure(&title, "%", rounds.iter().map(|[ours]| ours.all_threads / 1e7), "< 0.1%");
-    print_figure("Idle, memory added", " MiB", rounds.iter().map(|[ours]| ours.peak - ours.peak_before), "≤ 24 MiB");
+    print_figure(
+        "Idle, memory added",
+        " MiB",
+        rounds.iter().map(|[ours]| ours.peak - ours.peak_before),
+        "≤ 24 MiB",
+    );
     Ok(())
 }
 
 fn long_run(lab: &Lab) -> Result {
     let counts = if lab.is_brief { [10_000, 1000] } else { [10_000_000, 1_000_000] };
-    let rounds = lab.interleave(3, counts.map(|count| Trial::new(Subject::Ours, Work::GpuSpans, count)))?;
-    let (title, other) = (format!("{} timed spans: peak memory ({})", counts[0], labels(lab)[0]), "a tenth as many");
+    let rounds =
+        lab.interleave(3, counts.map(|count| Trial::new(Subject::Ours, Work::GpuSpans, count)))?;
+    let (title, other) =
+        (format!("{} timed spans: peak memory ({})", counts[0], labels(lab)[0]), "a tenth as many");
     print_row(&title, " MiB", other, &pairs(&rounds, [0, 1], |f| f.peak), "≤ 1.1");
-    print_row("The same, CPU of all threads for each", " ns", other, &pairs(&rounds, [0, 1], |f| f.all_threads), "≤ 1.1");
+    print_row(
+        "The same, CPU of all threads for each",
+        " ns",
+        other,
+        &pairs(&rounds, [0, 1], |f| f.all_threads),
+        "≤ 1.1",
+    );
     Ok(())
 }
 
@@ -139,7 +209,10 @@ fn reference(lab: &Lab) -> Result {
         ("A span with no subscriber", trial(Subject::Nothing, Work::HostSpans)),
         ("A span that our filter leaves out", trial(Subject::Ours, Work::DebugSpans)),
         ("A stored span that nothing wants", trial(Subject::Ours, Work::Entries)),
-        ("Host-only span, with our queue full", trial(Subject::Ours, Work::Overflow).to(Some("/silent"))),
+        (
+            "Host-only span, with our queue full",
+            trial(Subject::Ours, Work::Overflow).to(Some("/silent")),
+        ),
         ("The bare SDK, exported", trial(Subject::Sdk, Work::HostSpans)),
         ("fastrace's local span, not exported", trial(Subject::Fastrace, Work::HostSpans)),
     ];

@@ -25,9 +25,13 @@ pub enum Subject {
     Ours,
     OursSynchronising,
     /// With one more layer, which wants TRACE spans and does nothing.
-    OursBesideTrace { adopts: bool },
+    OursBesideTrace {
+        adopts: bool,
+    },
     /// tracing-opentelemetry with our options, and the SDK's batch processor and OTLP exporter.
-    Stock { queue: usize },
+    Stock {
+        queue: usize,
+    },
     /// The same with no `tracing`.
     Sdk,
     TracingTiming,
@@ -49,7 +53,8 @@ struct Count;
 
 impl Reporter for Count {
     fn report(&mut self, spans: Vec<SpanRecord>) {
-        REPORTED.fetch_add(spans.iter().filter(|s| s.name == "work").count() as u64, Ordering::Relaxed);
+        REPORTED
+            .fetch_add(spans.iter().filter(|s| s.name == "work").count() as u64, Ordering::Relaxed);
     }
 }
 
@@ -70,18 +75,26 @@ impl Subject {
             Self::OursSynchronising => ours(builder.synchronize_spans(true)),
             Self::OursBesideTrace { adopts } => {
                 let builder = builder.layer(Identity::new().with_filter(LevelFilter::TRACE));
-                ours(if adopts { builder.adopt("model").adopt_one_in(ADOPTS_ONE_IN) } else { builder })
+                ours(if adopts {
+                    builder.adopt("model").adopt_one_in(ADOPTS_ONE_IN)
+                } else {
+                    builder
+                })
             }
             Self::Stock { queue } => {
                 let provider = provider(queue)?;
                 let layer = tracing_opentelemetry::layer().with_tracer(provider.tracer("stock"));
-                registry.with(layer.with_tracked_inactivity(false).with_filter(LevelFilter::INFO)).try_init()?;
+                registry
+                    .with(layer.with_tracked_inactivity(false).with_filter(LevelFilter::INFO))
+                    .try_init()?;
                 Ok(Running::Provider(provider))
             }
             Self::Sdk => Ok(Running::Provider(provider(QUEUE)?)),
             Self::TracingTiming => {
                 let empty = Histogram::new_with_max(60_000_000_000, 2)?;
-                let layer = tracing_timing::Builder::default().span_close_events().layer(move || empty.clone());
+                let layer = tracing_timing::Builder::default()
+                    .span_close_events()
+                    .layer(move || empty.clone());
                 registry.with(layer).try_init()?;
                 Ok(Running::TracingTiming)
             }
