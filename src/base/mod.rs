@@ -1,19 +1,25 @@
 //! What every other module shares: errors, names, ranks, settings, notices and thread helpers.
 
 mod error;
+mod field_text;
 pub mod names;
 mod notices;
+mod printable;
 mod rank;
 mod setting;
+mod sharded;
 mod sync;
 mod throttle;
 mod untimed;
 mod worker;
 
 pub use error::Error;
+pub use field_text::FieldText;
 pub use notices::Notices;
+pub use printable::printable;
 pub use rank::{Rank, Ranks};
 pub use setting::Setting;
+pub use sharded::{Sharded, own_shard};
 pub use sync::{Alarm, Deadline, lock, read, write};
 pub use throttle::Throttle;
 pub use untimed::Untimed;

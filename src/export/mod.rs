@@ -18,10 +18,6 @@ mod unavailable;
 #[cfg(not(feature = "_otlp"))]
 pub use unavailable::Pipeline;
 
-use tracing_subscriber::{Layer, Registry};
-
-pub type BoxedLayer = Box<dyn Layer<Registry> + Send + Sync>;
-
 /// What was never acknowledged, or written.
 #[derive(Default)]
 pub struct Lost {

@@ -2,10 +2,10 @@
 
 use opentelemetry::metrics::Meter;
 
+use super::Lost;
 use super::signal::Signal;
-use super::{BoxedLayer, Lost};
 use crate::base::{Deadline, Error};
-use crate::timing::{Selection, Timing};
+use crate::timing::{BoxedLayer, Selection, Timing};
 
 pub enum Pipeline {}
 

@@ -11,10 +11,10 @@ use super::role::Role;
 use super::running::Running;
 use super::{Parts, Telemetry, console};
 use crate::base::Error;
+use crate::export::Pipeline;
 use crate::export::timeline::Timeline;
-use crate::export::{BoxedLayer, Pipeline};
 use crate::summary::Statistics;
-use crate::timing::Timing;
+use crate::timing::{BoxedLayer, Timing};
 
 /// Starts telemetry with the default options: `builder().init()`.
 ///
@@ -57,15 +57,13 @@ impl Builder {
     /// If an option or a variable has a value that cannot be used, or a global subscriber is
     /// already set. A missing GPU or an unreachable receiver is not an error.
     pub fn init(mut self) -> Result<Telemetry, Error> {
-        let console = console::layer()?;
         let role = Role::new(&self.options.role)?;
-        let (timing, timeline) = self.start_timing(&role)?;
+        let (timing, timeline) = self.start_timing(&role, true)?;
+        let console = console::layer(timing.selection.for_timing(false))?;
         let pipeline = Pipeline::from_env(&timing)?;
 
-        // Ours comes first, so that it sees a span close before the span is exported.
-        let mut layers = vec![timing.layer().boxed()];
-        layers.extend(pipeline.iter().flat_map(|pipeline| pipeline.layers(&timing.selection)));
-        layers.push(console);
+        let exporting = pipeline.iter().flat_map(|pipeline| pipeline.layers(&timing.selection));
+        let mut layers = vec![timing.layer_with(exporting.collect()), console];
         layers.append(&mut self.layers);
         tracing::subscriber::set_global_default(Registry::default().with(layers))
             .map_err(|_| Error::SubscriberAlreadySet)?;
@@ -90,20 +88,27 @@ impl Builder {
             return Err(Error::setting("Builder::layer", "…", remedy));
         }
         let role = Role::new(&self.options.role)?;
-        let (timing, timeline) = self.start_timing(&role)?;
+        let (timing, timeline) = self.start_timing(&role, false)?;
         let telemetry =
             Telemetry::new(Running::start(timing, None, timeline, role, &self.options)?);
         let parts = Parts { handle: telemetry.handle() };
         Ok((telemetry, parts))
     }
 
-    fn start_timing(&self, role: &Role) -> Result<(Timing, Option<Timeline>), Error> {
+    fn start_timing(
+        &self,
+        role: &Role,
+        is_own_subscriber: bool,
+    ) -> Result<(Timing, Option<Timeline>), Error> {
         self.options.check()?;
         let timeline =
             Timeline::open(&self.options.timeline, role.rank.map_or(0, |place| place.rank))?;
         let statistics = Arc::new(Statistics::new(self.options.warm_up, role.rank));
         let slices = timeline.as_ref().map(Timeline::sink);
-        Ok((Timing::start(&self.options.timing, role.spans, statistics, slices)?, timeline))
+        Ok((
+            Timing::start(&self.options.timing, role.spans, is_own_subscriber, statistics, slices)?,
+            timeline,
+        ))
     }
 }
 

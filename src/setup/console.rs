@@ -1,32 +1,109 @@
-//! Log lines on standard error.
+//! Log lines on standard error, in the usual format.
+//!
+//! The usual layer formats each span's fields onto the heap as the span is made, which costs more
+//! than timing it. So it gets only the events here, and a timer keeps its own fields.
 
-use std::io::{IsTerminal, stderr};
+use std::fmt;
+use std::io::{IsTerminal, Stderr, stderr};
 
-use tracing::Event;
-use tracing_subscriber::fmt::format::{DefaultFields, Format, Writer};
-use tracing_subscriber::fmt::{FmtContext, FormatEvent};
+use tracing::span::{Attributes, Id, Record};
+use tracing::{Event, Level};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::fmt::format::{DefaultFields, Writer};
+use tracing_subscriber::fmt::time::{FormatTime, SystemTime};
+use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
+use tracing_subscriber::layer::Context;
+use tracing_subscriber::registry::SpanRef;
 use tracing_subscriber::{EnvFilter, Layer, Registry};
 
 use crate::base::names::TARGET;
-use crate::base::{Error, Setting};
-use crate::export::BoxedLayer;
+use crate::base::{Error, FieldText, Setting, printable};
+use crate::timing::{BoxedLayer, Selection, field_text};
 
-/// The usual format, with file and line for every event but ours, where they would be noise.
+struct Console {
+    events: tracing_subscriber::fmt::Layer<Registry, DefaultFields, Lines, fn() -> Stderr>,
+    timers: Selection,
+}
+
+impl Console {
+    fn keep(&self, span: Option<SpanRef<'_, Registry>>, record: impl FnOnce(&mut FieldText)) {
+        let Some(span) = span.filter(|span| !self.timers.selects(span.metadata())) else { return };
+        // Before the lock, since formatting a field may log.
+        let mut text = FieldText::default();
+        record(&mut text);
+        let mut extensions = span.extensions_mut();
+        match extensions.get_mut::<FieldText>() {
+            Some(earlier) => earlier.append(&text),
+            None => extensions.insert(text),
+        }
+    }
+}
+
+impl Layer<Registry> for Console {
+    fn on_new_span(&self, attributes: &Attributes<'_>, id: &Id, context: Context<'_, Registry>) {
+        if !self.timers.selects(attributes.metadata()) {
+            self.keep(context.span(id), |text| attributes.record(text));
+        }
+    }
+
+    fn on_record(&self, id: &Id, values: &Record<'_>, context: Context<'_, Registry>) {
+        self.keep(context.span(id), |text| values.record(text));
+    }
+
+    fn on_event(&self, event: &Event<'_>, context: Context<'_, Registry>) {
+        self.events.on_event(event, context);
+    }
+}
+
+/// With file and line for every event but ours, where they would be noise.
 struct Lines;
 
 impl FormatEvent<Registry, DefaultFields> for Lines {
     fn format_event(
         &self,
         context: &FmtContext<'_, Registry, DefaultFields>,
-        writer: Writer<'_>,
+        mut line: Writer<'_>,
         event: &Event<'_>,
-    ) -> std::fmt::Result {
-        let format = Format::default().with_source_location(event.metadata().target() != TARGET);
-        format.format_event(context, writer, event)
+    ) -> fmt::Result {
+        let (metadata, level) = (event.metadata(), *event.metadata().level());
+        SystemTime.format_time(&mut line)?;
+        if line.has_ansi_escapes() {
+            write!(line, " \x1b[{}m{level:>5}\x1b[0m ", colour(level))?;
+        } else {
+            write!(line, " {level:>5} ")?;
+        }
+        if let Some(scope) = context.event_scope() {
+            for span in scope.from_root() {
+                let own = span.extensions().get::<FieldText>().cloned();
+                match own.or_else(|| field_text(&span)).unwrap_or_default().as_str() {
+                    "" => write!(line, "{}:", span.name())?,
+                    fields => write!(line, "{}{{{}}}:", span.name(), printable(fields))?,
+                }
+            }
+            line.write_char(' ')?;
+        }
+        write!(line, "{}: ", metadata.target())?;
+        if let Some((file, number)) =
+            metadata.file().zip(metadata.line()).filter(|_| metadata.target() != TARGET)
+        {
+            write!(line, "{file}:{number}: ")?;
+        }
+        context.format_fields(line.by_ref(), event)?;
+        writeln!(line)
     }
 }
 
-pub fn layer() -> Result<BoxedLayer, Error> {
+fn colour(level: Level) -> u8 {
+    match level {
+        Level::ERROR => 31,
+        Level::WARN => 33,
+        Level::INFO => 32,
+        Level::DEBUG => 34,
+        Level::TRACE => 35,
+    }
+}
+
+pub fn layer(timers: Selection) -> Result<BoxedLayer, Error> {
     let filter = match Setting::read("RUST_LOG")? {
         None => EnvFilter::new("info"),
         Some(setting) => {
@@ -36,9 +113,18 @@ pub fn layer() -> Result<BoxedLayer, Error> {
             })?
         }
     };
-    let colour =
+    let has_colour =
         stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|v| v.is_empty());
     // Reporting a failed write would use `eprintln!`, which panics when standard error is closed.
-    let layer = tracing_subscriber::fmt::layer().log_internal_errors(false);
-    Ok(layer.with_writer(stderr).with_ansi(colour).event_format(Lines).with_filter(filter).boxed())
+    let events = tracing_subscriber::fmt::layer().log_internal_errors(false).with_ansi(has_colour);
+    let console = Console {
+        events: events.with_writer(stderr as fn() -> Stderr).event_format(Lines),
+        timers,
+    };
+    // `EnvFilter` takes a shared lock at each enter and exit, which only span directives need.
+    let directives = Some(filter.to_string()).filter(|directives| !directives.contains('['));
+    Ok(match directives.and_then(|directives| directives.parse::<Targets>().ok()) {
+        Some(targets) => console.with_filter(targets).boxed(),
+        None => console.with_filter(filter).boxed(),
+    })
 }

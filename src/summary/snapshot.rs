@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 use super::pace::Throughput;
 use super::rows::InFlight;
 use super::samples::Distribution;
-use super::text::printable;
 use super::totals::{DeviceTotals, ThrottleCounts, TimerTotals, Totals};
 use super::verdict::Verdict;
+use crate::base::printable;
 
 /// Statistics of the run, at one moment. `Display` prints them in at most 100 columns.
 ///

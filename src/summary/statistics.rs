@@ -91,7 +91,7 @@ impl Statistics {
     }
 
     pub fn reset(&self) {
-        self.rows.all().iter().for_each(|row| row.reset());
+        self.rows.reset();
         self.steps.reset();
         self.clock.reset();
         lock(&self.pace).reset();
@@ -102,7 +102,7 @@ impl Statistics {
     /// One timer since it was last taken. With `take`, the next reading starts now.
     pub fn timer(&self, name: &str, take: bool) -> Option<TimerSummary> {
         let now = self.clock.now();
-        let Reading { totals, in_flight, since } = self.rows.find(name)?.read(take.then_some(now));
+        let Reading { totals, in_flight, since } = self.rows.read(name, take.then_some(now))?;
         let run_time = since.map_or_else(|| self.clock.since_reset(), |since| now - since);
         TimerSummary::of(name, &totals, in_flight, run_time)
     }
@@ -158,10 +158,9 @@ impl Statistics {
 
     fn totals(&self) -> (Totals, HashMap<Arc<str>, InFlight>) {
         let (mut own, mut in_flight) = (Totals::default(), HashMap::new());
-        for row in self.rows.all() {
-            let (totals, spans) = row.whole();
-            own.timers.insert(row.name.to_string(), totals);
-            in_flight.insert(row.name.clone(), spans);
+        for (name, reading) in self.rows.whole() {
+            own.timers.insert(name.to_string(), reading.totals);
+            in_flight.insert(name, reading.in_flight);
         }
         own.run_time = self.clock.since_reset();
         own.work = lock(&self.pace).work;

@@ -4,8 +4,9 @@ use std::fmt;
 
 use textwrap::core::display_width;
 
-use super::text::{bytes, duration, percent, printable, rate};
+use super::text::{bytes, duration, percent, rate};
 use super::{DeviceSummary, Distribution, Summary, Throughput, TimerSummary};
+use crate::base::printable;
 
 const WIDTH: usize = 100;
 const HEADINGS: [&str; 11] =

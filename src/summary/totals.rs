@@ -11,6 +11,11 @@ pub const MAX_NAMES: usize = 500;
 /// The row for all names past [`MAX_NAMES`].
 pub const OTHER_NAMES: &str = "(other)";
 
+/// Whether `name` gets a row of its own among so many `rows`.
+pub fn has_room(rows: usize, name: &str, has_row: impl Fn(&str) -> bool) -> bool {
+    rows - usize::from(has_row(OTHER_NAMES)) < MAX_NAMES || has_row(name)
+}
+
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Totals {
     /// A length and not a start, so that the time between two runs is not counted.
@@ -75,8 +80,7 @@ impl Totals {
         self.peak_host_memory = self.peak_host_memory.max(later.peak_host_memory);
         self.work.append(&later.work);
         for (name, timer) in &later.timers {
-            let named = self.timers.len() - usize::from(self.timers.contains_key(OTHER_NAMES));
-            let fits = named < MAX_NAMES || self.timers.contains_key(name);
+            let fits = has_room(self.timers.len(), name, |name| self.timers.contains_key(name));
             let name = if fits { name } else { OTHER_NAMES };
             self.timers.entry(name.to_owned()).or_default().merge(timer);
         }

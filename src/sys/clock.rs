@@ -47,7 +47,7 @@ pub type AnchorClaim = Arc<()>;
 struct Anchor {
     event: Event,
     at: Moment,
-    claims: AnchorClaim,
+    claims: Vec<AnchorClaim>,
 }
 
 /// The anchors of one context. Every method needs that context current, in relaxed capture mode.
@@ -62,12 +62,12 @@ pub struct Clock {
 }
 
 impl Clock {
-    /// Takes a new anchor if one is due. `claims` yields the claim on it.
+    /// Takes a new anchor if one is due. `claims` yields the claims on it.
     pub fn tick(
         &mut self,
         driver: &Driver,
         events: &EventStore,
-        claims: impl FnOnce() -> AnchorClaim,
+        claims: impl FnOnce() -> Vec<AnchorClaim>,
     ) -> Result<(), Fault> {
         let fresh = self.anchors.back().is_some_and(|last| last.at.instant.elapsed() < INTERVAL);
         if fresh && !self.wanted_early || self.last_attempt.is_some_and(|at| at.elapsed() < RETRY) {
@@ -111,7 +111,9 @@ impl Clock {
 
     fn expire(&mut self, events: &EventStore) {
         for anchor in std::mem::take(&mut self.anchors) {
-            if anchor.at.instant.elapsed() > KEPT_FOR && Arc::strong_count(&anchor.claims) == 1 {
+            if anchor.at.instant.elapsed() > KEPT_FOR
+                && anchor.claims.iter().all(|c| Arc::strong_count(c) == 1)
+            {
                 events.give_back(anchor.event);
             } else {
                 self.anchors.push_back(anchor);

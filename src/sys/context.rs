@@ -1,6 +1,5 @@
 //! What we keep for each CUDA context that the application has shown us.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use super::clock::{AnchorClaim, Clock};
@@ -9,7 +8,7 @@ use super::driver::{Driver, Raw};
 use super::events::EventStore;
 use super::fault::Fault;
 use super::hold::Held;
-use crate::base::lock;
+use crate::base::{Sharded, lock};
 
 pub struct Context {
     pub driver: &'static Driver,
@@ -17,8 +16,7 @@ pub struct Context {
     pub device: Arc<Device>,
     pub events: EventStore,
     pub clock: Mutex<Clock>,
-    next_anchor: Mutex<AnchorClaim>,
-    pub live_marks: AtomicUsize,
+    next_anchor: Sharded<Mutex<Option<AnchorClaim>>>,
     pub held: Mutex<Option<Held>>,
     ended_by: OnceLock<Fault>,
 }
@@ -36,8 +34,7 @@ impl Context {
             device: Arc::new(Device::current(driver)?),
             events: EventStore::new(driver),
             clock: Mutex::default(),
-            next_anchor: Mutex::default(),
-            live_marks: AtomicUsize::new(0),
+            next_anchor: Sharded::default(),
             held: Mutex::default(),
             ended_by: OnceLock::new(),
         })
@@ -67,7 +64,7 @@ impl Context {
     }
 
     pub fn claim_next_anchor(&self) -> AnchorClaim {
-        lock(&self.next_anchor).clone()
+        lock(self.next_anchor.own()).get_or_insert_default().clone()
     }
 
     /// Keeps the clock anchored while spans are being timed, so an idle program's GPU stays idle.
@@ -76,8 +73,8 @@ impl Context {
         const IDLE_EVENTS_KEPT: usize = 2048;
         const SHED_AT_ONCE: usize = 1024;
         // A failure here shows up, with its reason, in the next call that a span makes.
-        if self.live_marks.load(Ordering::Relaxed) > 0 {
-            let claims = || std::mem::take(&mut *lock(&self.next_anchor));
+        if self.events.has_lent_any() {
+            let claims = || self.next_anchor.all().filter_map(|claim| lock(claim).take()).collect();
             let _ = self.run_relaxed(|| lock(&self.clock).tick(self.driver, &self.events, claims));
         } else if self.events.idle_count() >= IDLE_EVENTS_KEPT + SHED_AT_ONCE {
             let _ = self.run_relaxed(|| {

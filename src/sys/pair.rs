@@ -1,7 +1,6 @@
 //! The two events around one entry of a span.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use super::clock::{AnchorClaim, Moment};
@@ -25,7 +24,7 @@ impl Mark {
     fn record(stream: Arc<DeviceStream>) -> Result<Self, Fault> {
         let context = stream.bind()?;
         let (event, recorded) = context.run(|| {
-            let event = context.events.take()?;
+            let event = context.events.lend()?;
             let recorded = Instant::now();
             // SAFETY: a `DeviceStream` keeps its stream alive.
             let result = unsafe {
@@ -41,7 +40,6 @@ impl Mark {
                 }
             }
         })?;
-        context.live_marks.fetch_add(1, Ordering::Relaxed);
         Ok(Self { stream, event: Some(event), recorded })
     }
 
@@ -60,7 +58,6 @@ impl Drop for Mark {
     fn drop(&mut self) {
         if let (Some(context), Some(event)) = (self.stream.context(), self.event.take()) {
             context.events.give_back(event);
-            context.live_marks.fetch_sub(1, Ordering::Relaxed);
         }
     }
 }
@@ -108,25 +105,45 @@ impl EventPair {
         self.end.recorded
     }
 
-    /// Never waits: `None` means that the stream has not got this far.
-    pub fn read(&self) -> Result<Option<Measurement>, Fault> {
-        let (start, end) = (&self.started.start, &self.end);
-        let context = end.stream.bind()?;
-        context.run_relaxed(|| {
-            let (Some(first), Some(second)) = (&start.event, &end.event) else { return Ok(None) };
-            // Only the query is sure to report that the work in between has failed.
-            if !context.events.has_happened(second)? {
-                return Ok(None);
+    /// The outcomes of `pairs`, which are of one stream, up to the first that the stream has not
+    /// finished or that is not `good_enough` yet. It never waits.
+    pub fn read_in_order<'a>(
+        mut pairs: impl Iterator<Item = &'a Self> + Clone,
+        mut good_enough: impl FnMut(&Measurement) -> bool,
+    ) -> Vec<Result<Measurement, Fault>> {
+        let (Some(first), mut outcomes) = (pairs.clone().next(), Vec::new()) else {
+            return Vec::new();
+        };
+        let mut read_all = |context: &Context| {
+            while let Some(pair) = pairs.next()
+                && let Some(measurement) = pair.read(context)?.filter(&mut good_enough)
+            {
+                outcomes.push(Ok(measurement));
             }
-            let Some(seconds) = context.events.seconds_between(first, second)? else {
-                return Ok(None);
-            };
-            let ran = start.place(context).and_then(|began| {
-                let ended =
-                    if seconds <= SHORT_SECONDS { began.plus(seconds) } else { end.place(context) };
-                Some((began, ended?))
-            });
-            Ok(Some(Measurement { seconds, entered: start.recorded, ran }))
-        })
+            Ok(())
+        };
+        let end =
+            first.end.stream.bind().and_then(|context| context.run_relaxed(|| read_all(context)));
+        outcomes.extend(end.err().map(Err));
+        outcomes
+    }
+
+    /// Needs the context to be current, in relaxed capture mode.
+    fn read(&self, context: &Context) -> Result<Option<Measurement>, Fault> {
+        let (start, end) = (&self.started.start, &self.end);
+        let (Some(first), Some(second)) = (&start.event, &end.event) else { return Ok(None) };
+        // Only the query is sure to report that the work in between has failed.
+        if !context.events.has_happened(second)? {
+            return Ok(None);
+        }
+        let Some(seconds) = context.events.seconds_between(first, second)? else {
+            return Ok(None);
+        };
+        let ran = start.place(context).and_then(|began| {
+            let ended =
+                if seconds <= SHORT_SECONDS { began.plus(seconds) } else { end.place(context) };
+            Some((began, ended?))
+        });
+        Ok(Some(Measurement { seconds, entered: start.recorded, ran }))
     }
 }

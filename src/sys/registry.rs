@@ -4,6 +4,7 @@
 //! so the way from an id back to its stream is global.
 
 use std::any::Any;
+use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, LazyLock, Mutex, OnceLock, RwLock, Weak};
 
@@ -201,7 +202,22 @@ impl Drop for DeviceStream {
 }
 
 pub fn find_stream(id: i64) -> Option<Arc<DeviceStream>> {
-    read(&REGISTRY).by_id.get(&id)?.upgrade()
+    const REMEMBERED: usize = 16;
+    thread_local! {
+        /// So that threads do not meet at the registry's lock for every span.
+        static RECENT: RefCell<[(i64, Weak<DeviceStream>); REMEMBERED]> =
+            const { RefCell::new([const { (0, Weak::new()) }; REMEMBERED]) };
+    }
+    let slot = id as usize % REMEMBERED;
+    let recent = RECENT.try_with(|recent| {
+        let (known, stream) = &recent.borrow()[slot];
+        if *known == id { stream.upgrade() } else { None }
+    });
+    recent.ok().flatten().or_else(|| {
+        let stream = read(&REGISTRY).by_id.get(&id)?.upgrade()?;
+        _ = RECENT.try_with(|recent| recent.borrow_mut()[slot] = (id, Arc::downgrade(&stream)));
+        Some(stream)
+    })
 }
 
 /// Lends every live stream to `visit`, oldest first.

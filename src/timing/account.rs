@@ -12,9 +12,12 @@ use crate::summary::{Finished, Generation, Row, StepRecord};
 
 pub struct Account {
     row: Arc<Row>,
-    /// False if it began during a pause, which keeps it out of the summary but not the metrics.
-    is_counted: bool,
+    /// From `Row::open`. A span that began during a pause has none, which keeps it out of the
+    /// summary but not the metrics.
+    counted: Option<i128>,
     created: Instant,
+    was_entered: bool,
+    /// Only in a step, whose verdict needs it.
     first_entry: Option<Instant>,
     last_exit: Option<Instant>,
     bytes_sent: u64,
@@ -28,15 +31,13 @@ pub struct Account {
 
 impl Account {
     pub fn open(recorder: &Recorder, name: &str) -> Self {
-        let (row, is_counted) = (recorder.row(name), !recorder.statistics.clock.is_paused());
-        let created = Instant::now();
-        if is_counted {
-            row.open(created);
-        }
+        let (row, created) = (recorder.row(name), Instant::now());
+        let counted = (!recorder.statistics.clock.is_paused()).then(|| row.open(created));
         Self {
             row,
-            is_counted,
+            counted,
             created,
+            was_entered: false,
             first_entry: None,
             last_exit: None,
             bytes_sent: 0,
@@ -49,7 +50,8 @@ impl Account {
 
     pub fn begin_step(&mut self, recorder: &Recorder, number: i64) -> Weak<StepRecord> {
         self.is_the_step = true;
-        self.step = self.is_counted.then(|| recorder.statistics.steps.begin(number.unsigned_abs()));
+        self.step =
+            self.counted.is_some().then(|| recorder.statistics.steps.begin(number.unsigned_abs()));
         self.step.as_ref().map_or_else(Weak::new, Arc::downgrade)
     }
 
@@ -58,7 +60,7 @@ impl Account {
     }
 
     pub fn mark_as_sample(&self, one_in: u64) {
-        if self.is_counted {
+        if self.counted.is_some() {
             self.row.mark_as_sample(one_in);
         }
     }
@@ -68,18 +70,19 @@ impl Account {
         self.bytes_received = fields.bytes_received.unwrap_or(self.bytes_received);
         if let Some(name) = &fields.name {
             let former = std::mem::replace(&mut self.row, recorder.row(name));
-            if self.is_counted {
-                former.forget(self.created);
-                self.row.open(self.created);
+            if let Some(start) = self.counted {
+                former.forget(start);
+                self.counted = Some(self.row.open(self.created));
             }
         }
     }
 
     /// Returns whether this is the first time.
-    pub fn enter(&mut self) -> bool {
-        let is_first = self.first_entry.is_none();
-        self.first_entry.get_or_insert_with(Instant::now);
-        is_first
+    pub fn enter(&mut self, is_in_step: bool) -> bool {
+        if is_in_step {
+            self.first_entry.get_or_insert_with(Instant::now);
+        }
+        !std::mem::replace(&mut self.was_entered, true)
     }
 
     pub fn exit(&mut self) {
@@ -94,8 +97,13 @@ impl Account {
         // The exported span also ends at its last exit, however long a handle outlives that.
         let seconds = (self.last_exit.unwrap_or_else(Instant::now) - self.created).as_secs_f64();
         recorder.record_host(&self.row, seconds);
-        recorder.record_bytes(&self.row, self.bytes_sent, self.bytes_received, self.is_counted);
-        let counted = self.is_counted.then(|| self.row.close(self.created, seconds, expects_gpu));
+        recorder.record_bytes(
+            &self.row,
+            self.bytes_sent,
+            self.bytes_received,
+            self.counted.is_some(),
+        );
+        let counted = self.counted.map(|start| self.row.close(start, seconds, expects_gpu));
         self.closed = Some((seconds, counted.unwrap_or_default()));
         self.step = self.step.take().or_else(|| step?.record.upgrade());
     }
@@ -106,7 +114,7 @@ impl Account {
         let gpu_seconds = gpu.and_then(|tally| tally.seconds().ok());
         if let Some(tally) = gpu {
             recorder.record_gpu(&self.row, tally);
-            if self.is_counted {
+            if self.counted.is_some() {
                 self.row.add_gpu(generation, gpu_seconds);
             }
         }

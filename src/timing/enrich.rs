@@ -6,6 +6,7 @@ use opentelemetry::trace::{SpanContext, SpanKind, Status};
 use opentelemetry::{Array, KeyValue, Value};
 use opentelemetry_sdk::trace::{IdGenerator, RandomIdGenerator, SpanData};
 
+use super::fields::Unsigned;
 use super::frames::InStep;
 use super::share::{Pot, Share};
 use super::tally::{Envelope, Tally};
@@ -20,7 +21,7 @@ pub struct Findings {
     pub memory: [Option<u64>; 2],
     /// Its `gpu.stream` is that of `Stream::host()`, which is no device attribute.
     pub is_host_only: bool,
-    pub unsigned: Vec<(&'static str, i64)>,
+    pub unsigned: Unsigned,
     /// If it is a batch.
     pub pot: Option<Arc<Pot>>,
     /// If it is a request in any batch.
@@ -29,11 +30,14 @@ pub struct Findings {
 
 impl Findings {
     pub fn is_empty(&self) -> bool {
+        self.has_nothing_to_add() && self.unsigned.is_empty()
+    }
+
+    fn has_nothing_to_add(&self) -> bool {
         self.gpu.is_none()
             && self.step.is_none()
             && self.memory == [None; 2]
             && !self.is_host_only
-            && self.unsigned.is_empty()
             && self.pot.is_none()
             && self.share.is_none()
     }
@@ -41,6 +45,9 @@ impl Findings {
     /// Returns the span's device child, if it has one.
     pub fn write_onto(&self, span: &mut SpanData) -> Option<SpanData> {
         self.restore_integers(&mut span.attributes);
+        if self.has_nothing_to_add() {
+            return None;
+        }
         let stream = self.gpu.as_ref().and_then(|tally| tally.stream.as_deref());
         let mut shared = stream.map(identity).unwrap_or_default();
         if let Some(step) = &self.step {
@@ -52,6 +59,8 @@ impl Findings {
             let is_host_id = self.is_host_only && own.key.as_str() == GPU_STREAM;
             !is_host_id && shared.iter().all(|ours| ours.key != own.key)
         });
+        // Room for the duration and the queue delay too, so that it grows once.
+        span.attributes.reserve_exact(shared.len() + if self.gpu.is_some() { 2 } else { 0 });
         span.attributes.extend_from_slice(&shared);
         span.attributes.extend(self.memory_change());
         let share = self.share.as_ref().and_then(Share::seconds);
@@ -102,7 +111,8 @@ impl Findings {
 }
 
 fn identity(stream: &DeviceStream) -> Vec<KeyValue> {
-    let mut attributes = vec![KeyValue::new(GPU_STREAM, stream.id())];
+    let mut attributes = Vec::with_capacity(6);
+    attributes.push(KeyValue::new(GPU_STREAM, stream.id()));
     attributes.extend(stream.name().map(|name| KeyValue::new(GPU_STREAM_NAME, name)));
     if let Some(device) = stream.device() {
         attributes.push(KeyValue::new(GPU_DEVICE, device.number() as i64));
@@ -126,7 +136,7 @@ fn device_child(parent: &SpanData, envelope: Envelope, attributes: Vec<KeyValue>
         parent_span_id: context.span_id(),
         parent_span_is_remote: false,
         span_kind: SpanKind::Internal,
-        name: format!("{} [gpu]", parent.name).into(),
+        name: [&parent.name, " [gpu]"].concat().into(),
         start_time: envelope.start.wall,
         end_time: envelope.end.wall,
         attributes,

@@ -3,8 +3,10 @@
 use std::fmt;
 use std::sync::Arc;
 
+use smallvec::SmallVec;
 use tracing::field::{Field, Visit};
 
+use crate::base::FieldText;
 use crate::base::names::*;
 use crate::sys::{DeviceStream, HOST_STREAM_ID, find_stream};
 
@@ -55,8 +57,12 @@ pub struct Fields {
     #[cfg(feature = "nvtx")]
     pub style: crate::sys::nvtx::Style,
     /// `tracing-opentelemetry` turns these integers into text, and we turn them back.
-    pub unsigned: Vec<(&'static str, i64)>,
+    pub unsigned: Unsigned,
+    /// Only for our own console.
+    pub text: FieldText,
 }
+
+pub type Unsigned = SmallVec<[(&'static str, i64); 2]>;
 
 impl Fields {
     fn record_wide(&mut self, field: &Field, value: impl TryInto<i64> + fmt::Debug + Copy) {

@@ -19,7 +19,8 @@ pub struct Selection {
     targets: Targets,
     adopted: Arc<Adopted>,
     exports_spans: bool,
-    /// The timing layer needs no events, and is the only one that may see stored spans.
+    has_events: bool,
+    /// Only the timing layer may see stored spans.
     is_for_timing: bool,
 }
 
@@ -32,18 +33,24 @@ impl Selection {
             targets: targets.with_default(default),
             adopted,
             exports_spans,
+            has_events: true,
             is_for_timing: false,
         })
     }
 
-    pub fn for_timing(&self) -> Self {
-        Self { is_for_timing: true, ..self.clone() }
+    /// With `has_events`, for the timing layer together with those that export.
+    pub fn for_timing(&self, has_events: bool) -> Self {
+        Self { has_events, is_for_timing: true, ..self.clone() }
     }
 
-    fn selects(&self, metadata: &Metadata<'_>) -> bool {
+    pub fn has_stored_spans(&self) -> bool {
+        !self.adopted.is_empty()
+    }
+
+    pub fn selects(&self, metadata: &Metadata<'_>) -> bool {
         let target = metadata.target();
         if !metadata.is_span() {
-            return !self.is_for_timing && self.targets.would_enable(target, metadata.level());
+            return self.has_events && self.targets.would_enable(target, metadata.level());
         }
         if !self.is_for_timing && !self.exports_spans {
             return false;

@@ -4,13 +4,14 @@
 //! where a kernel goes is the code that is running, not where its span was made.
 
 use std::cell::RefCell;
-use std::sync::Weak;
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use tracing::span::Id;
 
 use super::fields::Place;
 use super::ledger::OpenEntry;
+use super::timer::Timer;
 use crate::summary::StepRecord;
 
 /// A span, and the layer that saw it: two subscribers on one thread reuse each other's ids.
@@ -38,6 +39,7 @@ pub struct Scope {
 
 pub struct Frame {
     pub key: Key,
+    pub timer: Arc<Timer>,
     pub scope: Scope,
     /// Only the outermost frame of a span has one, so that recursion counts time once.
     pub entry: Option<OpenEntry>,

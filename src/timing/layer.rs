@@ -6,19 +6,21 @@ use std::time::Instant;
 use opentelemetry::trace::TraceContextExt;
 use tracing::dispatcher::WeakDispatch;
 use tracing::span::{Attributes, Id, Record};
-use tracing::{Dispatch, Subscriber};
+use tracing::{Dispatch, Level, Subscriber};
 use tracing_subscriber::Layer;
 use tracing_subscriber::layer::Context;
 use tracing_subscriber::registry::{LookupSpan, SpanRef};
 
 use super::adoption::{self, Adopted, Stored};
+use super::books::Books;
+use super::closed;
 use super::fields::{Fields, Place};
 use super::frames::{Frame, Frames, InStep, Key, Scope};
 use super::ledger::{Ledger, OpenEntry};
 use super::slices::Slice;
-use super::timer::{Books, Entered, Timer};
-use crate::base::Untimed;
+use super::timer::{Entered, Timer};
 use crate::base::names::{STEP, TARGET};
+use crate::base::{FieldText, Untimed};
 use crate::gauges::Allocators;
 use crate::sys::StartedPair;
 
@@ -29,6 +31,8 @@ pub struct TimingLayer {
     pub adopted: Arc<Adopted>,
     /// The debugging mode, in which a span's host time includes its GPU work.
     pub synchronizes: bool,
+    /// Whether the layers after this one are the OpenTelemetry layer and `EndHandOver`.
+    pub hands_over: bool,
     pub subscriber: OnceLock<WeakDispatch>,
 }
 
@@ -154,15 +158,26 @@ impl TimingLayer {
         keep(span, Arc::new(stored));
     }
 
-    fn enter_stored(&self, key: Key, stored: &Stored) {
-        let is_sampled = adoption::is_tree_sampled(key.layer).unwrap_or_else(|| {
+    /// Returns false if the span is not a stored one.
+    fn enter_stored<S: for<'a> LookupSpan<'a>>(&self, span: &SpanRef<'_, S>, key: &Key) -> bool {
+        let extensions = span.extensions();
+        let Some(stored) = extensions.get::<Arc<Stored>>().filter(|s| s.layer == key.layer) else {
+            return false;
+        };
+        if adoption::enter(key, || {
             stored.begin_tree(self.adopted.one_in, &self.books.recorder.notices)
-        });
-        match is_sampled.then(|| self.subscriber()).flatten() {
-            Some(subscriber) => adoption::enter_sampled(key, stored, &subscriber),
-            None => adoption::enter_unsampled(key),
+        }) {
+            let stored = stored.clone();
+            drop(extensions);
+            self.subscriber().inspect(|subscriber| adoption::stand_in(key, &stored, subscriber));
         }
+        true
     }
+}
+
+/// The fields of a timer of `init`'s subscriber.
+pub fn field_text<S: for<'a> LookupSpan<'a>>(span: &SpanRef<'_, S>) -> Option<FieldText> {
+    span.extensions().get::<Arc<Timer>>().map(|timer| timer.text())
 }
 
 /// `insert` panics on a second value, as it would with two of our layers.
@@ -192,11 +207,15 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
         });
         let mut fields = Fields::default();
         attributes.record(&mut fields);
+        if self.books.is_own_subscriber {
+            attributes.record(&mut fields.text);
+        }
         let inherited =
             || Frames::with(|frames| Some(frames.scope(self.key(id).layer)?.place.clone()))?;
         self.synchronize_if_asked(|| fields.place.clone().or_else(inherited));
         let is_step = span.name() == STEP && span.metadata().target() == TARGET;
-        let timer = Arc::new(Timer::new(self.books.clone(), span.name(), fields, is_step, step));
+        let timer =
+            closed::reuse(Timer::new(self.books.clone(), span.name(), &mut fields, is_step, step));
         if is_adopted && self.adopted.one_in > 1 {
             timer.mark_as_sample(self.adopted.one_in);
         }
@@ -214,8 +233,11 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
         };
         let mut fields = Fields::default();
         values.record(&mut fields);
+        if self.books.is_own_subscriber {
+            values.record(&mut fields.text);
+        }
         let (place, changes_step) = (fields.place.clone(), fields.step.or(fields.epoch).is_some());
-        timer.update(fields);
+        timer.update(&mut fields);
         let key = self.key(id);
         Frames::with(|frames| {
             place.inspect(|place| self.move_frames(frames, &key, &timer, place));
@@ -231,10 +253,10 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
 
     fn on_enter(&self, id: &Id, context: Context<'_, S>) {
         let (Some(span), key) = (context.span(id), self.key(id)) else { return };
-        let Some(timer) = self.timer(&span) else {
-            self.stored(&span).inspect(|stored| self.enter_stored(key, stored));
+        if *span.metadata().level() > Level::INFO && self.enter_stored(&span, &key) {
             return;
-        };
+        }
+        let Some(timer) = self.timer(&span) else { return };
         let to_measure = Frames::with(|frames| {
             let outer = frames.scope(key.layer);
             let outer_step = outer.and_then(|outer| outer.step.as_ref());
@@ -243,7 +265,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
             if place.stream().is_some() {
                 self.note_stray_work(step.as_ref(), outer_step);
             }
-            let to_measure = wants_memory.then(|| place.clone());
+            let to_measure = wants_memory.then(|| (timer.clone(), place.clone()));
             let is_recursion = frames.of(&key).next().is_some();
             frames.push(Frame {
                 #[cfg(feature = "nvtx")]
@@ -251,38 +273,51 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
                 entered: self.books.recorder.slices.is_some().then(Instant::now),
                 entry: if is_recursion { None } else { self.begin_entry(&timer, &place) },
                 scope: Scope { place, step },
+                timer,
                 key,
             });
             to_measure
         });
-        to_measure.flatten().inspect(|place| timer.set_memory_before(self.allocated(place)));
+        to_measure
+            .flatten()
+            .inspect(|(timer, place)| timer.set_memory_before(self.allocated(place)));
     }
 
     fn on_exit(&self, id: &Id, context: Context<'_, S>) {
         if adoption::exit(&self.key(id), || self.subscriber()) {
             return;
         }
-        let Some(timer) = context.span(id).and_then(|span| self.timer(&span)) else { return };
-        let mut frame = Frames::with(|frames| frames.remove(&self.key(id))).flatten();
-        if let Some(entry) = frame.as_mut().and_then(|frame| frame.entry.take()) {
-            self.end_entry(&timer, entry);
+        let Some(mut frame) = Frames::with(|frames| frames.remove(&self.key(id))).flatten() else {
+            // It was entered on another thread, or this one is ending.
+            if let Some(timer) = context.span(id).and_then(|span| self.timer(&span)) {
+                timer.exit();
+                self.list_for_processor(id, &timer);
+            }
+            return;
+        };
+        let (timer, place) = (&frame.timer, &frame.scope.place);
+        if let Some(entry) = frame.entry.take() {
+            self.end_entry(timer, entry);
         }
-        let place = frame.as_ref().map(|frame| &frame.scope.place);
-        self.synchronize_if_asked(|| place.cloned());
-        let entered = frame.as_ref().and_then(|frame| frame.entered);
-        if let Some((slices, entered)) = self.books.recorder.slices.as_ref().zip(entered) {
-            slices.add(Slice::on_host(&timer, entered));
+        self.synchronize_if_asked(|| Some(place.clone()));
+        if let Some((slices, entered)) = self.books.recorder.slices.as_ref().zip(frame.entered) {
+            slices.add(Slice::on_host(timer, entered));
         }
-        if let (true, Some(place)) = (timer.exit(), place) {
+        if timer.exit() {
             timer.set_memory_after(self.allocated(place));
         }
-        self.list_for_processor(id, &timer);
+        self.list_for_processor(id, timer);
     }
 
     fn on_close(&self, id: Id, context: Context<'_, S>) {
         let Some(timer) = context.span(&id).and_then(|span| self.timer(&span)) else { return };
-        timer.close();
         // For a span that was never entered. It works only if our layer comes before the other.
         self.list_for_processor(&id, &timer);
+        if timer.close() {
+            closed::keep_spare(&timer);
+        }
+        if self.hands_over {
+            closed::hand_over(timer);
+        }
     }
 }

@@ -2,20 +2,24 @@
 //!
 //! An entry's events go to the resolver, and its timer stays here. So if the resolver hangs in
 //! the driver, shutdown can still give the entries up and export their spans.
+//!
+//! A thread leaves its entries in an inbox of its own, and whoever needs them collects them.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, Condvar, Mutex};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::thread::{self, Thread, ThreadId};
 use std::time::{Duration, Instant};
 
 use super::timer::Timer;
 use super::waiting::WaitingRequests;
-use crate::base::{Alarm, Deadline, Untimed, finish_by, lock};
+use crate::base::{Alarm, Deadline, Sharded, Untimed, finish_by, lock};
 use crate::sys::{EventPair, StartedPair};
 
 /// What shutdown keeps back from the wait for the device, to export what it gives up.
 const EXPORT_RESERVE: Duration = Duration::from_secs(2);
+/// An inbox gives back the memory of a larger burst.
+const INBOX_KEPT: usize = 2048;
 
 /// A place among the pending entries, held for as long as the entry's events are.
 pub struct Permit(Arc<AtomicUsize>);
@@ -35,6 +39,7 @@ pub struct OpenEntry {
 pub type LaneKey = (i64, Option<ThreadId>);
 
 pub struct EndedEntry {
+    /// Given when it is collected.
     pub number: u64,
     pub lane: LaneKey,
     pub pair: EventPair,
@@ -52,9 +57,13 @@ pub struct Round {
     waits_begun: u64,
 }
 
+type Inbox = Vec<(EndedEntry, Arc<Timer>)>;
+
 pub struct Ledger {
     pub requests: WaitingRequests,
+    inboxes: Sharded<Mutex<Inbox>>,
     state: Mutex<State>,
+    resolver_is_idle: AtomicBool,
     round_ended: Condvar,
     resolver: Arc<Alarm>,
     pending: Arc<AtomicUsize>,
@@ -68,7 +77,6 @@ struct State {
     timers: BTreeMap<u64, (Arc<Timer>, Instant)>,
     arrivals: Vec<EndedEntry>,
     given_up_before: u64,
-    resolver_is_idle: bool,
     waiters: usize,
     waits_begun: u64,
     /// The next two are as of the end of the last round.
@@ -80,7 +88,9 @@ impl Ledger {
     pub fn new(limit: usize, resolver: Arc<Alarm>) -> Self {
         Self {
             requests: WaitingRequests::new(limit),
+            inboxes: Sharded::default(),
             state: Mutex::default(),
+            resolver_is_idle: AtomicBool::new(false),
             round_ended: Condvar::new(),
             resolver,
             pending: Arc::default(),
@@ -104,25 +114,43 @@ impl Ledger {
         let stream = pair.stream();
         let lane = (stream.id(), stream.is_per_thread().then(|| thread::current().id()));
         let thread = timer.books.recorder.slices.is_some().then(thread::current);
-        let mut state = lock(&self.state);
+        let mut inbox = lock(self.inboxes.own());
         if self.is_closed() {
-            drop(state);
+            drop(inbox);
             return timer.settle_entry(Err(Untimed::Timeout));
         }
-        let number = state.next_number;
-        state.next_number += 1;
-        state.timers.insert(number, (timer.clone(), pair.ended_at()));
-        state.arrivals.push(EndedEntry { number, lane, pair, thread, _permit: permit });
+        inbox.push((EndedEntry { number: 0, lane, pair, thread, _permit: permit }, timer.clone()));
+        drop(inbox);
         // Waking a thread costs more than the rest of an exit, so a busy resolver polls instead.
-        if std::mem::take(&mut state.resolver_is_idle) {
-            drop(state);
+        // The inbox's lock orders this after the store in `try_idle`, if that missed our entry.
+        if self.resolver_is_idle.load(Ordering::Relaxed)
+            && self.resolver_is_idle.swap(false, Ordering::Relaxed)
+        {
             self.resolver.ring();
         }
     }
 
+    /// The state, with every entry that has ended so far.
+    fn collect(&self) -> MutexGuard<'_, State> {
+        let (mut state, mut entries) = (lock(&self.state), Vec::new());
+        for mut inbox in self.inboxes.all().map(lock) {
+            entries.append(&mut inbox);
+            inbox.shrink_to(INBOX_KEPT);
+        }
+        // Threads may share a stream, whose lane must be in its order.
+        entries.sort_by_key(|(entry, _)| entry.pair.ended_at());
+        for (entry, timer) in entries {
+            let number = state.next_number;
+            state.next_number += 1;
+            state.timers.insert(number, (timer, entry.pair.ended_at()));
+            state.arrivals.push(EndedEntry { number, ..entry });
+        }
+        state
+    }
+
     pub fn begin_round(&self) -> Round {
-        let mut state = lock(&self.state);
-        state.resolver_is_idle = false;
+        self.resolver_is_idle.store(false, Ordering::Relaxed);
+        let mut state = self.collect();
         Round {
             arrivals: std::mem::take(&mut state.arrivals),
             given_up_before: state.given_up_before,
@@ -147,14 +175,14 @@ impl Ledger {
 
     /// Returns false if an entry has arrived; otherwise the next one wakes the resolver.
     pub fn try_idle(&self) -> bool {
-        let mut state = lock(&self.state);
-        state.resolver_is_idle = state.arrivals.is_empty();
-        state.resolver_is_idle
+        self.resolver_is_idle.store(true, Ordering::Relaxed);
+        self.collect().arrivals.is_empty()
     }
 
     /// Gives up the entries that ended at least `age` ago, and says whether there were any. Then
     /// sends on the requests that have their share, or have waited as long.
     pub fn give_up(&self, age: Duration) -> bool {
+        drop(self.collect());
         let now = Instant::now();
         let next = || {
             let mut state = lock(&self.state);
@@ -172,7 +200,7 @@ impl Ledger {
 
     /// Waits for the entries that have ended so far, and for one whole round of the resolver.
     pub fn wait_until_settled(&self, deadline: Deadline) -> bool {
-        let mut state = lock(&self.state);
+        let mut state = self.collect();
         state.waiters += 1;
         state.waits_begun += 1;
         let (wait, entries) = (state.waits_begun, state.next_number);
@@ -191,7 +219,7 @@ impl Ledger {
 
     /// Gives up every entry on another thread, since the application's exporter may block.
     pub fn give_up_all_by(self: &Arc<Self>, deadline: Deadline) {
-        if !lock(&self.state).timers.is_empty() || !self.requests.is_empty() {
+        if !self.collect().timers.is_empty() || !self.requests.is_empty() {
             let ledger = self.clone();
             finish_by(deadline.leaving(EXPORT_RESERVE), move || ledger.give_up(Duration::ZERO));
         }

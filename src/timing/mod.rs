@@ -12,6 +12,8 @@
 mod account;
 mod adoption;
 mod batch;
+mod books;
+mod closed;
 mod enrich;
 mod fields;
 mod filter;
@@ -35,11 +37,12 @@ use std::time::Duration;
 use opentelemetry::metrics::Meter;
 use opentelemetry_sdk::trace::SpanProcessor;
 use tracing::Subscriber;
-use tracing_subscriber::Layer;
 use tracing_subscriber::registry::LookupSpan;
+use tracing_subscriber::{Layer, Registry};
 
 pub use batch::share_batch;
 pub use filter::Selection;
+pub use layer::field_text;
 pub use processor::HoldingProcessor;
 pub use slices::{Slice, SliceSink};
 pub use step_root::step_root_id;
@@ -48,11 +51,14 @@ use crate::base::{Alarm, Deadline, Error, Notices, Worker, lock};
 use crate::gauges::Allocators;
 use crate::summary::Statistics;
 use adoption::Adopted;
+use books::Books;
+use closed::EndHandOver;
 use layer::TimingLayer;
 use ledger::Ledger;
 use recorder::Recorder;
 use resolver::Resolver;
-use timer::Books;
+
+pub type BoxedLayer = Box<dyn Layer<Registry> + Send + Sync>;
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -86,6 +92,7 @@ impl Timing {
     pub fn start(
         options: &Options,
         spans: SpanExport,
+        is_own_subscriber: bool,
         statistics: Arc<Statistics>,
         slices: Option<Arc<dyn SliceSink>>,
     ) -> Result<Self, Error> {
@@ -95,27 +102,43 @@ impl Timing {
         let alarm = Arc::new(Alarm::default());
         let notices = Arc::new(Notices::new(alarm.clone()));
         let allocators = Arc::new(Allocators::new(notices.clone()));
-        let books = Arc::new(Books::new(Recorder::new(statistics, notices, slices)));
+        let books = Arc::new(Books::new(
+            Recorder::new(statistics, notices, slices, alarm.clone()),
+            is_own_subscriber,
+        ));
         let ledger = Arc::new(Ledger::new(max_pending, alarm.clone()));
         let resolver = Resolver::new(ledger.clone(), books.clone(), alarm, pending_timeout);
         let resolver = Mutex::new(Some(Worker::spawn("tgpu-resolver", move || resolver.run())?));
         Ok(Self { spans, allocators, selection, adopted, synchronizes, books, ledger, resolver })
     }
 
-    /// With its own filter.
+    /// With its own filter, for the application's subscriber.
     pub fn layer<S>(&self) -> impl Layer<S> + Send + Sync + use<S>
     where
         S: Subscriber + for<'a> LookupSpan<'a>,
     {
-        let layer = TimingLayer {
+        self.bare_layer(false).with_filter(self.selection.for_timing(false))
+    }
+
+    /// For our own subscriber. They share one filter, since each costs a lookup in every callback.
+    pub fn layer_with(&self, exporting: Vec<BoxedLayer>) -> BoxedLayer {
+        if exporting.is_empty() {
+            return self.layer().boxed();
+        }
+        let layers = self.bare_layer(true).and_then(exporting).and_then(EndHandOver);
+        layers.with_filter(self.selection.for_timing(true)).boxed()
+    }
+
+    fn bare_layer(&self, hands_over: bool) -> TimingLayer {
+        TimingLayer {
             books: self.books.clone(),
             ledger: self.ledger.clone(),
             allocators: self.allocators.clone(),
             adopted: self.adopted.clone(),
             synchronizes: self.synchronizes,
+            hands_over,
             subscriber: Default::default(),
-        };
-        layer.with_filter(self.selection.for_timing())
+        }
     }
 
     pub fn processor<P: SpanProcessor + 'static>(&self, inner: P) -> HoldingProcessor<P> {
@@ -129,12 +152,14 @@ impl Timing {
 
     pub fn register_metrics(&self, meter: &Meter) {
         self.books.recorder.register_metrics(meter);
-        let ledger = Arc::downgrade(&self.ledger);
+        let (ledger, books) = (Arc::downgrade(&self.ledger), Arc::downgrade(&self.books));
         meter
             .u64_observable_gauge("tracing_gpu.pending")
             .with_unit("{entry}")
             .with_description("Span entries that are open or waiting for the device")
             .with_callback(move |gauge| {
+                // A collection runs its callbacks before it reads its histograms.
+                books.upgrade().inspect(|books| books.recorder.report_host_times());
                 ledger.upgrade().inspect(|ledger| gauge.observe(ledger.pending() as u64, &[]));
             })
             .build();

@@ -1,11 +1,11 @@
 //! The way from a timer to the span processor that we wrap.
 
-use std::sync::{Mutex, RwLock};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use opentelemetry_sdk::trace::{SpanData, SpanProcessor};
 
-use crate::base::{lock, read};
+use crate::base::lock;
 
 /// A quarter of the queue of the SDK's batch processor.
 const BURST: usize = 512;
@@ -19,8 +19,7 @@ pub trait Release: Send + Sync {
 }
 
 pub struct Outlet<P> {
-    /// Written only by `set_resource`, before any span.
-    pub processor: RwLock<P>,
+    pub processor: P,
     pace: Mutex<Pace>,
 }
 
@@ -33,7 +32,7 @@ struct Pace {
 impl<P> Outlet<P> {
     pub fn new(processor: P) -> Self {
         let pace = Pace { released: 0, since: Instant::now(), failed_at: None };
-        Self { processor: RwLock::new(processor), pace: Mutex::new(pace) }
+        Self { processor, pace: Mutex::new(pace) }
     }
 }
 
@@ -51,10 +50,9 @@ impl<P: SpanProcessor> Release for Outlet<P> {
     // When a long kernel ends, thousands of spans are ready at once. A batch processor would drop
     // most of them without a word, so it gets to empty its queue in between.
     fn release(&self, span: SpanData) {
-        let processor = read(&self.processor);
-        processor.on_end(span);
+        self.processor.on_end(span);
         let flush = lock(&self.pace).count_and_ask_for_flush();
-        if flush && processor.force_flush().is_err() {
+        if flush && self.processor.force_flush().is_err() {
             lock(&self.pace).failed_at = Some(Instant::now());
         }
     }

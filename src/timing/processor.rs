@@ -12,11 +12,11 @@ use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::error::{OTelSdkError, OTelSdkResult};
 use opentelemetry_sdk::trace::{Span, SpanData, SpanProcessor};
 
+use super::books::Books;
 use super::ledger::Ledger;
 use super::outlet::Outlet;
 use super::step_root;
-use super::timer::Books;
-use crate::base::{Deadline, read, write};
+use crate::base::Deadline;
 
 /// `force_flush` has no timeout of its own; this is the batch processor's.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
@@ -41,25 +41,22 @@ impl<P> HoldingProcessor<P> {
 
 impl<P: SpanProcessor + 'static> SpanProcessor for HoldingProcessor<P> {
     fn on_start(&self, span: &mut Span, context: &Context) {
-        read(&self.outlet.processor).on_start(span, context);
+        self.outlet.processor.on_start(span, context);
     }
 
     fn on_end(&self, span: SpanData) {
-        let root = self.adds_step_roots.then(|| step_root::root_of(&span)).flatten();
-        root.into_iter().for_each(|root| read(&self.outlet.processor).on_end(root));
-        let ready = match self.books.claim(&span.span_context) {
-            Some(timer) => {
-                let may_wait = || self.ledger.requests.admit(&timer, &self.books.recorder.notices);
-                timer.take_ended(span, || self.outlet.clone(), may_wait)
-            }
-            None => [Some(span), None],
-        };
-        ready.into_iter().flatten().for_each(|span| read(&self.outlet.processor).on_end(span));
+        let send = |span| self.outlet.processor.on_end(span);
+        if self.adds_step_roots {
+            step_root::root_of(&span).into_iter().for_each(send);
+        }
+        let Some(timer) = self.books.claim(&span.span_context) else { return send(span) };
+        let may_wait = || self.ledger.requests.admit(&timer, &self.books.recorder.notices);
+        timer.take_ended(span, send, || self.outlet.clone(), may_wait);
     }
 
     fn force_flush(&self) -> OTelSdkResult {
         let settled = self.ledger.wait_until_settled(Deadline::after(FLUSH_TIMEOUT));
-        read(&self.outlet.processor).force_flush()?;
+        self.outlet.processor.force_flush()?;
         if settled { Ok(()) } else { Err(OTelSdkError::Timeout(FLUSH_TIMEOUT)) }
     }
 
@@ -67,16 +64,19 @@ impl<P: SpanProcessor + 'static> SpanProcessor for HoldingProcessor<P> {
         let deadline = Deadline::after(timeout);
         self.ledger.wait_before_shutdown(deadline);
         self.ledger.give_up_all_by(deadline);
-        read(&self.outlet.processor).shutdown_with_timeout(deadline.remaining())
+        self.outlet.processor.shutdown_with_timeout(deadline.remaining())
     }
 
     fn set_resource(&mut self, resource: &Resource) {
-        write(&self.outlet.processor).set_resource(resource);
+        // A provider calls this as it is built, before any span can share the outlet.
+        if let Some(outlet) = Arc::get_mut(&mut self.outlet) {
+            outlet.processor.set_resource(resource);
+        }
     }
 }
 
 impl<P: fmt::Debug> fmt::Debug for HoldingProcessor<P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("HoldingProcessor").field(&*read(&self.outlet.processor)).finish()
+        f.debug_tuple("HoldingProcessor").field(&self.outlet.processor).finish()
     }
 }

@@ -1,6 +1,6 @@
 //! Counts finished timers: their metrics, and the reasons for missing GPU time.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use opentelemetry::KeyValue;
@@ -9,14 +9,21 @@ use opentelemetry::metrics::{Counter, Histogram, Meter};
 use super::slices::SliceSink;
 use super::tally::Tally;
 use crate::base::names::{ERROR_TYPE, IO_DIRECTION, TIMER_CLOCK, TIMER_NAME};
-use crate::base::{Notices, Untimed};
+use crate::base::{Alarm, Notices, Untimed};
 use crate::summary::{MAX_NAMES, OTHER_NAMES, Row, Statistics};
 use crate::sys::Fault;
+
+/// The SDK's histogram has a lock that all threads share, so host times wait in their rows for the
+/// resolver. It is woken for this many in one row, and if it does not come we stop waiting.
+const WAKE_AT: usize = 2048;
+const STOP_WAITING_AT: usize = 32 * WAKE_AT;
 
 pub struct Recorder {
     pub statistics: Arc<Statistics>,
     pub notices: Arc<Notices>,
     pub slices: Option<Arc<dyn SliceSink>>,
+    resolver: Arc<Alarm>,
+    is_report_due: AtomicBool,
     histogram: OnceLock<Histogram<f64>>,
     io: OnceLock<Counter<u64>>,
     untimed: Arc<[AtomicU64; Untimed::ALL.len()]>,
@@ -33,12 +40,15 @@ impl Recorder {
         statistics: Arc<Statistics>,
         notices: Arc<Notices>,
         slices: Option<Arc<dyn SliceSink>>,
+        resolver: Arc<Alarm>,
     ) -> Self {
         Self {
             statistics,
             io: OnceLock::new(),
             notices,
             slices,
+            resolver,
+            is_report_due: AtomicBool::new(false),
             histogram: OnceLock::new(),
             untimed: Arc::default(),
         }
@@ -84,7 +94,26 @@ impl Recorder {
     }
 
     pub fn record_host(&self, row: &Row, seconds: f64) {
-        self.observe(row, "host", seconds);
+        match self.histogram.get().map(|_| row.add_unreported(seconds)) {
+            Some(WAKE_AT) => {
+                self.is_report_due.store(true, Ordering::Relaxed);
+                self.resolver.ring();
+            }
+            Some(STOP_WAITING_AT) => self.observe(row, "host", &row.take_unreported()),
+            _ => {}
+        }
+    }
+
+    pub fn take_report_due(&self) -> bool {
+        self.is_report_due.swap(false, Ordering::Relaxed)
+    }
+
+    /// Brings the histogram up to date.
+    pub fn report_host_times(&self) {
+        if self.histogram.get().is_some() {
+            let rows = self.statistics.rows.all();
+            rows.iter().for_each(|row| self.observe(row, "host", &row.take_unreported()));
+        }
     }
 
     pub fn record_gpu(&self, row: &Row, tally: &Tally) {
@@ -92,7 +121,7 @@ impl Recorder {
             Ok(seconds) => {
                 let device = tally.stream.as_ref().and_then(|stream| stream.device());
                 device.inspect(|device| self.statistics.note_device(device));
-                self.observe(row, "gpu", seconds);
+                self.observe(row, "gpu", &[seconds]);
             }
             Err(reason) => _ = self.untimed[reason as usize].fetch_add(1, Ordering::Relaxed),
         }
@@ -100,7 +129,10 @@ impl Recorder {
 
     /// They go into the summary only if `is_counted`.
     pub fn record_bytes(&self, row: &Row, sent: u64, received: u64, is_counted: bool) {
-        if is_counted && (sent > 0 || received > 0) {
+        if sent == 0 && received == 0 {
+            return;
+        }
+        if is_counted {
             row.add_bytes(sent, received);
         }
         for (direction, bytes) in [("transmit", sent), ("receive", received)] {
@@ -111,10 +143,11 @@ impl Recorder {
         }
     }
 
-    fn observe(&self, row: &Row, clock: &'static str, seconds: f64) {
-        if let Some(histogram) = self.histogram.get() {
-            let name = KeyValue::new(TIMER_NAME, row.name.clone());
-            histogram.record(seconds, &[KeyValue::new(TIMER_CLOCK, clock), name]);
+    fn observe(&self, row: &Row, clock: &'static str, times: &[f64]) {
+        if let Some(histogram) = self.histogram.get().filter(|_| !times.is_empty()) {
+            let labels =
+                [KeyValue::new(TIMER_CLOCK, clock), KeyValue::new(TIMER_NAME, row.name.clone())];
+            times.iter().for_each(|&seconds| histogram.record(seconds, &labels));
         }
     }
 

@@ -4,11 +4,11 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::books::Books;
 use super::ledger::{EndedEntry, LaneKey, Ledger, Round};
 use super::slices::Slice;
-use super::timer::Books;
 use crate::base::{Alarm, Untimed};
-use crate::sys::{Releaser, with_live_streams};
+use crate::sys::{EventPair, Fault, Measurement, Releaser, with_live_streams};
 
 /// Results carry the device's own times, so polling slowly costs no accuracy.
 const POLL: Duration = Duration::from_millis(5);
@@ -16,6 +16,8 @@ const POLL_WHEN_AWAITED: Duration = Duration::from_millis(1);
 /// Short enough to keep the clock anchored under a span that stays open.
 const IDLE_SLEEP: Duration = Duration::from_millis(500);
 const IDLE_AFTER: Duration = Duration::from_millis(100);
+/// For a provider whose views drop the gauge that reports host times at each collection.
+const REPORT_EVERY: Duration = Duration::from_secs(1);
 /// Keeps one busy stream from starving the others, and the clock.
 const PER_LANE_AND_ROUND: usize = 256;
 /// How long a known duration waits for the anchor that would place it.
@@ -27,6 +29,22 @@ const ANCHOR_PATIENCE_WHEN_AWAITED: Duration = Duration::from_millis(100);
 struct Lane {
     entries: VecDeque<EndedEntry>,
     unplaced_since: Option<Instant>,
+}
+
+impl Lane {
+    /// The outcomes of the first entries, up to one that has to wait.
+    fn read_front(&mut self, round: &Round) -> Vec<Result<Measurement, Fault>> {
+        let pairs = self.entries.iter().take(PER_LANE_AND_ROUND).map(|entry| &entry.pair);
+        let patience =
+            if round.is_awaited { ANCHOR_PATIENCE_WHEN_AWAITED } else { ANCHOR_PATIENCE };
+        EventPair::read_in_order(pairs, |measurement| {
+            if measurement.ran.is_some() {
+                self.unplaced_since = None;
+                return true;
+            }
+            self.unplaced_since.get_or_insert_with(Instant::now).elapsed() >= patience
+        })
+    }
 }
 
 pub struct Resolver {
@@ -49,7 +67,7 @@ impl Resolver {
 
     pub fn run(self) {
         let mut lanes: HashMap<LaneKey, Lane> = HashMap::new();
-        let mut last_busy = Instant::now();
+        let (mut last_busy, mut last_report) = (Instant::now(), Instant::now());
         while !self.ledger.is_closed() {
             let mut round = self.ledger.begin_round();
             for entry in round.arrivals.drain(..) {
@@ -57,6 +75,14 @@ impl Resolver {
             }
             if !lanes.is_empty() || round.is_awaited {
                 last_busy = Instant::now();
+            }
+            let recorder = &self.books.recorder;
+            if recorder.take_report_due()
+                || round.is_awaited
+                || last_report.elapsed() > REPORT_EVERY
+            {
+                recorder.report_host_times();
+                last_report = Instant::now();
             }
             if self.resolve(&mut lanes, &round) {
                 continue;
@@ -79,7 +105,13 @@ impl Resolver {
         let mut has_more = false;
         lanes.retain(|_, lane| {
             while lane.entries.pop_front_if(|e| e.number < round.given_up_before).is_some() {}
-            has_more |= (0..PER_LANE_AND_ROUND).all(|_| self.resolve_front(lane, round).is_some());
+            let outcomes = lane.read_front(round);
+            has_more |=
+                outcomes.len() == PER_LANE_AND_ROUND || outcomes.last().is_some_and(Result::is_err);
+            lane.entries
+                .drain(..outcomes.len())
+                .zip(outcomes)
+                .for_each(|(entry, outcome)| self.settle(entry, outcome));
             !lane.entries.is_empty()
         });
         let recorder = &self.books.recorder;
@@ -102,27 +134,17 @@ impl Resolver {
         has_more
     }
 
-    /// `None` if the front entry has to wait, or there is none.
-    fn resolve_front(&self, lane: &mut Lane, round: &Round) -> Option<()> {
-        let recorder = &self.books.recorder;
-        let outcome = lane.entries.front()?.pair.read().transpose()?;
+    fn settle(&self, entry: EndedEntry, outcome: Result<Measurement, Fault>) {
+        let (EndedEntry { number, pair, thread, .. }, recorder) = (entry, &self.books.recorder);
         if outcome.is_ok_and(|measurement| measurement.ran.is_none()) {
-            let patience =
-                if round.is_awaited { ANCHOR_PATIENCE_WHEN_AWAITED } else { ANCHOR_PATIENCE };
-            if lane.unplaced_since.get_or_insert_with(Instant::now).elapsed() < patience {
-                return None;
-            }
             recorder.notices.once(
                 "timers",
                 "anchor",
                 "some spans have a GPU duration but no queue delay or [gpu] child: the device \
                  did not answer quickly enough to match its clock to the host's",
             );
-        } else {
-            lane.unplaced_since = None;
         }
-        let EndedEntry { number, pair, thread, .. } = lane.entries.pop_front()?;
-        let Some(timer) = self.ledger.take_timer(number) else { return Some(()) };
+        let Some(timer) = self.ledger.take_timer(number) else { return };
         if let (Some(slices), Some(thread), Ok(measurement)) = (&recorder.slices, thread, outcome) {
             let slice = Slice::on_device(&timer, thread, pair.stream(), measurement);
             slice.into_iter().for_each(|slice| slices.add(slice));
@@ -130,6 +152,5 @@ impl Resolver {
         // Before the span goes on, which may block.
         drop(pair);
         timer.settle_entry(outcome.map_err(|fault| recorder.explain_fault(fault)));
-        Some(())
     }
 }

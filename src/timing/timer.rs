@@ -3,49 +3,22 @@
 //! A span closes, its exported form ends and its entries resolve in any order, on any threads.
 //! Whichever comes last completes the work, so nobody waits.
 
-use std::collections::HashMap;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use opentelemetry::trace::{SpanContext, SpanId, TraceId};
 use opentelemetry_sdk::trace::SpanData;
 
 use super::account::Account;
+use super::books::{Books, ExportedId};
 use super::enrich::Findings;
 use super::fields::{Fields, Place};
 use super::frames::InStep;
 use super::outlet::Release;
-use super::recorder::Recorder;
 use super::share::{Pot, Share};
-use crate::base::{Untimed, lock};
+use crate::base::{FieldText, Untimed, lock};
 use crate::sys::{DeviceStream, Measurement};
 
 /// As many as the attributes that a span keeps by default.
 const MAX_UNSIGNED: usize = 128;
-
-type ExportedId = (TraceId, SpanId);
-
-/// What all the timers of one layer share.
-pub struct Books {
-    pub recorder: Recorder,
-    by_exported_id: Mutex<HashMap<ExportedId, Weak<Timer>>>,
-    processor_works: AtomicBool,
-}
-
-impl Books {
-    pub fn new(recorder: Recorder) -> Self {
-        Self { recorder, by_exported_id: Mutex::default(), processor_works: AtomicBool::new(false) }
-    }
-
-    /// The timer of a span that the SDK has just ended, if it has anything to add.
-    pub fn claim(&self, span: &SpanContext) -> Option<Arc<Timer>> {
-        if !self.processor_works.load(Ordering::Relaxed) {
-            self.processor_works.store(true, Ordering::Relaxed);
-        }
-        let timer = lock(&self.by_exported_id).remove(&(span.trace_id(), span.span_id()));
-        timer?.upgrade()
-    }
-}
 
 pub struct Timer {
     pub books: Arc<Books>,
@@ -58,6 +31,7 @@ struct State {
     tracks_memory: bool,
     #[cfg(feature = "nvtx")]
     style: crate::sys::nvtx::Style,
+    text: FieldText,
     findings: Findings,
     account: Account,
     export: Export,
@@ -80,6 +54,34 @@ enum Export {
 }
 
 impl State {
+    fn update(&mut self, books: &Books, fields: &mut Fields) {
+        let recorder = &books.recorder;
+        self.text.append(&fields.text);
+        self.account.update(recorder, fields);
+        if let Some(place) = fields.place.take() {
+            self.findings.is_host_only = matches!(place, Place::Host);
+            self.place = Some(place);
+        }
+        if let Some(number) = fields.step {
+            self.findings.step.get_or_insert_default().number = number;
+        }
+        if let Some(step) = &mut self.findings.step {
+            step.epoch = fields.epoch.or(step.epoch);
+        }
+        self.tracks_memory = fields.tracks_memory.unwrap_or(self.tracks_memory);
+        #[cfg(feature = "nvtx")]
+        self.style.update(std::mem::take(&mut fields.style));
+        let room = MAX_UNSIGNED - self.findings.unsigned.len();
+        self.findings.unsigned.extend(fields.unsigned.iter().copied().take(room));
+        if let Some((field, expected)) = fields.misused {
+            recorder.notices.once(
+                "fields",
+                field,
+                format_args!("the span field {field} is ignored unless it is {expected}"),
+            );
+        }
+    }
+
     fn is_resolved(&self) -> bool {
         self.findings.gpu.as_ref().is_none_or(|tally| tally.unresolved == 0)
     }
@@ -94,7 +96,7 @@ impl Timer {
     pub fn new(
         books: Arc<Books>,
         name: &str,
-        mut fields: Fields,
+        fields: &mut Fields,
         is_step: bool,
         parents_step: Option<InStep>,
     ) -> Self {
@@ -108,45 +110,26 @@ impl Timer {
             }),
             None => parents_step,
         };
-        let state = State {
+        let mut state = State {
             place: None,
             tracks_memory: false,
             #[cfg(feature = "nvtx")]
             style: Default::default(),
+            text: FieldText::default(),
             findings: Findings { step, ..Findings::default() },
             account,
             export: Export::NotAsked,
         };
-        let timer = Self { books, state: Mutex::new(state) };
-        timer.update(fields);
-        timer
+        state.update(&books, fields);
+        Self { books, state: Mutex::new(state) }
     }
 
-    pub fn update(&self, fields: Fields) {
-        let (state, recorder) = (&mut *lock(&self.state), &self.books.recorder);
-        state.account.update(recorder, &fields);
-        if let Some(place) = fields.place {
-            state.findings.is_host_only = matches!(place, Place::Host);
-            state.place = Some(place);
-        }
-        if let Some(number) = fields.step {
-            state.findings.step.get_or_insert_default().number = number;
-        }
-        if let Some(step) = &mut state.findings.step {
-            step.epoch = fields.epoch.or(step.epoch);
-        }
-        state.tracks_memory = fields.tracks_memory.unwrap_or(state.tracks_memory);
-        #[cfg(feature = "nvtx")]
-        state.style.update(fields.style);
-        let room = MAX_UNSIGNED - state.findings.unsigned.len();
-        state.findings.unsigned.extend(fields.unsigned.into_iter().take(room));
-        if let Some((field, expected)) = fields.misused {
-            recorder.notices.once(
-                "fields",
-                field,
-                format_args!("the span field {field} is ignored unless it is {expected}"),
-            );
-        }
+    pub fn update(&self, fields: &mut Fields) {
+        lock(&self.state).update(&self.books, fields);
+    }
+
+    pub fn text(&self) -> FieldText {
+        lock(&self.state).text.clone()
     }
 
     pub fn name(&self) -> Arc<str> {
@@ -162,7 +145,8 @@ impl Timer {
         if state.findings.step.is_none() {
             state.findings.step = inherited_step.cloned();
         }
-        let wants_memory = state.account.enter() && state.tracks_memory;
+        let wants_memory =
+            state.account.enter(state.findings.step.is_some()) && state.tracks_memory;
         Entered { place: state.place.clone(), step: state.findings.step.clone(), wants_memory }
     }
 
@@ -237,7 +221,8 @@ impl Timer {
             Export::Held(mut span, outlet) => {
                 let child = state.findings.write_onto(&mut span);
                 drop(state);
-                [*span].into_iter().chain(child).for_each(|span| outlet.release(span));
+                outlet.release(*span);
+                child.into_iter().for_each(|child| outlet.release(child));
             }
             not_held => state.export = not_held,
         }
@@ -267,13 +252,17 @@ impl Timer {
         Self::release_if_complete(state);
     }
 
-    pub fn close(&self) {
+    /// Returns whether it now holds nothing that anyone waits for.
+    pub fn close(&self) -> bool {
         let state = &mut *lock(&self.state);
         let Findings { gpu, step, .. } = &state.findings;
         state.account.close(&self.books.recorder, gpu.is_some(), step.as_ref());
         if state.is_resolved() {
             self.count_gpu_time(state);
         }
+        let Findings { gpu, share, .. } = &state.findings;
+        let has_stream = gpu.is_some() || state.place.as_ref().and_then(Place::stream).is_some();
+        !has_stream && share.is_none() && !matches!(state.export, Export::Listed(_))
     }
 
     fn count_gpu_time(&self, state: &mut State) {
@@ -287,7 +276,7 @@ impl Timer {
     /// span's OpenTelemetry identity, if it is being recorded.
     pub fn list(self: &Arc<Self>, exported: impl FnOnce() -> Option<ExportedId>) {
         let wanted = |s: &State| matches!(s.export, Export::NotAsked) && !s.findings.is_empty();
-        if !wanted(&lock(&self.state)) {
+        if self.books.is_own_subscriber || !wanted(&lock(&self.state)) {
             return;
         }
         // Without our lock, since this may run the application's sampler.
@@ -295,44 +284,41 @@ impl Timer {
         let mut state = lock(&self.state);
         if wanted(&state) {
             state.export = id.map_or(Export::Done, Export::Listed);
-            lock(&self.books.by_exported_id).extend(id.map(|id| (id, Arc::downgrade(self))));
+            id.inspect(|&id| self.books.list(id, self));
         }
     }
 
-    /// Takes the ended span. If nothing is pending, it comes back enriched, with its device child;
-    /// otherwise it goes to `outlet` later. If it lacks its share, `may_wait` says whether someone
-    /// will [settle](Self::settle_share) that.
+    /// Takes the ended span. If nothing is pending, it is enriched and given to `send` with its
+    /// device child; otherwise they go to `outlet` later. If it lacks its share, `may_wait` says
+    /// whether someone will [settle](Self::settle_share) that.
     pub fn take_ended(
         &self,
         mut span: SpanData,
+        send: impl Fn(SpanData),
         outlet: impl FnOnce() -> Arc<dyn Release>,
         may_wait: impl FnOnce() -> bool,
-    ) -> [Option<SpanData>; 2] {
+    ) {
         let mut state = lock(&self.state);
         if !state.has_its_share() && !may_wait() {
             state.findings.share = None;
         }
         if !(state.is_resolved() && state.has_its_share()) {
             state.export = Export::Held(Box::new(span), outlet());
-            return [None, None];
+            return;
         }
         state.export = Export::Done;
         let child = state.findings.write_onto(&mut span);
-        [Some(span), child]
+        drop(state);
+        send(span);
+        child.into_iter().for_each(send);
     }
 }
 
 impl Drop for Timer {
     fn drop(&mut self) {
-        let Export::Listed(id) = lock(&self.state).export else { return };
-        lock(&self.books.by_exported_id).remove(&id);
-        if !self.books.processor_works.load(Ordering::Relaxed) {
-            self.books.recorder.notices.once(
-                "set-up",
-                "processor",
-                "spans are being exported without their GPU time: wrap the tracer provider's \
-                 span processor in Parts::span_processor",
-            );
+        let state = self.state.get_mut().unwrap_or_else(PoisonError::into_inner);
+        if let Export::Listed(id) = state.export {
+            self.books.unlist(id);
         }
     }
 }

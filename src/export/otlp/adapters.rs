@@ -1,27 +1,20 @@
-//! From the SDK's data into a queue, and from a batch to the bytes of an OTLP request.
+//! From the SDK's data into a queue.
 
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use opentelemetry::{Context, InstrumentationScope};
-use opentelemetry_proto::tonic::collector::logs::v1::ExportLogsServiceRequest;
 use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceRequest;
-use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
-use opentelemetry_proto::transform::logs::tonic::group_logs_by_resource_and_scope;
-use opentelemetry_proto::transform::trace::tonic::group_spans_by_resource_and_scope;
-use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::error::OTelSdkResult;
-use opentelemetry_sdk::logs::{LogBatch, LogProcessor, SdkLogRecord};
+use opentelemetry_sdk::logs::{LogProcessor, SdkLogRecord};
 use opentelemetry_sdk::metrics::Temporality;
 use opentelemetry_sdk::metrics::data::ResourceMetrics;
 use opentelemetry_sdk::metrics::exporter::PushMetricExporter;
 use opentelemetry_sdk::trace::{Span, SpanData, SpanProcessor};
-use prost::Message;
 
+use super::encode::Log;
 use super::queue::Queue;
-
-type Log = (SdkLogRecord, InstrumentationScope);
 
 /// Only enqueues. The pipeline flushes and closes the queues itself, under one deadline.
 pub struct Enqueue<T>(pub Arc<Queue<T>>);
@@ -76,26 +69,4 @@ impl PushMetricExporter for Enqueue<ExportMetricsServiceRequest> {
     }
 
     nothing_to_flush!();
-}
-
-pub fn span_encoder(resource: &Resource) -> impl Fn(Vec<SpanData>) -> Vec<u8> + use<> {
-    let resource = resource.into();
-    move |spans| {
-        let resource_spans = group_spans_by_resource_and_scope(spans, &resource);
-        ExportTraceServiceRequest { resource_spans }.encode_to_vec()
-    }
-}
-
-pub fn log_encoder(resource: &Resource) -> impl Fn(Vec<Log>) -> Vec<u8> + use<> {
-    let resource = resource.into();
-    move |logs| {
-        let borrowed: Vec<_> = logs.iter().map(|(record, scope)| (record, scope)).collect();
-        let resource_logs = group_logs_by_resource_and_scope(&LogBatch::new(&borrowed), &resource);
-        ExportLogsServiceRequest { resource_logs }.encode_to_vec()
-    }
-}
-
-pub fn encode_metrics(collections: Vec<ExportMetricsServiceRequest>) -> Vec<u8> {
-    let resource_metrics = collections.into_iter().flat_map(|c| c.resource_metrics).collect();
-    ExportMetricsServiceRequest { resource_metrics }.encode_to_vec()
 }

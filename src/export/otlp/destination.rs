@@ -61,6 +61,15 @@ impl Destination {
         self.uri.scheme_str() == Some("https")
     }
 
+    /// A receiver's words, less any of our headers' values that it repeats.
+    pub fn censor(&self, words: &str) -> String {
+        let values = self.headers.values().map(|value| String::from_utf8_lossy(value.as_bytes()));
+        values.fold(words.into(), |words, value| {
+            // The token of `Bearer TOKEN` may come back alone.
+            value.split_whitespace().fold(words, |words: String, secret| words.replace(secret, "…"))
+        })
+    }
+
     pub fn shown(&self) -> String {
         without_secrets(&self.uri.to_string())
     }

@@ -11,6 +11,7 @@ use hyper_util::client::legacy::connect::Connect;
 use tonic::codec::{Codec, CompressionEncoding, DecodeBuf, Decoder, EncodeBuf, Encoder};
 use tonic::metadata::MetadataMap;
 use tonic::{Code, Request, Status};
+use tonic_types::StatusExt;
 
 use super::client::{self, Failure, MAX_RESPONSE_BYTES, Reply, Transport, USER_AGENT};
 use super::destination::Destination;
@@ -43,12 +44,13 @@ impl<C: Connect + Clone> Grpc<C> {
 }
 
 impl<C: Connect + Clone + Send + Sync + 'static> Transport for Grpc<C> {
-    fn send(&mut self, message: Bytes) -> Reply<'_> {
+    fn send(&self, message: Bytes) -> Reply<'_> {
         Box::pin(async move {
             let mut request = Request::new(message);
             *request.metadata_mut() = MetadataMap::from_headers(self.headers.clone());
-            self.client.ready().await.map_err(|error| Failure::of_connection(&error))?;
-            let response = self.client.unary(request, self.method.clone(), Encoded).await;
+            let mut client = self.client.clone();
+            client.ready().await.map_err(|error| Failure::of_connection(&error))?;
+            let response = client.unary(request, self.method.clone(), Encoded).await;
             response.map(tonic::Response::into_inner).map_err(|status| classify(&status))
         })
     }
@@ -61,13 +63,25 @@ fn classify(status: &Status) -> Failure {
     }
     // The receiver's own message is left out: some repeat the token that they refuse.
     let answer = format!("gRPC status {:?}", status.code());
+    let retry_after =
+        status.get_details_retry_info().map(|info| info.retry_delay.unwrap_or_default());
     match status.code() {
+        // With a hint the receiver is busy. Without, this is how gRPC refuses a large message.
+        Code::ResourceExhausted if retry_after.is_some() => {
+            Failure::Transient { why: answer, retry_after }
+        }
+        // Go's, Java's and tonic's words. A spent quota has the same code, and splitting will not help.
+        Code::ResourceExhausted | Code::OutOfRange
+            if ["large", "size"].iter().any(|word| status.message().contains(word)) =>
+        {
+            Failure::TooLarge
+        }
         Code::Cancelled
         | Code::DeadlineExceeded
         | Code::Aborted
         | Code::OutOfRange
         | Code::Unavailable
-        | Code::DataLoss => Failure::Transient(answer),
+        | Code::DataLoss => Failure::Transient { why: answer, retry_after },
         Code::Unimplemented => Failure::Unsupported(answer),
         _ => Failure::Rejected(answer),
     }

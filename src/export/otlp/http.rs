@@ -1,6 +1,7 @@
 //! OTLP over HTTP, with protobuf bodies.
 
 use std::io::Write;
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use flate2::Compression;
@@ -34,6 +35,14 @@ impl<C: Connect + Clone> Http<C> {
     }
 }
 
+/// It is a number of seconds, or a date.
+fn retry_after(headers: &HeaderMap) -> Option<Duration> {
+    let text = headers.get(header::RETRY_AFTER)?.to_str().ok()?;
+    let until_date =
+        || httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok();
+    text.parse().map(Duration::from_secs).ok().or_else(until_date)
+}
+
 fn gzip(body: &[u8]) -> Result<Bytes, Failure> {
     let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
     let compressed = encoder.write_all(body).and_then(|()| encoder.finish());
@@ -41,7 +50,7 @@ fn gzip(body: &[u8]) -> Result<Bytes, Failure> {
 }
 
 impl<C: Connect + Clone + Send + Sync + 'static> Transport for Http<C> {
-    fn send(&mut self, body: Bytes) -> Reply<'_> {
+    fn send(&self, body: Bytes) -> Reply<'_> {
         Box::pin(async move {
             let mut request = Request::new(Full::new(if self.gzip { gzip(&body)? } else { body }));
             *request.method_mut() = Method::POST;
@@ -49,12 +58,13 @@ impl<C: Connect + Clone + Send + Sync + 'static> Transport for Http<C> {
             *request.headers_mut() = self.headers.clone();
             let response =
                 self.client.request(request).await.map_err(|e| Failure::of_connection(&e))?;
-            let status = response.status();
+            let (status, retry_after) = (response.status(), retry_after(response.headers()));
             let body = Limited::new(response.into_body(), MAX_RESPONSE_BYTES).collect().await;
             let answer = || format!("HTTP status {status}");
             match status.as_u16() {
                 200..=299 => Ok(body.map(|body| body.to_bytes()).unwrap_or_default()),
-                429 | 502..=504 => Err(Failure::Transient(answer())),
+                429 | 502..=504 => Err(Failure::Transient { why: answer(), retry_after }),
+                413 => Err(Failure::TooLarge),
                 404 => Err(Failure::Unsupported(answer())),
                 _ => Err(Failure::Rejected(answer())),
             }

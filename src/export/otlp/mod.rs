@@ -1,9 +1,11 @@
 //! The SDK's providers, each feeding a queue that one private thread sends from.
 
 mod adapters;
+mod batch;
 mod client;
 mod delivery;
 mod destination;
+mod encode;
 #[cfg(feature = "grpc")]
 mod grpc;
 #[cfg(feature = "http")]
@@ -11,6 +13,7 @@ mod http;
 mod logs;
 mod queue;
 mod runtime;
+mod sender;
 mod settings;
 #[cfg(feature = "tls")]
 mod tls;
@@ -29,15 +32,15 @@ use opentelemetry_sdk::trace::SdkTracerProvider;
 use tracing_subscriber::Layer;
 
 use super::signal::Signal;
-use super::{BoxedLayer, Lost, sampler};
+use super::{Lost, sampler};
 use crate::base::names::{ERROR_TYPE, SCOPE};
 use crate::base::{Deadline, Error, finish_by};
-use crate::timing::{Selection, SpanExport, Timing};
+use crate::timing::{BoxedLayer, Selection, SpanExport, Timing};
 use adapters::Enqueue;
-use delivery::Delivery;
 use destination::Destination;
 use queue::{Loss, Progress, Queue};
 use runtime::Runtime;
+use sender::Sender;
 
 /// What the last collection of metrics, which runs the application's callbacks, leaves for sending.
 const SEND_RESERVE: Duration = Duration::from_secs(1);
@@ -67,32 +70,33 @@ impl Pipeline {
             if signal == Signal::Traces && timing.spans == SpanExport::None {
                 continue;
             }
-            let delivery = Delivery::new(destination, timing.notices().clone())?;
+            let sender =
+                Sender::new(destination, encode::resource(&resource), timing.notices().clone())?;
             let limits = settings::queue_limits(signal)?;
             let resource = resource.clone();
             macro_rules! enqueue {
                 ($encoder:expr) => {{
                     let queue = Arc::new(Queue::new(signal, limits, timing.notices().clone()));
-                    tasks.push(delivery.task(queue.clone(), $encoder));
+                    tasks.push(delivery::task(queue.clone(), sender, $encoder));
                     pipeline.queues.push((signal, queue.clone()));
                     Enqueue(queue)
                 }};
             }
             match signal {
                 Signal::Traces => {
-                    let processor = timing.processor(enqueue!(adapters::span_encoder(&resource)));
+                    let processor = timing.processor(enqueue!(encode::spans));
                     let provider = SdkTracerProvider::builder().with_sampler(sampler::from_env()?);
                     let provider = provider.with_span_processor(processor).with_resource(resource);
                     pipeline.traces = Some(provider.build());
                 }
                 Signal::Metrics => {
-                    let reader = PeriodicReader::builder(enqueue!(adapters::encode_metrics));
+                    let reader = PeriodicReader::builder(enqueue!(encode::metrics));
                     let reader = reader.with_interval(settings::metric_interval()?).build();
                     let provider = SdkMeterProvider::builder().with_reader(reader);
                     pipeline.metrics = Some(provider.with_resource(resource).build());
                 }
                 Signal::Logs => {
-                    let processor = enqueue!(adapters::log_encoder(&resource));
+                    let processor = enqueue!(encode::logs);
                     let provider = SdkLoggerProvider::builder().with_log_processor(processor);
                     pipeline.logs = Some(provider.with_resource(resource).build());
                 }
@@ -130,16 +134,19 @@ impl Pipeline {
             .build();
     }
 
+    /// For [`Timing::layer_with`].
     pub fn layers(&self, selection: &Selection) -> Vec<BoxedLayer> {
         let traces = self.traces.iter().map(|provider| {
             let layer =
                 tracing_opentelemetry::layer().with_tracer(provider.tracer_with_scope(scope()));
-            layer.with_tracked_inactivity(false).with_filter(selection.clone()).boxed()
+            let layer = layer.with_tracked_inactivity(false);
+            if selection.has_stored_spans() {
+                layer.with_filter(selection.clone()).boxed()
+            } else {
+                layer.boxed()
+            }
         });
-        let logs = self
-            .logs
-            .iter()
-            .map(|provider| logs::LogLayer::new(provider).with_filter(selection.clone()).boxed());
+        let logs = self.logs.iter().map(|provider| logs::LogLayer::new(provider).boxed());
         traces.chain(logs).collect()
     }
 
@@ -169,7 +176,7 @@ impl Pipeline {
     }
 
     pub fn shutdown(&self, deadline: Deadline) -> Lost {
-        self.queues.iter().for_each(|(_, queue)| queue.begin_closing());
+        self.queues.iter().for_each(|(_, queue)| queue.begin_closing(deadline));
         self.collect_metrics(deadline, |provider| provider.shutdown().is_ok());
         self.send_queued(deadline);
         self.queues.iter().for_each(|(_, queue)| queue.close());

@@ -1,21 +1,28 @@
 //! A bounded queue in which every item ends up acknowledged or counted as lost.
+//!
+//! A thread leaves its items in an inbox of its own, and whoever needs them collects them.
 
-use std::collections::VecDeque;
-use std::sync::{Arc, Condvar, Mutex};
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 
-use crate::base::{Deadline, Notices, lock};
+use crate::base::{Deadline, Notices, Sharded, lock};
 use crate::export::signal::Signal;
 
 #[derive(Clone, Copy)]
 pub struct Limits {
+    /// In items, those being sent included.
     pub capacity: usize,
+    /// Of the batches that are encoded and not yet acknowledged.
+    pub bytes: usize,
     pub batch: usize,
     /// How long an incomplete batch waits for more.
     pub delay: Duration,
+    pub requests_at_once: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -39,102 +46,139 @@ impl Loss {
     }
 }
 
+/// How many items were lost for each reason.
+pub type Losses = [u64; Loss::ALL.len()];
+
+/// Stands for a batch until it is finished.
+pub struct Ticket {
+    first: u64,
+    pub count: usize,
+}
+
+/// When shutdown began, and when it will end.
+pub type Closing = Option<(Instant, Deadline)>;
+
 pub struct Queue<T> {
     signal: Signal,
-    limits: Limits,
+    pub limits: Limits,
     notices: Arc<Notices>,
+    inboxes: Sharded<Mutex<Vec<T>>>,
+    /// Items that are accepted and not finished, and items that are accepted and not in a batch.
+    held: AtomicUsize,
+    unbatched: AtomicUsize,
+    is_closed: AtomicBool,
+    has_overflowed: AtomicBool,
+    lost: [AtomicU64; Loss::ALL.len()],
     state: Mutex<State<T>>,
     batch_ready: Notify,
-    closing: Notify,
+    pub closing: watch::Sender<Closing>,
     progressed: Condvar,
 }
 
+/// Items are numbered as they are collected.
 struct State<T> {
     items: VecDeque<T>,
-    /// Running counts of items; those in between are queued or being sent.
-    accepted: u64,
-    finished: u64,
+    batched: u64,
+    /// The first item of each batch that is not finished. They finish in any order.
+    unfinished: BTreeSet<u64>,
     send_up_to: u64,
-    lost: [u64; Loss::ALL.len()],
-    closing_since: Option<Instant>,
-    closed: bool,
 }
 
 impl<T> Queue<T> {
     pub fn new(signal: Signal, limits: Limits, notices: Arc<Notices>) -> Self {
         let state = State {
             items: VecDeque::new(),
-            accepted: 0,
-            finished: 0,
+            batched: 0,
+            unfinished: BTreeSet::new(),
             send_up_to: 0,
-            lost: Default::default(),
-            closing_since: None,
-            closed: false,
         };
         Self {
             signal,
             limits,
             notices,
+            inboxes: Sharded::default(),
+            held: AtomicUsize::new(0),
+            unbatched: AtomicUsize::new(0),
+            is_closed: AtomicBool::new(false),
+            has_overflowed: AtomicBool::new(false),
+            lost: Default::default(),
             state: Mutex::new(state),
             batch_ready: Notify::new(),
-            closing: Notify::new(),
+            closing: watch::Sender::new(None),
             progressed: Condvar::new(),
         }
     }
 
     pub fn push(&self, item: T) {
-        let mut state = lock(&self.state);
-        if state.closed {
-            state.lost[Loss::Shutdown as usize] += 1;
-        } else if state.items.len() >= self.limits.capacity {
-            state.lost[Loss::QueueFull as usize] += 1;
-            let name = self.signal.name();
-            let message = format_args!("{name} are being dropped: the receiver is not keeping up");
-            self.notices.once(name, Loss::QueueFull.as_str(), message);
+        let one_more = |held| (held < self.limits.capacity).then_some(held + 1);
+        let mut inbox = lock(self.inboxes.own());
+        if self.is_closed.load(Ordering::Relaxed) {
+            self.lose(Loss::Shutdown, 1);
+        } else if self.held.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_more).is_err() {
+            self.lose(Loss::QueueFull, 1);
         } else {
-            state.items.push_back(item);
-            state.accepted += 1;
-            if state.items.len() == self.limits.batch {
+            inbox.push(item);
+            let unbatched = self.unbatched.fetch_add(1, Ordering::Relaxed) + 1;
+            drop(inbox);
+            if unbatched == self.limits.batch {
                 self.batch_ready.notify_one();
             }
         }
     }
 
-    /// Each batch must be finished before the next is asked for.
-    pub async fn next_batch(&self) -> Vec<T> {
+    fn lose(&self, loss: Loss, count: u64) {
+        self.lost[loss as usize].fetch_add(count, Ordering::Relaxed);
+        if matches!(loss, Loss::QueueFull)
+            && count > 0
+            && !self.has_overflowed.swap(true, Ordering::Relaxed)
+        {
+            let name = self.signal.name();
+            let message = format_args!("{name} are being dropped: the receiver is not keeping up");
+            self.notices.once(name, loss.as_str(), message);
+        }
+    }
+
+    /// The state, with every item that has been accepted so far.
+    fn collect(&self) -> MutexGuard<'_, State<T>> {
+        let mut state = lock(&self.state);
+        for mut inbox in self.inboxes.all().map(lock) {
+            state.items.extend(inbox.drain(..));
+            inbox.shrink_to(4 * self.limits.batch);
+        }
+        state
+    }
+
+    /// Fills `batch`, which must be empty.
+    pub async fn next_batch(&self, batch: &mut Vec<T>) -> Ticket {
         let mut waited = false;
         loop {
             {
-                let mut state = lock(&self.state);
-                let count = state.items.len().min(self.limits.batch);
-                let is_due =
-                    waited || count == self.limits.batch || state.finished < state.send_up_to;
-                if count > 0 && is_due {
-                    return state.items.drain(..count).collect();
+                let mut state = self.collect();
+                let (first, count) = (state.batched, state.items.len().min(self.limits.batch));
+                if count > 0 && (waited || count == self.limits.batch || first < state.send_up_to) {
+                    batch.extend(state.items.drain(..count));
+                    state.batched += count as u64;
+                    state.unfinished.insert(first);
+                    self.unbatched.fetch_sub(count, Ordering::Relaxed);
+                    return Ticket { first, count };
                 }
                 // Gives back the memory of a burst.
                 state.items.shrink_to(4 * self.limits.batch);
             }
-            waited = timeout(self.limits.delay, self.batch_ready.notified()).await.is_err();
+            // `push` wakes us only as the count reaches a batch, so it must now be below one.
+            if self.unbatched.load(Ordering::Relaxed) < self.limits.batch {
+                waited = timeout(self.limits.delay, self.batch_ready.notified()).await.is_err();
+            }
         }
     }
 
-    pub fn finish(&self, count: u64, lost: Option<(Loss, u64)>) {
+    pub fn finish(&self, ticket: Ticket, losses: Losses) {
         let mut state = lock(&self.state);
-        if !state.closed {
-            state.finished += count;
-            lost.inspect(|&(loss, lost)| state.lost[loss as usize] += lost.min(count));
+        if state.unfinished.remove(&ticket.first) {
+            self.held.fetch_sub(ticket.count, Ordering::Relaxed);
+            Loss::ALL.into_iter().zip(losses).for_each(|(loss, count)| self.lose(loss, count));
             self.progressed.notify_all();
         }
-    }
-
-    pub fn closing_since(&self) -> Option<Instant> {
-        lock(&self.state).closing_since
-    }
-
-    /// Sleeps, unless shutdown begins meanwhile.
-    pub async fn pause(&self, duration: Duration) {
-        let _ = timeout(duration, self.closing.notified()).await;
     }
 }
 
@@ -143,7 +187,7 @@ pub trait Progress: Send + Sync {
     /// Sends what is queued without waiting for a full batch. Returns a target for `wait_for`.
     fn send_now(&self) -> u64;
     fn wait_for(&self, target: u64, deadline: Deadline) -> bool;
-    fn begin_closing(&self);
+    fn begin_closing(&self, deadline: Deadline);
     /// Counts whatever is unacknowledged as lost.
     fn close(&self);
     fn lost(&self, loss: Loss) -> u64;
@@ -151,32 +195,34 @@ pub trait Progress: Send + Sync {
 
 impl<T: Send> Progress for Queue<T> {
     fn send_now(&self) -> u64 {
-        let mut state = lock(&self.state);
-        state.send_up_to = state.accepted;
+        let mut state = self.collect();
+        state.send_up_to = state.batched + state.items.len() as u64;
         self.batch_ready.notify_one();
-        state.accepted
+        state.send_up_to
     }
 
     fn wait_for(&self, target: u64, deadline: Deadline) -> bool {
-        deadline.wait(&self.progressed, lock(&self.state), |state| state.finished >= target).1
+        let is_done =
+            |state: &State<T>| *state.unfinished.first().unwrap_or(&state.batched) >= target;
+        deadline.wait(&self.progressed, lock(&self.state), is_done).1
     }
 
-    fn begin_closing(&self) {
-        lock(&self.state).closing_since = Some(Instant::now());
-        self.closing.notify_one();
+    fn begin_closing(&self, deadline: Deadline) {
+        self.closing.send_replace(Some((Instant::now(), deadline)));
         self.send_now();
     }
 
     fn close(&self) {
-        let mut state = lock(&self.state);
-        state.closed = true;
-        state.lost[Loss::Shutdown as usize] += state.accepted - state.finished;
-        state.finished = state.accepted;
-        state.items = VecDeque::new();
+        self.is_closed.store(true, Ordering::Relaxed);
+        let mut state = self.collect();
+        self.lose(Loss::Shutdown, self.held.swap(0, Ordering::Relaxed) as u64);
+        self.unbatched.store(0, Ordering::Relaxed);
+        state.batched += std::mem::take(&mut state.items).len() as u64;
+        state.unfinished.clear();
         self.progressed.notify_all();
     }
 
     fn lost(&self, loss: Loss) -> u64 {
-        lock(&self.state).lost[loss as usize]
+        self.lost[loss as usize].load(Ordering::Relaxed)
     }
 }

@@ -29,20 +29,27 @@ pub fn metric_interval() -> Result<Duration, Error> {
 }
 
 pub fn queue_limits(signal: Signal) -> Result<Limits, Error> {
-    let (prefix, capacity) = match signal {
+    let (prefix, capacity, bytes, requests_at_once) = match signal {
         // Every pending entry may resolve at once, each into a span and its device child.
-        Signal::Traces => ("OTEL_BSP", 131_072),
-        Signal::Logs => ("OTEL_BLRP", 16_384),
+        Signal::Traces => ("OTEL_BSP", 131_072, 64 << 20, 6),
+        Signal::Logs => ("OTEL_BLRP", 16_384, 16 << 20, 1),
         // An item is a whole collection, and a later one repeats its totals.
         Signal::Metrics => {
-            return Ok(Limits { capacity: 8, batch: 1, delay: Duration::from_secs(60) });
+            let delay = Duration::from_secs(60);
+            return Ok(Limits {
+                capacity: 8,
+                bytes: 8 << 20,
+                batch: 1,
+                delay,
+                requests_at_once: 1,
+            });
         }
     };
     let read = |suffix| Setting::read(&format!("{prefix}_{suffix}"));
     let capacity = positive(read("MAX_QUEUE_SIZE")?, "items", capacity)? as usize;
     let batch = positive(read("MAX_EXPORT_BATCH_SIZE")?, "items", 512)? as usize;
     let delay = milliseconds(read("SCHEDULE_DELAY")?, 1000)?;
-    Ok(Limits { capacity, batch: batch.min(capacity), delay })
+    Ok(Limits { capacity, bytes, batch: batch.min(capacity), delay, requests_at_once })
 }
 
 /// Later sources override earlier ones.

@@ -1,9 +1,8 @@
 //! What was missing from a merge, or did not fit.
 
+use crate::base::printable;
 use std::fmt;
 use std::ops::RangeInclusive;
-
-use crate::summary::text::printable;
 
 const RANGES_SHOWN: usize = 8;
 

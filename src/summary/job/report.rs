@@ -3,9 +3,10 @@
 use std::fmt;
 
 use super::{Job, Spread, Straggler};
+use crate::base::printable;
 use crate::summary::DeviceSummary;
 use crate::summary::table::{by_clock, table, wrapped};
-use crate::summary::text::{duration, percent, printable, rate};
+use crate::summary::text::{duration, percent, rate};
 
 const HEADINGS: [&str; 8] = ["clock", "ranks", "mean", "min", "rank", "median", "max", "rank"];
 /// Of the gaps and of the stragglers.

@@ -5,7 +5,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::evidence::Evidence;
-use crate::summary::text::{duration, percent, printable};
+use crate::base::printable;
+use crate::summary::text::{duration, percent};
 
 /// The GPU is the limit when it has work for this much of the time, and the host when it has work
 /// for less than the second. In between, speeding up either would help.

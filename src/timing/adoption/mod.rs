@@ -38,21 +38,20 @@ pub fn is_making_stand_in() -> bool {
     MAKES_STAND_IN.get()
 }
 
-/// Whether the tree that this thread is inside is sampled; `None` outside any.
-pub fn is_tree_sampled(layer: usize) -> Option<bool> {
-    let outer = |entries: &mut Vec<Entry>| {
-        entries.iter().rfind(|entry| entry.stored.layer == layer).map(|e| e.stand_in.is_some())
+/// Begins an entry, and returns whether it should get a [`stand_in`]: as the entry around it did,
+/// or else as `begin_tree` says.
+pub fn enter(key: &Key, begin_tree: impl FnOnce() -> bool) -> bool {
+    let push = |entries: &mut Vec<Entry>| {
+        let outer = entries.iter().rfind(|entry| entry.stored.layer == key.layer);
+        let is_sampled = outer.map_or_else(begin_tree, |outer| outer.stand_in.is_some());
+        entries.push(Entry { stored: key.clone(), stand_in: None });
+        is_sampled
     };
-    // With the thread's locals gone, the exit could not be matched.
-    with_entries(outer).unwrap_or(Some(false))
-}
-
-pub fn enter_unsampled(stored: Key) {
-    with_entries(|entries| entries.push(Entry { stored, stand_in: None }));
+    with_entries(push).unwrap_or(false)
 }
 
 /// It calls the whole subscriber, so no lock on a span's extensions may be held.
-pub fn enter_sampled(key: Key, stored: &Stored, subscriber: &Dispatch) {
+pub fn stand_in(key: &Key, stored: &Stored, subscriber: &Dispatch) {
     // A contextual parent would be the stored span, whose ancestors are those of load time. With
     // no timer around it, only a contextual one continues an attached OpenTelemetry context.
     let parent = Frames::with(|frames| frames.innermost(key.layer).map(|f| f.key.span.clone()));
@@ -66,7 +65,9 @@ pub fn enter_sampled(key: Key, stored: &Stored, subscriber: &Dispatch) {
         subscriber.enabled(metadata).then(|| subscriber.new_span(&attributes))
     });
     stand_in.as_ref().inspect(|id| subscriber.enter(id));
-    with_entries(|entries| entries.push(Entry { stored: key, stand_in }));
+    with_entries(|entries| {
+        entries.iter_mut().rfind(|e| e.stored == *key).map(|e| e.stand_in = stand_in)
+    });
 }
 
 /// Puts the flag back, also if another layer panics.

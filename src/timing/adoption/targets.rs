@@ -25,6 +25,10 @@ impl Adopted {
         Self { targets: targets.iter().map(|name| (name.clone(), false.into())).collect(), one_in }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.targets.is_empty()
+    }
+
     pub fn includes(&self, metadata: &Metadata<'_>) -> bool {
         *metadata.level() > Level::INFO
             && metadata.is_span()

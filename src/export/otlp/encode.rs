@@ -1,0 +1,84 @@
+//! From the SDK's data to the items of a batch.
+
+use opentelemetry::{InstrumentationScope, KeyValue, Value};
+use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceRequest;
+use opentelemetry_proto::tonic::logs::v1::LogRecord;
+use opentelemetry_proto::tonic::{common, resource, trace};
+use opentelemetry_proto::transform::common::tonic::ResourceAttributesWithSchema;
+use opentelemetry_sdk::Resource;
+use opentelemetry_sdk::logs::SdkLogRecord;
+use opentelemetry_sdk::trace::SpanData;
+use prost::Message;
+use prost::encoding::{self, WireType, encode_key, encode_varint};
+
+use super::batch::{Batch, header, nested};
+
+pub type Log = (SdkLogRecord, InstrumentationScope);
+
+pub fn resource(resource: &Resource) -> Vec<u8> {
+    let ResourceAttributesWithSchema { attributes, schema_url } = resource.into();
+    header(
+        &resource::v1::Resource { attributes: attributes.0, ..Default::default() },
+        schema_url.as_deref(),
+    )
+}
+
+pub fn spans(spans: &mut Vec<SpanData>) -> Batch {
+    const ATTRIBUTES: u32 = 9;
+    let (mut batch, mut scope) = (Batch::default(), None);
+    for mut span in spans.drain(..) {
+        if scope.as_ref() != Some(&span.instrumentation_scope) {
+            let scope = &*scope.insert(span.instrumentation_scope.clone());
+            batch.begin_scope(&(scope, None).into(), scope.schema_url());
+        }
+        // Converting them copies every key and text, which is most of what exporting costs.
+        let attributes = std::mem::take(&mut span.attributes);
+        batch.add(|bytes| {
+            trace::v1::Span::from(span).encode_raw(bytes);
+            attributes
+                .iter()
+                .for_each(|pair| nested(ATTRIBUTES, bytes, |bytes| key_value(pair, bytes)));
+        });
+    }
+    batch
+}
+
+/// The numbers are those of the fields in OTLP's `KeyValue` and `AnyValue`.
+fn key_value(pair: &KeyValue, bytes: &mut Vec<u8>) {
+    let text = |text: &str, bytes: &mut Vec<u8>| {
+        encode_key(1, WireType::LengthDelimited, bytes);
+        encode_varint(text.len() as u64, bytes);
+        bytes.extend_from_slice(text.as_bytes());
+    };
+    text(pair.key.as_str(), bytes);
+    nested(2, bytes, |bytes| match &pair.value {
+        Value::String(value) => text(value.as_str(), bytes),
+        Value::I64(value) => encoding::int64::encode(3, value, bytes),
+        Value::F64(value) => encoding::double::encode(4, value, bytes),
+        other => common::v1::AnyValue::from(other.clone()).encode_raw(bytes),
+    });
+}
+
+pub fn logs(logs: &mut Vec<Log>) -> Batch {
+    let (mut batch, mut last) = (Batch::default(), None);
+    for (record, scope) in logs.drain(..) {
+        // A record's target is its scope's name.
+        let own = (scope, record.target().cloned());
+        if last.as_ref() != Some(&own) {
+            let (scope, target) = &*last.insert(own);
+            batch.begin_scope(&(scope, target.clone()).into(), scope.schema_url());
+        }
+        batch.add(|bytes| LogRecord::from(&record).encode_raw(bytes));
+    }
+    batch
+}
+
+pub fn metrics(collections: &mut Vec<ExportMetricsServiceRequest>) -> Batch {
+    let mut batch = Batch::default();
+    let groups = collections.drain(..).flat_map(|collection| collection.resource_metrics);
+    for scope in groups.flat_map(|group| group.scope_metrics) {
+        batch.begin_scope(&scope.scope.unwrap_or_default(), Some(&scope.schema_url));
+        scope.metrics.iter().for_each(|metric| batch.add(|bytes| metric.encode_raw(bytes)));
+    }
+    batch
+}
