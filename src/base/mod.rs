@@ -1,7 +1,6 @@
 //! What every other module shares: errors, names, ranks, settings, notices and thread helpers.
 
 mod error;
-mod field_text;
 pub mod names;
 mod notices;
 mod printable;
@@ -11,10 +10,10 @@ mod sharded;
 mod sync;
 mod throttle;
 mod untimed;
+mod values;
 mod worker;
 
 pub use error::Error;
-pub use field_text::FieldText;
 pub use notices::Notices;
 pub use printable::printable;
 pub use rank::{Rank, Ranks};
@@ -23,6 +22,7 @@ pub use sharded::{Sharded, own_shard};
 pub use sync::{Alarm, Deadline, lock, read, write};
 pub use throttle::Throttle;
 pub use untimed::Untimed;
+pub use values::{Values, debug_text};
 pub use worker::{Worker, finish_by, is_export_thread};
 
 #[cfg(feature = "_otlp")]

@@ -3,13 +3,12 @@
 use std::fmt;
 use std::sync::Arc;
 
-use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::{Layer, Registry};
 
 use super::options::Options;
 use super::role::Role;
 use super::running::Running;
-use super::{Parts, Telemetry, console};
+use super::{Parts, Telemetry, subscriber};
 use crate::base::Error;
 use crate::export::Pipeline;
 use crate::export::timeline::Timeline;
@@ -56,16 +55,13 @@ impl Builder {
     ///
     /// If an option or a variable has a value that cannot be used, or a global subscriber is
     /// already set. A missing GPU or an unreachable receiver is not an error.
-    pub fn init(mut self) -> Result<Telemetry, Error> {
+    pub fn init(self) -> Result<Telemetry, Error> {
         let role = Role::new(&self.options.role)?;
         let (timing, timeline) = self.start_timing(&role, true)?;
-        let console = console::layer(timing.selection.for_timing(false))?;
         let pipeline = Pipeline::from_env(&timing)?;
 
-        let exporting = pipeline.iter().flat_map(|pipeline| pipeline.layers(&timing.selection));
-        let mut layers = vec![timing.layer_with(exporting.collect()), console];
-        layers.append(&mut self.layers);
-        tracing::subscriber::set_global_default(Registry::default().with(layers))
+        let subscriber = subscriber::compose(&timing, pipeline.as_ref(), self.layers)?;
+        tracing::dispatcher::set_global_default(subscriber)
             .map_err(|_| Error::SubscriberAlreadySet)?;
 
         let running = Running::start(timing, pipeline, timeline, role, &self.options)?;

@@ -13,45 +13,61 @@ use tracing_subscriber::fmt::format::{DefaultFields, Writer};
 use tracing_subscriber::fmt::time::{FormatTime, SystemTime};
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::layer::Context;
-use tracing_subscriber::registry::SpanRef;
 use tracing_subscriber::{EnvFilter, Layer, Registry};
 
 use crate::base::names::TARGET;
-use crate::base::{Error, FieldText, Setting, printable};
-use crate::timing::{BoxedLayer, Selection, field_text};
+use crate::base::{Error, Setting, Values, printable};
+use crate::timing::{BoxedLayer, Selection, field_values};
 
-struct Console {
-    events: tracing_subscriber::fmt::Layer<Registry, DefaultFields, Lines, fn() -> Stderr>,
-    timers: Selection,
+pub enum Console {
+    /// It shows nothing that the selection leaves out, so it can go under that filter.
+    WithinSelection(BoxedLayer),
+    Filtered(BoxedLayer),
 }
 
-impl Console {
-    fn keep(&self, span: Option<SpanRef<'_, Registry>>, record: impl FnOnce(&mut FieldText)) {
-        let Some(span) = span.filter(|span| !self.timers.selects(span.metadata())) else { return };
+struct Printer {
+    events: tracing_subscriber::fmt::Layer<Registry, DefaultFields, Lines, fn() -> Stderr>,
+    shown: Shown,
+}
+
+enum Shown {
+    /// Every span is a timer.
+    Events(Targets),
+    /// It has a filter, which may pass other spans than these timers.
+    All(Selection),
+}
+
+impl Printer {
+    fn keep(&self, id: &Id, context: Context<'_, Registry>, record: impl FnOnce(&mut Values)) {
+        let Shown::All(timers) = &self.shown else { return };
+        let Some(span) = context.span(id).filter(|span| !timers.selects(span.metadata())) else {
+            return;
+        };
         // Before the lock, since formatting a field may log.
-        let mut text = FieldText::default();
-        record(&mut text);
+        let mut fields = Values::default();
+        record(&mut fields);
         let mut extensions = span.extensions_mut();
-        match extensions.get_mut::<FieldText>() {
-            Some(earlier) => earlier.append(&text),
-            None => extensions.insert(text),
+        match extensions.get_mut::<Values>() {
+            Some(earlier) => earlier.update(&mut fields),
+            None => extensions.insert(fields),
         }
     }
 }
 
-impl Layer<Registry> for Console {
+impl Layer<Registry> for Printer {
     fn on_new_span(&self, attributes: &Attributes<'_>, id: &Id, context: Context<'_, Registry>) {
-        if !self.timers.selects(attributes.metadata()) {
-            self.keep(context.span(id), |text| attributes.record(text));
-        }
+        self.keep(id, context, |fields| attributes.record(fields));
     }
 
     fn on_record(&self, id: &Id, values: &Record<'_>, context: Context<'_, Registry>) {
-        self.keep(context.span(id), |text| values.record(text));
+        self.keep(id, context, |fields| values.record(fields));
     }
 
     fn on_event(&self, event: &Event<'_>, context: Context<'_, Registry>) {
-        self.events.on_event(event, context);
+        let (target, level) = (event.metadata().target(), event.metadata().level());
+        if !matches!(&self.shown, Shown::Events(targets) if !targets.would_enable(target, level)) {
+            self.events.on_event(event, context);
+        }
     }
 }
 
@@ -74,10 +90,12 @@ impl FormatEvent<Registry, DefaultFields> for Lines {
         }
         if let Some(scope) = context.event_scope() {
             for span in scope.from_root() {
-                let own = span.extensions().get::<FieldText>().cloned();
-                match own.or_else(|| field_text(&span)).unwrap_or_default().as_str() {
-                    "" => write!(line, "{}:", span.name())?,
-                    fields => write!(line, "{}{{{}}}:", span.name(), printable(fields))?,
+                let own = span.extensions().get::<Values>().cloned();
+                match own.or_else(|| field_values(&span)).filter(|fields| !fields.is_empty()) {
+                    None => write!(line, "{}:", span.name())?,
+                    Some(fields) => {
+                        write!(line, "{}{{{}}}:", span.name(), printable(&fields.to_string()))?
+                    }
                 }
             }
             line.write_char(' ')?;
@@ -103,7 +121,7 @@ fn colour(level: Level) -> u8 {
     }
 }
 
-pub fn layer(timers: Selection) -> Result<BoxedLayer, Error> {
+pub fn layer(timers: &Selection) -> Result<Console, Error> {
     let filter = match Setting::read("RUST_LOG")? {
         None => EnvFilter::new("info"),
         Some(setting) => {
@@ -117,14 +135,17 @@ pub fn layer(timers: Selection) -> Result<BoxedLayer, Error> {
         stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|v| v.is_empty());
     // Reporting a failed write would use `eprintln!`, which panics when standard error is closed.
     let events = tracing_subscriber::fmt::layer().log_internal_errors(false).with_ansi(has_colour);
-    let console = Console {
-        events: events.with_writer(stderr as fn() -> Stderr).event_format(Lines),
-        timers,
-    };
+    let events = events.with_writer(stderr as fn() -> Stderr).event_format(Lines);
     // `EnvFilter` takes a shared lock at each enter and exit, which only span directives need.
     let directives = Some(filter.to_string()).filter(|directives| !directives.contains('['));
+    let all = Shown::All(timers.clone());
     Ok(match directives.and_then(|directives| directives.parse::<Targets>().ok()) {
-        Some(targets) => console.with_filter(targets).boxed(),
-        None => console.with_filter(filter).boxed(),
+        Some(targets) if timers.covers(&targets) => {
+            Console::WithinSelection(Printer { events, shown: Shown::Events(targets) }.boxed())
+        }
+        Some(targets) => {
+            Console::Filtered(Printer { events, shown: all }.with_filter(targets).boxed())
+        }
+        None => Console::Filtered(Printer { events, shown: all }.with_filter(filter).boxed()),
     })
 }

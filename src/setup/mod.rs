@@ -11,6 +11,7 @@ mod parts;
 mod reading;
 mod role;
 mod running;
+mod subscriber;
 mod telemetry;
 
 pub use builder::{Builder, builder, init};

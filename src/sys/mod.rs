@@ -11,6 +11,7 @@ mod driver;
 mod events;
 mod fault;
 mod hold;
+mod label;
 mod memory;
 #[cfg(feature = "mpi")]
 pub mod mpi;
@@ -28,6 +29,7 @@ pub use clock::Moment;
 pub use device::Device;
 pub use fault::Fault;
 pub use hold::PoolHold;
+pub use label::StreamLabel;
 pub use pair::{EventPair, Measurement, StartedPair};
 pub use registry::{DeviceStream, HOST_STREAM_ID, find_stream, on_new_context, with_live_streams};
 pub use retired::Releaser;

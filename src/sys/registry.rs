@@ -12,6 +12,7 @@ use super::context::Context;
 use super::device::Device;
 use super::driver::{Driver, Raw, check};
 use super::fault::Fault;
+use super::label::StreamLabel;
 use super::retired::{Borrow, Owner, Retired};
 use crate::base::{Alarm, Untimed, lock, read, write};
 
@@ -49,13 +50,12 @@ static WATCHERS: Mutex<Vec<Weak<Alarm>>> = Mutex::new(Vec::new());
 
 /// One of the application's streams, which is alive for as long as this is.
 pub struct DeviceStream {
-    id: i64,
+    pub label: Arc<StreamLabel>,
     pub(super) raw: Raw,
     /// The context that the binding says the stream is in, or null.
     stated_context: Raw,
     context: OnceLock<Arc<Context>>,
     owner: OnceLock<Owner>,
-    name: Mutex<Option<Arc<str>>>,
 }
 
 impl DeviceStream {
@@ -78,12 +78,11 @@ impl DeviceStream {
         };
         let stream = live.unwrap_or_else(|| {
             Arc::new(Self {
-                id,
+                label: StreamLabel::new(id),
                 raw,
                 stated_context: context,
                 context: OnceLock::new(),
                 owner: OnceLock::new(),
-                name: Mutex::default(),
             })
         });
         if let Some(owner) = &owner {
@@ -99,15 +98,15 @@ impl DeviceStream {
     }
 
     pub fn id(&self) -> i64 {
-        self.id
+        self.label.id()
     }
 
     pub fn name(&self) -> Option<Arc<str>> {
-        lock(&self.name).clone()
+        self.label.name()
     }
 
     pub(super) fn set_name(&self, name: &str) {
-        *lock(&self.name) = Some(name.into());
+        *lock(&self.label.name) = Some(name.into());
     }
 
     /// `None` until the driver has told us.
@@ -164,7 +163,10 @@ impl DeviceStream {
         let mut contexts = lock(&CONTEXTS);
         contexts.retain(|_, context| context.strong_count() > 0);
         let context = self.context.get_or_init(|| {
-            contexts.get(&raw).and_then(Weak::upgrade).unwrap_or_else(|| fresh.clone())
+            let context =
+                contexts.get(&raw).and_then(Weak::upgrade).unwrap_or_else(|| fresh.clone());
+            self.label.device.get_or_init(|| context.device.clone());
+            context
         });
         contexts.insert(raw, Arc::downgrade(context));
         drop(contexts);

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, Weak};
 use foldhash::HashMap;
 use opentelemetry::trace::{SpanContext, SpanId, TraceId};
 
-use super::closed;
+use super::at_hand;
 use super::recorder::Recorder;
 use super::timer::Timer;
 use crate::base::{Sharded, lock};
@@ -41,7 +41,7 @@ impl Books {
     /// The timer of a span that the SDK has just ended, if it has anything to add.
     pub fn claim(&self, span: &SpanContext) -> Option<Arc<Timer>> {
         if self.is_own_subscriber {
-            return closed::take_handed_over();
+            return at_hand::take_handed_over();
         }
         if !self.processor_works.load(Ordering::Relaxed) {
             self.processor_works.store(true, Ordering::Relaxed);

@@ -11,7 +11,7 @@ use super::frames::InStep;
 use super::share::{Pot, Share};
 use super::tally::{Envelope, Tally};
 use crate::base::names::*;
-use crate::sys::DeviceStream;
+use crate::sys::StreamLabel;
 
 #[derive(Clone, Default)]
 pub struct Findings {
@@ -110,7 +110,7 @@ impl Findings {
     }
 }
 
-fn identity(stream: &DeviceStream) -> Vec<KeyValue> {
+fn identity(stream: &StreamLabel) -> Vec<KeyValue> {
     let mut attributes = Vec::with_capacity(6);
     attributes.push(KeyValue::new(GPU_STREAM, stream.id()));
     attributes.extend(stream.name().map(|name| KeyValue::new(GPU_STREAM_NAME, name)));

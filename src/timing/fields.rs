@@ -6,8 +6,8 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 use tracing::field::{Field, Visit};
 
-use crate::base::FieldText;
 use crate::base::names::*;
+use crate::base::{Values, debug_text};
 use crate::sys::{DeviceStream, HOST_STREAM_ID, find_stream};
 
 /// `tracing-opentelemetry` exports a span under this field's value.
@@ -59,7 +59,7 @@ pub struct Fields {
     /// `tracing-opentelemetry` turns these integers into text, and we turn them back.
     pub unsigned: Unsigned,
     /// Only for our own console.
-    pub text: FieldText,
+    pub values: Values,
 }
 
 pub type Unsigned = SmallVec<[(&'static str, i64); 2]>;
@@ -119,17 +119,17 @@ impl Visit for Fields {
     fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
         match field.name() {
             GPU_STREAM => self.place = Some(Place::Unknown),
-            NAME => self.name = Some(format!("{value:?}")),
+            NAME => self.name = Some(String::from(debug_text(value))),
             name @ (IO_SENT | IO_RECEIVED) => {
                 self.misused = Some((name, "a whole number of bytes"))
             }
             GPU_MEMORY_TRACK => self.misused = Some((GPU_MEMORY_TRACK, "true or false")),
             #[cfg(feature = "nvtx")]
-            "nvtx.domain" => self.style.domain = Some(format!("{value:?}")),
+            "nvtx.domain" => self.style.domain = Some(String::from(debug_text(value))),
             #[cfg(feature = "nvtx")]
-            "nvtx.category" => self.style.category = Some(format!("{value:?}")),
+            "nvtx.category" => self.style.category = Some(String::from(debug_text(value))),
             #[cfg(feature = "nvtx")]
-            NVTX_COLOR => match csscolorparser::parse(&format!("{value:?}")) {
+            NVTX_COLOR => match csscolorparser::parse(&String::from(debug_text(value))) {
                 Ok(color) => {
                     self.style.color = Some(u32::from_be_bytes(color.to_rgba8()).rotate_right(8))
                 }

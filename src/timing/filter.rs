@@ -4,15 +4,15 @@ use std::sync::Arc;
 
 use tracing::level_filters::LevelFilter;
 use tracing::subscriber::Interest;
-use tracing::{Event, Level, Metadata};
+use tracing::{Event, Level, Metadata, Subscriber};
 use tracing_subscriber::filter::Targets;
-use tracing_subscriber::layer::{Context, Filter};
+use tracing_subscriber::layer::{Context, Filter, Layer};
 
 use super::adoption::{self, Adopted};
 use crate::base::names::{GPU_STREAM, TARGET};
 use crate::base::{Error, Setting, is_export_thread};
 
-/// `TRACING_GPU_FILTER`, as a per-layer filter. It ignores `RUST_LOG`, so that quieting the
+/// `TRACING_GPU_FILTER`, as a filter. It ignores `RUST_LOG`, so that quieting the
 /// console does not switch the traces off.
 #[derive(Clone, Debug)]
 pub struct Selection {
@@ -47,6 +47,29 @@ impl Selection {
         !self.adopted.is_empty()
     }
 
+    /// Whether it is sure to select all that `others` do.
+    pub fn covers(&self, others: &Targets) -> bool {
+        let levels = |targets: &Targets| {
+            Vec::from_iter(targets.iter().map(|(_, level)| level).chain(targets.default_level()))
+        };
+        levels(others).into_iter().max() <= levels(&self.targets).into_iter().min()
+    }
+
+    fn interest(&self, metadata: &Metadata<'_>) -> Interest {
+        match self.selects(metadata) {
+            false => Interest::never(),
+            // The exporter's HTTP stack has spans at these levels, so the thread matters. And a
+            // stored span shares its callsite with its stand-ins.
+            true if *metadata.level() > Level::INFO => Interest::sometimes(),
+            true => Interest::always(),
+        }
+    }
+
+    fn passes(&self, metadata: &Metadata<'_>) -> bool {
+        let is_stored = || self.adopted.includes(metadata) && !adoption::is_making_stand_in();
+        self.selects(metadata) && !is_export_thread() && (self.is_for_timing || !is_stored())
+    }
+
     pub fn selects(&self, metadata: &Metadata<'_>) -> bool {
         let target = metadata.target();
         if !metadata.is_span() {
@@ -78,21 +101,29 @@ fn parse(setting: &Setting) -> Result<Targets, Error> {
 
 impl<S> Filter<S> for Selection {
     fn callsite_enabled(&self, metadata: &'static Metadata<'static>) -> Interest {
-        match self.selects(metadata) {
-            false => Interest::never(),
-            // The exporter's HTTP stack has spans at these levels, so the thread matters. And a
-            // stored span shares its callsite with its stand-ins.
-            true if *metadata.level() > Level::INFO => Interest::sometimes(),
-            true => Interest::always(),
-        }
+        self.interest(metadata)
     }
 
     fn enabled(&self, metadata: &Metadata<'_>, _: &Context<'_, S>) -> bool {
-        let is_stored = || self.adopted.includes(metadata) && !adoption::is_making_stand_in();
-        self.selects(metadata) && !is_export_thread() && (self.is_for_timing || !is_stored())
+        self.passes(metadata)
     }
 
     fn event_enabled(&self, _: &Event<'_>, _: &Context<'_, S>) -> bool {
+        !is_export_thread()
+    }
+}
+
+/// As the filter of a whole subscriber.
+impl<S: Subscriber> Layer<S> for Selection {
+    fn register_callsite(&self, metadata: &'static Metadata<'static>) -> Interest {
+        self.interest(metadata)
+    }
+
+    fn enabled(&self, metadata: &Metadata<'_>, _: Context<'_, S>) -> bool {
+        self.passes(metadata)
+    }
+
+    fn event_enabled(&self, _: &Event<'_>, _: Context<'_, S>) -> bool {
         !is_export_thread()
     }
 }

@@ -75,9 +75,14 @@ impl Frames {
     }
 
     /// Removes the span's innermost frame, which need not be on top.
-    pub fn remove(&mut self, key: &Key) -> Option<Frame> {
-        let index = self.0.iter().rposition(|frame| frame.key == *key)?;
-        Some(self.0.remove(index))
+    pub fn remove(key: &Key) -> Option<Frame> {
+        // Returning it from the closure would copy it once for each wrapper on the way.
+        let mut removed = None;
+        Self::with(|Self(frames)| {
+            removed =
+                frames.iter().rposition(|frame| frame.key == *key).map(|at| frames.remove(at));
+        });
+        removed
     }
 
     /// The span's frames, outermost first.

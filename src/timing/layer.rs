@@ -6,21 +6,21 @@ use std::time::Instant;
 use opentelemetry::trace::TraceContextExt;
 use tracing::dispatcher::WeakDispatch;
 use tracing::span::{Attributes, Id, Record};
-use tracing::{Dispatch, Level, Subscriber};
+use tracing::{Dispatch, Subscriber};
 use tracing_subscriber::Layer;
 use tracing_subscriber::layer::Context;
 use tracing_subscriber::registry::{LookupSpan, SpanRef};
 
 use super::adoption::{self, Adopted, Stored};
+use super::at_hand;
 use super::books::Books;
-use super::closed;
 use super::fields::{Fields, Place};
 use super::frames::{Frame, Frames, InStep, Key, Scope};
 use super::ledger::{Ledger, OpenEntry};
 use super::slices::Slice;
 use super::timer::{Entered, Timer};
 use crate::base::names::{STEP, TARGET};
-use crate::base::{FieldText, Untimed};
+use crate::base::{Untimed, Values};
 use crate::gauges::Allocators;
 use crate::sys::StartedPair;
 
@@ -158,11 +158,15 @@ impl TimingLayer {
         keep(span, Arc::new(stored));
     }
 
-    /// Returns false if the span is not a stored one.
-    fn enter_stored<S: for<'a> LookupSpan<'a>>(&self, span: &SpanRef<'_, S>, key: &Key) -> bool {
+    fn timer_or_enter_stored<S: for<'a> LookupSpan<'a>>(
+        &self,
+        span: &SpanRef<'_, S>,
+        key: &Key,
+    ) -> Option<Arc<Timer>> {
         let extensions = span.extensions();
         let Some(stored) = extensions.get::<Arc<Stored>>().filter(|s| s.layer == key.layer) else {
-            return false;
+            drop(extensions);
+            return self.timer(span);
         };
         if adoption::enter(key, || {
             stored.begin_tree(self.adopted.one_in, &self.books.recorder.notices)
@@ -171,13 +175,13 @@ impl TimingLayer {
             drop(extensions);
             self.subscriber().inspect(|subscriber| adoption::stand_in(key, &stored, subscriber));
         }
-        true
+        None
     }
 }
 
 /// The fields of a timer of `init`'s subscriber.
-pub fn field_text<S: for<'a> LookupSpan<'a>>(span: &SpanRef<'_, S>) -> Option<FieldText> {
-    span.extensions().get::<Arc<Timer>>().map(|timer| timer.text())
+pub fn field_values<S: for<'a> LookupSpan<'a>>(span: &SpanRef<'_, S>) -> Option<Values> {
+    span.extensions().get::<Arc<Timer>>().map(|timer| timer.values())
 }
 
 /// `insert` panics on a second value, as it would with two of our layers.
@@ -200,26 +204,28 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
         if is_adopted && !adoption::is_making_stand_in() {
             return self.store(&span, attributes);
         }
-        let step = span.parent().and_then(|parent| match self.timer(&parent) {
+        let key = self.key(id);
+        let step = match attributes.parent().and_then(|_| self.timer(&span.parent()?)) {
             Some(parent) => parent.step(),
-            // A stored span, whose own ancestors are those of load time.
-            None => Frames::with(|frames| frames.scope(self.key(id).layer)?.step.clone())?,
-        });
+            None if attributes.is_root() => None,
+            // The registry's parent may be a stored span, whose ancestors are those of load time.
+            None => Frames::with(|frames| frames.scope(key.layer)?.step.clone()).flatten(),
+        };
         let mut fields = Fields::default();
         attributes.record(&mut fields);
         if self.books.is_own_subscriber {
-            attributes.record(&mut fields.text);
+            attributes.record(&mut fields.values);
         }
-        let inherited =
-            || Frames::with(|frames| Some(frames.scope(self.key(id).layer)?.place.clone()))?;
+        let inherited = || Frames::with(|frames| Some(frames.scope(key.layer)?.place.clone()))?;
         self.synchronize_if_asked(|| fields.place.clone().or_else(inherited));
         let is_step = span.name() == STEP && span.metadata().target() == TARGET;
         let timer =
-            closed::reuse(Timer::new(self.books.clone(), span.name(), &mut fields, is_step, step));
+            Timer::new(at_hand::take_spare(), &self.books, span.name(), &mut fields, is_step, step);
         if is_adopted && self.adopted.one_in > 1 {
             timer.mark_as_sample(self.adopted.one_in);
         }
-        keep(&span, timer);
+        keep(&span, timer.clone());
+        at_hand::remember(key, timer);
     }
 
     fn on_record(&self, id: &Id, values: &Record<'_>, context: Context<'_, S>) {
@@ -234,7 +240,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
         let mut fields = Fields::default();
         values.record(&mut fields);
         if self.books.is_own_subscriber {
-            values.record(&mut fields.text);
+            values.record(&mut fields.values);
         }
         let (place, changes_step) = (fields.place.clone(), fields.step.or(fields.epoch).is_some());
         timer.update(&mut fields);
@@ -252,11 +258,12 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
     }
 
     fn on_enter(&self, id: &Id, context: Context<'_, S>) {
-        let (Some(span), key) = (context.span(id), self.key(id)) else { return };
-        if *span.metadata().level() > Level::INFO && self.enter_stored(&span, &key) {
+        let key = self.key(id);
+        let Some(timer) =
+            at_hand::recall(&key).or_else(|| self.timer_or_enter_stored(&context.span(id)?, &key))
+        else {
             return;
-        }
-        let Some(timer) = self.timer(&span) else { return };
+        };
         let to_measure = Frames::with(|frames| {
             let outer = frames.scope(key.layer);
             let outer_step = outer.and_then(|outer| outer.step.as_ref());
@@ -284,10 +291,10 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
     }
 
     fn on_exit(&self, id: &Id, context: Context<'_, S>) {
-        if adoption::exit(&self.key(id), || self.subscriber()) {
+        if !self.adopted.is_empty() && adoption::exit(&self.key(id), || self.subscriber()) {
             return;
         }
-        let Some(mut frame) = Frames::with(|frames| frames.remove(&self.key(id))).flatten() else {
+        let Some(mut frame) = Frames::remove(&self.key(id)) else {
             // It was entered on another thread, or this one is ending.
             if let Some(timer) = context.span(id).and_then(|span| self.timer(&span)) {
                 timer.exit();
@@ -307,17 +314,19 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
             timer.set_memory_after(self.allocated(place));
         }
         self.list_for_processor(id, timer);
+        at_hand::remember(frame.key, frame.timer);
     }
 
     fn on_close(&self, id: Id, context: Context<'_, S>) {
-        let Some(timer) = context.span(&id).and_then(|span| self.timer(&span)) else { return };
+        let timer = at_hand::recall(&self.key(&id)).or_else(|| self.timer(&context.span(&id)?));
+        let Some(timer) = timer else { return };
+        timer.close();
         // For a span that was never entered. It works only if our layer comes before the other.
         self.list_for_processor(&id, &timer);
-        if timer.close() {
-            closed::keep_spare(&timer);
-        }
         if self.hands_over {
-            closed::hand_over(timer);
+            at_hand::hand_over(timer);
+        } else if self.books.is_own_subscriber {
+            at_hand::keep_spare(timer);
         }
     }
 }

@@ -11,9 +11,9 @@
 
 mod account;
 mod adoption;
+mod at_hand;
 mod batch;
 mod books;
-mod closed;
 mod enrich;
 mod fields;
 mod filter;
@@ -42,7 +42,7 @@ use tracing_subscriber::{Layer, Registry};
 
 pub use batch::share_batch;
 pub use filter::Selection;
-pub use layer::field_text;
+pub use layer::field_values;
 pub use processor::HoldingProcessor;
 pub use slices::{Slice, SliceSink};
 pub use step_root::step_root_id;
@@ -51,8 +51,8 @@ use crate::base::{Alarm, Deadline, Error, Notices, Worker, lock};
 use crate::gauges::Allocators;
 use crate::summary::Statistics;
 use adoption::Adopted;
+use at_hand::EndHandOver;
 use books::Books;
-use closed::EndHandOver;
 use layer::TimingLayer;
 use ledger::Ledger;
 use recorder::Recorder;
@@ -120,13 +120,10 @@ impl Timing {
         self.bare_layer(false).with_filter(self.selection.for_timing(false))
     }
 
-    /// For our own subscriber. They share one filter, since each costs a lookup in every callback.
-    pub fn layer_with(&self, exporting: Vec<BoxedLayer>) -> BoxedLayer {
-        if exporting.is_empty() {
-            return self.layer().boxed();
-        }
-        let layers = self.bare_layer(true).and_then(exporting).and_then(EndHandOver);
-        layers.with_filter(self.selection.for_timing(true)).boxed()
+    /// With no filter, for our own subscriber.
+    pub fn layers_with(&self, exporting: Vec<BoxedLayer>) -> Vec<BoxedLayer> {
+        let end = (!exporting.is_empty()).then(|| EndHandOver.boxed());
+        [self.bare_layer(end.is_some()).boxed()].into_iter().chain(exporting).chain(end).collect()
     }
 
     fn bare_layer(&self, hands_over: bool) -> TimingLayer {

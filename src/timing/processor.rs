@@ -12,6 +12,7 @@ use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::error::{OTelSdkError, OTelSdkResult};
 use opentelemetry_sdk::trace::{Span, SpanData, SpanProcessor};
 
+use super::at_hand;
 use super::books::Books;
 use super::ledger::Ledger;
 use super::outlet::Outlet;
@@ -52,6 +53,7 @@ impl<P: SpanProcessor + 'static> SpanProcessor for HoldingProcessor<P> {
         let Some(timer) = self.books.claim(&span.span_context) else { return send(span) };
         let may_wait = || self.ledger.requests.admit(&timer, &self.books.recorder.notices);
         timer.take_ended(span, send, || self.outlet.clone(), may_wait);
+        at_hand::keep_spare(timer);
     }
 
     fn force_flush(&self) -> OTelSdkResult {

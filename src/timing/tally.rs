@@ -5,13 +5,13 @@ use std::time::Instant;
 
 use crate::base::{Throttle, Untimed};
 use crate::summary::{OnDevice, Statistics};
-use crate::sys::{DeviceStream, Measurement, Moment};
+use crate::sys::{Measurement, Moment, StreamLabel};
 
 /// An entry is one enter and its exit; a future has one for each poll.
 #[derive(Clone, Default)]
 pub struct Tally {
     /// That of the first entry.
-    pub stream: Option<Arc<DeviceStream>>,
+    pub stream: Option<Arc<StreamLabel>>,
     pub entries: u64,
     pub unresolved: u64,
     /// `None` if no reading covers the entries.

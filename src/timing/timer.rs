@@ -3,6 +3,7 @@
 //! A span closes, its exported form ends and its entries resolve in any order, on any threads.
 //! Whichever comes last completes the work, so nobody waits.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use opentelemetry_sdk::trace::SpanData;
@@ -14,7 +15,7 @@ use super::fields::{Fields, Place};
 use super::frames::InStep;
 use super::outlet::Release;
 use super::share::{Pot, Share};
-use crate::base::{FieldText, Untimed, lock};
+use crate::base::{Untimed, Values, lock};
 use crate::sys::{DeviceStream, Measurement};
 
 /// As many as the attributes that a span keeps by default.
@@ -22,6 +23,7 @@ const MAX_UNSIGNED: usize = 128;
 
 pub struct Timer {
     pub books: Arc<Books>,
+    is_closed: AtomicBool,
     state: Mutex<State>,
 }
 
@@ -31,7 +33,7 @@ struct State {
     tracks_memory: bool,
     #[cfg(feature = "nvtx")]
     style: crate::sys::nvtx::Style,
-    text: FieldText,
+    values: Values,
     findings: Findings,
     account: Account,
     export: Export,
@@ -56,7 +58,6 @@ enum Export {
 impl State {
     fn update(&mut self, books: &Books, fields: &mut Fields) {
         let recorder = &books.recorder;
-        self.text.append(&fields.text);
         self.account.update(recorder, fields);
         if let Some(place) = fields.place.take() {
             self.findings.is_host_only = matches!(place, Place::Host);
@@ -72,7 +73,7 @@ impl State {
         #[cfg(feature = "nvtx")]
         self.style.update(std::mem::take(&mut fields.style));
         let room = MAX_UNSIGNED - self.findings.unsigned.len();
-        self.findings.unsigned.extend(fields.unsigned.iter().copied().take(room));
+        fields.unsigned.iter().take(room).for_each(|&field| self.findings.unsigned.push(field));
         if let Some((field, expected)) = fields.misused {
             recorder.notices.once(
                 "fields",
@@ -93,13 +94,15 @@ impl State {
 
 impl Timer {
     /// A span that `is_step` starts a step of its own, and any other is part of `parents_step`.
+    /// It takes the memory of `spare`, if nobody else holds that.
     pub fn new(
-        books: Arc<Books>,
+        spare: Option<Arc<Self>>,
+        books: &Arc<Books>,
         name: &str,
         fields: &mut Fields,
         is_step: bool,
         parents_step: Option<InStep>,
-    ) -> Self {
+    ) -> Arc<Self> {
         let mut account =
             Account::open(&books.recorder, fields.name.take().as_deref().unwrap_or(name));
         let step = match fields.step.filter(|_| is_step) {
@@ -110,26 +113,39 @@ impl Timer {
             }),
             None => parents_step,
         };
-        let mut state = State {
+        let fresh = || State {
             place: None,
             tracks_memory: false,
             #[cfg(feature = "nvtx")]
             style: Default::default(),
-            text: FieldText::default(),
+            values: std::mem::take(&mut fields.values),
             findings: Findings { step, ..Findings::default() },
             account,
             export: Export::NotAsked,
         };
-        state.update(&books, fields);
-        Self { books, state: Mutex::new(state) }
+        if let Some(mut spare) = spare
+            && let Some(old) = Arc::get_mut(&mut spare)
+            && Arc::ptr_eq(&old.books, books)
+        {
+            let state = old.state.get_mut().unwrap_or_else(PoisonError::into_inner);
+            *state = fresh();
+            state.update(books, fields);
+            old.is_closed = false.into();
+            return spare;
+        }
+        let mut state = fresh();
+        state.update(books, fields);
+        Arc::new(Self { books: books.clone(), is_closed: false.into(), state: state.into() })
     }
 
     pub fn update(&self, fields: &mut Fields) {
-        lock(&self.state).update(&self.books, fields);
+        let mut state = lock(&self.state);
+        state.values.update(&mut fields.values);
+        state.update(&self.books, fields);
     }
 
-    pub fn text(&self) -> FieldText {
-        lock(&self.state).text.clone()
+    pub fn values(&self) -> Values {
+        lock(&self.state).values.clone()
     }
 
     pub fn name(&self) -> Arc<str> {
@@ -184,7 +200,7 @@ impl Timer {
             return false;
         }
         if tally.entries == 0 {
-            tally.stream = stream.cloned();
+            tally.stream = stream.map(|stream| stream.label.clone());
         }
         tally.entries += 1;
         tally.unresolved += 1;
@@ -252,17 +268,20 @@ impl Timer {
         Self::release_if_complete(state);
     }
 
-    /// Returns whether it now holds nothing that anyone waits for.
-    pub fn close(&self) -> bool {
+    pub fn is_closed(&self) -> bool {
+        self.is_closed.load(Ordering::Relaxed)
+    }
+
+    /// It lets go of its stream now, since a thread may keep the timer at hand for long.
+    pub fn close(&self) {
+        self.is_closed.store(true, Ordering::Relaxed);
         let state = &mut *lock(&self.state);
         let Findings { gpu, step, .. } = &state.findings;
         state.account.close(&self.books.recorder, gpu.is_some(), step.as_ref());
         if state.is_resolved() {
             self.count_gpu_time(state);
         }
-        let Findings { gpu, share, .. } = &state.findings;
-        let has_stream = gpu.is_some() || state.place.as_ref().and_then(Place::stream).is_some();
-        !has_stream && share.is_none() && !matches!(state.export, Export::Listed(_))
+        state.place = None;
     }
 
     fn count_gpu_time(&self, state: &mut State) {

@@ -18,9 +18,10 @@ use super::subjects::{QUEUE, Running, Subject};
 
 pub const VARIABLE: &str = "OVERHEAD_CASE";
 pub const SPANS_IN_A_STEP: u64 = 20;
-/// Spans come in bursts with pauses between, as in a program that also does something else.
+/// Spans come in bursts with pauses between, as in a program that also does something else. On two
+/// hardware threads of one core, export that overlaps a burst would be charged to it.
 pub const BURST: u64 = 1000;
-const PAUSE: Duration = Duration::from_millis(3);
+const PAUSE: Duration = Duration::from_millis(10);
 const FLUSH_EVERY: u64 = 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -64,10 +64,9 @@ fn exported(lab: &Lab) -> Result {
         &pairs(&rounds, [0, 1], |f| f.all_threads),
         "≤ 2.5",
     );
-    let rounds = lab.interleave(
-        ALL_ROUNDS,
-        [Subject::Ours, STOCK].map(|subject| trial(subject, Work::HostSpans)),
-    )?;
+    let subjects = [Subject::Ours, STOCK, Subject::Floor { exports: true }];
+    let rounds =
+        lab.interleave(ALL_ROUNDS, subjects.map(|subject| trial(subject, Work::HostSpans)))?;
     print_row(
         "Host-only exported span",
         " ns",
@@ -75,12 +74,22 @@ fn exported(lab: &Lab) -> Result {
         &pairs(&rounds, [0, 1], |f| f.thread),
         "≤ 1.25",
     );
+    print_row(
+        "Floor: a bare stopwatch layer before stock",
+        " ns",
+        "stock",
+        &pairs(&rounds, [2, 1], |f| f.thread),
+        "",
+    );
     Ok(())
 }
 
 fn timer(lab: &Lab) -> Result {
     let trial = |subject| Trial::new(subject, Work::HostSpans, size(lab, 200_000)).to(None);
-    let rounds = lab.interleave(ALL_ROUNDS, [Subject::Ours, Subject::TracingTiming].map(trial))?;
+    let rounds = lab.interleave(
+        ALL_ROUNDS,
+        [Subject::Ours, Subject::TracingTiming, Subject::Floor { exports: false }].map(trial),
+    )?;
     let other = "tracing-timing";
     print_row(
         "Timer with no exporter",
@@ -89,7 +98,14 @@ fn timer(lab: &Lab) -> Result {
         &pairs(&rounds, [0, 1], |f| f.thread),
         "≤ 0.7",
     );
-    print_figure("Its allocations", "", rounds.iter().map(|[ours, _]| ours.allocations), "≤ 1");
+    print_figure("Its allocations", "", rounds.iter().map(|[ours, ..]| ours.allocations), "≤ 1");
+    print_row(
+        "Floor: a bare stopwatch layer",
+        " ns",
+        other,
+        &pairs(&rounds, [2, 1], |f| f.thread),
+        "",
+    );
     Ok(())
 }
 

@@ -1,17 +1,21 @@
 //! Us and the peers, each set up as its users would.
 
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use example_support::Result;
 use fastrace::collector::{Reporter, SpanRecord};
 use opentelemetry::trace::TracerProvider;
 use opentelemetry_sdk::trace::{BatchConfigBuilder, BatchSpanProcessor, SdkTracerProvider};
 use serde::{Deserialize, Serialize};
+use tracing::Subscriber;
 use tracing::level_filters::LevelFilter;
+use tracing::span::{Attributes, Id};
 use tracing_gpu::{Builder, Telemetry};
-use tracing_subscriber::layer::Identity;
+use tracing_subscriber::Layer;
+use tracing_subscriber::layer::{Context, Identity};
 use tracing_subscriber::prelude::*;
+use tracing_subscriber::registry::LookupSpan;
 use tracing_timing::{Histogram, TimingLayer};
 
 const AMPLE: Duration = Duration::from_secs(120);
@@ -35,6 +39,10 @@ pub enum Subject {
     /// The same with no `tracing`.
     Sdk,
     TracingTiming,
+    /// The least that a timing layer can do, alone or before the stock one.
+    Floor {
+        exports: bool,
+    },
     /// With a reporter that only counts.
     Fastrace,
 }
@@ -56,6 +64,41 @@ impl Reporter for Count {
         REPORTED
             .fetch_add(spans.iter().filter(|s| s.name == "work").count() as u64, Ordering::Relaxed);
     }
+}
+
+/// Keeps a span's start and last exit where any layer must, and counts it.
+struct Stopwatch;
+
+impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Stopwatch {
+    fn on_new_span(&self, _: &Attributes<'_>, id: &Id, context: Context<'_, S>) {
+        context
+            .span(id)
+            .inspect(|span| span.extensions_mut().insert((Instant::now(), Duration::ZERO)));
+    }
+
+    fn on_exit(&self, id: &Id, context: Context<'_, S>) {
+        let Some(span) = context.span(id) else { return };
+        if let Some((start, length)) = span.extensions_mut().get_mut::<(Instant, Duration)>() {
+            *length = start.elapsed();
+        }
+    }
+
+    fn on_close(&self, id: Id, context: Context<'_, S>) {
+        if context
+            .span(&id)
+            .is_some_and(|span| span.extensions().get::<(Instant, Duration)>().is_some())
+        {
+            REPORTED.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+}
+
+fn stock<S: Subscriber + for<'a> LookupSpan<'a>>(
+    provider: &SdkTracerProvider,
+) -> impl Layer<S> + use<S> {
+    tracing_opentelemetry::layer()
+        .with_tracer(provider.tracer("stock"))
+        .with_tracked_inactivity(false)
 }
 
 fn provider(queue: usize) -> Result<SdkTracerProvider> {
@@ -83,11 +126,17 @@ impl Subject {
             }
             Self::Stock { queue } => {
                 let provider = provider(queue)?;
-                let layer = tracing_opentelemetry::layer().with_tracer(provider.tracer("stock"));
-                registry
-                    .with(layer.with_tracked_inactivity(false).with_filter(LevelFilter::INFO))
-                    .try_init()?;
+                registry.with(stock(&provider)).with(LevelFilter::INFO).try_init()?;
                 Ok(Running::Provider(provider))
+            }
+            Self::Floor { exports } => {
+                let provider = exports.then(|| provider(QUEUE)).transpose()?;
+                registry
+                    .with(Stopwatch)
+                    .with(provider.as_ref().map(stock))
+                    .with(LevelFilter::INFO)
+                    .try_init()?;
+                Ok(provider.map_or(Running::Nothing, Running::Provider))
             }
             Self::Sdk => Ok(Running::Provider(provider(QUEUE)?)),
             Self::TracingTiming => {
@@ -134,8 +183,7 @@ impl Running {
                 });
                 (count, 0)
             }),
-            Self::Fastrace => (REPORTED.load(Ordering::Relaxed), 0),
-            Self::Nothing | Self::Provider(_) => (0, 0),
+            _ => (REPORTED.load(Ordering::Relaxed), 0),
         }
     }
 }

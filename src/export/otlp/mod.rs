@@ -134,7 +134,7 @@ impl Pipeline {
             .build();
     }
 
-    /// For [`Timing::layer_with`].
+    /// For [`Timing::layers_with`].
     pub fn layers(&self, selection: &Selection) -> Vec<BoxedLayer> {
         let traces = self.traces.iter().map(|provider| {
             let layer =

@@ -7,7 +7,7 @@ use std::sync::{Arc, RwLock, Weak};
 use tracing::Metadata;
 use tracing::field::{Field, Value, ValueSet, Visit};
 
-use crate::base::{Notices, read, write};
+use crate::base::{Notices, debug_text, read, write};
 use crate::timing::timer::Timer;
 
 type Kept = Arc<dyn Value + Send + Sync>;
@@ -101,6 +101,6 @@ impl Visit for Keep<'_> {
     }
 
     fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
-        self.keep(field, tracing::field::display(format!("{value:?}")));
+        self.keep(field, tracing::field::display(debug_text(value)));
     }
 }

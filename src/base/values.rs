@@ -1,0 +1,83 @@
+//! A span's fields, kept for the console.
+//!
+//! Every span pays for this and few are ever shown, so it avoids the heap and formats late.
+
+use std::fmt;
+
+use compact_str::CompactString;
+use smallvec::SmallVec;
+use tracing::field::{Field, Visit};
+
+#[derive(Clone)]
+enum Value {
+    Signed(i64),
+    Unsigned(u64),
+    Float(f64),
+    Text(CompactString),
+    Formatted(CompactString),
+}
+
+/// `Display` gives `name=value name=value`.
+#[derive(Clone, Default)]
+pub struct Values(SmallVec<[(&'static str, Value); 3]>);
+
+impl Values {
+    /// A field that is recorded again keeps only its last value.
+    pub fn update(&mut self, later: &mut Self) {
+        for (name, value) in later.0.drain(..) {
+            match self.0.iter_mut().find(|(known, _)| *known == name) {
+                Some((_, old)) => *old = value,
+                None => self.0.push((name, value)),
+            }
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
+impl fmt::Display for Values {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (index, (name, value)) in self.0.iter().enumerate() {
+            write!(f, "{}{name}=", if index == 0 { "" } else { " " })?;
+            match value {
+                Value::Signed(number) => write!(f, "{number}"),
+                Value::Unsigned(number) => write!(f, "{number}"),
+                Value::Float(number) => write!(f, "{number:?}"),
+                Value::Text(text) => write!(f, "{text:?}"),
+                Value::Formatted(text) => f.write_str(text),
+            }?;
+        }
+        Ok(())
+    }
+}
+
+impl Visit for Values {
+    fn record_i64(&mut self, field: &Field, value: i64) {
+        self.0.push((field.name(), Value::Signed(value)));
+    }
+
+    fn record_u64(&mut self, field: &Field, value: u64) {
+        self.0.push((field.name(), Value::Unsigned(value)));
+    }
+
+    fn record_f64(&mut self, field: &Field, value: f64) {
+        self.0.push((field.name(), Value::Float(value)));
+    }
+
+    fn record_str(&mut self, field: &Field, value: &str) {
+        self.0.push((field.name(), Value::Text(value.into())));
+    }
+
+    fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
+        self.0.push((field.name(), Value::Formatted(debug_text(value))));
+    }
+}
+
+/// Unlike `format!`, it does not panic if the value's `Debug` fails.
+pub fn debug_text(value: &dyn fmt::Debug) -> CompactString {
+    let mut text = CompactString::default();
+    _ = fmt::write(&mut text, format_args!("{value:?}"));
+    text
+}
