@@ -4,10 +4,11 @@ set -euo pipefail
 
 usage() {
     cat <<'TEXT'
-usage: backends.sh install | start | stop
+usage: backends.sh install | start | restart | stop
 
   install  build the Collector and Jaeger with Go, and unpack Debian's Prometheus
   start    install what is missing, start all three and wait until they answer
+  restart  start the Collector again, after a change to collector.yaml or a crash
   stop     stop what `start` started
 
 Settings, with their defaults:
@@ -130,7 +131,7 @@ start() {
     sed "s/collector:8889/127.0.0.1:$SCRAPE_PORT/" "$config/prometheus.yaml" >"$run/prometheus.yaml"
     cp "$config/rules.yaml" "$run/"
     launch jaeger "$JAEGER_OTLP_PORT" --config "$config/jaeger.yaml"
-    launch otelcol "$OTLP_HTTP_PORT" --config "$config/collector.yaml"
+    restart
     launch prometheus "$PROMETHEUS_PORT" --config.file "$run/prometheus.yaml" \
         --storage.tsdb.path "$run/prometheus-data" --web.listen-address "127.0.0.1:$PROMETHEUS_PORT"
     cat <<TEXT
@@ -141,9 +142,19 @@ Logs:        $run
 TEXT
 }
 
+restart() {
+    running jaeger || fail "not started; run 'backends.sh start' first"
+    end otelcol
+    launch otelcol "$OTLP_HTTP_PORT" --config "$config/collector.yaml"
+}
+
 stop() {
+    end otelcol jaeger prometheus
+}
+
+end() {
     local name
-    for name in otelcol jaeger prometheus; do
+    for name in "$@"; do
         if running "$name"; then
             kill "$(<"$run/$name.pid")"
             for _ in {1..100}; do
@@ -157,7 +168,7 @@ stop() {
 }
 
 case "${1:-}" in
-    install | start | stop) "$1" ;;
+    install | start | restart | stop) "$1" ;;
     -h | --help) usage ;;
     *)
         usage >&2

@@ -4,6 +4,9 @@ mod bench;
 mod harm;
 mod kernels;
 mod memory;
+#[cfg(target_os = "linux")]
+#[path = "../../benches/overhead/suite/mod.rs"]
+mod overhead;
 mod recording;
 mod timing;
 mod verdict;
@@ -20,10 +23,12 @@ use recording::Recording;
 const USAGE: &str = "\
 Checks tracing-gpu on this machine's GPU, in about 15 s. Attach the report to a bug ticket.
 
-usage: doctor [--device N|sim]
+usage: doctor [--device N|sim] [--overhead [--brief]]
 
   --device N    CUDA's number for the GPU to check (default 0)
   --device sim  the simulated driver, which needs this repository and cargo
+  --overhead    prints the benchmark's rows for this GPU instead, in about 15 minutes (Linux)
+  --brief       runs each row only for a moment
 
 It exits with 0 if no check failed, 1 if one did, and 2 if the checks could not run.";
 
@@ -44,11 +49,20 @@ const CHECKS: [(&str, Check); 11] = [
     ("contexts", harm::contexts),
 ];
 
-fn chosen_device() -> Result<usize> {
+struct Options {
+    ordinal: usize,
+    measures_overhead: bool,
+    is_brief: bool,
+}
+
+fn options() -> Result<Options> {
+    let mut options = Options { ordinal: 0, measures_overhead: false, is_brief: false };
     let (mut parser, mut device) = (lexopt::Parser::from_env(), String::from("0"));
     while let Some(argument) = parser.next()? {
         match argument {
             Long("device") => device = parser.value()?.string()?,
+            Long("overhead") => options.measures_overhead = true,
+            Long("brief") => options.is_brief = true,
             Short('h') | Long("help") => {
                 println!("{USAGE}");
                 std::process::exit(0);
@@ -57,10 +71,21 @@ fn chosen_device() -> Result<usize> {
         }
     }
     if device == "sim" {
-        return simulator::load().map(|()| 0);
+        return simulator::load().map(|()| options);
     }
     let ordinal = device.parse::<u16>();
-    Ok(ordinal.map_err(|_| format!("--device {device:?}: write a device's number, or sim"))?.into())
+    options.ordinal = ordinal.map_err(|_| format!("--device {device:?}: write a device's number, or sim"))?.into();
+    Ok(options)
+}
+
+#[cfg(target_os = "linux")]
+fn print_overhead(options: &Options) -> Result {
+    overhead::print_rows(&overhead::Lab::new(overhead::Drivers::Found(options.ordinal), options.is_brief)?, "")
+}
+
+#[cfg(not(target_os = "linux"))]
+fn print_overhead(_: &Options) -> Result {
+    Err("--overhead works only on Linux".into())
 }
 
 fn describe(context: &CudaContext) -> Result<String> {
@@ -78,11 +103,13 @@ fn describe(context: &CudaContext) -> Result<String> {
 }
 
 fn run() -> Result<ExitCode> {
-    let (ordinal, mut out) = (chosen_device()?, stdout());
+    #[cfg(target_os = "linux")]
+    overhead::run_case_if_asked()?;
+    let (options, mut out) = (options()?, stdout());
     let (os, arch) = (std::env::consts::OS, std::env::consts::ARCH);
     writeln!(out, "tracing-gpu {} on {os} {arch}", env!("CARGO_PKG_VERSION"))?;
     let recording = Recording::start()?;
-    let context = match open_device(ordinal) {
+    let context = match open_device(options.ordinal) {
         Ok(context) => context,
         Err(no_gpu) => {
             writeln!(
@@ -100,6 +127,10 @@ fn run() -> Result<ExitCode> {
     }
     writeln!(out)?;
 
+    if options.measures_overhead {
+        drop(recording);
+        return print_overhead(&options).map(|()| ExitCode::SUCCESS);
+    }
     let (bench, mut failures) = (Bench::new(recording, context)?, 0);
     for (name, check) in CHECKS {
         let finding = check(&bench).unwrap_or_else(|error| Finding::Failed(error.to_string()));

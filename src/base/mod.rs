@@ -1,6 +1,8 @@
 //! What every other module shares: errors, names, ranks, settings, notices and thread helpers.
 
+mod alarm;
 mod error;
+mod inboxes;
 pub mod names;
 mod notices;
 mod printable;
@@ -13,13 +15,15 @@ mod untimed;
 mod values;
 mod worker;
 
+pub use alarm::Alarm;
 pub use error::Error;
+pub use inboxes::Inboxes;
 pub use notices::Notices;
 pub use printable::printable;
 pub use rank::{Rank, Ranks};
 pub use setting::Setting;
 pub use sharded::{Sharded, own_shard};
-pub use sync::{Alarm, Deadline, lock, read, write};
+pub use sync::{Deadline, lock, read, write};
 pub use throttle::Throttle;
 pub use untimed::Untimed;
 pub use values::{Values, debug_text};

@@ -21,7 +21,8 @@ pub struct Notices {
 #[derive(Default)]
 struct State {
     causes: HashSet<(&'static str, &'static str)>,
-    undelivered: Vec<String>,
+    /// With their topics.
+    undelivered: Vec<(&'static str, String)>,
 }
 
 impl Notices {
@@ -39,7 +40,7 @@ impl Notices {
     pub fn once(&self, topic: &'static str, cause: &'static str, message: impl Display) {
         let mut state = lock(&self.state);
         if state.causes.insert((topic, cause)) {
-            state.undelivered.push(message.to_string());
+            state.undelivered.push((topic, message.to_string()));
             self.courier.ring();
         }
     }
@@ -51,7 +52,10 @@ impl Notices {
         }
         self.with_subscriber(|| {
             let messages = std::mem::take(&mut lock(&self.state).undelivered);
-            for message in messages {
+            for (topic, message) in messages {
+                // What export says of itself must not be more to export.
+                let is_about_export = ["traces", "metrics", "logs"].contains(&topic);
+                let _quiet = is_about_export.then(opentelemetry::Context::enter_telemetry_suppressed_scope);
                 tracing::warn!(target: TARGET, parent: None, "{message}");
             }
         });

@@ -68,8 +68,7 @@ impl Ranks {
             Some(first.trim().parse::<u32>().ok()?..=last.trim().parse().ok()?)
                 .filter(|range| !range.is_empty())
         };
-        let parts = setting.value.split(',').filter(|part| !part.trim().is_empty());
-        let ranges: Option<Vec<_>> = parts.map(range).collect();
+        let ranges: Option<Vec<_>> = setting.items().map(range).collect();
         let list = ranges.map(|all| Vec::from_iter(all.into_iter().flatten().take(MAX_LISTED + 1)));
         list.filter(|list| list.len() <= MAX_LISTED).map(Self::List).ok_or_else(|| {
             setting.reject(format!("write all, node, or up to {MAX_LISTED} ranks, as in 0,4,8-11"))

@@ -10,8 +10,17 @@ pub struct Setting {
     pub value: String,
 }
 
+/// Less the blanks, CR and quotes that `.env` files leave around a value.
+fn bare(text: &str) -> &str {
+    let text = text.trim();
+    let unquoted = ['"', '\''].iter().find_map(|&quote| {
+        // Not for a list whose first and last items are quoted.
+        text.strip_prefix(quote)?.strip_suffix(quote).filter(|inside| !inside.contains(quote))
+    });
+    unquoted.unwrap_or(text).trim()
+}
+
 impl Setting {
-    /// Reads `name`, less the blanks, CR and quotes that `.env` files leave around a value.
     pub fn read(name: &str) -> Result<Option<Self>, Error> {
         let raw = match env::var(name) {
             Ok(raw) => raw,
@@ -20,11 +29,27 @@ impl Setting {
                 return Err(Error::setting(name, "…", "the value must be UTF-8 text"));
             }
         };
-        let trimmed = raw.trim();
-        let unquoted =
-            ['"', '\''].iter().find_map(|&quote| trimmed.strip_prefix(quote)?.strip_suffix(quote));
-        let value = unquoted.unwrap_or(trimmed).trim();
+        let value = bare(&raw);
         Ok((!value.is_empty()).then(|| Self { name: name.to_owned(), value: value.to_owned() }))
+    }
+
+    /// Those of a list with commas.
+    pub fn items(&self) -> impl Iterator<Item = &str> {
+        self.value.split(',').map(bare).filter(|item| !item.is_empty())
+    }
+
+    /// Those of `name=value,…`, still percent-encoded. No error shows them, as they may be secrets.
+    #[cfg(feature = "_otlp")]
+    pub fn pairs<T>(&self, parse: impl Fn(&str, &str) -> Option<T>) -> Result<Vec<T>, Error> {
+        let pair = |(item, number): (&str, u32)| {
+            let halves = item.split_once('=').map(|(name, value)| (bare(name), bare(value)));
+            let parsed = halves.filter(|(name, _)| !name.is_empty()).and_then(|(name, value)| parse(name, value));
+            parsed.ok_or_else(|| {
+                let remedy = format!("item {number} cannot be used; write name=value,name=value, with %2C for a comma");
+                Error::setting(&self.name, "…", remedy)
+            })
+        };
+        self.items().zip(1..).map(pair).collect()
     }
 
     pub fn reject(&self, remedy: impl Into<String>) -> Error {

@@ -1,8 +1,9 @@
 //! Locks that never panic, and waits that always end.
 
-use std::sync::{
-    Condvar, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard,
-};
+// Others take these from here, so that a test can put loom's in their place.
+pub use std::sync::atomic::{AtomicBool, Ordering};
+pub use std::sync::{Condvar, Mutex};
+use std::sync::{MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::time::{Duration, Instant};
 
 // Poisoning is ignored throughout: one thread's panic must not spread to every traced thread.
@@ -57,25 +58,5 @@ impl Deadline {
             .unwrap_or_else(PoisonError::into_inner);
         let is_done = done(&guard);
         (guard, is_done)
-    }
-}
-
-/// Wakes a sleeping thread early. A ring that comes before the sleep is not lost.
-#[derive(Default)]
-pub struct Alarm {
-    rung: Mutex<bool>,
-    changed: Condvar,
-}
-
-impl Alarm {
-    pub fn ring(&self) {
-        *lock(&self.rung) = true;
-        self.changed.notify_one();
-    }
-
-    /// Returns whether it was woken.
-    pub fn sleep(&self, at_most: Duration) -> bool {
-        let (mut rung, _) = Deadline::after(at_most).wait(&self.changed, lock(&self.rung), |r| *r);
-        std::mem::take(&mut *rung)
     }
 }

@@ -4,6 +4,7 @@
 //! panic without a tokio runtime, hang on a single-threaded one, ignore shutdown's timeout and do
 //! not say how many spans were lost.
 
+pub mod propagators;
 pub mod sampler;
 mod signal;
 pub mod timeline;

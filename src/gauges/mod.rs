@@ -63,6 +63,10 @@ impl Gauges {
         Ok(Self { samplers, options: sources.options })
     }
 
+    pub fn none(options: Options) -> Self {
+        Self { samplers: Vec::new(), options }
+    }
+
     fn readings(&self) -> Vec<Arc<Readings>> {
         self.samplers.iter().map(Sampler::readings).collect()
     }

@@ -8,12 +8,12 @@ use tracing_subscriber::{Layer, Registry};
 use super::options::Options;
 use super::role::Role;
 use super::running::Running;
-use super::{Parts, Telemetry, subscriber};
+use super::{Parts, Telemetry, spelling, subscriber};
 use crate::base::Error;
-use crate::export::Pipeline;
+use crate::export::{Pipeline, propagators};
 use crate::export::timeline::Timeline;
 use crate::summary::Statistics;
-use crate::timing::{BoxedLayer, Timing};
+use crate::timing::{BoxedLayer, Selection, SpanExport, Timing};
 
 /// Starts telemetry with the default options: `builder().init()`.
 ///
@@ -46,7 +46,7 @@ impl Builder {
 
     /// Installs the global subscriber, with timers, a console and, if the environment asks for it,
     /// OTLP export of traces, metrics and logs. When it exports, it also sets OpenTelemetry's
-    /// global providers and the W3C propagators.
+    /// global providers and propagator.
     ///
     /// Call it first: a span that was created earlier is never timed. It works inside any tokio
     /// runtime or none, and does not initialise CUDA.
@@ -60,11 +60,13 @@ impl Builder {
         let (timing, timeline) = self.start_timing(&role, true)?;
         let pipeline = Pipeline::from_env(&timing)?;
 
+        let propagator = propagators::from_env(pipeline.is_some(), timing.notices())?;
         let subscriber = subscriber::compose(&timing, pipeline.as_ref(), self.layers)?;
         tracing::dispatcher::set_global_default(subscriber)
             .map_err(|_| Error::SubscriberAlreadySet)?;
 
         let running = Running::start(timing, pipeline, timeline, role, &self.options)?;
+        propagator.into_iter().for_each(opentelemetry::global::set_text_map_propagator);
         if let Some(pipeline) = &running.pipeline {
             pipeline.meter().inspect(|meter| running.register_metrics(meter));
             pipeline.make_global();
@@ -97,14 +99,16 @@ impl Builder {
         is_own_subscriber: bool,
     ) -> Result<(Timing, Option<Timeline>), Error> {
         self.options.check()?;
-        let timeline =
-            Timeline::open(&self.options.timeline, role.rank.map_or(0, |place| place.rank))?;
+        let options = &self.options.timing;
+        let exports_spans = role.spans != SpanExport::None;
+        let selection = Selection::from_env(&options.adopted, options.adopts_one_in, exports_spans)?;
+        let timeline = Timeline::open(&self.options.timeline, role.rank.map_or(0, |place| place.rank))?;
         let statistics = Arc::new(Statistics::new(self.options.warm_up, role.rank));
         let slices = timeline.as_ref().map(Timeline::sink);
-        Ok((
-            Timing::start(&self.options.timing, role.spans, is_own_subscriber, statistics, slices)?,
-            timeline,
-        ))
+        let timing = Timing::new(options, selection, role.spans, is_own_subscriber, statistics, slices);
+        timing.start(options.pending_timeout)?;
+        spelling::warn_of_unknown_variables(timing.notices());
+        Ok((timing, timeline))
     }
 }
 

@@ -12,18 +12,35 @@ use crate::step::{self, Step};
 
 /// Running telemetry, for any thread or task. [`Telemetry`](crate::Telemetry) has the same methods.
 ///
-/// A handle does not keep telemetry running, and is harmless after shutdown.
+/// A handle does not keep telemetry running, and is harmless after shutdown and in a forked child.
 #[derive(Clone)]
-pub struct Handle(pub(super) Arc<Running>);
+pub struct Handle(Arc<Running>);
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        // In a forked child, the last handle would stop threads that are not there.
+        if !std::ptr::eq(self.running(), &*self.0) {
+            std::mem::forget(self.0.clone());
+        }
+    }
+}
 
 impl Handle {
+    pub(super) fn new(running: Running) -> Self {
+        Self(Arc::new(running))
+    }
+
+    pub(super) fn running(&self) -> &Running {
+        self.0.usable()
+    }
+
     /// Enters a span named `step`, until the result is dropped.
     ///
     /// The step starts a trace of its own, linked to any span around it, and every timer inside it
     /// gets `step.number`. When `number` is above 0 and a multiple of
     /// [`reclaim_every`](crate::Builder::reclaim_every), dropping it also [reclaims](Self::reclaim).
     pub fn step(&self, number: u64) -> Step {
-        Step::begin(number, self.0.progress.clone())
+        Step::begin(number, self.running().progress.clone())
     }
 
     /// Runs `work` as a [step](Self::step), from its first poll on. A cancelled step does not
@@ -33,24 +50,24 @@ impl Handle {
         number: u64,
         work: F,
     ) -> impl Future<Output = F::Output> + use<F> {
-        step::in_step(number, self.0.progress.clone(), work)
+        step::in_step(number, self.running().progress.clone(), work)
     }
 
     /// Counts `count` items (samples, tokens, requests) towards throughput. They belong to the step
     /// that this thread is inside, or else to the next step that ends.
     pub fn add_items(&self, count: u64) {
-        self.0.progress.add_items(count);
+        self.running().progress.add_items(count);
     }
 
     /// Gives the steps that begin from now on, and the timers inside them, this `step.epoch`.
     pub fn set_epoch(&self, epoch: u64) {
-        self.0.progress.set_epoch(epoch);
+        self.running().progress.set_epoch(epoch);
     }
 
     /// Counts bytes under a timer's name, whether or not there is a span of that name. A span can
     /// also carry its own, as the fields `io.sent` and `io.received`.
     pub fn add_bytes(&self, name: &str, sent: u64, received: u64) {
-        self.0.timing.add_bytes(name, sent, received);
+        self.running().timing.add_bytes(name, sent, received);
     }
 
     /// Reports an allocator that bypasses the driver's pool, on the GPU that CUDA numbers `device`.
@@ -65,7 +82,7 @@ impl Handle {
         device: usize,
         fill_in: impl Fn(&mut Memory) + Send + Sync + 'static,
     ) {
-        self.0.timing.allocators.add(name, device, Box::new(fill_in));
+        self.running().timing.allocators.add(name, device, Box::new(fill_in));
     }
 
     /// Runs `hook` at the start of every [reclaim](Self::reclaim), in a span called `name`.
@@ -74,7 +91,7 @@ impl Handle {
     /// added, and on our own thread when the timer or shutdown reclaims. It replaces any of the
     /// same name, and is dropped at shutdown. If it panics, the rest of the reclaim goes on.
     pub fn on_reclaim(&self, name: &str, hook: impl Fn() -> Option<u64> + Send + Sync + 'static) {
-        self.0.progress.reclaimer.add_hook(name, Arc::new(hook));
+        self.running().progress.reclaimer.add_hook(name, Arc::new(hook));
     }
 
     /// Waits, for at most `deadline`, until the spans that have closed have their GPU time and have
@@ -83,7 +100,7 @@ impl Handle {
     /// It blocks this thread, but does not synchronise with the device. With
     /// [`build_parts`](crate::Builder::build_parts), flush your own providers afterwards.
     pub fn flush(&self, deadline: Duration) -> bool {
-        self.0.flush(Deadline::after(deadline))
+        self.running().flush(Deadline::after(deadline))
     }
 
     /// Runs the [hooks](Self::on_reclaim), then returns the CUDA pools' spare memory to their
@@ -92,7 +109,7 @@ impl Handle {
     /// It runs on this thread. While a stream is capturing a graph, or this thread is panicking or
     /// inside a hook, it does nothing and returns `None`.
     pub fn reclaim(&self) -> Option<Reclaimed> {
-        self.0.progress.reclaim_now()
+        self.running().progress.reclaim_now()
     }
 }
 

@@ -11,6 +11,7 @@ mod parts;
 mod reading;
 mod role;
 mod running;
+mod spelling;
 mod subscriber;
 mod telemetry;
 

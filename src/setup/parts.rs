@@ -54,13 +54,13 @@ impl Parts {
     where
         S: Subscriber + for<'a> LookupSpan<'a>,
     {
-        self.handle.0.timing.layer()
+        self.handle.running().timing.layer()
     }
 
     /// A filter for your `tracing-opentelemetry` layer. It passes the spans that are timers, and
     /// the events that `TRACING_GPU_FILTER` selects. [Adoption](crate::Builder::adopt) needs it.
     pub fn filter<S>(&self) -> impl Filter<S> + Clone + Send + Sync + use<S> {
-        self.handle.0.timing.selection.clone()
+        self.handle.running().timing.selection.clone()
     }
 
     /// Wraps your span processor. A span on a stream reaches `inner` late, once its GPU time is
@@ -69,7 +69,7 @@ impl Parts {
         &self,
         inner: P,
     ) -> impl SpanProcessor + use<P> {
-        self.handle.0.timing.processor(inner)
+        self.handle.running().timing.processor(inner)
     }
 
     /// `dl.rank`, `dl.local_rank` and `dl.world_size`, where known, for your providers' resource.
@@ -80,6 +80,6 @@ impl Parts {
     /// Reports the gauges, `timer.duration` and the other metrics to `provider`. Spans that closed
     /// before are only in the summary. Calls after the first do nothing.
     pub fn register_metrics(&self, provider: &(impl MeterProvider + ?Sized)) {
-        self.handle.0.register_metrics(&provider.meter(SCOPE));
+        self.handle.running().register_metrics(&provider.meter(SCOPE));
     }
 }

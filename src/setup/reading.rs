@@ -12,25 +12,25 @@ use crate::summary::{StepTotals, Summary, TimerSummary};
 impl Handle {
     /// The statistics of the whole run so far. Spans that await their GPU time show as pending.
     pub fn summary(&self) -> Summary {
-        self.0.timing.statistics().summary()
+        self.running().timing.statistics().summary()
     }
 
     /// The statistics of one timer since it was last [taken](Self::take_timer), if there are any.
     /// They leave out a [loaded state](Self::load_state).
     pub fn timer(&self, name: &str) -> Option<TimerSummary> {
-        self.0.timing.statistics().timer(name, false)
+        self.running().timing.statistics().timer(name, false)
     }
 
     /// Reads one [timer](Self::timer) and resets it. The [summary](Self::summary) keeps the whole run.
     pub fn take_timer(&self, name: &str) -> Option<TimerSummary> {
-        self.0.timing.statistics().timer(name, true)
+        self.running().timing.statistics().timer(name, true)
     }
 
     /// [Takes](Self::take_timer) each of `names`, and logs their [line](Summary::line) at INFO
     /// if this is one of the [`log_ranks`](crate::Builder::log_ranks).
     pub fn log_timers(&self, names: &[&str], divisor: u64) {
-        let line = self.0.timing.statistics().take_line(names, divisor);
-        if self.0.logs {
+        let line = self.running().timing.statistics().take_line(names, divisor);
+        if self.running().logs {
             tracing::info!(target: TARGET, "{line}");
         }
     }
@@ -38,12 +38,12 @@ impl Handle {
     /// The totals of each step that has become complete since the last call, in that order. A step
     /// is complete once all its spans have their GPU time. The last 1,024 are kept.
     pub fn take_steps(&self) -> Vec<StepTotals> {
-        self.0.timing.statistics().steps.take()
+        self.running().timing.statistics().steps.take()
     }
 
     /// This process's place in its job, if the builder or a launcher gave it one.
     pub fn rank(&self) -> Option<Rank> {
-        self.0.timing.statistics().rank
+        self.running().timing.statistics().rank
     }
 
     /// The memory of the GPU that CUDA numbers `device`, now.
@@ -51,13 +51,13 @@ impl Handle {
     /// It asks the driver on this thread, and only about a device that has a live
     /// [`Stream`](crate::Stream), so that it never creates a context.
     pub fn memory(&self, device: usize) -> Memory {
-        self.0.timing.allocators.memory(device)
+        self.running().timing.allocators.memory(device)
     }
 
     /// The latest reading of every gauge that is switched on, as a flat map under `prefix`. It
     /// reads nothing anew, so it is empty for a moment after the start.
     pub fn resources(&self, prefix: &str) -> Resources {
-        self.0.gauges.resources(prefix, self.0.progress.last_step())
+        self.running().gauges.resources(prefix, self.running().progress.last_step())
     }
 }
 
@@ -65,17 +65,17 @@ impl Handle {
 impl Handle {
     /// Stops the run's clock, and leaves out the spans and steps that begin from now on.
     pub fn pause(&self) {
-        self.0.timing.statistics().set_paused(true);
+        self.running().timing.statistics().set_paused(true);
     }
 
     /// Ends a [pause](Self::pause).
     pub fn resume(&self) {
-        self.0.timing.statistics().set_paused(false);
+        self.running().timing.statistics().set_paused(false);
     }
 
     /// Forgets all statistics, the GPU times that are still pending and any loaded state.
     pub fn reset(&self) {
-        self.0.timing.statistics().reset();
+        self.running().timing.statistics().reset();
     }
 
     /// Writes the summary's totals to `path`, as JSON, replacing the file atomically.
@@ -87,12 +87,12 @@ impl Handle {
     ///
     /// If the file cannot be written. One that was there is then unchanged.
     pub fn save_state(&self, path: impl AsRef<Path>) -> Result<(), Error> {
-        self.0.timing.statistics().save(path.as_ref())
+        self.running().timing.statistics().save(path.as_ref())
     }
 
     /// What [`save_state`](Self::save_state) writes, to gather for a [`Merger`](crate::Merger).
     pub fn state_bytes(&self) -> Vec<u8> {
-        self.0.timing.statistics().state_bytes()
+        self.running().timing.statistics().state_bytes()
     }
 
     /// Carries on from a [saved state](Self::save_state): its totals and run time are added to
@@ -105,6 +105,6 @@ impl Handle {
     /// If the file cannot be read, or is truncated, damaged, foreign, larger than 64 MiB or from
     /// a newer release. The statistics are then unchanged.
     pub fn load_state(&self, path: impl AsRef<Path>) -> Result<(), Error> {
-        self.0.timing.statistics().load(path.as_ref())
+        self.running().timing.statistics().load(path.as_ref())
     }
 }

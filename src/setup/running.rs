@@ -1,6 +1,6 @@
 //! Everything that runs in the background, and the order in which it stops.
 
-use std::sync::{Arc, Once};
+use std::sync::{Arc, Once, OnceLock};
 use std::time::Duration;
 
 use opentelemetry::metrics::Meter;
@@ -11,9 +11,11 @@ use crate::base::{Deadline, Error};
 use crate::export::timeline::Timeline;
 use crate::export::{Lost, Pipeline};
 use crate::gauges::{Gauges, Sources};
-use crate::reclaim::{Reclaimer, Schedule};
+use crate::reclaim::{self, Reclaimer, Schedule};
 use crate::step::Progress;
-use crate::timing::Timing;
+use crate::summary::Statistics;
+use crate::sys::Origin;
+use crate::timing::{SpanExport, Timing};
 
 /// What the last gauge reading, which may hang, leaves for export.
 const EXPORT_RESERVE: Duration = Duration::from_secs(4);
@@ -26,8 +28,10 @@ pub struct Running {
     /// Whether this rank logs throughput and timers.
     pub logs: bool,
     timeline: Option<Timeline>,
-    schedule: Schedule,
+    schedule: Option<Schedule>,
     metrics: Once,
+    origin: Origin,
+    after_fork: OnceLock<Box<Self>>,
 }
 
 impl Running {
@@ -49,7 +53,7 @@ impl Running {
             timeline.start(gauges.clone(), notices.clone())?;
         }
         let reclaimer = Arc::new(Reclaimer::new(options.reclaim, notices.clone()));
-        let schedule = Schedule::start(reclaimer.clone())?;
+        let schedule = Some(Schedule::start(reclaimer.clone())?);
         let progress = Arc::new(Progress::new(
             reclaimer,
             statistics.clone(),
@@ -66,6 +70,36 @@ impl Running {
             timeline,
             schedule,
             metrics: Once::new(),
+            origin: Origin::here(),
+            after_fork: OnceLock::new(),
+        })
+    }
+
+    /// In a forked child, whose copy of us may be locked for good, an empty one with no threads.
+    pub fn usable(&self) -> &Self {
+        if !self.origin.is_inherited() {
+            return self;
+        }
+        self.after_fork.get_or_init(|| {
+            let options = Options::default();
+            let statistics = Arc::new(Statistics::new(0, self.timing.statistics().rank));
+            let selection = self.timing.selection.clone();
+            let timing = Timing::new(&options.timing, selection, SpanExport::None, false, statistics.clone(), None);
+            let reclaim = reclaim::Options { every: 0, ..self.progress.reclaimer.options };
+            let reclaimer = Arc::new(Reclaimer::new(reclaim, timing.notices().clone()));
+            let gauges = Arc::new(Gauges::none(options.gauges));
+            Box::new(Self {
+                progress: Arc::new(Progress::new(reclaimer, statistics, gauges.clone(), 0, None)),
+                timing,
+                gauges,
+                pipeline: None,
+                logs: false,
+                timeline: None,
+                schedule: None,
+                metrics: Once::new(),
+                origin: self.origin,
+                after_fork: OnceLock::new(),
+            })
         })
     }
 
@@ -79,6 +113,9 @@ impl Running {
     }
 
     pub fn flush(&self, deadline: Deadline) -> bool {
+        if self.origin.is_inherited() {
+            return false;
+        }
         // With a stream that never finishes, everything else must still get out.
         let for_device = if self.pipeline.is_some() || self.timeline.is_some() {
             deadline.leaving(Duration::from_secs(1))
@@ -92,9 +129,9 @@ impl Running {
     }
 
     pub fn shutdown(&self, deadline: Deadline) -> Lost {
+        let Some(schedule) = &self.schedule else { return Lost::default() };
         // First, so that its span is exported; but a stuck hook must leave time for the rest.
-        self.schedule
-            .finish(self.progress.last_step().is_some(), deadline.within(deadline.remaining() / 4));
+        schedule.finish(self.progress.last_step().is_some(), deadline.within(deadline.remaining() / 4));
         self.timing.close(deadline, self.pipeline.is_none());
         self.gauges.finish(deadline.leaving(EXPORT_RESERVE));
         self.timeline.as_ref().inspect(|timeline| timeline.close());

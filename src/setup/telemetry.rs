@@ -39,7 +39,7 @@ pub struct Report {
 
 impl Telemetry {
     pub(super) fn new(running: Running) -> Self {
-        Self { handle: Handle(Arc::new(running)), is_running: true }
+        Self { handle: Handle::new(running), is_running: true }
     }
 
     /// A handle for other threads and tasks.
@@ -56,7 +56,7 @@ impl Telemetry {
     /// open are not exported.
     pub fn shutdown(mut self, deadline: Duration) -> Report {
         self.is_running = false;
-        let Lost { spans, logs, slices } = self.handle.0.shutdown(Deadline::after(deadline));
+        let Lost { spans, logs, slices } = self.handle.running().shutdown(Deadline::after(deadline));
         Report { summary: self.summary(), spans_lost: spans, logs_lost: logs, slices_lost: slices }
     }
 }
@@ -72,7 +72,7 @@ impl Deref for Telemetry {
 impl Drop for Telemetry {
     fn drop(&mut self) {
         if self.is_running {
-            self.handle.0.shutdown(Deadline::after(DEADLINE_ON_DROP));
+            self.handle.running().shutdown(Deadline::after(DEADLINE_ON_DROP));
         }
     }
 }

@@ -11,10 +11,12 @@ use crate::base::names::{STEP_ITEMS, TARGET};
 use crate::gauges::Gauges;
 use crate::reclaim::Reclaimer;
 use crate::summary::{Statistics, Throughput, rate};
+use crate::sys::Origin;
 
 pub struct Progress {
     pub reclaimer: Arc<Reclaimer>,
     pub(super) statistics: Arc<Statistics>,
+    pub(super) origin: Origin,
     pub(super) shared: Option<SharedSteps>,
     gauges: Arc<Gauges>,
     log_every: u64,
@@ -39,7 +41,7 @@ impl Progress {
         shared: Option<SharedSteps>,
     ) -> Self {
         let (position, loose_items, items) = Default::default();
-        Self { reclaimer, statistics, shared, gauges, log_every, position, loose_items, items }
+        Self { reclaimer, statistics, origin: Origin::here(), shared, gauges, log_every, position, loose_items, items }
     }
 
     pub fn register_metrics(&self, meter: &Meter) {

@@ -52,6 +52,9 @@ impl StepSpan {
 
     /// Call it after the span's last exit.
     pub fn end(&self) {
+        if self.progress.origin.is_inherited() {
+            return;
+        }
         let own_items = self.items.load(Ordering::Relaxed);
         let items = self.progress.end(self.number, self.epoch, self.began, own_items);
         self.span.record(STEP_ITEMS, signed(items).filter(|&items| items > 0));

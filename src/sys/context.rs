@@ -7,11 +7,13 @@ use super::device::Device;
 use super::driver::{Driver, Raw};
 use super::events::EventStore;
 use super::fault::Fault;
+use super::fork::Origin;
 use super::hold::Held;
 use crate::base::{Sharded, lock};
 
 pub struct Context {
     pub driver: &'static Driver,
+    pub origin: Origin,
     raw: Raw,
     pub device: Arc<Device>,
     pub events: EventStore,
@@ -30,6 +32,7 @@ impl Context {
         let _relaxed = driver.relax()?;
         Ok(Self {
             driver,
+            origin: Origin::here(),
             raw,
             device: Arc::new(Device::current(driver)?),
             events: EventStore::new(driver),
@@ -43,6 +46,9 @@ impl Context {
     /// Runs `calls` with this context current, then restores the thread's own. After a fault
     /// that ends the context, it returns that fault and calls nothing.
     pub fn run<T>(&self, calls: impl FnOnce() -> Result<T, Fault>) -> Result<T, Fault> {
+        if self.origin.is_inherited() {
+            return Err(Fault::Forked);
+        }
         if let Some(fault) = self.ended_by.get() {
             return Err(*fault);
         }
@@ -63,8 +69,11 @@ impl Context {
         })
     }
 
-    pub fn claim_next_anchor(&self) -> AnchorClaim {
-        lock(self.next_anchor.own()).get_or_insert_default().clone()
+    pub fn claim_next_anchor(&self) -> Result<AnchorClaim, Fault> {
+        if self.origin.is_inherited() {
+            return Err(Fault::Forked);
+        }
+        Ok(lock(self.next_anchor.own()).get_or_insert_default().clone())
     }
 
     /// Keeps the clock anchored while spans are being timed, so an idle program's GPU stays idle.
@@ -72,6 +81,9 @@ impl Context {
     pub fn maintain(&self) {
         const IDLE_EVENTS_KEPT: usize = 2048;
         const SHED_AT_ONCE: usize = 1024;
+        if self.origin.is_inherited() {
+            return;
+        }
         // A failure here shows up, with its reason, in the next call that a span makes.
         if self.events.has_lent_any() {
             let claims = || self.next_anchor.all().filter_map(|claim| lock(claim).take()).collect();
@@ -86,7 +98,7 @@ impl Context {
 
     /// Destroys everything we made in this context that no span is using.
     pub fn release(&self) {
-        if self.events.idle_count() == 0 && !lock(&self.clock).is_running() {
+        if self.origin.is_inherited() || self.events.idle_count() == 0 && !lock(&self.clock).is_running() {
             return;
         }
         // A context that has ended takes our events with it.

@@ -20,6 +20,7 @@ pub enum Fault {
     NoDriver(&'static str),
     /// A default stream was wrapped on a thread that has no current context.
     NoContext,
+    Forked,
     Capturing,
     Call {
         name: &'static str,
@@ -30,7 +31,7 @@ pub enum Fault {
 impl Fault {
     pub fn reason(self) -> Untimed {
         match self {
-            Self::NoDriver(_) => Untimed::NoDriver,
+            Self::NoDriver(_) | Self::Forked => Untimed::NoDriver,
             Self::NoContext => Untimed::UnknownStream,
             Self::Capturing => Untimed::Capturing,
             Self::Call { code, .. } => match code {
@@ -65,6 +66,7 @@ impl fmt::Display for Fault {
                 "Stream::from_raw was given a default stream on a thread with no CUDA context; \
                  make the context current first",
             ),
+            Self::Forked => f.write_str("CUDA does not work in a process forked after its start"),
             Self::Capturing => f.write_str("the stream is capturing a graph"),
             Self::Call { code: STUB_LIBRARY, .. } => f.write_str(
                 "the CUDA library is the toolkit's stub, not a driver; take its `stubs` folder \

@@ -71,7 +71,7 @@ pub struct StartedPair {
 
 impl StartedPair {
     pub fn start(stream: Arc<DeviceStream>) -> Result<Self, Fault> {
-        let _anchor = stream.bind()?.claim_next_anchor();
+        let _anchor = stream.bind()?.claim_next_anchor()?;
         Ok(Self { start: Mark::record(stream)?, _anchor })
     }
 

@@ -235,3 +235,23 @@ pub fn on_new_context(alarm: &Arc<Alarm>) {
     watchers.retain(|alarm| alarm.strong_count() > 0);
     watchers.push(Arc::downgrade(alarm));
 }
+
+/// Every global lock of this file.
+#[cfg(unix)]
+pub(super) struct Locks {
+    _registry: std::sync::RwLockWriteGuard<'static, Registry>,
+    contexts: std::sync::MutexGuard<'static, HashMap<Raw, Weak<Context>>>,
+    watchers: std::sync::MutexGuard<'static, Vec<Weak<Alarm>>>,
+}
+
+#[cfg(unix)]
+impl Locks {
+    pub fn take() -> Self {
+        Self { _registry: write(&REGISTRY), contexts: lock(&CONTEXTS), watchers: lock(&WATCHERS) }
+    }
+
+    pub fn release_in_child(mut self) {
+        self.contexts.clear();
+        self.watchers.clear();
+    }
+}

@@ -41,6 +41,9 @@ impl Retired {
     }
 
     fn release(self) {
+        if self.context.as_ref().is_some_and(|context| context.origin.is_inherited()) {
+            return std::mem::forget(self);
+        }
         let _relaxed = self.context.as_ref().map(|context| context.driver.relax());
         drop(self.context);
         drop(self.owner);
@@ -85,5 +88,21 @@ impl Drop for Releaser {
     fn drop(&mut self) {
         lock(&QUEUE).releasers.retain(|alarm| !Arc::ptr_eq(alarm, &self.0));
         self.release_retired();
+    }
+}
+
+#[cfg(unix)]
+pub(super) struct Locks(std::sync::MutexGuard<'static, Queue>);
+
+#[cfg(unix)]
+impl Locks {
+    pub fn take() -> Self {
+        Self(lock(&QUEUE))
+    }
+
+    pub fn release_in_child(mut self) {
+        self.0.releasers.clear();
+        std::mem::forget(std::mem::take(&mut self.0.waiting));
+        BORROWERS.store(0, Ordering::SeqCst);
     }
 }

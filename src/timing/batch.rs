@@ -53,6 +53,7 @@ fn timer_of(span: &Span) -> Option<Arc<Timer>> {
         let span = subscriber.downcast_ref::<Registry>()?.span(id)?;
         span.extensions().get::<Arc<Timer>>().cloned()
     })?
+    .filter(|timer| !timer.books.origin.is_inherited())
 }
 
 /// `None` for a span that is not being recorded, to which a link would lead nowhere.

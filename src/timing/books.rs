@@ -10,6 +10,7 @@ use super::at_hand;
 use super::recorder::Recorder;
 use super::timer::Timer;
 use crate::base::{Sharded, lock};
+use crate::sys::Origin;
 
 pub type ExportedId = (TraceId, SpanId);
 
@@ -17,6 +18,7 @@ type Listing = Mutex<HashMap<ExportedId, Weak<Timer>>>;
 
 pub struct Books {
     pub recorder: Recorder,
+    pub origin: Origin,
     /// In `init`'s subscriber we know the layers' order, so timers are handed over and not listed.
     pub is_own_subscriber: bool,
     /// By span id, since a span may close on another thread than it was listed on.
@@ -27,7 +29,7 @@ pub struct Books {
 impl Books {
     pub fn new(recorder: Recorder, is_own_subscriber: bool) -> Self {
         let (listed, processor_works) = Default::default();
-        Self { recorder, is_own_subscriber, listed, processor_works }
+        Self { recorder, origin: Origin::here(), is_own_subscriber, listed, processor_works }
     }
 
     fn listing(&self, (_, span): &ExportedId) -> &Listing {
@@ -40,6 +42,9 @@ impl Books {
 
     /// The timer of a span that the SDK has just ended, if it has anything to add.
     pub fn claim(&self, span: &SpanContext) -> Option<Arc<Timer>> {
+        if self.origin.is_inherited() {
+            return None;
+        }
         if self.is_own_subscriber {
             return at_hand::take_handed_over();
         }

@@ -25,7 +25,8 @@ pub struct Selection {
 }
 
 impl Selection {
-    pub fn from_env(adopted: Arc<Adopted>, exports_spans: bool) -> Result<Self, Error> {
+    pub fn from_env(adopted: &[String], one_in: u64, exports_spans: bool) -> Result<Self, Error> {
+        let adopted = Arc::new(Adopted::new(adopted, one_in));
         let setting = Setting::read("TRACING_GPU_FILTER")?;
         let targets = setting.as_ref().map(parse).transpose()?.unwrap_or_default();
         let default = targets.default_level().unwrap_or(LevelFilter::INFO);
@@ -41,6 +42,10 @@ impl Selection {
     /// With `has_events`, for the timing layer together with those that export.
     pub fn for_timing(&self, has_events: bool) -> Self {
         Self { has_events, is_for_timing: true, ..self.clone() }
+    }
+
+    pub(super) fn adopted(&self) -> &Arc<Adopted> {
+        &self.adopted
     }
 
     pub fn has_stored_spans(&self) -> bool {

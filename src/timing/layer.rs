@@ -199,6 +199,9 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
     }
 
     fn on_new_span(&self, attributes: &Attributes<'_>, id: &Id, context: Context<'_, S>) {
+        if self.books.origin.is_inherited() {
+            return;
+        }
         let Some(span) = context.span(id) else { return };
         let is_adopted = self.adopted.includes(span.metadata());
         if is_adopted && !adoption::is_making_stand_in() {
@@ -229,6 +232,9 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
     }
 
     fn on_record(&self, id: &Id, values: &Record<'_>, context: Context<'_, S>) {
+        if self.books.origin.is_inherited() {
+            return;
+        }
         let Some(span) = context.span(id) else { return };
         let Some(timer) = self.timer(&span) else {
             if let Some((stored, subscriber)) = self.stored(&span).zip(self.subscriber()) {
@@ -258,6 +264,9 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
     }
 
     fn on_enter(&self, id: &Id, context: Context<'_, S>) {
+        if self.books.origin.is_inherited() {
+            return;
+        }
         let key = self.key(id);
         let Some(timer) =
             at_hand::recall(&key).or_else(|| self.timer_or_enter_stored(&context.span(id)?, &key))
@@ -291,6 +300,9 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
     }
 
     fn on_exit(&self, id: &Id, context: Context<'_, S>) {
+        if self.books.origin.is_inherited() {
+            return;
+        }
         if !self.adopted.is_empty() && adoption::exit(&self.key(id), || self.subscriber()) {
             return;
         }
@@ -318,6 +330,9 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
     }
 
     fn on_close(&self, id: Id, context: Context<'_, S>) {
+        if self.books.origin.is_inherited() {
+            return;
+        }
         let timer = at_hand::recall(&self.key(&id)).or_else(|| self.timer(&context.span(&id)?));
         let Some(timer) = timer else { return };
         timer.close();

@@ -2,24 +2,20 @@
 //!
 //! An entry's events go to the resolver, and its timer stays here. So if the resolver hangs in
 //! the driver, shutdown can still give the entries up and export their spans.
-//!
-//! A thread leaves its entries in an inbox of its own, and whoever needs them collects them.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::thread::{self, Thread, ThreadId};
 use std::time::{Duration, Instant};
 
 use super::timer::Timer;
 use super::waiting::WaitingRequests;
-use crate::base::{Alarm, Deadline, Sharded, Untimed, finish_by, lock};
+use crate::base::{Alarm, Deadline, Inboxes, Untimed, finish_by, lock};
 use crate::sys::{EventPair, StartedPair};
 
 /// What shutdown keeps back from the wait for the device, to export what it gives up.
 const EXPORT_RESERVE: Duration = Duration::from_secs(2);
-/// An inbox gives back the memory of a larger burst.
-const INBOX_KEPT: usize = 2048;
 
 /// A place among the pending entries, held for as long as the entry's events are.
 pub struct Permit(Arc<AtomicUsize>);
@@ -57,18 +53,14 @@ pub struct Round {
     waits_begun: u64,
 }
 
-type Inbox = Vec<(EndedEntry, Arc<Timer>)>;
-
 pub struct Ledger {
     pub requests: WaitingRequests,
-    inboxes: Sharded<Mutex<Inbox>>,
+    inboxes: Inboxes<(EndedEntry, Arc<Timer>)>,
     state: Mutex<State>,
-    resolver_is_idle: AtomicBool,
     round_ended: Condvar,
-    resolver: Arc<Alarm>,
+    pub resolver: Arc<Alarm>,
     pending: Arc<AtomicUsize>,
     pub limit: usize,
-    closed: AtomicBool,
 }
 
 #[derive(Default)]
@@ -88,14 +80,12 @@ impl Ledger {
     pub fn new(limit: usize, resolver: Arc<Alarm>) -> Self {
         Self {
             requests: WaitingRequests::new(limit),
-            inboxes: Sharded::default(),
+            inboxes: Inboxes::default(),
             state: Mutex::default(),
-            resolver_is_idle: AtomicBool::new(false),
             round_ended: Condvar::new(),
             resolver,
             pending: Arc::default(),
             limit,
-            closed: AtomicBool::new(false),
         }
     }
 
@@ -114,18 +104,12 @@ impl Ledger {
         let stream = pair.stream();
         let lane = (stream.id(), stream.is_per_thread().then(|| thread::current().id()));
         let thread = timer.books.recorder.slices.is_some().then(thread::current);
-        let mut inbox = lock(self.inboxes.own());
-        if self.is_closed() {
-            drop(inbox);
+        let entry = EndedEntry { number: 0, lane, pair, thread, _permit: permit };
+        if !self.inboxes.push((entry, timer.clone())) {
             return timer.settle_entry(Err(Untimed::Timeout));
         }
-        inbox.push((EndedEntry { number: 0, lane, pair, thread, _permit: permit }, timer.clone()));
-        drop(inbox);
         // Waking a thread costs more than the rest of an exit, so a busy resolver polls instead.
-        // The inbox's lock orders this after the store in `try_idle`, if that missed our entry.
-        if self.resolver_is_idle.load(Ordering::Relaxed)
-            && self.resolver_is_idle.swap(false, Ordering::Relaxed)
-        {
+        if self.inboxes.must_wake() {
             self.resolver.ring();
         }
     }
@@ -133,10 +117,7 @@ impl Ledger {
     /// The state, with every entry that has ended so far.
     fn collect(&self) -> MutexGuard<'_, State> {
         let (mut state, mut entries) = (lock(&self.state), Vec::new());
-        for mut inbox in self.inboxes.all().map(lock) {
-            entries.append(&mut inbox);
-            inbox.shrink_to(INBOX_KEPT);
-        }
+        self.inboxes.collect_into(&mut entries);
         // Threads may share a stream, whose lane must be in its order.
         entries.sort_by_key(|(entry, _)| entry.pair.ended_at());
         for (entry, timer) in entries {
@@ -149,7 +130,7 @@ impl Ledger {
     }
 
     pub fn begin_round(&self) -> Round {
-        self.resolver_is_idle.store(false, Ordering::Relaxed);
+        self.inboxes.set_dozing(false);
         let mut state = self.collect();
         Round {
             arrivals: std::mem::take(&mut state.arrivals),
@@ -175,7 +156,7 @@ impl Ledger {
 
     /// Returns false if an entry has arrived; otherwise the next one wakes the resolver.
     pub fn try_idle(&self) -> bool {
-        self.resolver_is_idle.store(true, Ordering::Relaxed);
+        self.inboxes.set_dozing(true);
         self.collect().arrivals.is_empty()
     }
 
@@ -229,12 +210,12 @@ impl Ledger {
     pub fn close(&self) {
         let _state = lock(&self.state);
         self.requests.close();
-        self.closed.store(true, Ordering::Relaxed);
+        self.inboxes.close();
         self.round_ended.notify_all();
         self.resolver.ring();
     }
 
     pub fn is_closed(&self) -> bool {
-        self.closed.load(Ordering::Relaxed)
+        self.inboxes.is_closed()
     }
 }

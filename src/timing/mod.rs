@@ -89,27 +89,34 @@ pub struct Timing {
 }
 
 impl Timing {
-    pub fn start(
+    /// Nothing is resolved until [`Self::start`].
+    pub fn new(
         options: &Options,
+        selection: Selection,
         spans: SpanExport,
         is_own_subscriber: bool,
         statistics: Arc<Statistics>,
         slices: Option<Arc<dyn SliceSink>>,
-    ) -> Result<Self, Error> {
-        let Options { max_pending, pending_timeout, synchronizes, .. } = *options;
-        let adopted = Arc::new(Adopted::new(&options.adopted, options.adopts_one_in));
-        let selection = Selection::from_env(adopted.clone(), spans != SpanExport::None)?;
+    ) -> Self {
         let alarm = Arc::new(Alarm::default());
         let notices = Arc::new(Notices::new(alarm.clone()));
-        let allocators = Arc::new(Allocators::new(notices.clone()));
-        let books = Arc::new(Books::new(
-            Recorder::new(statistics, notices, slices, alarm.clone()),
-            is_own_subscriber,
-        ));
-        let ledger = Arc::new(Ledger::new(max_pending, alarm.clone()));
-        let resolver = Resolver::new(ledger.clone(), books.clone(), alarm, pending_timeout);
-        let resolver = Mutex::new(Some(Worker::spawn("tgpu-resolver", move || resolver.run())?));
-        Ok(Self { spans, allocators, selection, adopted, synchronizes, books, ledger, resolver })
+        let recorder = Recorder::new(statistics, notices.clone(), slices, alarm.clone());
+        Self {
+            spans,
+            allocators: Arc::new(Allocators::new(notices)),
+            adopted: selection.adopted().clone(),
+            selection,
+            synchronizes: options.synchronizes,
+            books: Arc::new(Books::new(recorder, is_own_subscriber)),
+            ledger: Arc::new(Ledger::new(options.max_pending, alarm)),
+            resolver: Mutex::default(),
+        }
+    }
+
+    pub fn start(&self, pending_timeout: Duration) -> Result<(), Error> {
+        let resolver = Resolver::new(self.ledger.clone(), self.books.clone(), pending_timeout);
+        *lock(&self.resolver) = Some(Worker::spawn("tgpu-resolver", move || resolver.run())?);
+        Ok(())
     }
 
     /// With its own filter, for the application's subscriber.

@@ -57,6 +57,9 @@ impl<P: SpanProcessor + 'static> SpanProcessor for HoldingProcessor<P> {
     }
 
     fn force_flush(&self) -> OTelSdkResult {
+        if self.books.origin.is_inherited() {
+            return self.outlet.processor.force_flush();
+        }
         let settled = self.ledger.wait_until_settled(Deadline::after(FLUSH_TIMEOUT));
         self.outlet.processor.force_flush()?;
         if settled { Ok(()) } else { Err(OTelSdkError::Timeout(FLUSH_TIMEOUT)) }
@@ -64,8 +67,10 @@ impl<P: SpanProcessor + 'static> SpanProcessor for HoldingProcessor<P> {
 
     fn shutdown_with_timeout(&self, timeout: Duration) -> OTelSdkResult {
         let deadline = Deadline::after(timeout);
-        self.ledger.wait_before_shutdown(deadline);
-        self.ledger.give_up_all_by(deadline);
+        if !self.books.origin.is_inherited() {
+            self.ledger.wait_before_shutdown(deadline);
+            self.ledger.give_up_all_by(deadline);
+        }
         self.outlet.processor.shutdown_with_timeout(deadline.remaining())
     }
 

@@ -56,12 +56,8 @@ pub struct Resolver {
 }
 
 impl Resolver {
-    pub fn new(
-        ledger: Arc<Ledger>,
-        books: Arc<Books>,
-        alarm: Arc<Alarm>,
-        timeout: Duration,
-    ) -> Self {
+    pub fn new(ledger: Arc<Ledger>, books: Arc<Books>, timeout: Duration) -> Self {
+        let alarm = ledger.resolver.clone();
         Self { ledger, books, releaser: Releaser::new(alarm.clone()), alarm, timeout }
     }
 

@@ -129,3 +129,21 @@ fn another_release_of_cudarc_passes_a_raw_stream() {
     let wrap = "unsafe { tracing_gpu::Stream::from_raw(stream.cu_stream().cast()) }";
     assert_times_a_stream("other-release", &cudarc, wrap);
 }
+
+#[test]
+#[ignore = "builds the crate again; .ci/run runs it"]
+fn features_that_the_application_turns_on_elsewhere_change_nothing() {
+    let dependencies = format!(
+        r#"tracing-gpu = {{ path = {:?} }}
+        opentelemetry-otlp = {{ version = "0.33", features = ["reqwest-client", "internal-logs"] }}
+        rustls = {{ version = "0.23", features = ["aws_lc_rs", "ring"] }}"#,
+        repository()
+    );
+    let (binary, authority) = (Outside::new().build("features", &dependencies, &readme_program()), TestAuthority::new());
+    for protocol in PROTOCOLS {
+        let program = Program::new().without_driver().protocol(protocol).receiver(Receiver::secure(&authority));
+        let program = program.env("OTEL_EXPORTER_OTLP_CERTIFICATE", &authority.pem_file);
+        let outcome = program.env("TRACING_GPU_FILTER", "trace").run_binary(&binary, &[]);
+        assert_eq!((outcome.named("forward").len(), outcome.logs.len()), (300, 0));
+    }
+}

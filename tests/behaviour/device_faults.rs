@@ -98,3 +98,17 @@ fn a_stalled_stream_times_out_and_holds_up_no_other() {
     assert_eq!(outcome.value("tracing_gpu.pending", &[]), Some(0.0));
     outcome.assert_one_warning("Builder::pending_timeout");
 }
+
+#[test]
+fn a_driver_that_is_shutting_down_is_left_alone_without_a_warning() {
+    let outcome = Program::new().run(|| {
+        let (telemetry, gpu) = (init(), Gpu::new());
+        gpu.hold();
+        gpu.timed("pending", ms(1));
+        sim::set("sticky", 4);
+        drop(gpu.span("later").entered());
+        assert_eq!(telemetry.shutdown(AMPLE).spans_lost, 0);
+    });
+    assert_eq!(["pending", "later"].map(|name| outcome.span(name).untimed()), ["device_error"; 2]);
+    assert!(outcome.warnings().is_empty());
+}

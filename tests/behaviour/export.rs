@@ -136,3 +136,30 @@ fn a_backend_for_traces_only_gets_them_all_and_causes_one_warning() {
         outcome.assert_one_warning("OTEL_METRICS_EXPORTER=none");
     }
 }
+
+#[test]
+fn a_receiver_that_wants_a_client_certificate_gets_one() {
+    let authority = TestAuthority::new();
+    for (protocol, is_given) in [("grpc", true), ("http/protobuf", true), ("http/protobuf", false)] {
+        let program = Program::new().receiver(Receiver::mutual(&authority)).protocol(protocol);
+        let client = if is_given { authority.client_file.to_str().unwrap() } else { "" };
+        let outcome = (program.env("OTEL_EXPORTER_OTLP_CERTIFICATE", &authority.pem_file))
+            .env("OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE", client)
+            .env("OTEL_EXPORTER_OTLP_CLIENT_KEY", client)
+            .run(one_of_everything);
+        assert_eq!(outcome.named("work").len(), usize::from(is_given));
+    }
+}
+
+#[test]
+fn the_console_shows_each_spans_latest_fields_as_text_at_any_level() {
+    for (level, scope) in [("", r#"work{n=7 phase="a\"\n" late=[1]}: "#), ("debug", r#"late=[1]}:quiet{x=0.5}: "#), ("[work]", "late=[1]}:")] {
+        let outcome = Program::new().env("RUST_LOG", level).run(|| {
+            let _telemetry = init();
+            let work = info_span!("work", n = 1, phase = "a\"\n", late = tracing::field::Empty).entered();
+            work.record("n", 7).record("late", tracing::field::debug([1]));
+            tracing::debug_span!("quiet", x = 0.5).in_scope(|| tracing::info!("hello"));
+        });
+        assert!(outcome.stderr.contains(scope), "{level}");
+    }
+}

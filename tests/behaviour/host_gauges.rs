@@ -141,7 +141,7 @@ fn many_threads_and_samples_take_no_more_descriptors() {
         std::thread::scope(|threads| {
             (0..500).for_each(|_| drop(threads.spawn(|| barrier.wait())));
             // The first stream of a context makes every sampler read at once.
-            for _ in 0..1000 {
+            while sim::get("nvmlDeviceGetPowerUsage") < 1000 {
                 drop(Stream::new(&cuda));
                 telemetry.flush(AMPLE);
             }

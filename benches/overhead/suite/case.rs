@@ -13,7 +13,8 @@ use serde::{Deserialize, Serialize};
 use tracing::{debug_span, info_span, trace_span};
 use tracing_gpu::Stream;
 
-use super::gauges::{allocations, peak_mebibytes, process_cpu, thread_cpu};
+use super::allocations;
+use super::clocks::{peak_mebibytes, process_cpu, thread_cpu};
 use super::subjects::{QUEUE, Running, Subject};
 
 pub const VARIABLE: &str = "OVERHEAD_CASE";
@@ -155,13 +156,14 @@ impl Case {
         let bursts = |stream| {
             let burst = |number: u64| {
                 together.wait();
-                let before = (thread_cpu(), allocations());
+                let before = (thread_cpu(), allocations::so_far());
                 self.spans(running, stream, BURST);
-                let spent = [thread_cpu() - before.0, (allocations() - before.1) as f64];
+                let spent = [thread_cpu() - before.0, (allocations::so_far() - before.1) as f64];
                 if number.is_multiple_of(FLUSH_EVERY) && self.work != Work::Overflow {
                     running.flush();
                 }
-                sleep(PAUSE);
+                // A long run compares only with itself.
+                sleep(if self.count < 1_000_000 { PAUSE } else { PAUSE / 4 });
                 spent
             };
             (1..=self.count / BURST).map(burst).collect::<Vec<_>>()

@@ -2,8 +2,9 @@
 //!
 //! Subscribers are global, so each measurement is a process: this program again, given a `Case`.
 
+mod allocations;
 mod case;
-mod gauges;
+mod clocks;
 mod lab;
 mod receiver;
 mod rows;

@@ -58,14 +58,17 @@ impl LogProcessor for Enqueue<Log> {
     nothing_to_flush!();
 }
 
-impl PushMetricExporter for Enqueue<ExportMetricsServiceRequest> {
+#[derive(Debug)]
+pub struct EnqueueMetrics(pub Enqueue<ExportMetricsServiceRequest>, pub Temporality);
+
+impl PushMetricExporter for EnqueueMetrics {
     async fn export(&self, metrics: &ResourceMetrics) -> OTelSdkResult {
-        self.0.push(metrics.into());
+        self.0.0.push(metrics.into());
         Ok(())
     }
 
     fn temporality(&self) -> Temporality {
-        Temporality::Cumulative
+        self.1
     }
 
     nothing_to_flush!();

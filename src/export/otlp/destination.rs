@@ -5,7 +5,7 @@ use std::time::Duration;
 use http::{HeaderMap, HeaderName, HeaderValue, Uri};
 use percent_encoding::percent_decode_str;
 
-use super::settings::milliseconds;
+use super::settings::{export_timeout, timeout};
 use crate::base::{Error, Setting};
 use crate::export::signal::Signal;
 
@@ -35,7 +35,9 @@ pub struct Destination {
     pub uri: Uri,
     pub headers: HeaderMap,
     pub gzip: bool,
+    /// For one attempt, and for all attempts at one request.
     pub timeout: Duration,
+    pub retry_for: Duration,
 }
 
 impl Destination {
@@ -45,6 +47,7 @@ impl Destination {
             return Ok(None);
         }
         let protocol = protocol(signal)?;
+        let retry_for = export_timeout(signal)?;
         let compression = signal.setting("COMPRESSION")?;
         Ok(Some(Self {
             signal,
@@ -53,7 +56,8 @@ impl Destination {
             headers: signal.setting("HEADERS")?.map_or(Ok(HeaderMap::new()), |s| headers(&s))?,
             gzip: compression
                 .map_or(Ok(false), |s| s.one_of(&[("gzip", true), ("none", false)]))?,
-            timeout: milliseconds(signal.setting("TIMEOUT")?, 10_000)?,
+            timeout: timeout(signal.setting("TIMEOUT")?, 10_000)?.min(retry_for),
+            retry_for,
         }))
     }
 
@@ -116,11 +120,11 @@ fn uri(signal: Signal, protocol: Protocol) -> Result<Uri, Error> {
         _ => return Err(reject("start it with http:// or https://")),
     }
 
-    let (mut address, query) = rest.split_at(rest.find('?').unwrap_or(rest.len()));
+    let (address, query) = rest.split_at(rest.find('?').unwrap_or(rest.len()));
+    let address = address.trim_end_matches('/');
     let mut path = String::new();
     // A signal's own endpoint is used as it is; the common one is a base.
     if !protocol.is_grpc() && signal.own_setting("ENDPOINT")?.is_none() {
-        address = address.trim_end_matches('/');
         path = format!("/v1/{}", signal.name());
     }
     let malformed = || reject(&format!("write a URL such as {example}"));
@@ -144,18 +148,10 @@ fn without_secrets(url: &str) -> String {
 }
 
 fn headers(setting: &Setting) -> Result<HeaderMap, Error> {
-    let parse = |pair: &str| {
-        let (name, value) = pair.split_once('=')?;
-        let value: Vec<u8> = percent_decode_str(value.trim()).collect();
-        let mut value = HeaderValue::from_bytes(&value).ok()?;
+    let headers = setting.pairs(|name, value| {
+        let mut value = HeaderValue::from_bytes(&Vec::from_iter(percent_decode_str(value))).ok()?;
         value.set_sensitive(true);
-        Some((HeaderName::from_bytes(name.trim().as_bytes()).ok()?, value))
-    };
-    let pairs = setting.value.split(',').filter(|pair| !pair.trim().is_empty());
-    (pairs.zip(1..))
-        .map(|(pair, number)| {
-            let remedy = format!("item {number} is not a header; write name=value,name=value");
-            parse(pair).ok_or_else(|| Error::setting(&setting.name, "…", remedy))
-        })
-        .collect()
+        Some((HeaderName::from_bytes(name.as_bytes()).ok()?, value))
+    });
+    Ok(headers?.into_iter().collect())
 }

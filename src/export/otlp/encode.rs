@@ -12,6 +12,7 @@ use prost::Message;
 use prost::encoding::{self, WireType, encode_key, encode_varint};
 
 use super::batch::{Batch, header, nested};
+use super::limits::Length;
 
 pub type Log = (SdkLogRecord, InstrumentationScope);
 
@@ -23,7 +24,7 @@ pub fn resource(resource: &Resource) -> Vec<u8> {
     )
 }
 
-pub fn spans(spans: &mut Vec<SpanData>) -> Batch {
+pub fn spans(spans: &mut Vec<SpanData>, length: Length) -> Batch {
     const ATTRIBUTES: u32 = 9;
     let (mut batch, mut scope) = (Batch::default(), None);
     for mut span in spans.drain(..) {
@@ -34,17 +35,20 @@ pub fn spans(spans: &mut Vec<SpanData>) -> Batch {
         // Converting them copies every key and text, which is most of what exporting costs.
         let attributes = std::mem::take(&mut span.attributes);
         batch.add(|bytes| {
-            trace::v1::Span::from(span).encode_raw(bytes);
+            let mut rest = trace::v1::Span::from(span);
+            rest.events.iter_mut().for_each(|event| length.cut_all(&mut event.attributes));
+            rest.links.iter_mut().for_each(|link| length.cut_all(&mut link.attributes));
+            rest.encode_raw(bytes);
             attributes
                 .iter()
-                .for_each(|pair| nested(ATTRIBUTES, bytes, |bytes| key_value(pair, bytes)));
+                .for_each(|pair| nested(ATTRIBUTES, bytes, |bytes| key_value(pair, length, bytes)));
         });
     }
     batch
 }
 
 /// The numbers are those of the fields in OTLP's `KeyValue` and `AnyValue`.
-fn key_value(pair: &KeyValue, bytes: &mut Vec<u8>) {
+fn key_value(pair: &KeyValue, length: Length, bytes: &mut Vec<u8>) {
     let text = |text: &str, bytes: &mut Vec<u8>| {
         encode_key(1, WireType::LengthDelimited, bytes);
         encode_varint(text.len() as u64, bytes);
@@ -52,14 +56,18 @@ fn key_value(pair: &KeyValue, bytes: &mut Vec<u8>) {
     };
     text(pair.key.as_str(), bytes);
     nested(2, bytes, |bytes| match &pair.value {
-        Value::String(value) => text(value.as_str(), bytes),
+        Value::String(value) => text(length.of(value.as_str()), bytes),
         Value::I64(value) => encoding::int64::encode(3, value, bytes),
         Value::F64(value) => encoding::double::encode(4, value, bytes),
-        other => common::v1::AnyValue::from(other.clone()).encode_raw(bytes),
+        other => {
+let mut value = common::v1::AnyValue::from(other.clone());
+length.cut(&mut value);
+value.encode_raw(bytes);
+}
     });
 }
 
-pub fn logs(logs: &mut Vec<Log>) -> Batch {
+pub fn logs(logs: &mut Vec<Log>, length: Length, attributes: usize) -> Batch {
     let (mut batch, mut last) = (Batch::default(), None);
     for (record, scope) in logs.drain(..) {
         // A record's target is its scope's name.
@@ -68,7 +76,11 @@ pub fn logs(logs: &mut Vec<Log>) -> Batch {
             let (scope, target) = &*last.insert(own);
             batch.begin_scope(&(scope, target.clone()).into(), scope.schema_url());
         }
-        batch.add(|bytes| LogRecord::from(&record).encode_raw(bytes));
+        let mut record = LogRecord::from(&record);
+        record.dropped_attributes_count = record.attributes.len().saturating_sub(attributes) as u32;
+        record.attributes.truncate(attributes);
+        length.cut_all(&mut record.attributes);
+        batch.add(|bytes| record.encode_raw(bytes));
     }
     batch
 }

@@ -26,6 +26,10 @@ impl LogLayer {
 
 impl Layer<Registry> for LogLayer {
     fn on_event(&self, event: &Event<'_>, context: Context<'_, Registry>) {
+        // The SDK logs about its own work, if any crate turns on its `internal-logs` feature.
+        if event.metadata().target().starts_with("opentelemetry") {
+            return;
+        }
         let outer = EMITTING.replace(Some(event.metadata()));
         self.0.on_event(event, context);
         EMITTING.set(outer);

@@ -10,6 +10,7 @@ mod encode;
 mod grpc;
 #[cfg(feature = "http")]
 mod http;
+mod limits;
 mod logs;
 mod queue;
 mod runtime;
@@ -22,12 +23,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use opentelemetry::metrics::{Meter, MeterProvider};
-use opentelemetry::propagation::TextMapCompositePropagator;
 use opentelemetry::trace::TracerProvider;
 use opentelemetry::{InstrumentationScope, KeyValue, global};
 use opentelemetry_sdk::logs::SdkLoggerProvider;
 use opentelemetry_sdk::metrics::{PeriodicReader, SdkMeterProvider};
-use opentelemetry_sdk::propagation::{BaggagePropagator, TraceContextPropagator};
 use opentelemetry_sdk::trace::SdkTracerProvider;
 use tracing_subscriber::Layer;
 
@@ -36,8 +35,9 @@ use super::{Lost, sampler};
 use crate::base::names::{ERROR_TYPE, SCOPE};
 use crate::base::{Deadline, Error, finish_by};
 use crate::timing::{BoxedLayer, Selection, SpanExport, Timing};
-use adapters::Enqueue;
+use adapters::{Enqueue, EnqueueMetrics};
 use destination::Destination;
+use limits::Length;
 use queue::{Loss, Progress, Queue};
 use runtime::Runtime;
 use sender::Sender;
@@ -61,22 +61,26 @@ fn scope() -> InstrumentationScope {
 impl Pipeline {
     /// `None` if the environment asks for no export.
     pub fn from_env(timing: &Timing) -> Result<Option<Self>, Error> {
-        let mut pipeline = Self::default();
-        let mut tasks = Vec::new();
+        let destinations = Signal::ALL.into_iter().filter_map(|s| Destination::from_env(s).transpose());
+        let destinations: Vec<_> = destinations.collect::<Result<_, _>>()?;
+        if destinations.is_empty() {
+            return Ok(None);
+        }
+        let (mut pipeline, mut tasks) = (Self::default(), Vec::new());
         // Every signal must have the same one, with the same instance id.
         let resource = settings::resource(timing.statistics().rank)?;
-        for signal in Signal::ALL {
-            let Some(destination) = Destination::from_env(signal)? else { continue };
+        for destination in destinations {
+            let signal = destination.signal;
             if signal == Signal::Traces && timing.spans == SpanExport::None {
                 continue;
             }
             let sender =
                 Sender::new(destination, encode::resource(&resource), timing.notices().clone())?;
-            let limits = settings::queue_limits(signal)?;
+            let sizes = settings::queue_limits(signal)?;
             let resource = resource.clone();
             macro_rules! enqueue {
                 ($encoder:expr) => {{
-                    let queue = Arc::new(Queue::new(signal, limits, timing.notices().clone()));
+                    let queue = Arc::new(Queue::new(signal, sizes, timing.notices().clone()));
                     tasks.push(delivery::task(queue.clone(), sender, $encoder));
                     pipeline.queues.push((signal, queue.clone()));
                     Enqueue(queue)
@@ -84,19 +88,22 @@ impl Pipeline {
             }
             match signal {
                 Signal::Traces => {
-                    let processor = timing.processor(enqueue!(encode::spans));
-                    let provider = SdkTracerProvider::builder().with_sampler(sampler::from_env()?);
-                    let provider = provider.with_span_processor(processor).with_resource(resource);
-                    pipeline.traces = Some(provider.build());
+                    let length = Length::from_env("SPAN")?;
+                    let provider = SdkTracerProvider::builder()
+                        .with_span_processor(timing.processor(enqueue!(move |spans| encode::spans(spans, length))))
+                        .with_sampler(sampler::from_env()?)
+                        .with_span_limits(limits::for_spans()?);
+                    pipeline.traces = Some(provider.with_resource(resource).build());
                 }
                 Signal::Metrics => {
-                    let reader = PeriodicReader::builder(enqueue!(encode::metrics));
-                    let reader = reader.with_interval(settings::metric_interval()?).build();
-                    let provider = SdkMeterProvider::builder().with_reader(reader);
-                    pipeline.metrics = Some(provider.with_resource(resource).build());
+                    let exporter = EnqueueMetrics(enqueue!(encode::metrics), settings::temporality()?);
+                    let reader = PeriodicReader::builder(exporter).with_interval(settings::metric_interval()?);
+                    let provider = SdkMeterProvider::builder().with_view(settings::histogram_view()?);
+                    pipeline.metrics = Some(provider.with_reader(reader.build()).with_resource(resource).build());
                 }
                 Signal::Logs => {
-                    let processor = enqueue!(encode::logs);
+                    let (length, count) = (Length::from_env("LOGRECORD")?, limits::log_attributes()?);
+                    let processor = enqueue!(move |logs| encode::logs(logs, length, count));
                     let provider = SdkLoggerProvider::builder().with_log_processor(processor);
                     pipeline.logs = Some(provider.with_resource(resource).build());
                 }
@@ -158,10 +165,6 @@ impl Pipeline {
     pub fn make_global(&self) {
         if let Some(provider) = &self.traces {
             global::set_tracer_provider(provider.clone());
-            global::set_text_map_propagator(TextMapCompositePropagator::new(vec![
-                Box::new(TraceContextPropagator::new()),
-                Box::new(BaggagePropagator::new()),
-            ]));
         }
         if let Some(provider) = &self.metrics {
             global::set_meter_provider(provider.clone());

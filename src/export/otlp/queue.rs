@@ -1,8 +1,6 @@
 //! A bounded queue in which every item ends up acknowledged or counted as lost.
-//!
-//! A thread leaves its items in an inbox of its own, and whoever needs them collects them.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
@@ -10,8 +8,9 @@ use std::time::{Duration, Instant};
 use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 
-use crate::base::{Deadline, Notices, Sharded, lock};
+use crate::base::{Deadline, Inboxes, Notices, lock};
 use crate::export::signal::Signal;
+use crate::sys::Origin;
 
 #[derive(Clone, Copy)]
 pub struct Limits {
@@ -62,11 +61,11 @@ pub struct Queue<T> {
     signal: Signal,
     pub limits: Limits,
     notices: Arc<Notices>,
-    inboxes: Sharded<Mutex<Vec<T>>>,
+    inboxes: Inboxes<T>,
     /// Items that are accepted and not finished, and items that are accepted and not in a batch.
     held: AtomicUsize,
     unbatched: AtomicUsize,
-    is_closed: AtomicBool,
+    origin: Origin,
     has_overflowed: AtomicBool,
     lost: [AtomicU64; Loss::ALL.len()],
     state: Mutex<State<T>>,
@@ -79,8 +78,8 @@ pub struct Queue<T> {
 struct State<T> {
     items: VecDeque<T>,
     batched: u64,
-    /// The first item of each batch that is not finished. They finish in any order.
-    unfinished: BTreeSet<u64>,
+    /// The first item and the count of each unfinished batch. They finish in any order.
+    unfinished: BTreeMap<u64, usize>,
     send_up_to: u64,
 }
 
@@ -89,17 +88,17 @@ impl<T> Queue<T> {
         let state = State {
             items: VecDeque::new(),
             batched: 0,
-            unfinished: BTreeSet::new(),
+            unfinished: BTreeMap::new(),
             send_up_to: 0,
         };
         Self {
             signal,
             limits,
             notices,
-            inboxes: Sharded::default(),
+            inboxes: Inboxes::default(),
             held: AtomicUsize::new(0),
             unbatched: AtomicUsize::new(0),
-            is_closed: AtomicBool::new(false),
+            origin: Origin::here(),
             has_overflowed: AtomicBool::new(false),
             lost: Default::default(),
             state: Mutex::new(state),
@@ -111,18 +110,17 @@ impl<T> Queue<T> {
 
     pub fn push(&self, item: T) {
         let one_more = |held| (held < self.limits.capacity).then_some(held + 1);
-        let mut inbox = lock(self.inboxes.own());
-        if self.is_closed.load(Ordering::Relaxed) {
+        if self.origin.is_inherited() {
+            return;
+        }
+        if self.held.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_more).is_err() {
+            return self.lose(if self.inboxes.is_closed() { Loss::Shutdown } else { Loss::QueueFull }, 1);
+        }
+        let unbatched = self.unbatched.fetch_add(1, Ordering::Relaxed) + 1;
+        if !self.inboxes.push(item) {
             self.lose(Loss::Shutdown, 1);
-        } else if self.held.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_more).is_err() {
-            self.lose(Loss::QueueFull, 1);
-        } else {
-            inbox.push(item);
-            let unbatched = self.unbatched.fetch_add(1, Ordering::Relaxed) + 1;
-            drop(inbox);
-            if unbatched == self.limits.batch {
-                self.batch_ready.notify_one();
-            }
+        } else if unbatched == self.limits.batch {
+            self.batch_ready.notify_one();
         }
     }
 
@@ -141,10 +139,7 @@ impl<T> Queue<T> {
     /// The state, with every item that has been accepted so far.
     fn collect(&self) -> MutexGuard<'_, State<T>> {
         let mut state = lock(&self.state);
-        for mut inbox in self.inboxes.all().map(lock) {
-            state.items.extend(inbox.drain(..));
-            inbox.shrink_to(4 * self.limits.batch);
-        }
+        self.inboxes.collect_into(&mut state.items);
         state
     }
 
@@ -158,23 +153,23 @@ impl<T> Queue<T> {
                 if count > 0 && (waited || count == self.limits.batch || first < state.send_up_to) {
                     batch.extend(state.items.drain(..count));
                     state.batched += count as u64;
-                    state.unfinished.insert(first);
+                    state.unfinished.insert(first, count);
                     self.unbatched.fetch_sub(count, Ordering::Relaxed);
                     return Ticket { first, count };
                 }
                 // Gives back the memory of a burst.
                 state.items.shrink_to(4 * self.limits.batch);
             }
-            // `push` wakes us only as the count reaches a batch, so it must now be below one.
-            if self.unbatched.load(Ordering::Relaxed) < self.limits.batch {
-                waited = timeout(self.limits.delay, self.batch_ready.notified()).await.is_err();
-            }
+            // `push` wakes us only as the count reaches a batch. If it has, an item is on its way.
+            let is_nearly_full = self.unbatched.load(Ordering::Relaxed) >= self.limits.batch;
+            let delay = if is_nearly_full { Duration::from_millis(1) } else { self.limits.delay };
+            waited = timeout(delay, self.batch_ready.notified()).await.is_err();
         }
     }
 
     pub fn finish(&self, ticket: Ticket, losses: Losses) {
         let mut state = lock(&self.state);
-        if state.unfinished.remove(&ticket.first) {
+        if state.unfinished.remove(&ticket.first).is_some() {
             self.held.fetch_sub(ticket.count, Ordering::Relaxed);
             Loss::ALL.into_iter().zip(losses).for_each(|(loss, count)| self.lose(loss, count));
             self.progressed.notify_all();
@@ -203,7 +198,7 @@ impl<T: Send> Progress for Queue<T> {
 
     fn wait_for(&self, target: u64, deadline: Deadline) -> bool {
         let is_done =
-            |state: &State<T>| *state.unfinished.first().unwrap_or(&state.batched) >= target;
+            |state: &State<T>| *state.unfinished.keys().next().unwrap_or(&state.batched) >= target;
         deadline.wait(&self.progressed, lock(&self.state), is_done).1
     }
 
@@ -213,12 +208,12 @@ impl<T: Send> Progress for Queue<T> {
     }
 
     fn close(&self) {
-        self.is_closed.store(true, Ordering::Relaxed);
+        self.inboxes.close();
         let mut state = self.collect();
-        self.lose(Loss::Shutdown, self.held.swap(0, Ordering::Relaxed) as u64);
-        self.unbatched.store(0, Ordering::Relaxed);
-        state.batched += std::mem::take(&mut state.items).len() as u64;
-        state.unfinished.clear();
+        let waiting = std::mem::take(&mut state.items).len();
+        let being_sent: usize = std::mem::take(&mut state.unfinished).values().sum();
+        self.lose(Loss::Shutdown, (waiting + being_sent) as u64);
+        state.batched += waiting as u64;
         self.progressed.notify_all();
     }
 

@@ -20,7 +20,6 @@ use crate::base::{Error, Notices, lock};
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 const LONGEST_HINT: Duration = Duration::from_secs(300);
-const RETRY_FOR: Duration = Duration::from_secs(60);
 /// So that a collector that is down does not make every exit take its whole deadline.
 const RETRY_WHILE_CLOSING_FOR: Duration = Duration::from_secs(1);
 /// Below the 4 MiB that gRPC servers take by default.
@@ -106,7 +105,7 @@ impl Sender {
                     pause = FIRST_PAUSE;
                     since.elapsed() < RETRY_WHILE_CLOSING_FOR
                 }
-                None => began.elapsed() < RETRY_FOR,
+                None => began.elapsed() < self.destination.retry_for,
             };
             if !has_time {
                 return result;

@@ -40,6 +40,14 @@ impl Backends {
         script.status().unwrap().success()
     }
 
+    pub fn kill_collector(&self) {
+        let process = std::fs::read_to_string(self.folder.join("otelcol.pid")).unwrap();
+        // SAFETY: it has no preconditions, and the process is one that we started.
+        assert_eq!(unsafe { libc::kill(process.trim().parse().unwrap(), libc::SIGKILL) }, 0);
+        let port = ("127.0.0.1", self.ports["OTLP_HTTP_PORT"]);
+        eventually("its end", || std::net::TcpStream::connect(port).err());
+    }
+
     pub fn url(&self, port: &str) -> String {
         format!("http://127.0.0.1:{}", self.ports[port])
     }

@@ -1,3 +1,4 @@
+mod authority;
 mod backends;
 mod binaries;
 mod program;
@@ -11,7 +12,8 @@ pub use backends::{Backends, tag};
 pub use binaries::{build, cargo, compile, example, readme_program, repository, scratch};
 pub use program::{Outcome, Program, is_the_program};
 pub use received::{Attributes, SpanTimes};
-pub use receiver::{Answer, Receiver, TestAuthority};
+pub use receiver::{Answer, Receiver, Seen};
+pub use authority::TestAuthority;
 pub use sim::Gpu;
 pub use std::thread::sleep;
 pub use tracing::info_span;
@@ -72,4 +74,10 @@ pub fn await_gauge(telemetry: &tracing_gpu::Handle, key: &str, value: Option<f64
     eventually(&format!("{key} to be {value:?}"), || {
         (gauge(telemetry, key) == value).then_some(())
     });
+}
+
+/// A figure of this process, such as `Threads` or `VmRSS` in KiB.
+pub fn status(name: &str) -> u64 {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    status.split_once(&format!("{name}:")).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
 }

@@ -28,6 +28,8 @@ pub struct Program {
     receiver: Option<Receiver>,
     exports: bool,
     may_fail: bool,
+    wrapper: &'static str,
+    patience: Duration,
 }
 
 enum Driver {
@@ -76,7 +78,7 @@ impl Program {
     /// On the simulator, exporting over HTTP to a receiver that accepts everything.
     pub fn new() -> Self {
         let driver = Driver::Simulated(Symbols::All);
-        Self { environment: Vec::new(), driver, receiver: None, exports: true, may_fail: false }
+        Self { environment: Vec::new(), driver, receiver: None, exports: true, may_fail: false, wrapper: "", patience: HANG }
     }
 
     pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
@@ -130,6 +132,15 @@ impl Program {
         Self { may_fail: true, ..self }
     }
 
+    /// Starts it through this command.
+    pub fn under(self, wrapper: &'static str) -> Self {
+        Self { wrapper, ..self }
+    }
+
+    pub fn patience(self, patience: Duration) -> Self {
+        Self { patience, ..self }
+    }
+
     pub fn run(self, body: impl FnOnce()) -> Outcome {
         self.run_case("", |_| body())
     }
@@ -152,7 +163,9 @@ impl Program {
     }
 
     pub fn run_binary(self, binary: &Path, arguments: &[&str]) -> Outcome {
-        let mut command = Command::new(binary);
+        let mut words = self.wrapper.split_whitespace().map(OsStr::new).chain([binary.as_os_str()]);
+        let mut command = Command::new(words.next().unwrap());
+        command.args(words);
         let ours = [
             "OTEL_",
             "TRACING_GPU_",
@@ -179,7 +192,7 @@ impl Program {
             };
         }
 
-        let (status, stdout, stderr) = finish(command.args(arguments));
+        let (status, stdout, stderr) = finish(command.args(arguments), self.patience);
         print!("--- {:?}\n{stdout}{stderr}", self.environment);
         assert!(self.may_fail || status.success(), "the program ended with {status}");
         Outcome { status, stdout, stderr, received: receiver.take() }
@@ -199,13 +212,13 @@ impl Driver {
     }
 }
 
-fn finish(command: &mut Command) -> (ExitStatus, String, String) {
+fn finish(command: &mut Command, patience: Duration) -> (ExitStatus, String, String) {
     let folder = scratch();
     let [stdout, stderr] = ["stdout", "stderr"].map(|name| folder.join(name));
     command.stdout(File::create(&stdout).unwrap()).stderr(File::create(&stderr).unwrap());
     let (mut child, began) = (command.spawn().unwrap(), Instant::now());
     while child.try_wait().unwrap().is_none() {
-        if began.elapsed() > HANG {
+        if began.elapsed() > patience {
             child.kill().unwrap();
         }
         sleep(ms(5));

@@ -18,6 +18,9 @@ pub struct Received {
     pub requests: Vec<(String, HeaderMap)>,
     pub resources: Vec<Resource>,
     pub spans: Vec<Span>,
+    /// Spans that were only counted, and spans that are kept though they were rejected.
+    pub counted: usize,
+    pub rejected: usize,
     pub logs: Vec<LogRecord>,
     pub collections: Vec<Vec<Metric>>,
 }

@@ -26,6 +26,7 @@
 //! | `licensed.N` | Makes it a vGPU, with (1) or without (0) a licence |
 //!
 //! `simGet` takes the unversioned name of any function for its number of calls, `nvml_calls`,
+//! `thread_calls` (this thread's, of CUDA),
 //! `synchronisations`, `contexts_created`, `calls_in_dead_context`, `events_live`, `events_peak`,
 //! `events_captured`, `events_orphaned` (left in a context at its end), `streams_live`, and
 //! `kernel_start` and `kernel_end`: the true Unix time in nanoseconds of this thread's last kernel.
@@ -85,6 +86,7 @@ impl World {
         let is_count = COUNTS.contains(&name) || name.starts_with("cu") || name.starts_with("nvml");
         let created = |kind| matches!(kind, Kind::Blocking | Kind::NonBlocking);
         match name {
+            "thread_calls" => Some(self.thread().calls),
             "events_live" => Some(self.events.live.len() as i64),
             "streams_live" => {
                 Some(self.streams.live.values().filter(|s| created(s.kind)).count() as i64)

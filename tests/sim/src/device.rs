@@ -7,7 +7,7 @@ use crate::abi::*;
 use crate::clock::{HostTime, now};
 use crate::pool::Pool;
 use crate::schedule::Finish;
-use crate::world::{World, call, call_uninitialised};
+use crate::world::{INITIALISED_IN, is_forked, World, call, call_uninitialised};
 
 const TOTAL_MEMORY: u64 = 80 << 30;
 const INSTANCE_MEMORY: u64 = 10 << 30;
@@ -128,6 +128,10 @@ impl World {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuInit(_flags: u32) -> Code {
+    INITIALISED_IN.get_or_init(std::process::id);
+    if is_forked() {
+        return NOT_INITIALIZED;
+    }
     call_uninitialised("cuInit", |world| {
         world.visible = world.visible.take().or(Some(world.enumerate()).filter(|v| !v.is_empty()));
         world.visible.as_ref().map(drop).ok_or(NO_DEVICE)

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{LazyLock, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 use crate::abi::*;
@@ -42,6 +42,7 @@ pub struct Thread {
     /// The stack of current contexts, each as the index of its GPU.
     pub contexts: Vec<usize>,
     pub capture_mode: Mode,
+    pub calls: i64,
     /// The finish and length of the last kernel that this thread launched.
     pub last_kernel: Option<(Finish, u64)>,
 }
@@ -75,7 +76,7 @@ impl World {
         if id == self.threads.len() {
             ID.set(Some(id));
             let contexts = Vec::new();
-            self.threads.push(Thread { id, contexts, capture_mode: GLOBAL, last_kernel: None });
+            self.threads.push(Thread { id, contexts, capture_mode: GLOBAL, calls: 0, last_kernel: None });
         }
         &mut self.threads[id]
     }
@@ -94,15 +95,27 @@ pub fn world() -> MutexGuard<'static, World> {
     WORLD.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// The process that called `cuInit`.
+pub static INITIALISED_IN: OnceLock<u32> = OnceLock::new();
+
+/// It takes no lock, since another thread may have held one at the fork.
+pub fn is_forked() -> bool {
+    INITIALISED_IN.get().is_some_and(|&process| process != std::process::id())
+}
+
 /// Counts and runs a call that needs no `cuInit`.
 pub fn call_uninitialised(name: &'static str, body: impl FnOnce(&mut World) -> Outcome) -> Code {
     let mut world = world();
     world.count(name, 1);
+    world.thread().calls += 1;
     body(&mut world).err().unwrap_or(0)
 }
 
 /// Counts and runs a driver call.
 pub fn call(name: &'static str, body: impl FnOnce(&mut World) -> Outcome) -> Code {
+    if is_forked() {
+        return NOT_INITIALIZED;
+    }
     call_uninitialised(name, |world| {
         world.visible.as_ref().ok_or(NOT_INITIALIZED)?;
         body(world)

@@ -1,0 +1,177 @@
+//! Whatever the application does, there is no panic and no deadlock.
+
+use std::fmt;
+
+use tracing::field::Empty;
+use tracing::level_filters::LevelFilter;
+use tracing::{debug_span, info};
+use tracing_gpu::tracing_subscriber::layer::Identity;
+use tracing_gpu::tracing_subscriber::prelude::*;
+use tracing_gpu::{Error, Telemetry, tracing_subscriber};
+
+use crate::support::*;
+
+/// `init` puts its layers together in another way once any layer has a filter of its own.
+const COMPOSITIONS: [&str; 2] = ["alone", "beside another layer"];
+
+fn start(composition: &str) -> Telemetry {
+    match composition {
+        "alone" => init(),
+        _ => tracing_gpu::builder().layer(Identity::new().with_filter(LevelFilter::TRACE)).init().unwrap(),
+    }
+}
+
+#[test]
+fn init_beside_another_subscriber_fails_and_leaves_nothing_running() {
+    let outcome = Program::new().run(|| {
+        tracing_subscriber::fmt().init();
+        let threads = status("Threads");
+        assert!(matches!(tracing_gpu::init(), Err(Error::SubscriberAlreadySet)));
+        info!("still theirs");
+        eventually("our threads to end", || (status("Threads") == threads).then_some(()));
+    });
+    assert!(outcome.stdout.contains("still theirs") && outcome.spans.is_empty());
+}
+
+#[test]
+fn leaked_guards_cost_only_their_own_spans() {
+    let outcome = Program::new().run(|| {
+        let (telemetry, gpu) = (init(), Gpu::new());
+        let leak = || std::mem::forget((telemetry.step(1), gpu.span("leaked").entered()));
+        std::thread::scope(|threads| threads.spawn(leak).join().unwrap());
+        leak();
+        let step = telemetry.step(2);
+        gpu.timed("after", ms(1));
+        drop(step);
+        assert!(telemetry.flush(AMPLE));
+        assert!(telemetry.shutdown(AMPLE).summary.timer("leaked").unwrap().running.is_some());
+    });
+    let after = outcome.child(outcome.span("step"), "after");
+    assert!(after.has("gpu.duration") && after.int("step.number") == 2);
+}
+
+#[test]
+fn spans_and_steps_may_exit_in_any_order() {
+    let outcome = Program::new().run(|| {
+        let (telemetry, gpu) = (init(), Gpu::new());
+        gpu.hold();
+        let (step, first) = (telemetry.step(1), gpu.span("first").entered());
+        gpu.launch(ms(1));
+        let second = info_span!("second").entered();
+        gpu.launch(ms(2));
+        drop((step, first));
+        gpu.launch(ms(4));
+        drop(second);
+        drop(info_span!("after").entered());
+        sim::release();
+    });
+    assert_true_duration(outcome.span("first").double("gpu.duration"), ms(3));
+    assert_true_duration(outcome.span("second").double("gpu.duration"), ms(6));
+    assert!(outcome.span("after").gpu_keys().is_empty() && !outcome.span("after").has("step.number"));
+}
+
+#[test]
+fn a_stream_that_is_made_up_or_of_the_wrong_type_is_unknown() {
+    let outcome = Program::new().run(|| {
+        let (_telemetry, gpu) = (init(), Gpu::new());
+        gpu.timed("real", ms(1));
+        macro_rules! each {
+            ($($value:expr),*) => { $(drop(info_span!("work", gpu.stream = $value).entered());)* };
+        }
+        each!(0, -1, i64::MIN, u64::MAX, gpu.id() + 16, gpu.id() as f64, true, "compute");
+        each!(tracing::field::debug(&gpu.stream), gpu.id().to_string());
+    });
+    assert!(outcome.named("work").iter().map(|span| span.untimed()).eq(["unknown_stream"; 10]));
+    outcome.assert_one_warning("the id() of a Stream");
+}
+
+struct Traces(i64);
+
+impl fmt::Debug for Traces {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        info_span!("formatting", gpu.stream = self.0).in_scope(|| info!("formatting"));
+        tracing::Span::current().record("other", 1);
+        f.write_str("formatted")
+    }
+}
+
+#[test]
+fn a_field_may_trace_while_it_is_formatted() {
+    for composition in COMPOSITIONS {
+        let outcome = Program::new().run_case(composition, |composition| {
+            let (_telemetry, gpu) = (start(composition), Gpu::new());
+            let value = tracing::field::debug(Traces(gpu.id()));
+            let span = info_span!("work", gpu.stream = gpu.id(), early = value, late = Empty, other = Empty);
+            span.in_scope(|| {
+                span.record("late", &value);
+                info!(value, "event");
+            });
+        });
+        let work = outcome.span("work");
+        assert!(work.has("gpu.duration") && [work.text("early"), work.text("late")] == ["formatted"; 2]);
+        assert!(outcome.named("formatting").iter().all(|span| span.has("gpu.duration")));
+    }
+}
+
+#[test]
+fn a_parent_that_the_filter_hides_passes_on_its_own_parent_stream_and_step() {
+    for composition in COMPOSITIONS {
+        let outcome = Program::new().run_case(composition, |composition| {
+            let (telemetry, gpu) = (start(composition), Gpu::new());
+            let (_step, _outer) = (telemetry.step(3), gpu.span("outer").entered());
+            let hidden = debug_span!("hidden").entered();
+            info_span!("inner").in_scope(|| info!("hello"));
+            drop(info_span!(parent: &hidden, "explicit").entered());
+        });
+        let inner = outcome.child(outcome.span("outer"), "inner");
+        assert!(inner.has("gpu.duration") && inner.int("step.number") == 3 && inner.events.len() == 1);
+        assert!(outcome.span("explicit").has("gpu.duration") && outcome.named("hidden").is_empty());
+    }
+}
+
+#[test]
+fn spans_that_close_on_another_thread_are_never_taken_for_each_other() {
+    let outcome = Program::new().run(|| {
+        let _telemetry = init();
+        for number in 0..200u64 {
+            let span = info_span!("work", number, step.number = number);
+            span.in_scope(|| ());
+            std::thread::spawn(move || span.in_scope(|| drop(info_span!("inner")))).join().unwrap();
+        }
+    });
+    assert!(outcome.named("work").iter().map(|work| outcome.child(work, "inner").int("step.number")).eq(0..200));
+    assert!(outcome.named("work").iter().map(|work| work.int("number")).eq(0..200));
+}
+
+#[test]
+fn a_forked_child_does_nothing_and_its_parent_goes_on() {
+    let outcome = Program::new().env("RUST_LOG", "off").run(|| {
+        let (telemetry, gpu) = (init(), Gpu::new());
+        for n in 1..=100 {
+            let (step, open) = (telemetry.step(n), gpu.span("open").entered());
+            (0..20).for_each(|_| gpu.timed("parent", ms(0)));
+            // SAFETY: the child runs only what this test is about, and then exits.
+            let child = unsafe { libc::fork() };
+            if child == 0 {
+                // SAFETY: it has no preconditions. A hang ends the child, and fails the test.
+                unsafe { libc::alarm(20) };
+                drop((open, step));
+                let step = telemetry.step(150);
+                gpu.span("child").in_scope(|| info!("child"));
+                // SAFETY: null is the legacy stream.
+                drop((step, unsafe { Stream::from_raw(std::ptr::null_mut()) }));
+                let is_quiet = !telemetry.flush(AMPLE) && telemetry.memory(0).allocated.is_none();
+                let is_empty = telemetry.shutdown(AMPLE).summary.timers.is_empty();
+                // SAFETY: it has no preconditions.
+                unsafe { libc::_exit(i32::from(!(is_quiet && is_empty))) };
+            }
+            let mut status = -1;
+            // SAFETY: the pointer is to a live local.
+            unsafe { libc::waitpid(child, &mut status, 0) };
+            assert_eq!(status, 0);
+        }
+        assert_eq!(telemetry.shutdown(AMPLE).spans_lost, 0);
+    });
+    let counts = ["open [gpu]", "parent [gpu]", "child"].map(|name| outcome.named(name).len());
+    assert_eq!((counts, outcome.logs.len()), ([100, 2000, 0], 0));
+}

@@ -1,0 +1,138 @@
+//! The promises, over seeded random span trees, threads, completion orders and faults.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+use tracing::field::Empty;
+
+use crate::support::*;
+
+/// Makes a random tree, and returns the microseconds that it launched on each stream. Each span
+/// says in `truth` what its GPU time should be.
+fn tree(random: &mut Rng, gpus: &[Gpu; 2], outer: Option<usize>, depth: u32, made: &AtomicU64) -> [u64; 2] {
+    made.fetch_add(1, Ordering::Relaxed);
+    let (named, stream) = match random.usize(..5) {
+        own @ ..2 => (Some(gpus[own].id()), Some(own)),
+        2 => (Some(Stream::host().id()), None),
+        _ => (None, outer),
+    };
+    let (span, mut launched) = (info_span!("work", gpu.stream = named, truth = Empty), [0; 2]);
+    for _ in 0..random.u32(1..3) {
+        let _entry = span.enter();
+        for _ in 0..random.u32(..3) {
+            let (on, length) = (random.usize(..2), random.u64(..50));
+            gpus[on].launch(Duration::from_micros(length));
+            launched[on] += length;
+            if depth > 0 && random.bool() {
+                let inner = tree(random, gpus, stream, depth - 1, made);
+                launched = [0, 1].map(|on| launched[on] + inner[on]);
+            }
+        }
+    }
+    span.record("truth", stream.map(|on| launched[on]));
+    if random.u32(..10) == 0 {
+        std::thread::spawn(move || drop(span));
+    }
+    launched
+}
+
+fn random_program(seed: &str) {
+    let (mut random, made) = (Rng::with_seed(seed.parse().unwrap()), AtomicU64::new(0));
+    let threads_at_start = status("Threads");
+    let limit = [65_536, 65_536, 200][random.usize(..3)];
+    let telemetry = tracing_gpu::builder().max_pending(limit).reclaim_every(0).init().unwrap();
+    let streams: Vec<_> = (0..random.u32(1..5)).map(|_| [0, 1].map(Gpu::on_device)).collect();
+    for gpu in streams.iter().flatten() {
+        gpu.hold();
+        // So that the streams finish in any order.
+        gpu.launch(ms(random.u64(..40)));
+    }
+    let (running, synchronisations) = (status("Threads"), sim::get("synchronisations"));
+    std::thread::scope(|threads| {
+        for gpus in &streams {
+            let (mut random, made) = (random.fork(), &made);
+            threads.spawn(move || (0..20).for_each(|_| _ = tree(&mut random, gpus, None, 4, made)));
+        }
+    });
+    eventually("the closing threads", || (status("Threads") <= running).then_some(()));
+    let fault = random.u32(..6);
+    if fault != 0 {
+        sim::release();
+    }
+    sleep(ms(random.u64(..30)));
+    match fault {
+        1 => sim::set("sticky", [700, 4][random.usize(..2)]),
+        2 => sim::set("hang", 1),
+        _ => {}
+    }
+    let began = Instant::now();
+    let report = telemetry.shutdown(ms(4000));
+    assert!(began.elapsed() < ms(6000) && sim::get("synchronisations") == synchronisations);
+    let row = report.summary.timer("work").unwrap();
+    assert_eq!((row.host.unwrap().count, row.pending, row.running), (made.load(Ordering::Relaxed), 0, None));
+    if fault > 2 {
+        assert_eq!(sim::get("events_live"), 0);
+        eventually("our threads to end", || (status("Threads") == threads_at_start).then_some(()));
+    }
+    let counts = [made.into_inner(), row.gpu.map_or(0, |gpu| gpu.count), row.untimed, report.spans_lost];
+    println!("counts {counts:?}");
+    std::mem::forget(streams);
+}
+
+#[test]
+fn every_span_arrives_with_its_true_time_or_a_reason_or_is_counted_as_lost() {
+    let (mut all_timed, mut all_untimed, mut all_lost) = (0, 0, 0);
+    for seed in 0..16 {
+        // A rejected batch is kept here all the same, so that we know what was sent.
+        let policy = move |request: &Seen| match (request.signal, (seed + request.earlier) % 5) {
+            ("traces", 0) if seed % 2 == 0 => Answer::KeepAndReject,
+            ("traces", 1) if request.earlier < 5 => Answer::Busy,
+            _ => Answer::Accept,
+        };
+        let program = Program::new().sim("devices=2").protocol(PROTOCOLS[seed / 2 % 2]).receiver(Receiver::judging(policy));
+        let outcome = program.env("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", "64").run_case(&seed.to_string(), random_program);
+        let counts = outcome.stdout.split("counts ").nth(1).unwrap().lines().next().unwrap();
+        let [made, timed, untimed, lost]: [usize; 4] = serde_json::from_str(counts).unwrap();
+        let (work, by_id) = (outcome.named("work"), HashMap::<_, _>::from_iter(outcome.spans.iter().map(|s| (&s.span_id, s))));
+        assert_eq!((work.len(), lost, by_id.len()), (made, outcome.rejected, outcome.spans.len()), "seed {seed}");
+        assert!(outcome.spans.iter().all(|s| s.parent_span_id.is_empty() || by_id[&s.parent_span_id].trace_id == s.trace_id));
+        for span in &work {
+            assert_eq!(span.has("truth"), span.has("gpu.duration") != span.has("gpu.untimed"), "seed {seed}");
+            if span.has("gpu.duration") {
+                assert_near(span.double("gpu.duration"), span.int("truth") as f64 / 1e6, 2e-6);
+            }
+        }
+        let having = |key| work.iter().filter(|span| span.has(key)).count();
+        assert_eq!((having("gpu.duration"), having("gpu.untimed")), (timed, untimed), "seed {seed}");
+        (all_timed, all_untimed, all_lost) = (all_timed + timed, all_untimed + untimed, all_lost + lost);
+    }
+    assert!(all_timed > 1000 && all_untimed > 100 && all_lost > 100, "the seeds no longer reach every outcome");
+}
+
+#[test]
+#[ignore = "needs valgrind; .ci/run runs it"]
+fn valgrind_finds_no_bad_access_or_leak_in_any_driver_call() {
+    let valgrind = "valgrind --quiet --error-exitcode=99 --leak-check=full --show-leak-kinds=definite \
+                    --errors-for-leak-kinds=definite --fair-sched=yes";
+    let outcome = Program::new().sim("devices=2").under(valgrind).run(|| {
+        let builder = tracing_gpu::builder().hold_memory(true).synchronize_before_trim(true);
+        let (telemetry, gpus) = (builder.init().unwrap(), [0, 1].map(Gpu::on_device));
+        tree(&mut Rng::with_seed(1), &gpus, None, 4, &AtomicU64::new(0));
+        // SAFETY: null is the legacy stream, whose context outlives the shutdown below.
+        let legacy = unsafe { Stream::from_raw(std::ptr::null_mut()) };
+        let [dropped, kept] = gpus;
+        info_span!("raw", gpu.stream = legacy.id(), gpu.memory.track = true).in_scope(|| kept.cache_in_pool(1 << 20));
+        kept.begin_capture();
+        kept.timed("captured", ms(1));
+        kept.end_capture().unwrap();
+        dropped.hold();
+        dropped.timed("dropped", ms(1));
+        drop((dropped, legacy));
+        sim::release();
+        assert!(telemetry.reclaim().is_some() && telemetry.memory(1).total.is_some());
+        telemetry.shutdown(AMPLE * 4);
+    });
+    assert!(["raw", "dropped"].iter().all(|name| outcome.span(name).has("gpu.duration")));
+}

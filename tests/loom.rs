@@ -1,0 +1,104 @@
+//! Every interleaving of the synchronisation that we wrote, on the source's own files.
+
+use std::time::Duration;
+
+use loom::sync::Arc;
+use loom::thread::spawn;
+
+#[path = "../src/base/alarm.rs"]
+mod alarm;
+#[path = "../src/base/inboxes.rs"]
+mod inboxes;
+
+use alarm::Alarm;
+use inboxes::Inboxes;
+
+/// loom's types in place of the standard ones. No wait times out, so a lost wake-up is a deadlock.
+mod sync {
+    use loom::sync::MutexGuard;
+    pub use loom::sync::atomic::{AtomicBool, Ordering};
+    pub use loom::sync::{Condvar, Mutex};
+
+    pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+        mutex.lock().unwrap()
+    }
+
+    pub struct Deadline;
+
+    impl Deadline {
+        pub fn after(_: std::time::Duration) -> Self {
+            Self
+        }
+
+        pub fn wait<'a, T>(
+            self,
+            changed: &Condvar,
+            mut guard: MutexGuard<'a, T>,
+            done: impl Fn(&T) -> bool,
+        ) -> (MutexGuard<'a, T>, bool) {
+            while !done(&guard) {
+                guard = changed.wait(guard).unwrap();
+            }
+            (guard, true)
+        }
+    }
+}
+
+loom::thread_local!(static SHARD: std::cell::Cell<usize> = std::cell::Cell::new(0));
+
+#[derive(Default)]
+struct Sharded<T>([T; 2]);
+
+impl<T> Sharded<T> {
+    fn own(&self) -> &T {
+        &self.0[SHARD.with(|shard| shard.get())]
+    }
+
+    fn all(&self) -> impl Iterator<Item = &T> {
+        self.0.iter()
+    }
+}
+
+fn push_on_two_threads(shared: &Arc<(Inboxes<usize>, Alarm)>) -> [loom::thread::JoinHandle<bool>; 2] {
+    [0, 1].map(|own| {
+        let shared = shared.clone();
+        spawn(move || {
+            SHARD.with(|shard| shard.set(own));
+            let is_accepted = shared.0.push(own);
+            if shared.0.must_wake() {
+                shared.1.ring();
+            }
+            is_accepted
+        })
+    })
+}
+
+#[test]
+fn an_item_that_races_with_closing_is_either_refused_or_collected() {
+    loom::model(|| {
+        let (shared, mut collected) = (Arc::new(Default::default()), Vec::new());
+        let pushers = push_on_two_threads(&shared);
+        shared.0.close();
+        shared.0.collect_into(&mut collected);
+        assert_eq!(pushers.map(|pusher| pusher.join().unwrap()), [0, 1].map(|n| collected.contains(&n)));
+    });
+}
+
+#[test]
+fn a_dozing_collector_is_woken_for_every_item() {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = Some(4);
+    model.check(|| {
+        let (shared, mut collected) = (Arc::new(Default::default()), Vec::new());
+        let pushers = push_on_two_threads(&shared);
+        while collected.len() < 2 {
+            let before = collected.len();
+            shared.0.set_dozing(true);
+            shared.0.collect_into(&mut collected);
+            if collected.len() == before {
+                assert!(shared.1.sleep(Duration::MAX));
+            }
+        }
+        assert!(pushers.into_iter().all(|pusher| pusher.join().unwrap()));
+    });
+}
