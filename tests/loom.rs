@@ -59,7 +59,9 @@ impl<T> Sharded<T> {
     }
 }
 
-fn push_on_two_threads(shared: &Arc<(Inboxes<usize>, Alarm)>) -> [loom::thread::JoinHandle<bool>; 2] {
+fn push_on_two_threads(
+    shared: &Arc<(Inboxes<usize>, Alarm)>,
+) -> [loom::thread::JoinHandle<bool>; 2] {
     [0, 1].map(|own| {
         let shared = shared.clone();
         spawn(move || {
@@ -80,7 +82,10 @@ fn an_item_that_races_with_closing_is_either_refused_or_collected() {
         let pushers = push_on_two_threads(&shared);
         shared.0.close();
         shared.0.collect_into(&mut collected);
-        assert_eq!(pushers.map(|pusher| pusher.join().unwrap()), [0, 1].map(|n| collected.contains(&n)));
+        assert_eq!(
+            pushers.map(|pusher| pusher.join().unwrap()),
+            [0, 1].map(|n| collected.contains(&n))
+        );
     });
 }
 

@@ -74,13 +74,18 @@ fn options() -> Result<Options> {
         return simulator::load().map(|()| options);
     }
     let ordinal = device.parse::<u16>();
-    options.ordinal = ordinal.map_err(|_| format!("--device {device:?}: write a device's number, or sim"))?.into();
+    options.ordinal = ordinal
+        .map_err(|_| format!("--device {device:?}: write a device's number, or sim"))?
+        .into();
     Ok(options)
 }
 
 #[cfg(target_os = "linux")]
 fn print_overhead(options: &Options) -> Result {
-    overhead::print_rows(&overhead::Lab::new(overhead::Drivers::Found(options.ordinal), options.is_brief)?, "")
+    overhead::print_rows(
+        &overhead::Lab::new(overhead::Drivers::Found(options.ordinal), options.is_brief)?,
+        "",
+    )
 }
 
 #[cfg(not(target_os = "linux"))]

@@ -55,7 +55,8 @@ impl Notices {
             for (topic, message) in messages {
                 // What export says of itself must not be more to export.
                 let is_about_export = ["traces", "metrics", "logs"].contains(&topic);
-                let _quiet = is_about_export.then(opentelemetry::Context::enter_telemetry_suppressed_scope);
+                let _quiet =
+                    is_about_export.then(opentelemetry::Context::enter_telemetry_suppressed_scope);
                 tracing::warn!(target: TARGET, parent: None, "{message}");
             }
         });

@@ -43,7 +43,9 @@ impl Setting {
     pub fn pairs<T>(&self, parse: impl Fn(&str, &str) -> Option<T>) -> Result<Vec<T>, Error> {
         let pair = |(item, number): (&str, u32)| {
             let halves = item.split_once('=').map(|(name, value)| (bare(name), bare(value)));
-            let parsed = halves.filter(|(name, _)| !name.is_empty()).and_then(|(name, value)| parse(name, value));
+            let parsed = halves
+                .filter(|(name, _)| !name.is_empty())
+                .and_then(|(name, value)| parse(name, value));
             parsed.ok_or_else(|| {
                 let remedy = format!("item {number} cannot be used; write name=value,name=value, with %2C for a comma");
                 Error::setting(&self.name, "…", remedy)

@@ -10,8 +10,8 @@ use super::role::Role;
 use super::running::Running;
 use super::{Parts, Telemetry, spelling, subscriber};
 use crate::base::Error;
-use crate::export::{Pipeline, propagators};
 use crate::export::timeline::Timeline;
+use crate::export::{Pipeline, propagators};
 use crate::summary::Statistics;
 use crate::timing::{BoxedLayer, Selection, SpanExport, Timing};
 
@@ -101,11 +101,14 @@ impl Builder {
         self.options.check()?;
         let options = &self.options.timing;
         let exports_spans = role.spans != SpanExport::None;
-        let selection = Selection::from_env(&options.adopted, options.adopts_one_in, exports_spans)?;
-        let timeline = Timeline::open(&self.options.timeline, role.rank.map_or(0, |place| place.rank))?;
+        let selection =
+            Selection::from_env(&options.adopted, options.adopts_one_in, exports_spans)?;
+        let timeline =
+            Timeline::open(&self.options.timeline, role.rank.map_or(0, |place| place.rank))?;
         let statistics = Arc::new(Statistics::new(self.options.warm_up, role.rank));
         let slices = timeline.as_ref().map(Timeline::sink);
-        let timing = Timing::new(options, selection, role.spans, is_own_subscriber, statistics, slices);
+        let timing =
+            Timing::new(options, selection, role.spans, is_own_subscriber, statistics, slices);
         timing.start(options.pending_timeout)?;
         spelling::warn_of_unknown_variables(timing.notices());
         Ok((timing, timeline))

@@ -84,7 +84,14 @@ impl Running {
             let options = Options::default();
             let statistics = Arc::new(Statistics::new(0, self.timing.statistics().rank));
             let selection = self.timing.selection.clone();
-            let timing = Timing::new(&options.timing, selection, SpanExport::None, false, statistics.clone(), None);
+            let timing = Timing::new(
+                &options.timing,
+                selection,
+                SpanExport::None,
+                false,
+                statistics.clone(),
+                None,
+            );
             let reclaim = reclaim::Options { every: 0, ..self.progress.reclaimer.options };
             let reclaimer = Arc::new(Reclaimer::new(reclaim, timing.notices().clone()));
             let gauges = Arc::new(Gauges::none(options.gauges));
@@ -131,7 +138,8 @@ impl Running {
     pub fn shutdown(&self, deadline: Deadline) -> Lost {
         let Some(schedule) = &self.schedule else { return Lost::default() };
         // First, so that its span is exported; but a stuck hook must leave time for the rest.
-        schedule.finish(self.progress.last_step().is_some(), deadline.within(deadline.remaining() / 4));
+        schedule
+            .finish(self.progress.last_step().is_some(), deadline.within(deadline.remaining() / 4));
         self.timing.close(deadline, self.pipeline.is_none());
         self.gauges.finish(deadline.leaving(EXPORT_RESERVE));
         self.timeline.as_ref().inspect(|timeline| timeline.close());

@@ -3,7 +3,8 @@
 use crate::base::Notices;
 
 const PREFIX: &str = "TRACING_GPU_";
-const KNOWN: [&str; 7] = ["FILTER", "LOG_RANKS", "RUN_ID", "SHARED_STEPS", "SPAN_RANKS", "TIMELINE", "TIMELINE_LIMIT"];
+const KNOWN: [&str; 7] =
+    ["FILTER", "LOG_RANKS", "RUN_ID", "SHARED_STEPS", "SPAN_RANKS", "TIMELINE", "TIMELINE_LIMIT"];
 
 pub fn warn_of_unknown_variables(notices: &Notices) {
     let known = KNOWN.map(|suffix| format!("{PREFIX}{suffix}"));
@@ -16,6 +17,10 @@ pub fn warn_of_unknown_variables(notices: &Notices) {
     let names = std::env::vars_os().map(|(name, _)| name.to_string_lossy().into_owned());
     let mistakes: Vec<_> = names.filter_map(mistake).collect();
     if !mistakes.is_empty() {
-        notices.once("settings", "spelling", format_args!("no such setting: {}", mistakes.join(", ")));
+        notices.once(
+            "settings",
+            "spelling",
+            format_args!("no such setting: {}", mistakes.join(", ")),
+        );
     }
 }

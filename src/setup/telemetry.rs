@@ -1,7 +1,6 @@
 //! The guard that owns the background work.
 
 use std::ops::Deref;
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::handle::Handle;
@@ -56,7 +55,8 @@ impl Telemetry {
     /// open are not exported.
     pub fn shutdown(mut self, deadline: Duration) -> Report {
         self.is_running = false;
-        let Lost { spans, logs, slices } = self.handle.running().shutdown(Deadline::after(deadline));
+        let Lost { spans, logs, slices } =
+            self.handle.running().shutdown(Deadline::after(deadline));
         Report { summary: self.summary(), spans_lost: spans, logs_lost: logs, slices_lost: slices }
     }
 }

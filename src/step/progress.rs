@@ -41,7 +41,17 @@ impl Progress {
         shared: Option<SharedSteps>,
     ) -> Self {
         let (position, loose_items, items) = Default::default();
-        Self { reclaimer, statistics, origin: Origin::here(), shared, gauges, log_every, position, loose_items, items }
+        Self {
+            reclaimer,
+            statistics,
+            origin: Origin::here(),
+            shared,
+            gauges,
+            log_every,
+            position,
+            loose_items,
+            items,
+        }
     }
 
     pub fn register_metrics(&self, meter: &Meter) {

@@ -98,7 +98,9 @@ impl Context {
 
     /// Destroys everything we made in this context that no span is using.
     pub fn release(&self) {
-        if self.origin.is_inherited() || self.events.idle_count() == 0 && !lock(&self.clock).is_running() {
+        if self.origin.is_inherited()
+            || self.events.idle_count() == 0 && !lock(&self.clock).is_running()
+        {
             return;
         }
         // A context that has ended takes our events with it.

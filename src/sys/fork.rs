@@ -36,8 +36,10 @@ mod handlers {
 
     pub fn register() {
         static REGISTERED: Once = Once::new();
-        // SAFETY: the handlers do not unwind, and take only locks that nobody holds for long.
-        REGISTERED.call_once(|| _ = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) });
+        REGISTERED.call_once(|| {
+            // SAFETY: the handlers do not unwind, and take only locks that nobody holds for long.
+            unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
+        });
     }
 
     extern "C" fn before() {

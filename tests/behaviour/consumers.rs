@@ -139,9 +139,13 @@ fn features_that_the_application_turns_on_elsewhere_change_nothing() {
         rustls = {{ version = "0.23", features = ["aws_lc_rs", "ring"] }}"#,
         repository()
     );
-    let (binary, authority) = (Outside::new().build("features", &dependencies, &readme_program()), TestAuthority::new());
+    let (binary, authority) =
+        (Outside::new().build("features", &dependencies, &readme_program()), TestAuthority::new());
     for protocol in PROTOCOLS {
-        let program = Program::new().without_driver().protocol(protocol).receiver(Receiver::secure(&authority));
+        let program = Program::new()
+            .without_driver()
+            .protocol(protocol)
+            .receiver(Receiver::secure(&authority));
         let program = program.env("OTEL_EXPORTER_OTLP_CERTIFICATE", &authority.pem_file);
         let outcome = program.env("TRACING_GPU_FILTER", "trace").run_binary(&binary, &[]);
         assert_eq!((outcome.named("forward").len(), outcome.logs.len()), (300, 0));

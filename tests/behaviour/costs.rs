@@ -17,17 +17,23 @@ fn allocations_of(span: impl Fn()) -> f64 {
 fn a_timer_allocates_once_and_a_filtered_span_or_unsampled_entry_never() {
     let body = |case: &str| {
         let builder = tracing_gpu::builder().adopt_one_in(u64::MAX);
-        let _telemetry = if case == "adopting" { builder.adopt("model") } else { builder }.init().unwrap();
+        let _telemetry =
+            if case == "adopting" { builder.adopt("model") } else { builder }.init().unwrap();
         // During a pause no time opens a new bucket.
         _telemetry.pause();
         let stored = tracing::trace_span!(target: "model", "layer");
-        assert_eq!(allocations_of(|| drop(info_span!("work", n = 7usize, phase = "decode").entered())), 1.0);
+        assert_eq!(
+            allocations_of(|| drop(info_span!("work", n = 7usize, phase = "decode").entered())),
+            1.0
+        );
         assert_eq!(allocations_of(|| drop(tracing::debug_span!("quiet").entered())), 0.0);
         assert_eq!(allocations_of(|| drop(stored.enter())), 0.0);
         _telemetry.resume();
         assert_eq!(allocations_of(|| drop(info_span!("work", n = 7usize).entered())).floor(), 1.0);
     };
-    ["plain", "adopting"].into_iter().for_each(|case| drop(Program::new().without_export().run_case(case, body)));
+    ["plain", "adopting"]
+        .into_iter()
+        .for_each(|case| drop(Program::new().without_export().run_case(case, body)));
 }
 
 #[test]

@@ -140,7 +140,8 @@ fn a_backend_for_traces_only_gets_them_all_and_causes_one_warning() {
 #[test]
 fn a_receiver_that_wants_a_client_certificate_gets_one() {
     let authority = TestAuthority::new();
-    for (protocol, is_given) in [("grpc", true), ("http/protobuf", true), ("http/protobuf", false)] {
+    for (protocol, is_given) in [("grpc", true), ("http/protobuf", true), ("http/protobuf", false)]
+    {
         let program = Program::new().receiver(Receiver::mutual(&authority)).protocol(protocol);
         let client = if is_given { authority.client_file.to_str().unwrap() } else { "" };
         let outcome = (program.env("OTEL_EXPORTER_OTLP_CERTIFICATE", &authority.pem_file))
@@ -153,10 +154,15 @@ fn a_receiver_that_wants_a_client_certificate_gets_one() {
 
 #[test]
 fn the_console_shows_each_spans_latest_fields_as_text_at_any_level() {
-    for (level, scope) in [("", r#"work{n=7 phase="a\"\n" late=[1]}: "#), ("debug", r#"late=[1]}:quiet{x=0.5}: "#), ("[work]", "late=[1]}:")] {
+    for (level, scope) in [
+        ("", r#"work{n=7 phase="a\"\n" late=[1]}: "#),
+        ("debug", r#"late=[1]}:quiet{x=0.5}: "#),
+        ("[work]", "late=[1]}:"),
+    ] {
         let outcome = Program::new().env("RUST_LOG", level).run(|| {
             let _telemetry = init();
-            let work = info_span!("work", n = 1, phase = "a\"\n", late = tracing::field::Empty).entered();
+            let work =
+                info_span!("work", n = 1, phase = "a\"\n", late = tracing::field::Empty).entered();
             work.record("n", 7).record("late", tracing::field::debug([1]));
             tracing::debug_span!("quiet", x = 0.5).in_scope(|| tracing::info!("hello"));
         });

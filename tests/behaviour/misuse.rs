@@ -17,7 +17,10 @@ const COMPOSITIONS: [&str; 2] = ["alone", "beside another layer"];
 fn start(composition: &str) -> Telemetry {
     match composition {
         "alone" => init(),
-        _ => tracing_gpu::builder().layer(Identity::new().with_filter(LevelFilter::TRACE)).init().unwrap(),
+        _ => tracing_gpu::builder()
+            .layer(Identity::new().with_filter(LevelFilter::TRACE))
+            .init()
+            .unwrap(),
     }
 }
 
@@ -67,7 +70,9 @@ fn spans_and_steps_may_exit_in_any_order() {
     });
     assert_true_duration(outcome.span("first").double("gpu.duration"), ms(3));
     assert_true_duration(outcome.span("second").double("gpu.duration"), ms(6));
-    assert!(outcome.span("after").gpu_keys().is_empty() && !outcome.span("after").has("step.number"));
+    assert!(
+        outcome.span("after").gpu_keys().is_empty() && !outcome.span("after").has("step.number")
+    );
 }
 
 #[test]
@@ -101,14 +106,22 @@ fn a_field_may_trace_while_it_is_formatted() {
         let outcome = Program::new().run_case(composition, |composition| {
             let (_telemetry, gpu) = (start(composition), Gpu::new());
             let value = tracing::field::debug(Traces(gpu.id()));
-            let span = info_span!("work", gpu.stream = gpu.id(), early = value, late = Empty, other = Empty);
+            let span = info_span!(
+                "work",
+                gpu.stream = gpu.id(),
+                early = value,
+                late = Empty,
+                other = Empty
+            );
             span.in_scope(|| {
                 span.record("late", &value);
                 info!(value, "event");
             });
         });
         let work = outcome.span("work");
-        assert!(work.has("gpu.duration") && [work.text("early"), work.text("late")] == ["formatted"; 2]);
+        assert!(
+            work.has("gpu.duration") && [work.text("early"), work.text("late")] == ["formatted"; 2]
+        );
         assert!(outcome.named("formatting").iter().all(|span| span.has("gpu.duration")));
     }
 }
@@ -124,7 +137,9 @@ fn a_parent_that_the_filter_hides_passes_on_its_own_parent_stream_and_step() {
             drop(info_span!(parent: &hidden, "explicit").entered());
         });
         let inner = outcome.child(outcome.span("outer"), "inner");
-        assert!(inner.has("gpu.duration") && inner.int("step.number") == 3 && inner.events.len() == 1);
+        assert!(
+            inner.has("gpu.duration") && inner.int("step.number") == 3 && inner.events.len() == 1
+        );
         assert!(outcome.span("explicit").has("gpu.duration") && outcome.named("hidden").is_empty());
     }
 }
@@ -139,7 +154,13 @@ fn spans_that_close_on_another_thread_are_never_taken_for_each_other() {
             std::thread::spawn(move || span.in_scope(|| drop(info_span!("inner")))).join().unwrap();
         }
     });
-    assert!(outcome.named("work").iter().map(|work| outcome.child(work, "inner").int("step.number")).eq(0..200));
+    assert!(
+        outcome
+            .named("work")
+            .iter()
+            .map(|work| outcome.child(work, "inner").int("step.number"))
+            .eq(0..200)
+    );
     assert!(outcome.named("work").iter().map(|work| work.int("number")).eq(0..200));
 }
 

@@ -11,7 +11,13 @@ use crate::support::*;
 
 /// Makes a random tree, and returns the microseconds that it launched on each stream. Each span
 /// says in `truth` what its GPU time should be.
-fn tree(random: &mut Rng, gpus: &[Gpu; 2], outer: Option<usize>, depth: u32, made: &AtomicU64) -> [u64; 2] {
+fn tree(
+    random: &mut Rng,
+    gpus: &[Gpu; 2],
+    outer: Option<usize>,
+    depth: u32,
+    made: &AtomicU64,
+) -> [u64; 2] {
     made.fetch_add(1, Ordering::Relaxed);
     let (named, stream) = match random.usize(..5) {
         own @ ..2 => (Some(gpus[own].id()), Some(own)),
@@ -53,7 +59,7 @@ fn random_program(seed: &str) {
     std::thread::scope(|threads| {
         for gpus in &streams {
             let (mut random, made) = (random.fork(), &made);
-            threads.spawn(move || (0..20).for_each(|_| _ = tree(&mut random, gpus, None, 4, made)));
+            threads.spawn(move || (0..60).for_each(|_| _ = tree(&mut random, gpus, None, 4, made)));
         }
     });
     eventually("the closing threads", || (status("Threads") <= running).then_some(()));
@@ -71,12 +77,16 @@ fn random_program(seed: &str) {
     let report = telemetry.shutdown(ms(4000));
     assert!(began.elapsed() < ms(6000) && sim::get("synchronisations") == synchronisations);
     let row = report.summary.timer("work").unwrap();
-    assert_eq!((row.host.unwrap().count, row.pending, row.running), (made.load(Ordering::Relaxed), 0, None));
+    assert_eq!(
+        (row.host.unwrap().count, row.pending, row.running),
+        (made.load(Ordering::Relaxed), 0, None)
+    );
     if fault > 2 {
         assert_eq!(sim::get("events_live"), 0);
         eventually("our threads to end", || (status("Threads") == threads_at_start).then_some(()));
     }
-    let counts = [made.into_inner(), row.gpu.map_or(0, |gpu| gpu.count), row.untimed, report.spans_lost];
+    let counts =
+        [made.into_inner(), row.gpu.map_or(0, |gpu| gpu.count), row.untimed, report.spans_lost];
     println!("counts {counts:?}");
     std::mem::forget(streams);
 }
@@ -91,24 +101,50 @@ fn every_span_arrives_with_its_true_time_or_a_reason_or_is_counted_as_lost() {
             ("traces", 1) if request.earlier < 5 => Answer::Busy,
             _ => Answer::Accept,
         };
-        let program = Program::new().sim("devices=2").protocol(PROTOCOLS[seed / 2 % 2]).receiver(Receiver::judging(policy));
-        let outcome = program.env("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", "64").run_case(&seed.to_string(), random_program);
+        let program = Program::new()
+            .sim("devices=2")
+            .protocol(PROTOCOLS[seed / 2 % 2])
+            .receiver(Receiver::judging(policy));
+        let outcome = program
+            .env("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", "64")
+            .run_case(&seed.to_string(), random_program);
         let counts = outcome.stdout.split("counts ").nth(1).unwrap().lines().next().unwrap();
         let [made, timed, untimed, lost]: [usize; 4] = serde_json::from_str(counts).unwrap();
-        let (work, by_id) = (outcome.named("work"), HashMap::<_, _>::from_iter(outcome.spans.iter().map(|s| (&s.span_id, s))));
-        assert_eq!((work.len(), lost, by_id.len()), (made, outcome.rejected, outcome.spans.len()), "seed {seed}");
-        assert!(outcome.spans.iter().all(|s| s.parent_span_id.is_empty() || by_id[&s.parent_span_id].trace_id == s.trace_id));
+        let (work, by_id) = (
+            outcome.named("work"),
+            HashMap::<_, _>::from_iter(outcome.spans.iter().map(|s| (&s.span_id, s))),
+        );
+        assert_eq!(
+            (work.len(), lost, by_id.len()),
+            (made, outcome.rejected, outcome.spans.len()),
+            "seed {seed}"
+        );
+        assert!(outcome.spans.iter().all(
+            |s| s.parent_span_id.is_empty() || by_id[&s.parent_span_id].trace_id == s.trace_id
+        ));
         for span in &work {
-            assert_eq!(span.has("truth"), span.has("gpu.duration") != span.has("gpu.untimed"), "seed {seed}");
+            assert_eq!(
+                span.has("truth"),
+                span.has("gpu.duration") != span.has("gpu.untimed"),
+                "seed {seed}"
+            );
             if span.has("gpu.duration") {
                 assert_near(span.double("gpu.duration"), span.int("truth") as f64 / 1e6, 2e-6);
             }
         }
         let having = |key| work.iter().filter(|span| span.has(key)).count();
-        assert_eq!((having("gpu.duration"), having("gpu.untimed")), (timed, untimed), "seed {seed}");
-        (all_timed, all_untimed, all_lost) = (all_timed + timed, all_untimed + untimed, all_lost + lost);
+        assert_eq!(
+            (having("gpu.duration"), having("gpu.untimed")),
+            (timed, untimed),
+            "seed {seed}"
+        );
+        (all_timed, all_untimed, all_lost) =
+            (all_timed + timed, all_untimed + untimed, all_lost + lost);
     }
-    assert!(all_timed > 1000 && all_untimed > 100 && all_lost > 100, "the seeds no longer reach every outcome");
+    assert!(
+        all_timed > 1000 && all_untimed > 100 && all_lost > 100,
+        "the seeds no longer reach every outcome"
+    );
 }
 
 #[test]
@@ -123,7 +159,8 @@ fn valgrind_finds_no_bad_access_or_leak_in_any_driver_call() {
         // SAFETY: null is the legacy stream, whose context outlives the shutdown below.
         let legacy = unsafe { Stream::from_raw(std::ptr::null_mut()) };
         let [dropped, kept] = gpus;
-        info_span!("raw", gpu.stream = legacy.id(), gpu.memory.track = true).in_scope(|| kept.cache_in_pool(1 << 20));
+        info_span!("raw", gpu.stream = legacy.id(), gpu.memory.track = true)
+            .in_scope(|| kept.cache_in_pool(1 << 20));
         kept.begin_capture();
         kept.timed("captured", ms(1));
         kept.end_capture().unwrap();

@@ -109,7 +109,9 @@ fn one_of_each() {
 
 #[test]
 fn values_as_people_type_them_work_like_clean_ones() {
-    for (protocol, endpoint) in [("HTTP/Protobuf", "HTTP://{address}/"), ("gRPC", "http://{address}//")] {
+    for (protocol, endpoint) in
+        [("HTTP/Protobuf", "HTTP://{address}/"), ("gRPC", "http://{address}//")]
+    {
         for (before, after) in [("", ""), (" ", "\t"), ("\"", "\"\r"), ("' ", " '")] {
             let program = [
                 ("OTEL_EXPORTER_OTLP_PROTOCOL", protocol),
@@ -130,12 +132,22 @@ fn values_as_people_type_them_work_like_clean_ones() {
                 ("RUST_LOG", "WARN"),
             ]
             .iter()
-            .fold(Program::new(), |program, (name, value)| program.env(name, format!("{before}{value}{after}")));
+            .fold(Program::new(), |program, (name, value)| {
+                program.env(name, format!("{before}{value}{after}"))
+            });
             let outcome = program.run(one_of_each);
-            assert_eq!((outcome.span("work").events.len(), outcome.logs.len(), &*outcome.stderr), (2, 3, ""));
-            assert!(outcome.resources[0].has_all(&[("run", "café=1"), ("service.name", "my service")]));
+            assert_eq!(
+                (outcome.span("work").events.len(), outcome.logs.len(), &*outcome.stderr),
+                (2, 3, "")
+            );
+            assert!(
+                outcome.resources[0].has_all(&[("run", "café=1"), ("service.name", "my service")])
+            );
             for (path, headers) in &outcome.requests {
-                assert_eq!(headers["team"], if path.contains("metrics") { "metrics" } else { "a,b" });
+                assert_eq!(
+                    headers["team"],
+                    if path.contains("metrics") { "metrics" } else { "a,b" }
+                );
             }
         }
     }
@@ -144,7 +156,8 @@ fn values_as_people_type_them_work_like_clean_ones() {
 #[test]
 fn an_ipv6_address_and_a_signals_own_url_with_a_slash_work() {
     for protocol in PROTOCOLS {
-        let outcome = Program::new().protocol(protocol).receiver(Receiver::on_ipv6()).run(one_of_each);
+        let outcome =
+            Program::new().protocol(protocol).receiver(Receiver::on_ipv6()).run(one_of_each);
         assert_eq!(outcome.spans.len(), 1);
     }
     let own = with(&[("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "http://{address}/v1/traces/")]);
@@ -159,7 +172,8 @@ fn the_limits_apply_with_the_more_specific_one_first() {
     assert_eq!((span.text("a"), span.int("c"), span.events[0].attributes.len()), ("ééé", 3, 1));
     assert_eq!((log.text("d"), log.attributes.len(), log.dropped_attributes_count), ("ééé", 1, 3));
 
-    let outcome = with(&general).env("OTEL_LOGRECORD_ATTRIBUTE_VALUE_LENGTH_LIMIT", "0").run(one_of_each);
+    let outcome =
+        with(&general).env("OTEL_LOGRECORD_ATTRIBUTE_VALUE_LENGTH_LIMIT", "0").run(one_of_each);
     assert_eq!((outcome.span("work").attributes.len(), outcome.logs[0].text("d")), (1, ""));
 }
 
@@ -168,15 +182,18 @@ fn the_propagators_are_those_that_are_listed() {
     use tracing_gpu::opentelemetry::{Context, global};
     for (listed, headers, warnings) in [
         ("", "traceparent", 0),
-        ("B3, 'baggage', b3", "b3", 0),
+        ("B3, 'baggage', b3", "b3 x-b3-sampled x-b3-spanid x-b3-traceid", 0),
         ("b3multi,xray", "x-b3-sampled x-b3-spanid x-b3-traceid", 1),
         ("none", "", 0),
     ] {
         let outcome = with(&[("OTEL_PROPAGATORS", listed)]).run_case(headers, |expected| {
             let (_telemetry, _span) = (init(), info_span!("work").entered());
             let mut sent = std::collections::HashMap::new();
-            global::get_text_map_propagator(|all| all.inject_context(&Context::current(), &mut sent));
-            let names: std::collections::BTreeSet<_> = sent.keys().filter(|name| *name != "tracestate").collect();
+            global::get_text_map_propagator(|all| {
+                all.inject_context(&Context::current(), &mut sent)
+            });
+            let names: std::collections::BTreeSet<_> =
+                sent.keys().filter(|name| *name != "tracestate").collect();
             assert!(names.iter().copied().eq(expected.split_whitespace()), "{sent:?}");
         });
         assert_eq!(outcome.warnings().len(), warnings);
@@ -188,32 +205,53 @@ fn metrics_can_be_deltas_and_histograms_exponential() {
     use opentelemetry_proto::tonic::metrics::v1::{AggregationTemporality, metric::Data};
     let outcome = with(&[
         ("OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE", "Delta"),
-        ("OTEL_EXPORTER_OTLP_METRICS_DEFAULT_HISTOGRAM_AGGREGATION", "base2_exponential_bucket_histogram"),
+        (
+            "OTEL_EXPORTER_OTLP_METRICS_DEFAULT_HISTOGRAM_AGGREGATION",
+            "base2_exponential_bucket_histogram",
+        ),
     ])
     .run(one_of_each);
-    let Some(Data::ExponentialHistogram(times)) = &outcome.metric("timer.duration").unwrap().data else {
+    let Some(Data::ExponentialHistogram(times)) = &outcome.metric("timer.duration").unwrap().data
+    else {
         panic!("not exponential")
     };
-    assert_eq!((times.aggregation_temporality(), times.data_points[0].count), (AggregationTemporality::Delta, 1));
+    assert_eq!(
+        (times.aggregation_temporality(), times.data_points[0].count),
+        (AggregationTemporality::Delta, 1)
+    );
 }
 
 #[test]
 fn a_misspelt_name_gets_a_warning_and_no_documented_one_does() {
-    let misspelt = [("TRACING_GPU_FLITER", "warn"), ("tracing_gpu_run_id", "hunter2"), ("TRACING_GPU_LOG_RANKS", "0")];
+    let misspelt = [
+        ("TRACING_GPU_FLITER", "warn"),
+        ("tracing_gpu_run_id", "hunter2"),
+        ("TRACING_GPU_LOG_RANKS", "0"),
+    ];
     let outcome = with(&misspelt).run(one_of_each);
     outcome.assert_one_warning(r#""TRACING_GPU_FLITER" (did you mean TRACING_GPU_FILTER?)"#);
     assert!(outcome.stderr.contains("TRACING_GPU_RUN_ID?") && !outcome.stderr.contains("hunter2"));
 
-    let pages = ["export", "ranks", "timeline"].map(|page| repository().join(format!("docs/{page}.md")));
+    let pages =
+        ["export", "ranks", "timeline"].map(|page| repository().join(format!("docs/{page}.md")));
     let text = pages.map(|page| std::fs::read_to_string(page).unwrap()).concat();
-    let names = text.split('`').filter(|word| word.starts_with("TRACING_GPU_") && !word.contains(['{', '*', '=']));
-    assert!(with(&names.map(|name| (name, "")).collect::<Vec<_>>()).run(one_of_each).warnings().is_empty());
+    let names = text
+        .split('`')
+        .filter(|word| word.starts_with("TRACING_GPU_") && !word.contains(['{', '*', '=']));
+    assert!(
+        with(&names.map(|name| (name, "")).collect::<Vec<_>>())
+            .run(one_of_each)
+            .warnings()
+            .is_empty()
+    );
 }
 
 #[test]
 fn secrets_are_in_no_log_span_or_debug_output() {
     for protocol in PROTOCOLS {
-        let receiver = Receiver::answering(|_, earlier| [Answer::Busy, Answer::AllBut(1), Answer::Accept][earlier.min(2)]);
+        let receiver = Receiver::answering(|_, earlier| {
+            [Answer::Busy, Answer::AllBut(1), Answer::Accept][earlier.min(2)]
+        });
         let program = with(&[
             ("OTEL_EXPORTER_OTLP_HEADERS", "authorization=Bearer hunter2"),
             ("OTEL_EXPORTER_OTLP_ENDPOINT", "http://{address}?key=hunter2"),
@@ -225,12 +263,22 @@ fn secrets_are_in_no_log_span_or_debug_output() {
             println!("{builder:?}");
             let telemetry = builder.init().unwrap();
             for _ in 0..2 {
-                info_span!("work").in_scope(|| tracing::info!("{telemetry:?} {:?}", tracing_gpu::opentelemetry::global::tracer_provider()));
+                info_span!("work").in_scope(|| {
+                    tracing::info!(
+                        "{telemetry:?} {:?}",
+                        tracing_gpu::opentelemetry::global::tracer_provider()
+                    )
+                });
                 telemetry.flush(AMPLE);
             }
             println!("{:?}", telemetry.shutdown(AMPLE));
         });
-        let everything = format!("{}{}{:?}{:?}", outcome.stdout, outcome.stderr, outcome.spans, outcome.logs);
-        assert!(!everything.contains("hunter2") && !outcome.spans.is_empty() && !outcome.warnings().is_empty());
+        let everything =
+            format!("{}{}{:?}{:?}", outcome.stdout, outcome.stderr, outcome.spans, outcome.logs);
+        assert!(
+            !everything.contains("hunter2")
+                && !outcome.spans.is_empty()
+                && !outcome.warnings().is_empty()
+        );
     }
 }

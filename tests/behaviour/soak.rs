@@ -40,8 +40,18 @@ fn soak() {
         sleep(ms(n + 1).saturating_sub(began.elapsed()));
     }
     let report = telemetry.shutdown(AMPLE);
-    let sent = report.summary.timers.iter().flat_map(|t| t.host.iter().chain(&t.gpu)).map(|clock| clock.count);
-    println!("in {:?}, sent {}, lost {}, peaks {peaks:?}", began.elapsed(), sent.sum::<u64>(), report.spans_lost);
+    let sent = report
+        .summary
+        .timers
+        .iter()
+        .flat_map(|t| t.host.iter().chain(&t.gpu))
+        .map(|clock| clock.count);
+    println!(
+        "in {:?}, sent {}, lost {}, peaks {peaks:?}",
+        began.elapsed(),
+        sent.sum::<u64>(),
+        report.spans_lost
+    );
     assert!(began.elapsed().as_secs() < minutes * MINUTE + 20, "it did not keep its rate");
     let (early, late) = peaks.split_at(peaks.len() / 2);
     for (at, slack) in [8 << 10, 1, 4, 1000].into_iter().enumerate() {
@@ -63,7 +73,18 @@ fn ten_minutes_of_faults_leave_memory_threads_descriptors_and_events_flat() {
     };
     let program = Program::new().receiver(Receiver::judging(policy)).env("RUST_LOG", "warn");
     let outcome = program.patience(Duration::from_secs(24 * 3600)).run(soak);
-    let figure = |name| outcome.stdout.split(name).nth(1).unwrap().split(',').next().unwrap().parse::<usize>().unwrap();
+    let figure = |name| {
+        outcome
+            .stdout
+            .split(name)
+            .nth(1)
+            .unwrap()
+            .split(',')
+            .next()
+            .unwrap()
+            .parse::<usize>()
+            .unwrap()
+    };
     println!("acknowledged {}", outcome.counted);
     assert_eq!(outcome.counted + figure("lost "), figure("sent "));
 }
@@ -71,7 +92,8 @@ fn ten_minutes_of_faults_leave_memory_threads_descriptors_and_events_flat() {
 #[test]
 #[ignore = "takes minutes; .ci/run runs it"]
 fn a_million_steps_that_log_under_one_root_take_no_more_memory_than_the_first_tenth() {
-    let program = Program::new().receiver(Receiver::answering(|_, _| Answer::Count)).env("RUST_LOG", "warn");
+    let program =
+        Program::new().receiver(Receiver::answering(|_, _| Answer::Count)).env("RUST_LOG", "warn");
     let outcome = program.patience(Duration::from_secs(1800)).run(|| {
         let telemetry = tracing_gpu::builder().reclaim_every(0).init().unwrap();
         let (root, mut early) = (info_span!("run").entered(), 0);

@@ -36,4 +36,3 @@ unsafe impl GlobalAlloc for Counting {
 pub fn so_far() -> u64 {
     ALLOCATIONS.get()
 }
-

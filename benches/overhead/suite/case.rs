@@ -91,7 +91,7 @@ fn busy(length: Duration) {
 
 impl Case {
     fn run(self) -> Result<Figures> {
-        let context = self.device.map(|ordinal| open_device(ordinal)).transpose()?;
+        let context = self.device.map(open_device).transpose()?;
         let cuda =
             context.iter().flat_map(|context| (0..self.threads).map(|_| context.new_stream()));
         let cuda = cuda.collect::<std::result::Result<Vec<_>, _>>()?;

@@ -10,8 +10,9 @@ use super::batch::Batch;
 use super::queue::{Loss, Losses, Queue};
 use super::runtime::Task;
 use super::sender::Sender;
+use super::weight::Weigh;
 
-pub fn task<T: Send + 'static>(
+pub fn task<T: Weigh + Send + 'static>(
     queue: Arc<Queue<T>>,
     sender: Sender,
     encode: impl Fn(&mut Vec<T>) -> Batch + Send + 'static,

@@ -122,7 +122,8 @@ fn uri(signal: Signal, protocol: Protocol) -> Result<Uri, Error> {
 
     let (address, query) = rest.split_at(rest.find('?').unwrap_or(rest.len()));
     let address = address.trim_end_matches('/');
-    let mut path = String::new();
+    // In gRPC it would come before the method's name.
+    let (mut path, query) = (String::new(), if protocol.is_grpc() { "" } else { query });
     // A signal's own endpoint is used as it is; the common one is a base.
     if !protocol.is_grpc() && signal.own_setting("ENDPOINT")?.is_none() {
         path = format!("/v1/{}", signal.name());

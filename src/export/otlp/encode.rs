@@ -60,10 +60,10 @@ fn key_value(pair: &KeyValue, length: Length, bytes: &mut Vec<u8>) {
         Value::I64(value) => encoding::int64::encode(3, value, bytes),
         Value::F64(value) => encoding::double::encode(4, value, bytes),
         other => {
-let mut value = common::v1::AnyValue::from(other.clone());
-length.cut(&mut value);
-value.encode_raw(bytes);
-}
+            let mut value = common::v1::AnyValue::from(other.clone());
+            length.cut(&mut value);
+            value.encode_raw(bytes);
+        }
     });
 }
 

@@ -11,7 +11,9 @@ fn read(kinds: &[&str]) -> Result<Option<u32>, Error> {
     for kind in kinds {
         if let Some(setting) = Setting::read(&format!("OTEL_{kind}_LIMIT"))? {
             let number = setting.value.parse::<u64>().map(|n| n.try_into().unwrap_or(u32::MAX));
-            return number.map(Some).map_err(|_| setting.reject("write a whole number, such as 128"));
+            return number
+                .map(Some)
+                .map_err(|_| setting.reject("write a whole number, such as 128"));
         }
     }
     Ok(None)
@@ -57,12 +59,17 @@ impl Length {
         match &mut value.value {
             Some(Value::StringValue(text)) => text.truncate(self.of(text).len()),
             Some(Value::BytesValue(bytes)) => bytes.truncate(self.0),
-            Some(Value::ArrayValue(array)) => array.values.iter_mut().for_each(|item| self.cut(item)),
+            Some(Value::ArrayValue(array)) => {
+                array.values.iter_mut().for_each(|item| self.cut(item))
+            }
             _ => {}
         }
     }
 
     pub fn cut_all(self, attributes: &mut [KeyValue]) {
-        attributes.iter_mut().filter_map(|pair| pair.value.as_mut()).for_each(|value| self.cut(value));
+        attributes
+            .iter_mut()
+            .filter_map(|pair| pair.value.as_mut())
+            .for_each(|value| self.cut(value));
     }
 }

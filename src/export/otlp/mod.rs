@@ -18,6 +18,7 @@ mod sender;
 mod settings;
 #[cfg(feature = "tls")]
 mod tls;
+mod weight;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -61,7 +62,8 @@ fn scope() -> InstrumentationScope {
 impl Pipeline {
     /// `None` if the environment asks for no export.
     pub fn from_env(timing: &Timing) -> Result<Option<Self>, Error> {
-        let destinations = Signal::ALL.into_iter().filter_map(|s| Destination::from_env(s).transpose());
+        let destinations =
+            Signal::ALL.into_iter().filter_map(|s| Destination::from_env(s).transpose());
         let destinations: Vec<_> = destinations.collect::<Result<_, _>>()?;
         if destinations.is_empty() {
             return Ok(None);
@@ -90,19 +92,26 @@ impl Pipeline {
                 Signal::Traces => {
                     let length = Length::from_env("SPAN")?;
                     let provider = SdkTracerProvider::builder()
-                        .with_span_processor(timing.processor(enqueue!(move |spans| encode::spans(spans, length))))
+                        .with_span_processor(
+                            timing.processor(enqueue!(move |spans| encode::spans(spans, length))),
+                        )
                         .with_sampler(sampler::from_env()?)
                         .with_span_limits(limits::for_spans()?);
                     pipeline.traces = Some(provider.with_resource(resource).build());
                 }
                 Signal::Metrics => {
-                    let exporter = EnqueueMetrics(enqueue!(encode::metrics), settings::temporality()?);
-                    let reader = PeriodicReader::builder(exporter).with_interval(settings::metric_interval()?);
-                    let provider = SdkMeterProvider::builder().with_view(settings::histogram_view()?);
-                    pipeline.metrics = Some(provider.with_reader(reader.build()).with_resource(resource).build());
+                    let exporter =
+                        EnqueueMetrics(enqueue!(encode::metrics), settings::temporality()?);
+                    let reader = PeriodicReader::builder(exporter)
+                        .with_interval(settings::metric_interval()?);
+                    let provider =
+                        SdkMeterProvider::builder().with_view(settings::histogram_view()?);
+                    pipeline.metrics =
+                        Some(provider.with_reader(reader.build()).with_resource(resource).build());
                 }
                 Signal::Logs => {
-                    let (length, count) = (Length::from_env("LOGRECORD")?, limits::log_attributes()?);
+                    let (length, count) =
+                        (Length::from_env("LOGRECORD")?, limits::log_attributes()?);
                     let processor = enqueue!(move |logs| encode::logs(logs, length, count));
                     let provider = SdkLoggerProvider::builder().with_log_processor(processor);
                     pipeline.logs = Some(provider.with_resource(resource).build());

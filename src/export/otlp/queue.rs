@@ -8,15 +8,20 @@ use std::time::{Duration, Instant};
 use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 
+use super::weight::Weigh;
 use crate::base::{Deadline, Inboxes, Notices, lock};
 use crate::export::signal::Signal;
 use crate::sys::Origin;
+
+/// A batch of this weight is full, however few its items.
+const BATCH_WEIGHT: usize = 1 << 20;
 
 #[derive(Clone, Copy)]
 pub struct Limits {
     /// In items, those being sent included.
     pub capacity: usize,
-    /// Of the batches that are encoded and not yet acknowledged.
+    /// Of the batches that are encoded and not yet acknowledged. Half as much again may wait to be
+    /// encoded.
     pub bytes: usize,
     pub batch: usize,
     /// How long an incomplete batch waits for more.
@@ -65,6 +70,7 @@ pub struct Queue<T> {
     /// Items that are accepted and not finished, and items that are accepted and not in a batch.
     held: AtomicUsize,
     unbatched: AtomicUsize,
+    unbatched_weight: AtomicUsize,
     origin: Origin,
     has_overflowed: AtomicBool,
     lost: [AtomicU64; Loss::ALL.len()],
@@ -83,7 +89,7 @@ struct State<T> {
     send_up_to: u64,
 }
 
-impl<T> Queue<T> {
+impl<T: Weigh> Queue<T> {
     pub fn new(signal: Signal, limits: Limits, notices: Arc<Notices>) -> Self {
         let state = State {
             items: VecDeque::new(),
@@ -98,6 +104,7 @@ impl<T> Queue<T> {
             inboxes: Inboxes::default(),
             held: AtomicUsize::new(0),
             unbatched: AtomicUsize::new(0),
+            unbatched_weight: AtomicUsize::new(0),
             origin: Origin::here(),
             has_overflowed: AtomicBool::new(false),
             lost: Default::default(),
@@ -113,13 +120,21 @@ impl<T> Queue<T> {
         if self.origin.is_inherited() {
             return;
         }
-        if self.held.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_more).is_err() {
-            return self.lose(if self.inboxes.is_closed() { Loss::Shutdown } else { Loss::QueueFull }, 1);
+        let weight = item.weight();
+        let is_too_heavy =
+            weight > 0 && self.unbatched_weight.load(Ordering::Relaxed) > self.limits.bytes / 2;
+        if is_too_heavy
+            || self.held.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_more).is_err()
+        {
+            return self
+                .lose(if self.inboxes.is_closed() { Loss::Shutdown } else { Loss::QueueFull }, 1);
         }
         let unbatched = self.unbatched.fetch_add(1, Ordering::Relaxed) + 1;
+        let is_heavy = weight > 0
+            && self.unbatched_weight.fetch_add(weight, Ordering::Relaxed) + weight >= BATCH_WEIGHT;
         if !self.inboxes.push(item) {
             self.lose(Loss::Shutdown, 1);
-        } else if unbatched == self.limits.batch {
+        } else if unbatched == self.limits.batch || is_heavy {
             self.batch_ready.notify_one();
         }
     }
@@ -150,7 +165,17 @@ impl<T> Queue<T> {
             {
                 let mut state = self.collect();
                 let (first, count) = (state.batched, state.items.len().min(self.limits.batch));
-                if count > 0 && (waited || count == self.limits.batch || first < state.send_up_to) {
+                let is_full = count == self.limits.batch
+                    || self.unbatched_weight.load(Ordering::Relaxed) >= BATCH_WEIGHT;
+                if count > 0 && (waited || is_full || first < state.send_up_to) {
+                    let mut weight = 0;
+                    let fitting = state.items.iter().take(count).take_while(|item| {
+                        let fits = weight < BATCH_WEIGHT;
+                        weight += if fits { item.weight() } else { 0 };
+                        fits
+                    });
+                    let count = fitting.count();
+                    self.unbatched_weight.fetch_sub(weight, Ordering::Relaxed);
                     batch.extend(state.items.drain(..count));
                     state.batched += count as u64;
                     state.unfinished.insert(first, count);
@@ -188,7 +213,7 @@ pub trait Progress: Send + Sync {
     fn lost(&self, loss: Loss) -> u64;
 }
 
-impl<T: Send> Progress for Queue<T> {
+impl<T: Send + Weigh> Progress for Queue<T> {
     fn send_now(&self) -> u64 {
         let mut state = self.collect();
         state.send_up_to = state.batched + state.items.len() as u64;

@@ -44,18 +44,27 @@ pub fn export_timeout(signal: Signal) -> Result<Duration, Error> {
 }
 
 pub fn temporality() -> Result<Temporality, Error> {
-    let choices = [("cumulative", Temporality::Cumulative), ("delta", Temporality::Delta), ("lowmemory", Temporality::LowMemory)];
+    let choices = [
+        ("cumulative", Temporality::Cumulative),
+        ("delta", Temporality::Delta),
+        ("lowmemory", Temporality::LowMemory),
+    ];
     let setting = Signal::Metrics.own_setting("TEMPORALITY_PREFERENCE")?;
     setting.map_or(Ok(Temporality::Cumulative), |setting| setting.one_of(&choices))
 }
 
 /// A view for every instrument, which changes nothing unless exponential histograms are asked for.
 pub fn histogram_view() -> Result<impl Fn(&Instrument) -> Option<Stream> + use<>, Error> {
-    let choices = [("explicit_bucket_histogram", false), ("base2_exponential_bucket_histogram", true)];
+    let choices =
+        [("explicit_bucket_histogram", false), ("base2_exponential_bucket_histogram", true)];
     let setting = Signal::Metrics.own_setting("DEFAULT_HISTOGRAM_AGGREGATION")?;
     let is_exponential = setting.map_or(Ok(false), |setting| setting.one_of(&choices))?;
     Ok(move |instrument: &Instrument| {
-        let buckets = Aggregation::Base2ExponentialHistogram { max_size: 160, max_scale: 20, record_min_max: true };
+        let buckets = Aggregation::Base2ExponentialHistogram {
+            max_size: 160,
+            max_scale: 20,
+            record_min_max: true,
+        };
         let stream = || Stream::builder().with_aggregation(buckets).build().ok();
         (is_exponential && instrument.kind() == InstrumentKind::Histogram).then(stream)?
     })
@@ -69,14 +78,14 @@ pub fn metric_interval() -> Result<Duration, Error> {
 pub fn queue_limits(signal: Signal) -> Result<Limits, Error> {
     let (prefix, capacity, bytes, requests_at_once) = match signal {
         // Every pending entry may resolve at once, each into a span and its device child.
-        Signal::Traces => ("OTEL_BSP", 131_072, 64 << 20, 6),
-        Signal::Logs => ("OTEL_BLRP", 16_384, 16 << 20, 1),
+        Signal::Traces => ("OTEL_BSP", 131_072, 56 << 20, 6),
+        Signal::Logs => ("OTEL_BLRP", 16_384, 8 << 20, 1),
         // An item is a whole collection, and a later one repeats its totals.
         Signal::Metrics => {
             let delay = Duration::from_secs(60);
             return Ok(Limits {
                 capacity: 8,
-                bytes: 8 << 20,
+                bytes: 4 << 20,
                 batch: 1,
                 delay,
                 requests_at_once: 1,
@@ -100,8 +109,9 @@ pub fn resource(rank: Option<Rank>) -> Result<Resource, Error> {
     let service_name = |name: &str| KeyValue::new("service.name", name.to_owned());
     // The SDK neither decodes these nor minds a mistake.
     let decoded = |text: &str| Some(percent_decode_str(text).decode_utf8().ok()?.into_owned());
-    let given = Setting::read("OTEL_RESOURCE_ATTRIBUTES")?
-        .map(|setting| setting.pairs(|name, value| Some(KeyValue::new(decoded(name)?, decoded(value)?))));
+    let given = Setting::read("OTEL_RESOURCE_ATTRIBUTES")?.map(|setting| {
+        setting.pairs(|name, value| Some(KeyValue::new(decoded(name)?, decoded(value)?)))
+    });
     Ok(Resource::builder_empty()
         .with_attributes([
             service_name(program.unwrap_or("unknown_service")),

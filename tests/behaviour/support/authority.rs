@@ -23,12 +23,20 @@ impl TestAuthority {
         let mut root = rcgen::CertificateParams::default();
         root.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
         root.distinguished_name.push(rcgen::DnType::CommonName, "test authority");
-        let root = rcgen::CertifiedIssuer::self_signed(root, rcgen::KeyPair::generate().unwrap()).unwrap();
+        let root =
+            rcgen::CertifiedIssuer::self_signed(root, rcgen::KeyPair::generate().unwrap()).unwrap();
         let [(server, server_key), (client, client_key)] = ["127.0.0.1", "client"].map(|name| {
             let key = rcgen::KeyPair::generate().unwrap();
-            (rcgen::CertificateParams::new([name.into()]).unwrap().signed_by(&key, &root).unwrap(), key)
+            (
+                rcgen::CertificateParams::new([name.into()])
+                    .unwrap()
+                    .signed_by(&key, &root)
+                    .unwrap(),
+                key,
+            )
         });
-        let [pem_file, client_file] = ["authority.pem", "client.pem"].map(|name| scratch().join(name));
+        let [pem_file, client_file] =
+            ["authority.pem", "client.pem"].map(|name| scratch().join(name));
         std::fs::write(&pem_file, root.pem()).unwrap();
         std::fs::write(&client_file, client.pem() + &client_key.serialize_pem()).unwrap();
 

@@ -8,12 +8,12 @@ pub mod sim;
 
 use std::time::{Duration, Instant};
 
+pub use authority::TestAuthority;
 pub use backends::{Backends, tag};
 pub use binaries::{build, cargo, compile, example, readme_program, repository, scratch};
 pub use program::{Outcome, Program, is_the_program};
 pub use received::{Attributes, SpanTimes};
 pub use receiver::{Answer, Receiver, Seen};
-pub use authority::TestAuthority;
 pub use sim::Gpu;
 pub use std::thread::sleep;
 pub use tracing::info_span;
@@ -79,5 +79,13 @@ pub fn await_gauge(telemetry: &tracing_gpu::Handle, key: &str, value: Option<f64
 /// A figure of this process, such as `Threads` or `VmRSS` in KiB.
 pub fn status(name: &str) -> u64 {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    status.split_once(&format!("{name}:")).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+    status
+        .split_once(&format!("{name}:"))
+        .unwrap()
+        .1
+        .split_whitespace()
+        .next()
+        .unwrap()
+        .parse()
+        .unwrap()
 }

@@ -78,7 +78,15 @@ impl Program {
     /// On the simulator, exporting over HTTP to a receiver that accepts everything.
     pub fn new() -> Self {
         let driver = Driver::Simulated(Symbols::All);
-        Self { environment: Vec::new(), driver, receiver: None, exports: true, may_fail: false, wrapper: "", patience: HANG }
+        Self {
+            environment: Vec::new(),
+            driver,
+            receiver: None,
+            exports: true,
+            may_fail: false,
+            wrapper: "",
+            patience: HANG,
+        }
     }
 
     pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {

@@ -15,7 +15,9 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::conn::auto;
 use opentelemetry_proto::tonic::collector::logs::v1::ExportLogsServiceRequest;
 use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceRequest;
-use opentelemetry_proto::tonic::collector::trace::v1::{ExportTracePartialSuccess, ExportTraceServiceRequest, ExportTraceServiceResponse};
+use opentelemetry_proto::tonic::collector::trace::v1::{
+    ExportTracePartialSuccess, ExportTraceServiceRequest, ExportTraceServiceResponse,
+};
 use prost::Message;
 use tokio::net::TcpSocket;
 use tokio::runtime::Runtime;
@@ -46,7 +48,10 @@ pub enum Answer {
     /// 413, or what gRPC for Go says.
     TooLarge,
     /// With a retry hint. In gRPC, 429 is RESOURCE_EXHAUSTED and 503 UNAVAILABLE.
-    ComeBack { status: u16, seconds: u64 },
+    ComeBack {
+        status: u16,
+        seconds: u64,
+    },
     /// A partial success, whose message repeats the request's token.
     AllBut(usize),
 }
@@ -108,7 +113,8 @@ impl Receiver {
 
     fn start(policy: Policy, tls: Option<TlsAcceptor>, address: &str, delay: Duration) -> Self {
         let address: SocketAddr = address.parse().unwrap();
-        let socket = if address.is_ipv6() { TcpSocket::new_v6() } else { TcpSocket::new_v4() }.unwrap();
+        let socket =
+            if address.is_ipv6() { TcpSocket::new_v6() } else { TcpSocket::new_v4() }.unwrap();
         socket.bind(address).unwrap();
         let address = socket.local_addr().unwrap();
         let receiver = Self { address, is_secure: tls.is_some(), received: Arc::default() };
@@ -121,8 +127,9 @@ impl Receiver {
                 let (received, tls, policy) = (received.clone(), tls.clone(), policy.clone());
                 socket.set_nodelay(true).unwrap();
                 tokio::spawn(async move {
-                    let service =
-                        service_fn(move |request| answer(request, policy.clone(), received.clone()));
+                    let service = service_fn(move |request| {
+                        answer(request, policy.clone(), received.clone())
+                    });
                     let server = auto::Builder::new(TokioExecutor::new());
                     match tls {
                         None => server.serve_connection(TokioIo::new(socket), service).await,
@@ -191,9 +198,11 @@ async fn answer(
             (status, if status == 429 { Code::ResourceExhausted } else { Code::Unavailable })
         }
         Answer::AllBut(count) => {
-            let token = head.headers["authorization"].to_str().unwrap().trim_start_matches("Bearer ");
+            let token =
+                head.headers["authorization"].to_str().unwrap().trim_start_matches("Bearer ");
             let error_message = format!("too old, for {token}");
-            reply.partial_success = Some(ExportTracePartialSuccess { rejected_spans: count as i64, error_message });
+            reply.partial_success =
+                Some(ExportTracePartialSuccess { rejected_spans: count as i64, error_message });
             (200, Code::Ok)
         }
     };
@@ -203,16 +212,27 @@ async fn answer(
     let reply = reply.encode_to_vec();
     if is_grpc {
         if code == Code::Ok {
-            sender.send_data([&[0], &(reply.len() as u32).to_be_bytes()[..], &reply].concat().into()).await.unwrap();
+            sender
+                .send_data([&[0], &(reply.len() as u32).to_be_bytes()[..], &reply].concat().into())
+                .await
+                .unwrap();
         }
-        let message = if decision == Answer::TooLarge { "grpc: received message larger than max" } else { "" };
-        let details = retry_after.map_or_else(ErrorDetails::new, |wait| ErrorDetails::with_retry_info(Some(wait)));
+        let message = if decision == Answer::TooLarge {
+            "grpc: received message larger than max"
+        } else {
+            ""
+        };
+        let details = retry_after
+            .map_or_else(ErrorDetails::new, |wait| ErrorDetails::with_retry_info(Some(wait)));
         let mut trailers = HeaderMap::new();
         Status::with_error_details(code, message, details).add_header(&mut trailers).unwrap();
         sender.send_trailers(trailers).await.unwrap();
     } else {
         sender.send_data(reply.into()).await.unwrap();
-        response.headers_mut().unwrap().extend(retry_after.map(|wait| (hyper::header::RETRY_AFTER, wait.as_secs().into())));
+        response
+            .headers_mut()
+            .unwrap()
+            .extend(retry_after.map(|wait| (hyper::header::RETRY_AFTER, wait.as_secs().into())));
     }
     Ok(response.status(if is_grpc { 200 } else { http_status }).body(body).unwrap())
 }
@@ -277,4 +297,3 @@ fn keep(received: &mut Received, signal: &str, payload: &[u8]) {
         }
     }
 }
-

@@ -7,7 +7,7 @@ use crate::abi::*;
 use crate::clock::{HostTime, now};
 use crate::pool::Pool;
 use crate::schedule::Finish;
-use crate::world::{INITIALISED_IN, is_forked, World, call, call_uninitialised};
+use crate::world::{INITIALISED_IN, World, call, call_uninitialised, is_forked};
 
 const TOTAL_MEMORY: u64 = 80 << 30;
 const INSTANCE_MEMORY: u64 = 10 << 30;

@@ -76,7 +76,13 @@ impl World {
         if id == self.threads.len() {
             ID.set(Some(id));
             let contexts = Vec::new();
-            self.threads.push(Thread { id, contexts, capture_mode: GLOBAL, calls: 0, last_kernel: None });
+            self.threads.push(Thread {
+                id,
+                contexts,
+                capture_mode: GLOBAL,
+                calls: 0,
+                last_kernel: None,
+            });
         }
         &mut self.threads[id]
     }
