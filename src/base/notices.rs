@@ -6,6 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use tracing::dispatcher::{self, Dispatch, WeakDispatch};
+use tracing::level_filters::LevelFilter;
 
 use super::names::TARGET;
 use super::{Alarm, lock};
@@ -47,7 +48,8 @@ impl Notices {
 
     /// Logs what is queued. Never call it from a subscriber callback.
     pub fn deliver(&self) {
-        if lock(&self.state).undelivered.is_empty() {
+        // We hear of a subscriber just before `tracing` turns its levels on.
+        if lock(&self.state).undelivered.is_empty() || LevelFilter::current() < LevelFilter::WARN {
             return;
         }
         self.with_subscriber(|| {

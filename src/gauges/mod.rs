@@ -55,10 +55,7 @@ impl Gauges {
             Sampler::start("tgpu-nvml", nvml::reader(sources.clone()))?,
             Sampler::start("tgpu-pool", pools::reader(sources.clone()))?,
             #[cfg(feature = "host")]
-            Sampler::start(
-                "tgpu-host",
-                host::reader(sources.statistics.clone(), sources.options.shows("system.cpu")),
-            )?,
+            Sampler::start("tgpu-host", host::reader(sources.statistics.clone(), sources.options))?,
         ];
         Ok(Self { samplers, options: sources.options })
     }

@@ -15,6 +15,8 @@ const POLL: Duration = Duration::from_millis(5);
 const POLL_WHEN_AWAITED: Duration = Duration::from_millis(1);
 /// Short enough to keep the clock anchored under a span that stays open.
 const IDLE_SLEEP: Duration = Duration::from_millis(500);
+/// With no span open or waiting. One that opens meanwhile is still within reach of the next anchor.
+const EMPTY_SLEEP: Duration = Duration::from_secs(2);
 const IDLE_AFTER: Duration = Duration::from_millis(100);
 /// For a provider whose views drop the gauge that reports host times at each collection.
 const REPORT_EVERY: Duration = Duration::from_secs(1);
@@ -86,7 +88,8 @@ impl Resolver {
             self.alarm.sleep(if round.is_awaited {
                 POLL_WHEN_AWAITED
             } else if last_busy.elapsed() > IDLE_AFTER && self.ledger.try_idle() {
-                IDLE_SLEEP
+                let is_empty = self.ledger.pending() == 0 && self.ledger.requests.is_empty();
+                if is_empty { EMPTY_SLEEP } else { IDLE_SLEEP }
             } else {
                 POLL
             });

@@ -134,7 +134,7 @@ impl<T: Weigh> Queue<T> {
             && self.unbatched_weight.fetch_add(weight, Ordering::Relaxed) + weight >= BATCH_WEIGHT;
         if !self.inboxes.push(item) {
             self.lose(Loss::Shutdown, 1);
-        } else if unbatched == self.limits.batch || is_heavy {
+        } else if unbatched == self.limits.batch || is_heavy || self.inboxes.must_wake() {
             self.batch_ready.notify_one();
         }
     }
@@ -162,6 +162,8 @@ impl<T: Weigh> Queue<T> {
     pub async fn next_batch(&self, batch: &mut Vec<T>) -> Ticket {
         let mut waited = false;
         loop {
+            // After a whole delay with nothing, it sleeps until there is something.
+            self.inboxes.set_dozing(waited);
             {
                 let mut state = self.collect();
                 let (first, count) = (state.batched, state.items.len().min(self.limits.batch));
@@ -184,6 +186,10 @@ impl<T: Weigh> Queue<T> {
                 }
                 // Gives back the memory of a burst.
                 state.items.shrink_to(4 * self.limits.batch);
+            }
+            if std::mem::take(&mut waited) {
+                self.batch_ready.notified().await;
+                continue;
             }
             // `push` wakes us only as the count reaches a batch. If it has, an item is on its way.
             let is_nearly_full = self.unbatched.load(Ordering::Relaxed) >= self.limits.batch;

@@ -8,21 +8,25 @@ use std::time::Duration;
 
 use sysinfo::System;
 
+use super::Options;
 use super::metrics::{Point, RESIDENT_MEMORY};
 use crate::summary::Statistics;
 
 /// The kernel counts CPU time in ticks of 10 ms, so a shorter window would be mostly noise.
 const SHORTEST_WINDOW: Duration = Duration::from_millis(500);
 
-pub fn reader(statistics: Arc<Statistics>, has_system_cpu: bool) -> impl FnMut(bool) -> Vec<Point> {
+pub fn reader(statistics: Arc<Statistics>, options: Options) -> impl FnMut(bool) -> Vec<Point> {
     let mut system = None;
     let (mut process, mut cpus) = (process::Reader::default(), None);
-    move |_| {
+    move |is_thorough| {
         let Ok(system) = system.get_or_insert_with(System::new) else { return Vec::new() };
         // Even with the system's gauges off, the throughput line shows its memory.
+        if is_thorough || options.shows("system.memory") {
+            system.refresh_memory();
+        }
         let mut points = system::memory(system);
-        points.extend(process.read(system).unwrap_or_default());
-        if has_system_cpu {
+        points.extend(process.read(system, is_thorough).unwrap_or_default());
+        if options.shows("system.cpu") {
             points.extend(
                 cpus.get_or_insert_with(system::Cpus::new).iter_mut().flat_map(|c| c.read()),
             );

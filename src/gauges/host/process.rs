@@ -11,10 +11,13 @@ use crate::gauges::metrics::*;
 pub struct Reader {
     window_start: Option<(Instant, f64)>,
     cores: Option<f64>,
+    /// Finding these two takes most of a reading, and they seldom change.
+    cpus: Option<f64>,
+    has_memory_limit: bool,
 }
 
 impl Reader {
-    pub fn read(&mut self, system: &mut System) -> Option<Vec<Point>> {
+    pub fn read(&mut self, system: &mut System, is_thorough: bool) -> Option<Vec<Point>> {
         let pid = Pid::from_u32(std::process::id());
         // With tasks, sysinfo would keep a file open for each of our threads.
         let wanted = ProcessRefreshKind::nothing().without_tasks().with_cpu().with_memory();
@@ -22,12 +25,16 @@ impl Reader {
         let process = system.process(pid)?;
         let cpu_seconds = process.accumulated_cpu_time() as f64 / 1e3;
         let cores = self.cores_in_use(cpu_seconds);
-        // It honours the CPU affinity, and the quota of a cgroup of either version.
-        let cpus = std::thread::available_parallelism().ok().map(|cpus| cpus.get() as f64);
+        if is_thorough {
+            // It honours the CPU affinity, and the quota of a cgroup of either version.
+            self.cpus = std::thread::available_parallelism().ok().map(|cpus| cpus.get() as f64);
+        }
+        let cpus = self.cpus;
 
-        let cgroup = process
-            .cgroup_limits()
-            .filter(|c| (1..system.total_memory()).contains(&c.total_memory));
+        let cgroup = (is_thorough || self.has_memory_limit).then(|| process.cgroup_limits());
+        let cgroup =
+            cgroup.flatten().filter(|c| (1..system.total_memory()).contains(&c.total_memory));
+        self.has_memory_limit = cgroup.is_some();
         let limit = cgroup.as_ref().map(|cgroup| cgroup.total_memory as f64);
         let used =
             cgroup.map(|cgroup| cgroup.total_memory.saturating_sub(cgroup.free_memory) as f64);

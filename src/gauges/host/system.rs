@@ -11,8 +11,7 @@ use crate::gauges::metrics::*;
 /// A core that is used for more than this counts as active.
 const ACTIVE_ABOVE: f64 = 0.05;
 
-pub fn memory(system: &mut System) -> Vec<Point> {
-    system.refresh_memory();
+pub fn memory(system: &System) -> Vec<Point> {
     let (ram, swap) = (system.total_memory() as f64, system.total_swap() as f64);
     let kinds = [
         (
