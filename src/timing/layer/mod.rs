@@ -1,5 +1,8 @@
 //! The subscriber callbacks, which run on the application's threads and wait only if asked to.
 
+mod entries;
+mod stored;
+
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
@@ -11,18 +14,17 @@ use tracing_subscriber::Layer;
 use tracing_subscriber::layer::Context;
 use tracing_subscriber::registry::{LookupSpan, SpanRef};
 
-use super::adoption::{self, Adopted, Stored};
+use super::adoption::{self, Adopted};
 use super::at_hand;
 use super::books::Books;
 use super::fields::{Fields, Place};
-use super::frames::{Frame, Frames, InStep, Key, Scope};
-use super::ledger::{Ledger, OpenEntry};
+use super::frames::{Frame, Frames, Key, Scope};
+use super::ledger::Ledger;
 use super::slices::Slice;
 use super::timer::{Entered, Timer};
+use crate::base::Values;
 use crate::base::names::{STEP, TARGET};
-use crate::base::{Untimed, Values};
 use crate::gauges::Allocators;
-use crate::sys::StartedPair;
 
 pub struct TimingLayer {
     pub books: Arc<Books>,
@@ -50,48 +52,6 @@ impl TimingLayer {
         timer.filter(|timer| Arc::ptr_eq(&timer.books, &self.books))
     }
 
-    fn begin_entry(&self, timer: &Timer, place: &Place) -> Option<OpenEntry> {
-        let stream = match place {
-            Place::Host => return None,
-            Place::Device(stream) => Some(stream),
-            Place::Unknown => None,
-        };
-        if !timer.begin_entry(stream) {
-            return None;
-        }
-        let recorder = &self.books.recorder;
-        let start = || {
-            let stream = stream.ok_or_else(|| {
-                let detail = "gpu.stream must be the id() of a Stream that is still alive";
-                recorder.explain(Untimed::UnknownStream, detail)
-            })?;
-            if self.ledger.is_closed() {
-                return Err(Untimed::Timeout);
-            }
-            let permit = self.ledger.admit().ok_or_else(|| {
-                let limit = self.ledger.limit;
-                let detail = format_args!(
-                    "{limit} are already waiting for the device; if it is only far behind, raise \
-                     Builder::max_pending"
-                );
-                recorder.explain(Untimed::Overflow, detail)
-            })?;
-            let pair = StartedPair::start(stream.clone()).map_err(|f| recorder.explain_fault(f))?;
-            Ok(OpenEntry { pair, permit })
-        };
-        start().map_err(|reason| timer.settle_entry(Err(reason))).ok()
-    }
-
-    fn end_entry(&self, timer: &Arc<Timer>, OpenEntry { pair, permit }: OpenEntry) {
-        if self.ledger.is_closed() {
-            return timer.settle_entry(Err(Untimed::Timeout));
-        }
-        match pair.end() {
-            Ok(pair) => self.ledger.submit(timer, pair, permit),
-            Err(fault) => timer.settle_entry(Err(self.books.recorder.explain_fault(fault))),
-        }
-    }
-
     fn synchronize_if_asked(&self, place: impl FnOnce() -> Option<Place>) {
         if self.synchronizes && !self.ledger.is_closed() {
             place().as_ref().and_then(Place::stream).inspect(|stream| stream.synchronize());
@@ -104,30 +64,6 @@ impl TimingLayer {
             .allocated(place.stream().and_then(|s| s.device()).map(|device| device.number()))
     }
 
-    /// Keeps GPU work that no step will hear about from passing for idle time.
-    fn note_stray_work(&self, own: Option<&InStep>, outer: Option<&InStep>) {
-        match (own, outer) {
-            (Some(own), Some(outer)) if !own.record.ptr_eq(&outer.record) => {
-                outer.record.upgrade().inspect(|step| step.spoil());
-            }
-            (None, _) => self.books.recorder.statistics.steps.excuse_gap(),
-            _ => {}
-        }
-    }
-
-    /// Applies a `gpu.stream` recorded from inside the span: its time there starts now.
-    fn move_frames(&self, frames: &mut Frames, key: &Key, timer: &Timer, place: &Place) {
-        for (depth, frame) in frames.of(key).enumerate() {
-            if depth == 0 && !frame.scope.place.is_stream(place) {
-                if frame.entry.take().is_some() {
-                    timer.cancel_entry();
-                }
-                frame.entry = self.begin_entry(timer, place);
-            }
-            frame.scope.place = place.clone();
-        }
-    }
-
     /// Not for a span that is yet to be entered: asking starts it, which breaks `set_parent`.
     /// No lock on the span's extensions may be held.
     fn list_for_processor(&self, id: &Id, timer: &Arc<Timer>) {
@@ -137,45 +73,6 @@ impl TimingLayer {
             let exported = span.span_context();
             span.is_recording().then(|| (exported.trace_id(), exported.span_id()))
         });
-    }
-}
-
-/// Stored spans.
-impl TimingLayer {
-    fn stored<S: for<'a> LookupSpan<'a>>(&self, span: &SpanRef<'_, S>) -> Option<Arc<Stored>> {
-        let stored = span.extensions().get::<Arc<Stored>>().cloned();
-        stored.filter(|stored| stored.layer == self.key(&span.id()).layer)
-    }
-
-    fn store<S: for<'a> LookupSpan<'a>>(&self, span: &SpanRef<'_, S>, values: &Attributes<'_>) {
-        self.adopted.note_match(span.metadata());
-        let made_in = span.parent().and_then(|parent| match self.stored(&parent) {
-            Some(stored) => stored.made_in.clone(),
-            None => self.timer(&parent).as_ref().map(Arc::downgrade),
-        });
-        let stored = Stored::new(self.key(&span.id()).layer, span.metadata(), made_in);
-        values.record(&mut stored.visitor());
-        keep(span, Arc::new(stored));
-    }
-
-    fn timer_or_enter_stored<S: for<'a> LookupSpan<'a>>(
-        &self,
-        span: &SpanRef<'_, S>,
-        key: &Key,
-    ) -> Option<Arc<Timer>> {
-        let extensions = span.extensions();
-        let Some(stored) = extensions.get::<Arc<Stored>>().filter(|s| s.layer == key.layer) else {
-            drop(extensions);
-            return self.timer(span);
-        };
-        if adoption::enter(key, || {
-            stored.begin_tree(self.adopted.one_in, &self.books.recorder.notices)
-        }) {
-            let stored = stored.clone();
-            drop(extensions);
-            self.subscriber().inspect(|subscriber| adoption::stand_in(key, &stored, subscriber));
-        }
-        None
     }
 }
 
