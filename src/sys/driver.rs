@@ -9,6 +9,7 @@
 use std::error::Error;
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 use std::sync::OnceLock;
 
 use libloading::Library;
@@ -47,7 +48,7 @@ macro_rules! table {
 
         impl $table {
             /// Fails with the name of a missing symbol.
-            fn find_in(library: &'static Library) -> Result<Self, &'static str> {
+            fn find_in(library: &Library) -> Result<Self, &'static str> {
                 Ok(Self { $($field: {
                     let symbols = [$($symbol),+];
                     // SAFETY: the signature is the one in cuda.h, and the library is never unloaded.
@@ -109,7 +110,8 @@ impl Driver {
             let cause = error.source().unwrap_or(&error);
             format!("the NVIDIA driver could not be loaded ({cause})")
         })?;
-        let library = Box::leak(Box::new(library));
+        // Never unloaded, since the tables point into it.
+        let library = &*ManuallyDrop::new(library);
         let api = Timing::find_in(library).map_err(|symbol| {
             format!("{LIBRARY} lacks {symbol}; it must be a driver for CUDA 11.8 or later")
         })?;

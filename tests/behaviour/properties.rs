@@ -156,6 +156,7 @@ fn valgrind_finds_no_bad_access_or_leak_in_any_driver_call() {
         let builder = tracing_gpu::builder().hold_memory(true).synchronize_before_trim(true);
         let (telemetry, gpus) = (builder.init().unwrap(), [0, 1].map(Gpu::on_device));
         tree(&mut Rng::with_seed(1), &gpus, None, 4, &AtomicU64::new(0));
+        gpus[1].cuda.context().bind_to_thread().unwrap();
         // SAFETY: null is the legacy stream, whose context outlives the shutdown below.
         let legacy = unsafe { Stream::from_raw(std::ptr::null_mut()) };
         let [dropped, kept] = gpus;

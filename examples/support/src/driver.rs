@@ -38,7 +38,7 @@ fn initialise() -> Result<(), NoGpu> {
     let library = LIBRARIES.iter().find_map(|name| unsafe { Library::new(*name) }.ok());
     let library =
         library.ok_or_else(|| no_gpu("no NVIDIA driver (libcuda.so.1) was found", install))?;
-    let library = Box::leak(Box::new(library));
+    let library = std::mem::ManuallyDrop::new(library);
     // SAFETY: this is the signature in cuda.h.
     let init = unsafe { library.get::<unsafe extern "system" fn(u32) -> i32>("cuInit") };
     let init =
