@@ -17,6 +17,7 @@ use tracing_subscriber::{EnvFilter, Layer, Registry};
 
 use crate::base::names::TARGET;
 use crate::base::{Error, Setting, Values, printable};
+use crate::sys::Origin;
 use crate::timing::{BoxedLayer, Selection, field_values};
 
 pub enum Console {
@@ -28,6 +29,7 @@ pub enum Console {
 struct Printer {
     events: tracing_subscriber::fmt::Layer<Registry, DefaultFields, Lines, fn() -> Stderr>,
     shown: Shown,
+    origin: Origin,
 }
 
 enum Shown {
@@ -39,10 +41,16 @@ enum Shown {
 
 impl Printer {
     fn keep(&self, id: &Id, context: Context<'_, Registry>, record: impl FnOnce(&mut Values)) {
-        let Shown::All(timers) = &self.shown else { return };
-        let Some(span) = context.span(id).filter(|span| !timers.selects(span.metadata())) else {
-            return;
+        // A forked child makes no timers.
+        let timers = match &self.shown {
+            _ if self.origin.is_inherited() => None,
+            Shown::Events(_) => return,
+            Shown::All(timers) => Some(timers),
         };
+        let Some(span) = context.span(id) else { return };
+        if timers.is_some_and(|timers| timers.selects(span.metadata())) {
+            return;
+        }
         // Before the lock, since formatting a field may log.
         let mut fields = Values::default();
         record(&mut fields);
@@ -90,12 +98,12 @@ impl FormatEvent<Registry, DefaultFields> for Lines {
         }
         if let Some(scope) = context.event_scope() {
             for span in scope.from_root() {
-                let own = span.extensions().get::<Values>().cloned();
-                match own.or_else(|| field_values(&span)).filter(|fields| !fields.is_empty()) {
-                    None => write!(line, "{}:", span.name())?,
-                    Some(fields) => {
-                        write!(line, "{}{{{}}}:", span.name(), printable(&fields.to_string()))?
-                    }
+                let mut fields = field_values(&span).unwrap_or_default();
+                fields.update(&mut span.extensions().get::<Values>().cloned().unwrap_or_default());
+                if fields.is_empty() {
+                    write!(line, "{}:", span.name())?;
+                } else {
+                    write!(line, "{}{{{}}}:", span.name(), printable(&fields.to_string()))?;
                 }
             }
             line.write_char(' ')?;
@@ -138,14 +146,13 @@ pub fn layer(timers: &Selection) -> Result<Console, Error> {
     let events = events.with_writer(stderr as fn() -> Stderr).event_format(Lines);
     // `EnvFilter` takes a shared lock at each enter and exit, which only span directives need.
     let directives = Some(filter.to_string()).filter(|directives| !directives.contains('['));
+    let printer = |shown| Printer { events, shown, origin: Origin::here() };
     let all = Shown::All(timers.clone());
     Ok(match directives.and_then(|directives| directives.parse::<Targets>().ok()) {
         Some(targets) if timers.covers(&targets) => {
-            Console::WithinSelection(Printer { events, shown: Shown::Events(targets) }.boxed())
+            Console::WithinSelection(printer(Shown::Events(targets)).boxed())
         }
-        Some(targets) => {
-            Console::Filtered(Printer { events, shown: all }.with_filter(targets).boxed())
-        }
-        None => Console::Filtered(Printer { events, shown: all }.with_filter(filter).boxed()),
+        Some(targets) => Console::Filtered(printer(all).with_filter(targets).boxed()),
+        None => Console::Filtered(printer(all).with_filter(filter).boxed()),
     })
 }

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::verdict::{Judge, OnDevice, Timeline, Verdict};
 use crate::base::{Throttle, lock};
+use crate::sys::Origin;
 
 const STEPS_KEPT: usize = 1024;
 
@@ -87,6 +88,9 @@ impl StepRecord {
 
 impl Drop for StepRecord {
     fn drop(&mut self) {
+        if self.steps.origin.is_inherited() {
+            return;
+        }
         let (sums, timeline) = std::mem::take(&mut *lock(&self.contents));
         let mut state = lock(&self.steps.state);
         if self.turn >= state.first_turn {
@@ -104,6 +108,7 @@ pub struct Steps {
     turns: AtomicU64,
     warm_up: u64,
     gap_is_unknown: AtomicBool,
+    origin: Origin,
 }
 
 struct State {
@@ -122,7 +127,8 @@ impl State {
 impl Steps {
     pub fn new(warm_up: u64) -> Self {
         let state = Mutex::new(State::new(0, warm_up));
-        Self { state, turns: AtomicU64::new(0), warm_up, gap_is_unknown: AtomicBool::new(false) }
+        let (turns, gap_is_unknown) = Default::default();
+        Self { state, turns, warm_up, gap_is_unknown, origin: Origin::here() }
     }
 
     pub fn begin(self: &Arc<Self>, number: u64) -> Arc<StepRecord> {

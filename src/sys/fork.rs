@@ -32,7 +32,14 @@ mod handlers {
 
     use crate::sys::{registry, retired};
 
-    thread_local!(static HELD: Cell<Option<(registry::Locks, retired::Locks)>> = const { Cell::new(None) });
+    struct Held {
+        registry: registry::Locks,
+        retired: retired::Locks,
+        #[cfg(feature = "nvtx")]
+        _nvtx: crate::sys::nvtx::Locks,
+    }
+
+    thread_local!(static HELD: Cell<Option<Held>> = const { Cell::new(None) });
 
     pub fn register() {
         static REGISTERED: Once = Once::new();
@@ -43,7 +50,13 @@ mod handlers {
     }
 
     extern "C" fn before() {
-        _ = HELD.try_with(|held| held.set(Some((registry::Locks::take(), retired::Locks::take()))));
+        let locks = Held {
+            registry: registry::Locks::take(),
+            retired: retired::Locks::take(),
+            #[cfg(feature = "nvtx")]
+            _nvtx: crate::sys::nvtx::Locks::take(),
+        };
+        _ = HELD.try_with(|held| held.set(Some(locks)));
     }
 
     extern "C" fn in_parent() {
@@ -52,7 +65,7 @@ mod handlers {
 
     extern "C" fn in_child() {
         super::FORKS.fetch_add(1, Ordering::Relaxed);
-        if let Ok(Some((registry, retired))) = HELD.try_with(Cell::take) {
+        if let Ok(Some(Held { registry, retired, .. })) = HELD.try_with(Cell::take) {
             registry.release_in_child();
             retired.release_in_child();
         }

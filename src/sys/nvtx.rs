@@ -22,6 +22,19 @@ struct Domain {
 
 static DOMAINS: LazyLock<RwLock<HashMap<String, Domain>>> = LazyLock::new(RwLock::default);
 
+/// Holds this file's global lock.
+#[cfg(unix)]
+pub(super) struct Locks {
+    _domains: std::sync::RwLockWriteGuard<'static, HashMap<String, Domain>>,
+}
+
+#[cfg(unix)]
+impl Locks {
+    pub fn take() -> Self {
+        Self { _domains: write(&DOMAINS) }
+    }
+}
+
 /// How a span's ranges are shown.
 #[derive(Clone, Default)]
 pub struct Style {

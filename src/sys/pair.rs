@@ -56,7 +56,8 @@ impl Mark {
 
 impl Drop for Mark {
     fn drop(&mut self) {
-        if let (Some(context), Some(event)) = (self.stream.context(), self.event.take()) {
+        let context = self.stream.context().filter(|context| !context.origin.is_inherited());
+        if let (Some(context), Some(event)) = (context, self.event.take()) {
             context.events.give_back(event);
         }
     }

@@ -4,6 +4,7 @@
 //! registry takes six atomic operations, which are most of what a timer costs.
 
 use std::cell::{Cell, RefCell};
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use tracing::Subscriber;
@@ -20,11 +21,14 @@ const MAX_SPARE: usize = 16;
 #[derive(Default)]
 struct AtHand {
     latest: Cell<Option<(Key, Arc<Timer>)>>,
-    closing: Cell<Option<Arc<Timer>>>,
     spare: RefCell<Vec<Arc<Timer>>>,
 }
 
-thread_local!(static AT_HAND: AtHand = AtHand::default());
+thread_local! {
+    static AT_HAND: AtHand = AtHand::default();
+    /// With no destructor, so that it still works for a span that closes as its thread ends.
+    static CLOSING: Cell<Option<ManuallyDrop<Arc<Timer>>>> = const { Cell::new(None) };
+}
 
 /// For a span that has just been made or left.
 pub fn remember(key: Key, timer: Arc<Timer>) {
@@ -40,11 +44,11 @@ pub fn recall(wanted: &Key) -> Option<Arc<Timer>> {
 /// Leaves the timer for the span processor, which the next layer is about to call on this thread.
 /// That spares a lookup by span id, but is right only if [`EndHandOver`] comes straight after.
 pub fn hand_over(timer: Arc<Timer>) {
-    _ = AT_HAND.try_with(|own| own.closing.set(Some(timer)));
+    drop(CLOSING.replace(Some(ManuallyDrop::new(timer))).map(ManuallyDrop::into_inner));
 }
 
 pub fn take_handed_over() -> Option<Arc<Timer>> {
-    AT_HAND.try_with(|own| own.closing.take()).ok()?
+    CLOSING.take().map(ManuallyDrop::into_inner)
 }
 
 /// Takes back the timer of a span that was not sampled, and so never reached the processor.

@@ -58,6 +58,9 @@ impl Books {
 
     /// For a timer that ends without having been claimed.
     pub fn unlist(&self, id: ExportedId) {
+        if self.origin.is_inherited() {
+            return;
+        }
         lock(self.listing(&id)).remove(&id);
         if !self.processor_works.load(Ordering::Relaxed) {
             self.recorder.notices.once(

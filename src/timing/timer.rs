@@ -144,8 +144,10 @@ impl Timer {
         state.update(&self.books, fields);
     }
 
-    pub fn values(&self) -> Values {
-        lock(&self.state).values.clone()
+    pub fn values(&self) -> Option<Values> {
+        let is_inherited = self.books.origin.is_inherited();
+        let state = if is_inherited { self.state.try_lock().ok()? } else { lock(&self.state) };
+        Some(state.values.clone())
     }
 
     pub fn name(&self) -> Arc<str> {

@@ -298,3 +298,14 @@ fn a_target_or_rate_that_cannot_work_fails_at_init() {
         assert!(builder.build_parts().unwrap_err().to_string().starts_with(name));
     }
 }
+
+#[test]
+fn the_console_shows_the_fields_of_an_entry_that_is_not_sampled() {
+    let outcome = Program::new().env("RUST_LOG", "model=trace").run(|| {
+        let builder = tracing_gpu::builder().adopt("model").adopt_one_in(u64::MAX);
+        let _telemetry = builder.init().unwrap();
+        let stored = tracing::trace_span!(target: "model", "layer", index = 4);
+        stored.in_scope(|| tracing::info!(target: "model", "hello"));
+    });
+    assert!(outcome.stderr.contains("layer{index=4}: model"));
+}

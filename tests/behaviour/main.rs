@@ -18,6 +18,7 @@ mod costs;
 mod device_faults;
 mod device_gauges;
 mod export;
+mod fork;
 mod gauges;
 mod harmlessness;
 mod host_gauges;

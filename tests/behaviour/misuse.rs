@@ -1,10 +1,11 @@
 //! Whatever the application does, there is no panic and no deadlock.
 
+use std::cell::Cell;
 use std::fmt;
 
 use tracing::field::Empty;
 use tracing::level_filters::LevelFilter;
-use tracing::{debug_span, info};
+use tracing::{Span, debug_span, info};
 use tracing_gpu::tracing_subscriber::layer::Identity;
 use tracing_gpu::tracing_subscriber::prelude::*;
 use tracing_gpu::{Error, Telemetry, tracing_subscriber};
@@ -165,34 +166,20 @@ fn spans_that_close_on_another_thread_are_never_taken_for_each_other() {
 }
 
 #[test]
-fn a_forked_child_does_nothing_and_its_parent_goes_on() {
-    let outcome = Program::new().env("RUST_LOG", "off").run(|| {
-        let (telemetry, gpu) = (init(), Gpu::new());
-        for n in 1..=100 {
-            let (step, open) = (telemetry.step(n), gpu.span("open").entered());
-            (0..20).for_each(|_| gpu.timed("parent", ms(0)));
-            // SAFETY: the child runs only what this test is about, and then exits.
-            let child = unsafe { libc::fork() };
-            if child == 0 {
-                // SAFETY: it has no preconditions. A hang ends the child, and fails the test.
-                unsafe { libc::alarm(20) };
-                drop((open, step));
-                let step = telemetry.step(150);
-                gpu.span("child").in_scope(|| info!("child"));
-                // SAFETY: null is the legacy stream.
-                drop((step, unsafe { Stream::from_raw(std::ptr::null_mut()) }));
-                let is_quiet = !telemetry.flush(AMPLE) && telemetry.memory(0).allocated.is_none();
-                let is_empty = telemetry.shutdown(AMPLE).summary.timers.is_empty();
-                // SAFETY: it has no preconditions.
-                unsafe { libc::_exit(i32::from(!(is_quiet && is_empty))) };
-            }
-            let mut status = -1;
-            // SAFETY: the pointer is to a live local.
-            unsafe { libc::waitpid(child, &mut status, 0) };
-            assert_eq!(status, 0);
-        }
-        assert_eq!(telemetry.shutdown(AMPLE).spans_lost, 0);
-    });
-    let counts = ["open [gpu]", "parent [gpu]", "child"].map(|name| outcome.named(name).len());
-    assert_eq!((counts, outcome.logs.len()), ([100, 2000, 0], 0));
+fn a_span_that_closes_as_its_thread_ends_has_its_gpu_time() {
+    thread_local!(static KEPT: Cell<Option<Span>> = const { Cell::new(None) });
+    for composition in COMPOSITIONS {
+        let outcome = Program::new().run_case(composition, |composition| {
+            let (_telemetry, gpu) = (start(composition), Gpu::new());
+            let work = || {
+                // Made before ours, so destroyed after them.
+                KEPT.set(None);
+                let span = gpu.span("kept");
+                span.in_scope(|| gpu.launch(ms(1)));
+                KEPT.set(Some(span));
+            };
+            std::thread::scope(|threads| threads.spawn(work).join().unwrap());
+        });
+        assert!(outcome.span("kept").has("gpu.duration"), "{composition}");
+    }
 }

@@ -6,8 +6,9 @@ use std::sync::{Arc, RwLock, Weak};
 
 use tracing::Metadata;
 use tracing::field::{Field, Value, ValueSet, Visit};
+use tracing::span::Record;
 
-use crate::base::{Notices, debug_text, read, write};
+use crate::base::{Notices, Values, debug_text, read, write};
 use crate::timing::timer::Timer;
 
 type Kept = Arc<dyn Value + Send + Sync>;
@@ -41,6 +42,12 @@ impl Stored {
         let kept = read(&self.values).clone();
         let values: Vec<_> = kept.iter().map(|kept| Some(kept.as_deref()? as &dyn Value)).collect();
         borrow(&self.metadata.fields().value_set_all(&values))
+    }
+
+    pub fn values(&self) -> Values {
+        let mut values = Values::default();
+        self.with_values(|kept| Record::new(kept).record(&mut values));
+        values
     }
 
     /// Returns whether to sample the tree that starts with this entry.

@@ -14,7 +14,7 @@ use tracing_subscriber::Layer;
 use tracing_subscriber::layer::Context;
 use tracing_subscriber::registry::{LookupSpan, SpanRef};
 
-use super::adoption::{self, Adopted};
+use super::adoption::{self, Adopted, Stored};
 use super::at_hand;
 use super::books::Books;
 use super::fields::{Fields, Place};
@@ -76,9 +76,13 @@ impl TimingLayer {
     }
 }
 
-/// The fields of a timer of `init`'s subscriber.
+/// The fields of a timer or a stored span of `init`'s subscriber.
 pub fn field_values<S: for<'a> LookupSpan<'a>>(span: &SpanRef<'_, S>) -> Option<Values> {
-    span.extensions().get::<Arc<Timer>>().map(|timer| timer.values())
+    let extensions = span.extensions();
+    match extensions.get::<Arc<Timer>>() {
+        Some(timer) => timer.values(),
+        None => extensions.get::<Arc<Stored>>().map(|stored| stored.values()),
+    }
 }
 
 /// `insert` panics on a second value, as it would with two of our layers.
