@@ -159,6 +159,35 @@ fn a_batch_above_the_size_limit_is_split_and_only_a_giant_is_lost() {
 }
 
 #[test]
+fn requests_grow_again_once_a_size_limit_is_gone() {
+    let policy = |request: &Seen| match (request.signal, request.earlier) {
+        ("traces", ..8) => Answer::TooLarge,
+        _ => Answer::Accept,
+    };
+    let outcome = Program::new().receiver(Receiver::judging(policy)).run(|| {
+        let _telemetry = init();
+        spans(10_000);
+    });
+    assert!(outcome.spans.len() > 9990 && outcome.requests.len() < 500);
+}
+
+#[test]
+fn the_acknowledged_part_of_a_split_batch_is_not_counted_as_lost() {
+    let policy = |request: &Seen| match (request.signal, request.earlier) {
+        ("traces", 0) => Answer::TooLarge,
+        ("traces", 2..) => Answer::Never,
+        _ => Answer::Accept,
+    };
+    let outcome = Program::new().receiver(Receiver::judging(policy)).run(|| {
+        let telemetry = init();
+        spans(100);
+        println!("lost {}.", telemetry.shutdown(ms(4000)).spans_lost);
+    });
+    assert!(!outcome.spans.is_empty() && lost(&outcome) > 0);
+    assert_eq!(outcome.spans.len() + lost(&outcome), 100);
+}
+
+#[test]
 fn a_silent_receiver_is_given_up_on_and_tried_again() {
     on_both(|protocol| {
         let policy =

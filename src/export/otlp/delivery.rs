@@ -7,7 +7,7 @@ use std::sync::Arc;
 use tokio::sync::Semaphore;
 
 use super::batch::Batch;
-use super::queue::{Loss, Losses, Queue};
+use super::queue::{Finished, Loss, Queue};
 use super::runtime::Task;
 use super::sender::Sender;
 use super::weight::Weigh;
@@ -28,9 +28,9 @@ pub fn task<T: Weigh + Send + 'static>(
             // A batch that is larger than all the room may still have it to itself.
             let size = batch.seal().min(queue.limits.bytes) as u32;
             let Ok(space) = room.clone().try_acquire_many_owned(size) else {
-                let mut losses = Losses::default();
-                losses[Loss::QueueFull as usize] = ticket.count as u64;
-                queue.finish(ticket, losses);
+                let (count, loss) = (ticket.count, Loss::QueueFull);
+                queue.finish_part(&ticket, Finished { count, lost: count as u64, loss });
+                queue.finish(ticket);
                 tokio::task::yield_now().await;
                 continue;
             };
@@ -38,7 +38,9 @@ pub fn task<T: Weigh + Send + 'static>(
             tokio::spawn(async move {
                 // The semaphore is fair, so batches start in their order.
                 let (_space, _turn) = (space, turns.acquire().await);
-                queue.finish(ticket, sender.send(&batch, queue.closing.subscribe()).await);
+                let finish = |part| queue.finish_part(&ticket, part);
+                sender.send(&batch, queue.closing.subscribe(), finish).await;
+                queue.finish(ticket);
             });
             tokio::task::yield_now().await;
         }

@@ -50,8 +50,12 @@ impl Loss {
     }
 }
 
-/// How many items were lost for each reason.
-pub type Losses = [u64; Loss::ALL.len()];
+/// What became of some of a batch's items.
+pub struct Finished {
+    pub count: usize,
+    pub lost: u64,
+    pub loss: Loss,
+}
 
 /// Stands for a batch until it is finished.
 pub struct Ticket {
@@ -84,7 +88,7 @@ pub struct Queue<T> {
 struct State<T> {
     items: VecDeque<T>,
     batched: u64,
-    /// The first item and the count of each unfinished batch. They finish in any order.
+    /// The first item of each unfinished batch, and how many are left. They finish in any order.
     unfinished: BTreeMap<u64, usize>,
     send_up_to: u64,
 }
@@ -198,11 +202,19 @@ impl<T: Weigh> Queue<T> {
         }
     }
 
-    pub fn finish(&self, ticket: Ticket, losses: Losses) {
-        let mut state = lock(&self.state);
-        if state.unfinished.remove(&ticket.first).is_some() {
-            self.held.fetch_sub(ticket.count, Ordering::Relaxed);
-            Loss::ALL.into_iter().zip(losses).for_each(|(loss, count)| self.lose(loss, count));
+    pub fn finish_part(&self, ticket: &Ticket, part: Finished) {
+        if let Some(left) = lock(&self.state).unfinished.get_mut(&ticket.first) {
+            // A collection of metrics is one item here, and many once it is encoded.
+            let count = part.count.min(*left);
+            *left -= count;
+            self.held.fetch_sub(count, Ordering::Relaxed);
+            self.lose(part.loss, part.lost);
+        }
+    }
+
+    pub fn finish(&self, ticket: Ticket) {
+        if let Some(left) = lock(&self.state).unfinished.remove(&ticket.first) {
+            self.held.fetch_sub(left, Ordering::Relaxed);
             self.progressed.notify_all();
         }
     }

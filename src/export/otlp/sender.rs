@@ -14,7 +14,7 @@ use tokio::time::{sleep, timeout};
 use super::batch::Batch;
 use super::client::{self, Failure, Transport};
 use super::destination::{Destination, Protocol};
-use super::queue::{Closing, Loss, Losses};
+use super::queue::{Closing, Finished, Loss};
 use crate::base::{Error, Notices, lock};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
@@ -30,7 +30,7 @@ pub struct Sender {
     transport: Box<dyn Transport>,
     /// As from `batch::header`.
     resource: Vec<u8>,
-    /// It falls when the receiver refuses a request for its size.
+    /// It halves when a request is refused for its size, and grows back with each that is taken.
     largest_request: AtomicUsize,
     /// A receiver's hint holds back every request, not only the one that got it.
     not_before: Mutex<Instant>,
@@ -53,14 +53,24 @@ impl Sender {
         Ok(Self { destination, transport, resource, largest_request, not_before, notices })
     }
 
-    pub async fn send(&self, batch: &Batch, mut closing: watch::Receiver<Closing>) -> Losses {
-        let (mut losses, mut next) = (Losses::default(), 0);
+    /// Reports each request as it ends, since shutdown may come before the next one does.
+    pub async fn send(
+        &self,
+        batch: &Batch,
+        mut closing: watch::Receiver<Closing>,
+        finish: impl Fn(Finished),
+    ) {
+        let mut next = 0;
         while next < batch.len() {
             let count =
                 batch.fitting(next..batch.len(), self.largest_request.load(Ordering::Relaxed));
             let request = batch.request(&self.resource, next..next + count);
             let (loss, lost) = match self.send_with_retries(request, &mut closing).await {
-                Ok(response) => (Loss::Rejected, self.partly_rejected(response).min(count as u64)),
+                Ok(response) => {
+                    let grown = |size: usize| LARGEST_REQUEST.min(size + size.div_ceil(16));
+                    self.largest_request.update(Ordering::Relaxed, Ordering::Relaxed, grown);
+                    (Loss::Rejected, self.partly_rejected(response).min(count as u64))
+                }
                 Err(Failure::TooLarge) if count > 1 => {
                     self.largest_request
                         .fetch_min(batch.size(next..next + count) / 2, Ordering::Relaxed);
@@ -72,10 +82,9 @@ impl Sender {
                     (Loss::Rejected, count as u64)
                 }
             };
-            losses[loss as usize] += lost;
+            finish(Finished { count, lost, loss });
             next += count;
         }
-        losses
     }
 
     async fn send_with_retries(
