@@ -167,6 +167,15 @@ fn a_rank_that_waits_is_not_blamed() {
         (named(&undeclared), &undeclared.gaps),
         (vec![], &vec![Gap::Ambiguous(vec!["load".into(), "sync".into()])])
     );
+    assert!(!undeclared.to_string().contains("No rank stands out"));
+}
+
+#[test]
+fn missing_ranks_are_not_hidden_behind_many_lesser_gaps() {
+    let mut merger = Merger::new();
+    (0..30).for_each(|_| merger.add_bytes(b"torn"));
+    let report = merged(merger, [0, 1].map(|rank| steady(rank, 3, &[("load", 5.0)]))).to_string();
+    assert!(report.contains("there is no state of rank 2") && report.contains("and 11 more"));
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Job, Spread, Straggler};
+use super::{Gap, Job, Spread, Straggler};
 use crate::base::printable;
 use crate::summary::DeviceSummary;
 use crate::summary::table::{by_clock, table, wrapped};
@@ -42,10 +42,17 @@ impl fmt::Display for Job {
         let speed = self.items_per_second.map(|items| format!(", {} items/s in all", rate(items)));
         let mut notes =
             vec![format!("totals of {} ranks{}", self.ranks.len(), speed.unwrap_or_default())];
-        notes.extend(lines(&self.gaps));
+        // Those of the whole job first, since the list is cut short.
+        let mut gaps = Vec::from_iter(&self.gaps);
+        gaps.sort_by_key(|gap| !matches!(gap, Gap::WorldSizes(_) | Gap::MissingRanks(_)));
+        let ambiguity = gaps.pop_if(|gap| matches!(gap, Gap::Ambiguous(_)));
+        notes.extend(lines(&gaps));
         let verdict = match self.ranks.len() {
             0 | 1 => "There are too few ranks to compare.".into(),
-            _ if self.stragglers.is_empty() => "No rank stands out.".into(),
+            _ if self.stragglers.is_empty() => ambiguity
+                .map_or("No rank stands out.".into(), |why| {
+                    format!("No rank is named, since {why}.")
+                }),
             _ => lines(&self.stragglers).collect::<Vec<_>>().join("\n"),
         };
         write!(
