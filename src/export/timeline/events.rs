@@ -73,8 +73,8 @@ impl Events {
         &self.text
     }
 
-    /// Those that have changed.
-    pub fn of_gauges(&mut self, gauges: BTreeMap<String, f64>) -> &str {
+    /// Gives `add` those that have changed, one by one, so that the file fills up to its limit.
+    pub fn of_gauges(&mut self, gauges: BTreeMap<String, f64>, mut add: impl FnMut(&str)) {
         self.text.clear();
         if self.gauges.is_empty() && !gauges.is_empty() {
             push_group(&mut self.text, GAUGES, "Gauges");
@@ -87,9 +87,10 @@ impl Events {
                 &mut self.text,
                 json!({"ph": "C", "name": name, "pid": GAUGES, "ts": now, "args": args}),
             );
+            add(&self.text);
+            self.text.clear();
         }
         self.gauges = gauges;
-        &self.text
     }
 }
 

@@ -163,7 +163,7 @@ impl Queue {
                 );
             }
             let added = slices.iter().take_while(|slice| file.add(events.of_slice(slice))).count();
-            file.add(events.of_gauges(gauges.resources("", None).values));
+            events.of_gauges(gauges.resources("", None).values, |event| _ = file.add(event));
             let written = file.write();
             self.written
                 .fetch_add(if written.is_ok() { added as u64 } else { 0 }, Ordering::Relaxed);
