@@ -46,7 +46,7 @@ impl Builder {
 
     /// Installs the global subscriber, with timers, a console and, if the environment asks for it,
     /// OTLP export of traces, metrics and logs. When it exports, it also sets OpenTelemetry's
-    /// global providers and propagator.
+    /// global providers and propagator. `OTEL_PROPAGATORS` sets that one even with no export.
     ///
     /// Call it first: a span that was created earlier is never timed. It works inside any tokio
     /// runtime or none, and does not initialise CUDA.

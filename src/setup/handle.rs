@@ -96,6 +96,8 @@ impl Handle {
 
     /// Waits, for at most `deadline`, until the spans that have closed have their GPU time and have
     /// been exported, with the logs and the current metrics. Returns whether all that happened.
+    /// It leaves out a request whose [batch](crate::share_batch) is still open, and a timeline
+    /// that has ended.
     ///
     /// It blocks this thread, but does not synchronise with the device. With
     /// [`build_parts`](crate::Builder::build_parts), flush your own providers afterwards.

@@ -15,7 +15,7 @@ use crate::base::{Alarm, Deadline, Inboxes, Untimed, finish_by, lock};
 use crate::sys::{EventPair, StartedPair};
 
 /// What shutdown keeps back from the wait for the device, to export what it gives up.
-const EXPORT_RESERVE: Duration = Duration::from_secs(2);
+const GIVE_UP_RESERVE: Duration = Duration::from_secs(2);
 
 /// A place among the pending entries, held for as long as the entry's events are.
 pub struct Permit(Arc<AtomicUsize>);
@@ -57,6 +57,7 @@ pub struct Ledger {
     pub requests: WaitingRequests,
     inboxes: Inboxes<(EndedEntry, Arc<Timer>)>,
     state: Mutex<State>,
+    settling: Mutex<()>,
     round_ended: Condvar,
     pub resolver: Arc<Alarm>,
     pending: Arc<AtomicUsize>,
@@ -82,6 +83,7 @@ impl Ledger {
             requests: WaitingRequests::new(limit),
             inboxes: Inboxes::default(),
             state: Mutex::default(),
+            settling: Mutex::default(),
             round_ended: Condvar::new(),
             resolver,
             pending: Arc::default(),
@@ -160,9 +162,9 @@ impl Ledger {
         self.collect().arrivals.is_empty()
     }
 
-    /// Gives up the entries that ended at least `age` ago, and says whether there were any. Then
-    /// sends on the requests that have their share, or have waited as long.
+    /// Gives up the entries that ended at least `age` ago, and says whether there were any.
     pub fn give_up(&self, age: Duration) -> bool {
+        let _settling = self.settling();
         drop(self.collect());
         let now = Instant::now();
         let next = || {
@@ -173,10 +175,18 @@ impl Ledger {
             state.given_up_before = number + 1;
             Some(timer)
         };
-        let given_up =
-            std::iter::from_fn(next).map(|t| t.settle_entry(Err(Untimed::Timeout))).count();
-        self.requests.release(age);
-        given_up > 0
+        std::iter::from_fn(next).map(|t| t.settle_entry(Err(Untimed::Timeout))).count() > 0
+    }
+
+    /// Held while timers are taken and settled, which never involves the driver.
+    pub fn settling(&self) -> MutexGuard<'_, ()> {
+        lock(&self.settling)
+    }
+
+    /// When it returns, every span that was waiting has gone to the processor.
+    pub fn give_up_all(&self) {
+        self.give_up(Duration::ZERO);
+        self.requests.release(Duration::ZERO);
     }
 
     /// Waits for the entries that have ended so far, and for one whole round of the resolver.
@@ -195,14 +205,14 @@ impl Ledger {
 
     /// Waits for results, but stops early enough for the rest to be given up and exported.
     pub fn wait_before_shutdown(&self, deadline: Deadline) {
-        self.wait_until_settled(deadline.leaving(EXPORT_RESERVE));
+        self.wait_until_settled(deadline.leaving(GIVE_UP_RESERVE));
     }
 
     /// Gives up every entry on another thread, since the application's exporter may block.
     pub fn give_up_all_by(self: &Arc<Self>, deadline: Deadline) {
-        if !self.collect().timers.is_empty() || !self.requests.is_empty() {
+        if !self.collect().timers.is_empty() || self.requests.count() > 0 {
             let ledger = self.clone();
-            finish_by(deadline.leaving(EXPORT_RESERVE), move || ledger.give_up(Duration::ZERO));
+            finish_by(deadline.leaving(GIVE_UP_RESERVE), move || ledger.give_up_all());
         }
     }
 

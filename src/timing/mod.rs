@@ -50,7 +50,6 @@ pub use step_root::step_root_id;
 use crate::base::{Alarm, Deadline, Error, Notices, Worker, lock};
 use crate::gauges::Allocators;
 use crate::summary::Statistics;
-use adoption::Adopted;
 use at_hand::EndHandOver;
 use books::Books;
 use layer::TimingLayer;
@@ -81,7 +80,6 @@ pub struct Timing {
     pub spans: SpanExport,
     pub allocators: Arc<Allocators>,
     pub selection: Selection,
-    adopted: Arc<Adopted>,
     synchronizes: bool,
     books: Arc<Books>,
     ledger: Arc<Ledger>,
@@ -104,7 +102,6 @@ impl Timing {
         Self {
             spans,
             allocators: Arc::new(Allocators::new(notices)),
-            adopted: selection.adopted().clone(),
             selection,
             synchronizes: options.synchronizes,
             books: Arc::new(Books::new(recorder, is_own_subscriber)),
@@ -138,7 +135,7 @@ impl Timing {
             books: self.books.clone(),
             ledger: self.ledger.clone(),
             allocators: self.allocators.clone(),
-            adopted: self.adopted.clone(),
+            adopted: self.selection.adopted().clone(),
             synchronizes: self.synchronizes,
             hands_over,
             subscriber: Default::default(),
@@ -194,14 +191,14 @@ impl Timing {
 
     /// Settles every entry, with or without its result, early enough for it to be exported.
     pub fn close(&self, deadline: Deadline, exporter_may_block: bool) {
-        self.adopted.report_unmatched(self.notices());
+        self.selection.adopted().report_unmatched(self.notices());
         self.ledger.wait_before_shutdown(deadline);
         self.ledger.close();
         if exporter_may_block {
             self.ledger.give_up_all_by(deadline);
         } else {
             // On this thread, so that even with no time left each span is counted as lost.
-            self.ledger.give_up(Duration::ZERO);
+            self.ledger.give_up_all();
         }
     }
 

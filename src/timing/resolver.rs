@@ -1,5 +1,6 @@
 //! The thread that asks the device what has finished.
 
+use std::cell::Cell;
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -25,6 +26,8 @@ const PER_LANE_AND_ROUND: usize = 256;
 /// How long a known duration waits for the anchor that would place it.
 const ANCHOR_PATIENCE: Duration = Duration::from_millis(500);
 const ANCHOR_PATIENCE_WHEN_AWAITED: Duration = Duration::from_millis(100);
+/// So that going through the requests behind a stalled stream takes little of our time.
+const PAUSE_PER_WAITING_REQUEST: Duration = Duration::from_micros(1);
 
 /// Only the front is polled, since nothing behind it can have finished first.
 #[derive(Default)]
@@ -55,12 +58,14 @@ pub struct Resolver {
     alarm: Arc<Alarm>,
     releaser: Releaser,
     timeout: Duration,
+    next_release: Cell<Instant>,
 }
 
 impl Resolver {
     pub fn new(ledger: Arc<Ledger>, books: Arc<Books>, timeout: Duration) -> Self {
         let alarm = ledger.resolver.clone();
-        Self { ledger, books, releaser: Releaser::new(alarm.clone()), alarm, timeout }
+        let (releaser, next_release) = (Releaser::new(alarm.clone()), Instant::now().into());
+        Self { ledger, books, releaser, alarm, timeout, next_release }
     }
 
     pub fn run(self) {
@@ -88,7 +93,7 @@ impl Resolver {
             self.alarm.sleep(if round.is_awaited {
                 POLL_WHEN_AWAITED
             } else if last_busy.elapsed() > IDLE_AFTER && self.ledger.try_idle() {
-                let is_empty = self.ledger.pending() == 0 && self.ledger.requests.is_empty();
+                let is_empty = self.ledger.pending() == 0 && self.ledger.requests.count() == 0;
                 if is_empty { EMPTY_SLEEP } else { IDLE_SLEEP }
             } else {
                 POLL
@@ -107,6 +112,7 @@ impl Resolver {
             let outcomes = lane.read_front(round);
             has_more |=
                 outcomes.len() == PER_LANE_AND_ROUND || outcomes.last().is_some_and(Result::is_err);
+            let _settling = self.ledger.settling();
             lane.entries
                 .drain(..outcomes.len())
                 .zip(outcomes)
@@ -125,12 +131,21 @@ impl Resolver {
                 ),
             );
         }
+        self.release_requests(round);
         recorder.notices.deliver();
         // A flush promises that we are done with dropped streams; given-up entries still hold some.
         if self.releaser.release_retired() && !timed_out {
             self.ledger.end_round(round);
         }
         has_more
+    }
+
+    fn release_requests(&self, round: &Round) {
+        let (requests, now) = (&self.ledger.requests, Instant::now());
+        if round.is_awaited || now >= self.next_release.get() {
+            requests.release(self.timeout);
+            self.next_release.set(now + PAUSE_PER_WAITING_REQUEST * requests.count() as u32);
+        }
     }
 
     fn settle(&self, entry: EndedEntry, outcome: Result<Measurement, Fault>) {
