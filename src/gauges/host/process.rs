@@ -67,8 +67,15 @@ impl Reader {
     }
 }
 
-/// Linux only.
+/// That folder has two links, and one for each thread. Its status file would cost far more.
+#[cfg(target_os = "linux")]
 fn thread_count() -> Option<f64> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    status.lines().find_map(|line| line.strip_prefix("Threads:"))?.trim().parse().ok()
+    use std::os::unix::fs::MetadataExt;
+    let links = std::fs::metadata("/proc/self/task").ok()?.nlink();
+    (links > 2).then(|| (links - 2) as f64)
+}
+
+#[cfg(not(target_os = "linux"))]
+fn thread_count() -> Option<f64> {
+    None
 }
