@@ -27,7 +27,7 @@ usage: doctor [--device N|sim] [--overhead [--brief]]
 
   --device N    CUDA's number for the GPU to check (default 0)
   --device sim  the simulated driver, which needs this repository and cargo
-  --overhead    prints the benchmark's rows for this GPU instead, in about 15 minutes (Linux)
+  --overhead    prints the benchmark's rows for this GPU instead, in about 20 minutes (Linux)
   --brief       runs each row only for a moment
 
 It exits with 0 if no check failed, 1 if one did, and 2 if the checks could not run.";

@@ -30,6 +30,8 @@ pub enum Work {
     /// Each has two fields, a number and a text. For a GPU span the number is its stream.
     HostSpans,
     GpuSpans,
+    /// With each burst delivered before the next, so that no backlog builds up.
+    DeliveredGpuSpans,
     DebugSpans,
     /// Entries of stored TRACE spans, in trees of ten.
     Entries,
@@ -159,8 +161,11 @@ impl Case {
                 let before = (thread_cpu(), allocations::so_far());
                 self.spans(running, stream, BURST);
                 let spent = [thread_cpu() - before.0, (allocations::so_far() - before.1) as f64];
-                if number.is_multiple_of(FLUSH_EVERY) && self.work != Work::Overflow {
-                    running.flush();
+                match self.work {
+                    Work::DeliveredGpuSpans => running.flush(),
+                    Work::Overflow => {}
+                    _ if number.is_multiple_of(FLUSH_EVERY) => running.flush(),
+                    _ => {}
                 }
                 // A long run compares only with itself.
                 sleep(if self.count < 1_000_000 { PAUSE } else { PAUSE / 4 });
@@ -199,7 +204,7 @@ impl Case {
                     drop(LocalSpan::enter_with_local_parent("work").with_properties(fields));
                 }
             }
-            (.., Work::GpuSpans | Work::Flood { on_gpu: true }) => {
+            (.., Work::GpuSpans | Work::DeliveredGpuSpans | Work::Flood { on_gpu: true }) => {
                 (0..count).for_each(|_| drop(info_span!("work", gpu.stream = id, phase).entered()));
             }
             (.., Work::DebugSpans) => {

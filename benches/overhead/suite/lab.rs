@@ -67,7 +67,9 @@ impl Trial {
             _ => made..=made,
         };
         let is_peer = matches!(subject, Subject::Stock { .. } | Subject::Sdk);
-        let is_timed = matches!(work, Work::GpuSpans | Work::Steps { .. }) && !is_peer;
+        let is_timed =
+            matches!(work, Work::GpuSpans | Work::DeliveredGpuSpans | Work::Steps { .. })
+                && !is_peer;
         (is_peer || expected.contains(&counted))
             && (self.export.is_none()
                 || expected.contains(&arrived) && (!is_timed || timed * 100 >= arrived * 99))

@@ -110,11 +110,13 @@ fn timer(lab: &Lab) -> Result {
 }
 
 fn adopted(lab: &Lab) -> Result {
-    let trial =
-        |adopts| Trial::new(Subject::OursBesideTrace { adopts }, Work::Entries, size(lab, 200_000));
+    let [adopting, plain] = [true, false].map(|adopts| Subject::OursBesideTrace { adopts });
+    let trial = |subject| Trial::new(subject, Work::Entries, size(lab, 200_000));
     let rounds =
-        pairs(&lab.interleave(ALL_ROUNDS, [true, false].map(trial))?, [0, 1], |f| f.thread);
-    print_row("Adopted entry that is not sampled", " ns", "not adopted", &rounds, "≤ 1.3");
+        lab.interleave(ALL_ROUNDS, [adopting, plain, Subject::OursBesideTwo].map(trial))?;
+    let [ours, floor] = [0, 2].map(|at| pairs(&rounds, [at, 1], |f| f.thread));
+    print_row("Adopted entry that is not sampled", " ns", "not adopted", &ours, "≤ 1.3");
+    print_row("Floor: one more filtered layer, doing nothing", " ns", "not adopted", &floor, "");
     Ok(())
 }
 
@@ -204,8 +206,8 @@ fn idle(lab: &Lab) -> Result {
 
 fn long_run(lab: &Lab) -> Result {
     let counts = if lab.is_brief { [10_000, 1000] } else { [10_000_000, 1_000_000] };
-    let rounds =
-        lab.interleave(3, counts.map(|count| Trial::new(Subject::Ours, Work::GpuSpans, count)))?;
+    let run = |work| lab.interleave(3, counts.map(|count| Trial::new(Subject::Ours, work, count)));
+    let rounds = run(Work::GpuSpans)?;
     let (title, other) =
         (format!("{} timed spans: peak memory ({})", counts[0], labels(lab)[0]), "a tenth as many");
     print_row(&title, " MiB", other, &pairs(&rounds, [0, 1], |f| f.peak), "≤ 1.1");
@@ -216,6 +218,8 @@ fn long_run(lab: &Lab) -> Result {
         &pairs(&rounds, [0, 1], |f| f.all_threads),
         "≤ 1.1",
     );
+    let peaks = pairs(&run(Work::DeliveredGpuSpans)?, [0, 1], |f| f.peak);
+    print_row("Peak memory if each burst is delivered first", " MiB", other, &peaks, "");
     Ok(())
 }
 

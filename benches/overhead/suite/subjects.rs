@@ -32,6 +32,8 @@ pub enum Subject {
     OursBesideTrace {
         adopts: bool,
     },
+    /// With two such layers: hiding stored spans from the exporter takes one more filter.
+    OursBesideTwo,
     /// tracing-opentelemetry with our options, and the SDK's batch processor and OTLP exporter.
     Stock {
         queue: usize,
@@ -112,18 +114,20 @@ impl Subject {
     pub fn start(self) -> Result<Running> {
         let ours = |builder: Builder| -> Result<Running> { Ok(Running::Ours(builder.init()?)) };
         let (builder, registry) = (tracing_gpu::builder(), tracing_subscriber::registry());
+        let idle = || Identity::new().with_filter(LevelFilter::TRACE);
         match self {
             Self::Nothing => Ok(Running::Nothing),
             Self::Ours => ours(builder),
             Self::OursSynchronising => ours(builder.synchronize_spans(true)),
             Self::OursBesideTrace { adopts } => {
-                let builder = builder.layer(Identity::new().with_filter(LevelFilter::TRACE));
+                let builder = builder.layer(idle());
                 ours(if adopts {
                     builder.adopt("model").adopt_one_in(ADOPTS_ONE_IN)
                 } else {
                     builder
                 })
             }
+            Self::OursBesideTwo => ours(builder.layer(idle()).layer(idle())),
             Self::Stock { queue } => {
                 let provider = provider(queue)?;
                 registry.with(stock(&provider)).with(LevelFilter::INFO).try_init()?;
