@@ -33,12 +33,15 @@ fn a_forked_child_does_nothing_and_its_parent_goes_on() {
             (0..20).for_each(|_| gpu.timed("parent", ms(0)));
             fork(open, |open| {
                 drop(open);
+                // SAFETY: it has no preconditions.
+                let has_driver = unsafe { cudarc::driver::sys::cuInit(0) }.result().is_ok();
                 let step = handle.step(150);
                 gpu.span("child").in_scope(|| info!("child"));
                 // SAFETY: null is the legacy stream.
                 drop((step, unsafe { Stream::from_raw(std::ptr::null_mut()) }));
                 let is_quiet = !handle.flush(AMPLE) && handle.memory(0).allocated.is_none();
-                is_quiet && telemetry.take().unwrap().shutdown(AMPLE).summary.timers.is_empty()
+                let summary = telemetry.take().unwrap().shutdown(AMPLE).summary;
+                !has_driver && is_quiet && summary.timers.is_empty()
             });
         }
         assert_eq!(telemetry.unwrap().shutdown(AMPLE).spans_lost, 0);

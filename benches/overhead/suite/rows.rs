@@ -124,20 +124,17 @@ fn steps(lab: &Lab) -> Result {
     let count = if lab.is_brief { 10 } else { 200 };
     for (bound, host, gpu, target) in [("device", 250, 500, "≤ 1.01"), ("host", 500, 250, "≤ 1.04")]
     {
-        let subjects = [Subject::Ours, Subject::OursSynchronising, Subject::Nothing];
+        let subjects = [Subject::Ours, Subject::OursSynchronising, Subject::Nothing, STOCK];
         let rounds = lab.interleave(
             ALL_ROUNDS,
             subjects.map(|s| Trial::new(s, Work::Steps { host, gpu }, count)),
         )?;
         let title = format!("Step of 20 timed spans, {bound}-bound ({})", labels(lab)[1]);
-        print_row(&title, " ms", "untimed", &pairs(&rounds, [0, 2], |f| f.wall / 1e6), target);
-        print_row(
-            "The same with a synchronising timer",
-            " ms",
-            "untimed",
-            &pairs(&rounds, [1, 2], |f| f.wall / 1e6),
-            "",
-        );
+        let [ours, synchronising, stock] =
+            [0, 1, 3].map(|at| pairs(&rounds, [at, 2], |f| f.wall / 1e6));
+        print_row(&title, " ms", "untimed", &ours, target);
+        print_row("The same with a synchronising timer", " ms", "untimed", &synchronising, "");
+        print_row("Floor: stock, with no GPU time", " ms", "untimed", &stock, "");
     }
     Ok(())
 }

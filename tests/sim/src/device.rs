@@ -5,9 +5,10 @@ use std::ffi::{CStr, c_char};
 
 use crate::abi::*;
 use crate::clock::{HostTime, now};
+use crate::fork;
 use crate::pool::Pool;
 use crate::schedule::Finish;
-use crate::world::{INITIALISED_IN, World, call, call_uninitialised, is_forked};
+use crate::world::{World, call, call_uninitialised};
 
 const TOTAL_MEMORY: u64 = 80 << 30;
 const INSTANCE_MEMORY: u64 = 10 << 30;
@@ -128,8 +129,8 @@ impl World {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuInit(_flags: u32) -> Code {
-    INITIALISED_IN.get_or_init(std::process::id);
-    if is_forked() {
+    fork::watch();
+    if fork::is_forked() {
         return NOT_INITIALIZED;
     }
     call_uninitialised("cuInit", |world| {

@@ -11,6 +11,7 @@ mod context;
 mod control;
 mod device;
 mod event;
+mod fork;
 mod kernel;
 mod memory;
 mod nvml;

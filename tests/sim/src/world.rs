@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{LazyLock, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use crate::abi::*;
@@ -10,6 +10,7 @@ use crate::capture::{GLOBAL, Mode};
 use crate::clock::DeviceClock;
 use crate::device::Gpu;
 use crate::event::Event;
+use crate::fork::is_forked;
 use crate::kernel::Launch;
 use crate::memory::Allocation;
 use crate::nvml::EventSet;
@@ -99,14 +100,6 @@ impl World {
 pub fn world() -> MutexGuard<'static, World> {
     static WORLD: LazyLock<Mutex<World>> = LazyLock::new(|| Mutex::new(World::new()));
     WORLD.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// The process that called `cuInit`.
-pub static INITIALISED_IN: OnceLock<u32> = OnceLock::new();
-
-/// It takes no lock, since another thread may have held one at the fork.
-pub fn is_forked() -> bool {
-    INITIALISED_IN.get().is_some_and(|&process| process != std::process::id())
 }
 
 /// Counts and runs a call that needs no `cuInit`.
