@@ -110,7 +110,18 @@ impl Ledger {
         if !self.inboxes.push((entry, timer.clone())) {
             return timer.settle_entry(Err(Untimed::Timeout));
         }
-        // Waking a thread costs more than the rest of an exit, so a busy resolver polls instead.
+        self.wake_if_idle();
+    }
+
+    /// Returns false if the request has to go without its share.
+    pub fn admit_request(&self, request: &Arc<Timer>) -> bool {
+        let is_admitted = self.requests.admit(request, &request.books.recorder.notices);
+        self.wake_if_idle();
+        is_admitted
+    }
+
+    /// Waking a thread costs more than the rest of an exit, so a busy resolver polls instead.
+    fn wake_if_idle(&self) {
         if self.inboxes.must_wake() {
             self.resolver.ring();
         }

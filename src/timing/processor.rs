@@ -51,7 +51,7 @@ impl<P: SpanProcessor + 'static> SpanProcessor for HoldingProcessor<P> {
             step_root::root_of(&span).into_iter().for_each(send);
         }
         let Some(timer) = self.books.claim(&span.span_context) else { return send(span) };
-        let may_wait = || self.ledger.requests.admit(&timer, &self.books.recorder.notices);
+        let may_wait = || self.ledger.admit_request(&timer);
         timer.take_ended(span, send, || self.outlet.clone(), may_wait);
         at_hand::keep_spare(timer);
     }

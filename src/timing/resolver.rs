@@ -90,7 +90,7 @@ impl Resolver {
             if self.resolve(&mut lanes, &round) {
                 continue;
             }
-            self.alarm.sleep(if round.is_awaited {
+            let was_woken = self.alarm.sleep(if round.is_awaited {
                 POLL_WHEN_AWAITED
             } else if last_busy.elapsed() > IDLE_AFTER && self.ledger.try_idle() {
                 let is_empty = self.ledger.pending() == 0 && self.ledger.requests.count() == 0;
@@ -98,6 +98,9 @@ impl Resolver {
             } else {
                 POLL
             });
+            if was_woken {
+                last_busy = Instant::now();
+            }
         }
         drop((lanes, self.ledger.begin_round()));
         with_live_streams(|streams| streams.iter().for_each(|stream| stream.release_context()));

@@ -115,3 +115,19 @@ fn only_so_many_requests_wait_for_their_batches() {
     assert_eq!((requests.len(), requests.iter().filter(|r| r.has(SHARE)).count()), (8, 5));
     outcome.assert_one_warning("5 are already waiting for their batches");
 }
+
+#[test]
+fn a_request_that_ends_before_its_batch_is_not_held_up_by_an_idle_resolver() {
+    let outcome = Program::new().env("OTEL_BSP_SCHEDULE_DELAY", "1").run(|| {
+        let telemetry = init();
+        // The resolver begins a sleep of 2 s soon after this, and the program ends before that.
+        assert!(telemetry.flush(AMPLE));
+        sleep(ms(300));
+        let batch = info_span!("batch");
+        share_batch(&batch, [(&info_span!("request"), 1)]);
+        drop(batch);
+        sleep(ms(1500));
+        std::mem::forget(telemetry);
+    });
+    assert_eq!(["batch", "request"].map(|name| outcome.named(name).len()), [1, 1]);
+}
