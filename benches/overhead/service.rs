@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use example_support::Result;
 
@@ -47,6 +47,16 @@ impl Service {
         })?;
         Ok((CLIENTS * requests) as f64 / began.elapsed().as_secs_f64())
     }
+
+    /// It delivers its spans before it exits.
+    fn stop(mut self) -> Result {
+        // SAFETY: the id is our own child's, which has not been waited for.
+        unsafe { libc::kill(self.process.id().try_into()?, libc::SIGTERM) };
+        let output = self.process.stdout.as_mut().ok_or("no output")?;
+        std::io::copy(output, &mut std::io::sink())?;
+        let status = self.process.wait()?;
+        if status.success() { Ok(()) } else { Err(format!("embed-service: {status}").into()) }
+    }
 }
 
 impl Drop for Service {
@@ -70,7 +80,7 @@ pub fn compare(lab: &Lab, binary: &Path) -> Result {
                 rates[side].extend((turn > 0).then_some(rate));
             }
         }
-        std::thread::sleep(Duration::from_secs(2));
+        services.into_iter().try_for_each(Service::stop)?;
         let (arrived, sent) = (lab.receiver.take(), (CLIENTS * requests * (turns + 1)) as u64);
         if arrived.requests != sent || arrived.batches == 0 || arrived.layers != 6 * arrived.batches
         {
