@@ -1,54 +1,20 @@
 //! An application with its own subscriber, providers or layers.
 
-use std::sync::{Arc, Mutex};
-
-use tracing_gpu::opentelemetry::Value;
-use tracing_gpu::opentelemetry::trace::TracerProvider;
-use tracing_gpu::opentelemetry_sdk::error::OTelSdkResult;
-use tracing_gpu::opentelemetry_sdk::trace::{
-    BatchSpanProcessor, SdkTracerProvider, SpanData, SpanExporter,
-};
-use tracing_gpu::tracing_subscriber::prelude::*;
-use tracing_gpu::tracing_subscriber::{fmt, registry};
+use tracing_gpu::opentelemetry_sdk::trace::SdkTracerProvider;
+use tracing_gpu::tracing_subscriber::fmt;
 
 use crate::support::*;
-
-#[derive(Clone, Debug, Default)]
-struct Kept(Arc<Mutex<Vec<SpanData>>>);
-
-impl SpanExporter for Kept {
-    async fn export(&self, batch: Vec<SpanData>) -> OTelSdkResult {
-        self.0.lock().unwrap().extend(batch);
-        Ok(())
-    }
-}
-
-impl Kept {
-    fn gpu_durations(&self) -> Vec<f64> {
-        let spans = self.0.lock().unwrap();
-        let durations =
-            spans.iter().flat_map(|span| &span.attributes).filter_map(|pair| match pair.value {
-                Value::F64(seconds) if pair.key.as_str() == "gpu.duration" => Some(seconds),
-                _ => None,
-            });
-        durations.collect()
-    }
-}
 
 fn own_pipeline(
     builder: tracing_gpu::Builder,
     wraps_processor: bool,
 ) -> (tracing_gpu::Telemetry, SdkTracerProvider, Kept) {
     let (kept, (telemetry, parts)) = (Kept::default(), builder.build_parts().unwrap());
-    let (batch, provider) =
-        (BatchSpanProcessor::builder(kept.clone()).build(), SdkTracerProvider::builder());
     let provider = match wraps_processor {
-        true => provider.with_span_processor(parts.span_processor(batch)).build(),
-        false => provider.with_span_processor(batch).build(),
+        true => provider_of(parts.span_processor(kept.batched())),
+        false => provider_of(kept.batched()),
     };
-    let exported = tracing_gpu::tracing_opentelemetry::layer().with_tracer(provider.tracer("app"));
-    let console = fmt::layer().with_ansi(false).with_writer(std::io::stderr);
-    registry().with(parts.layer()).with(exported.with_filter(parts.filter())).with(console).init();
+    install(&parts, &provider);
     (telemetry, provider, kept)
 }
 

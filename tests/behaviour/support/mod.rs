@@ -1,6 +1,7 @@
 mod authority;
 mod backends;
 mod binaries;
+mod own_pipeline;
 mod program;
 mod received;
 mod receiver;
@@ -11,6 +12,7 @@ use std::time::{Duration, Instant};
 pub use authority::TestAuthority;
 pub use backends::{Backends, tag};
 pub use binaries::{build, cargo, compile, example, readme_program, repository, scratch};
+pub use own_pipeline::{Kept, install, provider_of};
 pub use program::{Outcome, Program, is_the_program};
 pub use received::{Attributes, SpanTimes};
 pub use receiver::{Answer, Receiver, Seen};
