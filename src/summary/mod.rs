@@ -15,6 +15,7 @@ mod pace;
 mod rows;
 mod samples;
 mod saved;
+mod size_check;
 mod snapshot;
 mod statistics;
 mod steps;

@@ -7,6 +7,7 @@ use std::path::Path;
 use opentelemetry_sdk::trace::{IdGenerator, RandomIdGenerator};
 use serde::{Deserialize, Serialize};
 
+use super::size_check::oversized_part;
 use super::totals::{MAX_NAMES, Totals};
 use crate::base::Rank;
 
@@ -30,7 +31,7 @@ pub struct State {
 /// What every version starts with.
 #[derive(Deserialize)]
 struct Header {
-    format: Option<serde_json::Value>,
+    format: Option<String>,
     version: Option<u64>,
 }
 
@@ -92,6 +93,10 @@ impl State {
 
     pub fn parse(json: &[u8]) -> io::Result<Self> {
         let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
+        if let Some(error) = oversized_part(json) {
+            let damaged = || format!("it is damaged: it has {error}");
+            return Err(invalid(if names_us(json) { damaged() } else { FOREIGN.into() }));
+        }
         // Checking all of it for UTF-8 at once is quicker than checking each key.
         let state = str::from_utf8(json)
             .map_or_else(|_| serde_json::from_slice(json), serde_json::from_str::<Self>);
@@ -116,6 +121,7 @@ fn as_utf8(bytes: Vec<u8>) -> Vec<u8> {
         _ => return bytes,
     };
     let units: Vec<u16> = bytes.as_chunks().0.iter().map(|&pair| unit(pair)).collect();
+    drop(bytes);
     String::from_utf16_lossy(&units).into_bytes()
 }
 
@@ -133,19 +139,22 @@ fn check_header(format: Option<&str>, version: Option<u64>) -> io::Result<()> {
     }
 }
 
+fn names_us(json: &[u8]) -> bool {
+    json.windows(FORMAT.len()).any(|window| window == FORMAT.as_bytes())
+}
+
 /// A newer or foreign file fails at whichever field differs first, which is not the cause.
 fn diagnose(json: &[u8], error: &serde_json::Error) -> io::Error {
-    let names_us = json.windows(FORMAT.len()).any(|window| window == FORMAT.as_bytes());
     match serde_json::from_slice::<Header>(json) {
         _ if json.trim_ascii().is_empty() => invalid("it is empty"),
         Ok(Header { format, version }) => {
-            let header = check_header(format.as_ref().and_then(|format| format.as_str()), version);
+            let header = check_header(format.as_deref(), version);
             header.err().unwrap_or_else(|| invalid(format!("it is damaged: {error}")))
         }
         Err(_) if ends_early(json) => {
             invalid(format!("it is truncated after {} bytes", json.len()))
         }
-        Err(error) if names_us => invalid(format!("it is damaged: {error}")),
+        Err(error) if names_us(json) => invalid(format!("it is damaged: {error}")),
         Err(_) => invalid(FOREIGN),
     }
 }
@@ -155,4 +164,23 @@ fn ends_early(json: &[u8]) -> bool {
     [json, &[json, b"0"].concat()]
         .iter()
         .any(|json| serde_json::from_slice::<Header>(json).is_err_and(|error| error.is_eof()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::totals::TimerTotals;
+    use super::*;
+
+    #[test]
+    fn the_largest_state_that_can_be_saved_is_not_too_large() {
+        let (mut timer, mut totals) = (TimerTotals::default(), Totals::default());
+        for seconds in [1.001e-9, 1e9] {
+            timer.host.add(seconds);
+            timer.gpu.add(seconds);
+        }
+        totals.timers.extend((0..=MAX_NAMES).map(|name| (name.to_string(), timer.clone())));
+        let json = State::new(String::new(), String::new(), None, totals).to_json();
+        assert!(json.len() > 4_000_000);
+        assert_eq!(State::parse(&json).unwrap().totals.timers.len(), MAX_NAMES + 1);
+    }
 }

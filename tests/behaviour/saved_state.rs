@@ -220,6 +220,65 @@ fn a_bad_file_is_refused_by_cause_and_changes_nothing() {
     });
 }
 
+/// Lets this process map only so many more MiB.
+fn limit_address_space(spare: u64) {
+    let bytes = (status("VmSize") << 10) + (spare << 20);
+    let limit = libc::rlimit { rlim_cur: bytes, rlim_max: bytes };
+    // SAFETY: the pointer is to a live local.
+    assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_AS, &limit) }, 0);
+}
+
+#[test]
+fn a_huge_file_of_any_shape_is_refused_in_little_memory() {
+    const SIZE: usize = 56_000_000;
+    let body = |cause: &str| {
+        let telemetry = still();
+        // Each of our threads maps a heap of its own as it starts.
+        sleep(ms(300));
+        limit_address_space(200);
+        let error = telemetry.load_state(std::env::var("STATE").unwrap()).unwrap_err();
+        assert!(error.to_string().contains(cause), "{error:.200}, not {cause}");
+        assert!(error.to_string().len() < 1000);
+    };
+    if is_the_program() {
+        Program::new().run_case("", body);
+    }
+    let (old, new) =
+        [version_1(), version_2()].map(|path| fs::read_to_string(path).unwrap()).into();
+    let many = |item: &str| item.repeat(SIZE / item.len());
+    let after = |text: &str, key: &str, added: &str| {
+        assert!(text.contains(key), "{key}");
+        text.replacen(key, &[key, added].concat(), 1)
+    };
+    let none =
+        r#"{"count":0,"total":0,"sum_of_squares":0,"min":0,"max":0,"buckets":[[-1152,0],[895,0]]}"#;
+    let numbered = |item: String| {
+        String::from_iter((0..SIZE / item.len()).map(|n| format!("\"{n}\":{item},")))
+    };
+    let timer =
+        format!(r#"{{"host":{none},"gpu":{none},"untimed":0,"bytes_sent":0,"bytes_received":0}}"#);
+    let device = format!(r#"{{"name":"","ordinal":0,"temperature":{none}}}"#);
+    let reasons = || String::from_iter((0..SIZE / 12).map(|n| format!("\"{n}\":1,")));
+    let files: [(&dyn Fn() -> String, _); 10] = [
+        (&|| format!("[[{}0]]", many("0,")), "not a state file"),
+        (&|| format!("[{}{{}}]", many("{\"a\":1},")), "not a state file"),
+        (&|| format!("{{\"format\":[{}0]}}", many("0,")), "not a state file"),
+        (&|| format!("{{\"version\":\"{}\"}}", many("\u{7f}")), "not a state file"),
+        (&|| after(&new, "\"counts\":[", &many("0,")), "damaged"),
+        (&|| after(&old, "\"buckets\":[", &many("[0,0],")), "damaged"),
+        (&|| after(&new, "\"timers\":{", &numbered(timer.clone())), "damaged"),
+        (&|| after(&new, "\"devices\":{", &numbered(device.clone())), "damaged"),
+        (&|| after(&new, "\"reasons\":{", &reasons()), "damaged"),
+        (&|| after(&new, "\"run_time\":", &format!("\"{}\",\"x\":", many("\u{7f}"))), "damaged"),
+    ];
+    let path = scratch().join("state.json");
+    for (file, cause) in files {
+        fs::write(&path, file()).unwrap();
+        Program::new().without_export().env("STATE", &path).run_case(cause, body);
+    }
+    fs::remove_file(path).unwrap();
+}
+
 #[test]
 fn no_change_to_a_digit_makes_loading_or_printing_panic() {
     Program::new().without_export().run(|| {
