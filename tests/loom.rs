@@ -7,6 +7,8 @@ use loom::thread::spawn;
 
 #[path = "../src/base/alarm.rs"]
 mod alarm;
+#[path = "../src/sys/gate.rs"]
+mod gate;
 #[path = "../src/base/inboxes.rs"]
 mod inboxes;
 
@@ -44,6 +46,10 @@ mod sync {
     }
 }
 
+mod base {
+    pub use loom::sync::atomic::{AtomicUsize, Ordering};
+}
+
 loom::thread_local!(static SHARD: std::cell::Cell<usize> = std::cell::Cell::new(0));
 
 #[derive(Default)]
@@ -66,7 +72,10 @@ fn push_on_two_threads(
         let shared = shared.clone();
         spawn(move || {
             SHARD.with(|shard| shard.set(own));
-            let is_accepted = shared.0.push(own);
+            let is_accepted = match own {
+                0 => shared.0.push(own).is_ok(),
+                _ => shared.0.add(|inbox| inbox.push(own)),
+            };
             if shared.0.must_wake() {
                 shared.1.ring();
             }
@@ -81,7 +90,7 @@ fn an_item_that_races_with_closing_is_either_refused_or_collected() {
         let (shared, mut collected) = (Arc::new(Default::default()), Vec::new());
         let pushers = push_on_two_threads(&shared);
         shared.0.close();
-        shared.0.collect_into(&mut collected);
+        shared.0.collect(|item| collected.push(item));
         assert_eq!(
             pushers.map(|pusher| pusher.join().unwrap()),
             [0, 1].map(|n| collected.contains(&n))
@@ -99,11 +108,28 @@ fn a_dozing_collector_is_woken_for_every_item() {
         while collected.len() < 2 {
             let before = collected.len();
             shared.0.set_dozing(true);
-            shared.0.collect_into(&mut collected);
+            shared.0.collect(|item| collected.push(item));
             if collected.len() == before {
                 assert!(shared.1.sleep(Duration::MAX));
             }
         }
         assert!(pushers.into_iter().all(|pusher| pusher.join().unwrap()));
+    });
+}
+
+#[test]
+fn nobody_is_inside_a_gate_that_was_closed_and_found_empty() {
+    loom::model(|| {
+        // loom fails the test if the cell is written while it may be read.
+        let shared = Arc::new((gate::Gate::default(), loom::cell::UnsafeCell::new(())));
+        let users = [(); 2].map(|()| {
+            let shared = shared.clone();
+            spawn(move || drop(shared.0.enter().inspect(|_| shared.1.with(|_| ()))))
+        });
+        if shared.0.close() {
+            shared.1.with_mut(|_| ());
+        }
+        users.into_iter().for_each(|user| user.join().unwrap());
+        assert!(shared.0.is_closed() && shared.0.close() && shared.0.enter().is_none());
     });
 }

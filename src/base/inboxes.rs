@@ -12,32 +12,50 @@ const KEPT: usize = 2048;
 
 pub struct Inboxes<T> {
     inboxes: Sharded<Mutex<Vec<T>>>,
+    /// The collector swaps this for a full inbox, so that it holds up no thread while it works, and
+    /// so that no thread frees what another has allocated.
+    spare: Mutex<Vec<T>>,
     is_closed: AtomicBool,
     is_dozing: AtomicBool,
 }
 
 impl<T> Default for Inboxes<T> {
     fn default() -> Self {
-        let (inboxes, is_closed, is_dozing) = Default::default();
-        Self { inboxes, is_closed, is_dozing }
+        let (inboxes, spare, is_closed, is_dozing) = Default::default();
+        Self { inboxes, spare, is_closed, is_dozing }
     }
 }
 
 impl<T> Inboxes<T> {
-    /// Returns false, and drops the item, if they are closed.
-    pub fn push(&self, item: T) -> bool {
+    /// Lets `add` add to this thread's inbox, unless they are closed. Returns whether it did.
+    #[cfg_attr(not(feature = "_otlp"), expect(dead_code))]
+    pub fn add(&self, add: impl FnOnce(&mut Vec<T>)) -> bool {
         let mut inbox = lock(self.inboxes.own());
         let is_open = !self.is_closed();
         if is_open {
-            inbox.push(item);
+            add(&mut inbox);
         }
         is_open
     }
 
-    pub fn collect_into(&self, all: &mut impl Extend<T>) {
-        for mut inbox in self.inboxes.all().map(lock) {
-            all.extend(inbox.drain(..));
-            inbox.shrink_to(KEPT);
+    /// Gives the item back if they are closed.
+    pub fn push(&self, item: T) -> Result<(), T> {
+        let mut inbox = lock(self.inboxes.own());
+        if self.is_closed() {
+            return Err(item);
+        }
+        inbox.push(item);
+        Ok(())
+    }
+
+    /// Hands every item to `take`. Those of one thread come in the order in which it left them.
+    pub fn collect(&self, mut take: impl FnMut(T)) {
+        let mut spare = lock(&self.spare);
+        for mut inbox in self.inboxes.all().map(lock).filter(|inbox| !inbox.is_empty()) {
+            std::mem::swap(&mut *inbox, &mut *spare);
+            drop(inbox);
+            spare.drain(..).for_each(&mut take);
+            spare.shrink_to(KEPT);
         }
     }
 

@@ -1,71 +1,117 @@
-//! Warnings about telemetry itself, each given once.
+//! Warnings about telemetry itself, which any thread raises and a thread of their own logs.
+//!
+//! Most arise inside a subscriber callback, where `tracing` drops events, or on a thread that must
+//! not wait. Logging runs the application's layers, and can wait for standard error for ever.
 
 use std::collections::HashSet;
 use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
 
 use tracing::dispatcher::{self, Dispatch, WeakDispatch};
 use tracing::level_filters::LevelFilter;
 
+use super::error::Error;
+use super::job_thread::JobThread;
 use super::names::TARGET;
-use super::{Alarm, lock};
+use super::sync::{Deadline, lock};
 
-/// Collects warnings from any thread and logs them later. Most arise inside a subscriber
-/// callback, where `tracing` drops events and other layers may hold locks.
+/// A console that takes longer than this is stuck, and nobody waits for it.
+const PATIENCE: Duration = Duration::from_secs(1);
+/// We hear of a subscriber just before `tracing` turns its levels on, so we look again this soon.
+const RETRY: Duration = Duration::from_millis(250);
+
+type Warning = Box<dyn FnOnce() + Send>;
+
+#[derive(Default)]
 pub struct Notices {
     state: Mutex<State>,
-    courier: Arc<Alarm>,
+    thread: Arc<JobThread>,
     subscriber: OnceLock<WeakDispatch>,
 }
 
 #[derive(Default)]
 struct State {
+    /// The topics and causes that have had their warning.
     causes: HashSet<(&'static str, &'static str)>,
-    /// With their topics.
-    undelivered: Vec<(&'static str, String)>,
+    waiting: Vec<Warning>,
 }
 
 impl Notices {
-    /// `courier` wakes the thread that calls [`Self::deliver`].
-    pub fn new(courier: Arc<Alarm>) -> Self {
-        Self { state: Mutex::default(), courier, subscriber: OnceLock::new() }
+    pub fn start(self: &Arc<Self>) -> Result<(), Error> {
+        let own = self.clone();
+        self.thread.start("tgpu-warnings", move || own.log_waiting())
     }
 
     pub fn deliver_to(&self, subscriber: &Dispatch) {
         self.subscriber.get_or_init(|| subscriber.downgrade());
-        self.courier.ring();
+        self.thread.wake();
     }
 
     /// Queues `message`, unless this topic has already reported this cause.
     pub fn once(&self, topic: &'static str, cause: &'static str, message: impl Display) {
         let mut state = lock(&self.state);
-        if state.causes.insert((topic, cause)) {
-            state.undelivered.push((topic, message.to_string()));
-            self.courier.ring();
-        }
-    }
-
-    /// Logs what is queued. Never call it from a subscriber callback.
-    pub fn deliver(&self) {
-        // We hear of a subscriber just before `tracing` turns its levels on.
-        if lock(&self.state).undelivered.is_empty() || LevelFilter::current() < LevelFilter::WARN {
+        if !state.causes.insert((topic, cause)) {
             return;
         }
+        let message = message.to_string();
+        state.waiting.push(Box::new(move || {
+            // What export says of itself must not be more to export.
+            let is_about_export = ["traces", "metrics", "logs"].contains(&topic);
+            let _quiet =
+                is_about_export.then(opentelemetry::Context::enter_telemetry_suppressed_scope);
+            tracing::warn!(target: TARGET, parent: None, "{message}");
+        }));
+        self.thread.wake();
+    }
+
+    /// Queues a warning that may come again. Returns false, for the caller to try later, if there
+    /// is no subscriber yet or too many warnings are waiting.
+    #[cfg(feature = "nvml")]
+    pub fn repeatable(&self, warn: impl FnOnce() + Send + 'static) -> bool {
+        const MAX_WAITING: usize = 256;
+        let mut state = lock(&self.state);
+        let has_room = self.subscriber.get().is_some() && state.waiting.len() < MAX_WAITING;
+        if has_room {
+            state.waiting.push(Box::new(warn));
+            self.thread.wake();
+        }
+        has_room
+    }
+
+    fn log_waiting(&self) -> Option<Duration> {
+        if lock(&self.state).waiting.is_empty() {
+            return None;
+        }
         self.with_subscriber(|| {
-            let messages = std::mem::take(&mut lock(&self.state).undelivered);
-            for (topic, message) in messages {
-                // What export says of itself must not be more to export.
-                let is_about_export = ["traces", "metrics", "logs"].contains(&topic);
-                let _quiet =
-                    is_about_export.then(opentelemetry::Context::enter_telemetry_suppressed_scope);
-                tracing::warn!(target: TARGET, parent: None, "{message}");
+            if LevelFilter::current() < LevelFilter::WARN {
+                return Some(RETRY);
             }
-        });
+            let waiting = std::mem::take(&mut lock(&self.state).waiting);
+            for warn in waiting {
+                // A layer that panics at one warning may well take the next.
+                _ = catch_unwind(AssertUnwindSafe(warn));
+            }
+            None
+        })?
+    }
+
+    /// Waits for the warnings so far to be logged, unless the console is stuck.
+    pub fn flush(&self, deadline: Deadline) {
+        self.thread.run_once_more(self.patiently(deadline));
+    }
+
+    pub fn stop(&self, deadline: Deadline) {
+        self.thread.stop(self.patiently(deadline));
+    }
+
+    fn patiently(&self, deadline: Deadline) -> Deadline {
+        deadline.within(PATIENCE.saturating_sub(self.thread.busy_for()))
     }
 
     /// Runs `work` under the subscriber that has our layer, which on our own threads need not be
-    /// the default one. `None` if there is no such subscriber.
+    /// the default one. Returns `None` if there is no such subscriber.
     pub fn with_subscriber<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
         Some(dispatcher::with_default(&self.subscriber.get()?.upgrade()?, work))
     }

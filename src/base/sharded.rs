@@ -13,7 +13,7 @@ struct Padded<T>(T);
 
 pub struct Sharded<T>(Box<[Padded<T>; SHARDS]>);
 
-/// This thread's. It has no destructor, and so works while the thread is ending.
+/// A number that no other thread has. It has no destructor, and so works while the thread is ending.
 pub fn own_shard() -> usize {
     static NEXT: AtomicUsize = AtomicUsize::new(0);
     thread_local!(static OWN: Cell<Option<usize>> = const { Cell::new(None) });

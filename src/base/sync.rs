@@ -1,7 +1,7 @@
 //! Locks that never panic, and waits that always end.
 
 // Others take these from here, so that a test can put loom's in their place.
-pub use std::sync::atomic::{AtomicBool, Ordering};
+pub use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 pub use std::sync::{Condvar, Mutex};
 use std::sync::{MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::time::{Duration, Instant};
@@ -26,7 +26,7 @@ pub struct Deadline(Instant);
 
 impl Deadline {
     /// Stands in for longer waits, since adding `Duration::MAX` to an `Instant` panics.
-    const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
+    pub const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
 
     pub fn after(wait: Duration) -> Self {
         Self(Instant::now() + wait.min(Self::LONGEST))
@@ -44,6 +44,17 @@ impl Deadline {
     /// This deadline, or `wait` from now if that is sooner.
     pub fn within(self, wait: Duration) -> Self {
         Self(self.0.min(Self::after(wait).0))
+    }
+
+    /// Asks `is_done` every millisecond, and at least once. Returns whether it came to hold.
+    pub fn poll(self, mut is_done: impl FnMut() -> bool) -> bool {
+        while !is_done() {
+            if self.remaining().is_zero() {
+                return false;
+            }
+            std::thread::sleep(self.remaining().min(Duration::from_millis(1)));
+        }
+        true
     }
 
     /// Waits until `done` holds. Returns the guard, and whether it does.

@@ -19,10 +19,9 @@ mod unavailable;
 #[cfg(not(feature = "_otlp"))]
 pub use unavailable::Pipeline;
 
-/// What was never acknowledged, or written.
+/// What was never acknowledged.
 #[derive(Default)]
 pub struct Lost {
     pub spans: u64,
     pub logs: u64,
-    pub slices: u64,
 }

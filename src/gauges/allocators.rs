@@ -4,7 +4,7 @@ use std::sync::{Arc, RwLock};
 
 use super::Memory;
 use crate::base::{Notices, read, write};
-use crate::sys::{DeviceStream, with_live_streams};
+use crate::sys::{Context, one_context_per_device};
 
 pub struct Allocator {
     pub name: Arc<str>,
@@ -51,31 +51,27 @@ impl Allocators {
     }
 
     pub fn memory(&self, device: usize) -> Memory {
-        self.sum(Some(device), |stream| pool_of(stream).and(whole_device_of(stream)))
+        self.sum(Some(device), |context| pool_of(context).and(whole_device_of(context)))
     }
 
     /// On `device`, or on all devices.
     pub fn allocated(&self, device: Option<usize>) -> Option<u64> {
-        self.sum(device, |stream| Memory {
-            allocated: stream.pool_allocated(),
-            ..Memory::default()
-        })
-        .allocated
+        let pool =
+            |context: &Context| Memory { allocated: context.pool_allocated(), ..Memory::default() };
+        self.sum(device, pool).allocated
     }
 
-    fn sum(&self, device: Option<usize>, ask_driver: fn(&DeviceStream) -> Memory) -> Memory {
-        let from_driver = with_live_streams(|streams| {
-            let is_wanted =
-                |s: &&DeviceStream| device.is_none() || s.device().map(|d| d.number()) == device;
-            let wanted = DeviceStream::one_per_device(streams).into_iter().filter(is_wanted);
-            wanted.map(ask_driver).fold(Memory::default(), Memory::and)
-        });
+    fn sum(&self, device: Option<usize>, ask_driver: fn(&Context) -> Memory) -> Memory {
+        let mut contexts = one_context_per_device();
+        contexts.retain(|context| device.is_none_or(|wanted| wanted == context.device.number()));
+        let from_driver = contexts.iter().map(|context| ask_driver(context));
+        let from_driver = from_driver.fold(Memory::default(), Memory::and);
         self.read(device).into_iter().fold(from_driver, |sum, (_, memory)| sum.and(memory))
     }
 }
 
-pub(super) fn pool_of(stream: &DeviceStream) -> Memory {
-    stream.pool_memory().map_or_else(Memory::default, |pool| Memory {
+pub(super) fn pool_of(context: &Context) -> Memory {
+    context.pool_memory().map_or_else(Memory::default, |pool| Memory {
         allocated: Some(pool.allocated),
         reserved: Some(pool.reserved),
         peak_allocated: Some(pool.peak_allocated),
@@ -84,7 +80,7 @@ pub(super) fn pool_of(stream: &DeviceStream) -> Memory {
     })
 }
 
-pub(super) fn whole_device_of(stream: &DeviceStream) -> Memory {
-    let (used, total) = stream.device_memory().map(|device| (device.used, device.total)).unzip();
+pub(super) fn whole_device_of(context: &Context) -> Memory {
+    let (used, total) = context.device_memory().map(|device| (device.used, device.total)).unzip();
     Memory { used, total, ..Memory::default() }
 }

@@ -10,18 +10,18 @@ use super::metrics::*;
 use super::{Memory, Sources};
 use crate::base::names::{GPU_DEVICE, HW_ID};
 use crate::summary::DeviceReading;
-use crate::sys::{Device, DeviceStream, with_live_streams};
+use crate::sys::{Context, Device, one_context_per_device};
 
 pub fn reader(sources: Sources) -> impl FnMut(bool) -> Vec<Point> {
     move |_| read(&sources)
 }
 
 fn read(sources: &Sources) -> Vec<Point> {
-    let mut devices: Vec<(Arc<Device>, Memory)> = with_live_streams(|streams| {
-        let ask =
-            |s: &DeviceStream| Some((s.device()?.clone(), pool_of(s).and(whole_device_of(s))));
-        DeviceStream::one_per_device(streams).into_iter().filter_map(ask).collect()
-    });
+    let ask = |context: Arc<Context>| {
+        (context.device.clone(), pool_of(&context).and(whole_device_of(&context)))
+    };
+    let mut devices: Vec<(Arc<Device>, Memory)> =
+        one_context_per_device().into_iter().map(ask).collect();
     let mut points = Vec::new();
     for (device, memory) in &devices {
         let id = [KeyValue::new(HW_ID, device.id().clone())].into();

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::metrics::Point;
 use crate::base::names::{GPU_DEVICE, HW_ID};
-use crate::sys::with_live_streams;
+use crate::sys::contexts_in_use;
 
 /// These describe a device, and do not tell its series apart.
 const DESCRIPTIVE: [&str; 4] = ["hw.name", "hw.parent", "hw.type", "hw.driver_version"];
@@ -26,13 +26,9 @@ pub struct Resources {
 
 impl Resources {
     pub(super) fn of(points: impl Iterator<Item = Point>, prefix: &str, step: Option<u64>) -> Self {
-        let ordinals: BTreeMap<String, usize> = with_live_streams(|streams| {
-            streams
-                .iter()
-                .filter_map(|s| s.device())
-                .map(|d| (d.id().to_string(), d.number()))
-                .collect()
-        });
+        let ordinals: BTreeMap<String, usize> = (contexts_in_use().iter())
+            .map(|context| (context.device.id().to_string(), context.device.number()))
+            .collect();
         let key = |point: &Point| {
             let (mut device, mut parts) = (String::new(), vec![point.metric.name.to_owned()]);
             for label in point.labels.iter() {

@@ -17,7 +17,7 @@ pub use schedule::Schedule;
 
 use crate::base::names::{GARBAGE_COLLECTION, STEP_TAGS, TARGET};
 use crate::base::{Notices, read, write};
-use crate::sys::{HOST_STREAM_ID, with_live_streams};
+use crate::sys::{DeviceStream, HOST_STREAM_ID, any_stream};
 use trim::{Pools, trim_host};
 
 #[derive(Clone, Copy, Debug)]
@@ -101,7 +101,7 @@ impl Reclaimer {
     /// nothing while a graph is being captured, whose memory must stay where it is, during a panic,
     /// or from inside a hook.
     pub fn reclaim(&self, reason: Reason, step: Option<&Span>) -> Option<Reclaimed> {
-        let is_capturing = || with_live_streams(|all| all.iter().any(|s| s.is_capturing()));
+        let is_capturing = || any_stream(DeviceStream::is_capturing);
         if std::thread::panicking() || is_capturing() || IS_RECLAIMING.replace(true) {
             return None;
         }

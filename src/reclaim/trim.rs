@@ -1,9 +1,13 @@
 //! The two built-in trims. Each gives its sizes before and after, or why it was skipped.
 
+use std::sync::Arc;
+
 use tracing::Span;
 
 use super::Options;
-use crate::sys::{DeviceStream, resident_bytes, trim_host_allocator, with_live_streams};
+use crate::sys::{
+    Context, any_stream, one_context_per_device, resident_bytes, trim_host_allocator,
+};
 
 type Skipped = &'static str;
 
@@ -15,41 +19,37 @@ pub struct Sizes {
     after: u64,
 }
 
-/// The bytes that each device's pool held, by ordinal.
-pub struct Pools(Vec<(usize, u64)>);
+/// A context of each device, with the bytes that the device's pool held.
+pub struct Pools(Vec<(Arc<Context>, u64)>);
 
 impl Pools {
     pub fn measure(options: &Options) -> Result<Self, Skipped> {
         if !options.trims_pools {
             return Err(DISABLED);
         }
-        with_live_streams(|streams| {
-            let devices = DeviceStream::one_per_device(streams);
-            let size = |s: &&DeviceStream| Some((s.device()?.number(), s.pool_memory()?.reserved));
-            if devices.is_empty() {
-                Err("no_stream")
-            } else {
-                Ok(Self(devices.iter().filter_map(size).collect()))
-            }
-        })
+        let contexts = one_context_per_device();
+        if contexts.is_empty() {
+            return Err("no_stream");
+        }
+        let measure =
+            |context: Arc<Context>| Some((context.clone(), context.pool_memory()?.reserved));
+        Ok(Self(contexts.into_iter().filter_map(measure).collect()))
     }
 
     pub fn trim(self, options: &Options) -> Result<Sizes, Skipped> {
-        with_live_streams(|streams| {
-            if options.synchronizes && !self.0.is_empty() {
-                // Stream by stream, since waiting for a whole device breaks another's capture.
-                streams.iter().for_each(|stream| stream.synchronize());
-            }
-            let trim = |stream: &DeviceStream| {
-                let ordinal = stream.device()?.number();
-                let &(_, before) = self.0.iter().find(|(measured, _)| *measured == ordinal)?;
-                Some(Sizes { before, after: stream.trim_pool()? })
-            };
-            let trimmed = DeviceStream::one_per_device(streams).into_iter().filter_map(trim);
-            trimmed
-                .reduce(|a, b| Sizes { before: a.before + b.before, after: a.after + b.after })
-                .ok_or(UNSUPPORTED)
-        })
+        if options.synchronizes && !self.0.is_empty() {
+            // Stream by stream, since waiting for a whole device breaks another's capture.
+            any_stream(|stream| {
+                stream.synchronize();
+                false
+            });
+        }
+        let trim = |(context, before): (Arc<Context>, u64)| {
+            Some(Sizes { before, after: context.trim_pool()? })
+        };
+        (self.0.into_iter().filter_map(trim))
+            .reduce(|a, b| Sizes { before: a.before + b.before, after: a.after + b.after })
+            .ok_or(UNSUPPORTED)
     }
 }
 

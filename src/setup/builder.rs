@@ -107,9 +107,8 @@ impl Builder {
             Timeline::open(&self.options.timeline, role.rank.map_or(0, |place| place.rank))?;
         let statistics = Arc::new(Statistics::new(self.options.warm_up, role.rank));
         let slices = timeline.as_ref().map(Timeline::sink);
-        let timing =
-            Timing::new(options, selection, role.spans, is_own_subscriber, statistics, slices);
-        timing.start(options.pending_timeout)?;
+        let timing = Timing::new(options, selection, role.spans, statistics, slices);
+        timing.start(!is_own_subscriber)?;
         spelling::warn_of_unknown_variables(timing.notices());
         Ok((timing, timeline))
     }

@@ -1,17 +1,18 @@
 //! Log lines on standard error, in the usual format.
 //!
 //! The usual layer formats each span's fields onto the heap as the span is made, which costs more
-//! than timing it. So it gets only the events here, and a timer keeps its own fields.
+//! than timing it, so a timer keeps its own fields. That layer also aborts the process if an event
+//! comes from a thread-local's destructor.
 
-use std::fmt;
-use std::io::{IsTerminal, Stderr, stderr};
+use std::fmt::{self, Write as _};
+use std::io::{IsTerminal, Write, stderr};
 
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Level};
 use tracing_subscriber::filter::Targets;
+use tracing_subscriber::fmt::FormatFields;
 use tracing_subscriber::fmt::format::{DefaultFields, Writer};
 use tracing_subscriber::fmt::time::{FormatTime, SystemTime};
-use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::layer::Context;
 use tracing_subscriber::{EnvFilter, Layer, Registry};
 
@@ -27,7 +28,7 @@ pub enum Console {
 }
 
 struct Printer {
-    events: tracing_subscriber::fmt::Layer<Registry, DefaultFields, Lines, fn() -> Stderr>,
+    has_colour: bool,
     shown: Shown,
     origin: Origin,
 }
@@ -74,29 +75,31 @@ impl Layer<Registry> for Printer {
     fn on_event(&self, event: &Event<'_>, context: Context<'_, Registry>) {
         let (target, level) = (event.metadata().target(), event.metadata().level());
         if !matches!(&self.shown, Shown::Events(targets) if !targets.would_enable(target, level)) {
-            self.events.on_event(event, context);
+            let mut line = String::with_capacity(256);
+            if self.format(event, &context, &mut line).is_ok() {
+                // Standard error may be closed, and then there is nobody to tell.
+                _ = stderr().write_all(line.as_bytes());
+            }
         }
     }
 }
 
-/// With file and line for every event but ours, where they would be noise.
-struct Lines;
-
-impl FormatEvent<Registry, DefaultFields> for Lines {
-    fn format_event(
+impl Printer {
+    /// The line has the file and line number of every event but ours, where they would be noise.
+    fn format(
         &self,
-        context: &FmtContext<'_, Registry, DefaultFields>,
-        mut line: Writer<'_>,
         event: &Event<'_>,
+        context: &Context<'_, Registry>,
+        line: &mut String,
     ) -> fmt::Result {
         let (metadata, level) = (event.metadata(), *event.metadata().level());
-        SystemTime.format_time(&mut line)?;
-        if line.has_ansi_escapes() {
+        SystemTime.format_time(&mut Writer::new(line))?;
+        if self.has_colour {
             write!(line, " \x1b[{}m{level:>5}\x1b[0m ", colour(level))?;
         } else {
             write!(line, " {level:>5} ")?;
         }
-        if let Some(scope) = context.event_scope() {
+        if let Some(scope) = context.event_scope(event) {
             for span in scope.from_root() {
                 let mut fields = field_values(&span).unwrap_or_default();
                 fields.update(&mut span.extensions().get::<Values>().cloned().unwrap_or_default());
@@ -114,7 +117,7 @@ impl FormatEvent<Registry, DefaultFields> for Lines {
         {
             write!(line, "{file}:{number}: ")?;
         }
-        context.format_fields(line.by_ref(), event)?;
+        DefaultFields::new().format_fields(Writer::new(line), event)?;
         writeln!(line)
     }
 }
@@ -141,12 +144,9 @@ pub fn layer(timers: &Selection) -> Result<Console, Error> {
     };
     let has_colour =
         stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|v| v.is_empty());
-    // Reporting a failed write would use `eprintln!`, which panics when standard error is closed.
-    let events = tracing_subscriber::fmt::layer().log_internal_errors(false).with_ansi(has_colour);
-    let events = events.with_writer(stderr as fn() -> Stderr).event_format(Lines);
     // `EnvFilter` takes a shared lock at each enter and exit, which only span directives need.
     let directives = Some(filter.to_string()).filter(|directives| !directives.contains('['));
-    let printer = |shown| Printer { events, shown, origin: Origin::here() };
+    let printer = |shown| Printer { has_colour, shown, origin: Origin::here() };
     let all = Shown::All(timers.clone());
     Ok(match directives.and_then(|directives| directives.parse::<Targets>().ok()) {
         Some(targets) if timers.covers(&targets) => {

@@ -11,8 +11,6 @@ use crate::base::Deadline;
 use crate::summary::{Job, Merger};
 use crate::sys::mpi::Transfer;
 
-const POLL: Duration = Duration::from_millis(1);
-
 /// Gathers a [`Job`] on rank 0, with the `mpi` feature.
 ///
 /// It sends single messages, because a collective would wait for ever for a rank that hangs.
@@ -64,7 +62,7 @@ impl MpiGather {
     }
 
     fn has_sent_by(&mut self, deadline: Deadline) -> bool {
-        repeat_until(deadline, || {
+        deadline.poll(|| {
             self.transfers.retain_mut(|(_, transfer)| transfer.poll().is_none());
             self.transfers.is_empty()
         })
@@ -74,7 +72,7 @@ impl MpiGather {
         let mut missing = self.communicator.size() - 1;
         merger.expect(self.communicator.size().unsigned_abs());
         merger.add_from(0, own);
-        repeat_until(deadline, || {
+        deadline.poll(|| {
             self.transfers.extend(std::iter::from_fn(|| Transfer::receive(&self.communicator)));
             self.transfers.retain_mut(|(rank, transfer)| {
                 let Some(message) = transfer.poll() else { return true };
@@ -90,17 +88,6 @@ impl MpiGather {
         });
         merger.finish()
     }
-}
-
-/// Returns whether it got done.
-fn repeat_until(deadline: Deadline, mut is_done: impl FnMut() -> bool) -> bool {
-    while !is_done() {
-        if deadline.remaining().is_zero() {
-            return false;
-        }
-        std::thread::sleep(POLL);
-    }
-    true
 }
 
 impl fmt::Debug for MpiGather {

@@ -20,6 +20,14 @@ use crate::timing::{SpanExport, Timing};
 /// What the last gauge reading, which may hang, leaves for export.
 const EXPORT_RESERVE: Duration = Duration::from_secs(4);
 
+/// How a shutdown went.
+#[derive(Default)]
+pub struct Ending {
+    pub lost: Lost,
+    pub slices_lost: u64,
+    pub holds_streams: bool,
+}
+
 pub struct Running {
     pub timing: Timing,
     pub pipeline: Option<Pipeline>,
@@ -84,14 +92,8 @@ impl Running {
             let options = Options::default();
             let statistics = Arc::new(Statistics::new(0, self.timing.statistics().rank));
             let selection = self.timing.selection.clone();
-            let timing = Timing::new(
-                &options.timing,
-                selection,
-                SpanExport::None,
-                false,
-                statistics.clone(),
-                None,
-            );
+            let timing =
+                Timing::new(&options.timing, selection, SpanExport::None, statistics.clone(), None);
             let reclaim = reclaim::Options { every: 0, ..self.progress.reclaimer.options };
             let reclaimer = Arc::new(Reclaimer::new(reclaim, timing.notices().clone()));
             let gauges = Arc::new(Gauges::none(options.gauges));
@@ -135,21 +137,23 @@ impl Running {
         resolved && sent && written
     }
 
-    pub fn shutdown(&self, deadline: Deadline) -> Lost {
-        let Some(schedule) = &self.schedule else { return Lost::default() };
+    pub fn shutdown(&self, deadline: Deadline) -> Ending {
+        let Some(schedule) = &self.schedule else { return Ending::default() };
         // First, so that its span is exported; but a stuck hook must leave time for the rest.
         schedule
             .finish(self.progress.last_step().is_some(), deadline.within(deadline.remaining() / 4));
-        self.timing.close(deadline, self.pipeline.is_none());
+        self.timing.close(deadline);
         self.gauges.finish(deadline.leaving(EXPORT_RESERVE));
-        self.timeline.as_ref().inspect(|timeline| timeline.close());
+        if let Some(timeline) = &self.timeline {
+            timeline.close();
+        }
         self.timing.allocators.clear();
-        self.timing.notices().deliver();
-        let lost = self.pipeline.as_ref().map(|pipeline| pipeline.shutdown(deadline));
-        let slices = self.timeline.as_ref().map_or(0, |timeline| timeline.join(deadline));
-        self.timing.join(deadline);
-        // These are about the last export, so only the console will show them.
-        self.timing.notices().deliver();
-        Lost { slices, ..lost.unwrap_or_default() }
+        // The warnings so far are exported as logs. Later ones reach only the console.
+        self.timing.notices().flush(deadline.leaving(EXPORT_RESERVE));
+        let mut lost = self.pipeline.as_ref().map(|p| p.shutdown(deadline)).unwrap_or_default();
+        let slices_lost = self.timeline.as_ref().map_or(0, |timeline| timeline.join(deadline));
+        let (undelivered, has_released_streams) = self.timing.join(deadline);
+        lost.spans += undelivered;
+        Ending { lost, slices_lost, holds_streams: !has_released_streams }
     }
 }

@@ -4,9 +4,8 @@ use std::ops::Deref;
 use std::time::Duration;
 
 use super::handle::Handle;
-use super::running::Running;
+use super::running::{Ending, Running};
 use crate::base::Deadline;
-use crate::export::Lost;
 use crate::summary::Summary;
 
 const DEADLINE_ON_DROP: Duration = Duration::from_secs(5);
@@ -26,14 +25,18 @@ pub struct Telemetry {
 pub struct Report {
     /// The final statistics.
     pub summary: Summary,
-    /// Sampled spans, device children included, that the receiver did not acknowledge. It counts
-    /// only in the pipeline of [`init`](crate::init), and is 0 when nothing is exported.
+    /// Sampled spans, device children included, that the receiver did not acknowledge; 0 when nothing
+    /// is exported. With [`Parts`](crate::Parts), it is those that your span processor was too slow
+    /// to be given, or panicked at.
     pub spans_lost: u64,
-    /// Likewise for log records.
+    /// Log records that the receiver of [`init`](crate::init) did not acknowledge.
     pub logs_lost: u64,
     /// Slices that did not get into the [timeline](crate::Builder::timeline), since it was full or
     /// could not be written.
     pub slices_lost: u64,
+    /// Whether every dropped stream [from a raw handle](crate::Stream::from_raw), and its context,
+    /// may now be destroyed. It is false only if the driver is still blocking one of our calls.
+    pub streams_released: bool,
 }
 
 impl Telemetry {
@@ -52,12 +55,19 @@ impl Telemetry {
     /// The [last reclaim](crate::Builder::reclaim_at_shutdown) gets up to a quarter of that time.
     /// The device gets half of the rest, or all but 2 s if that is more. Spans that it
     /// has not finished by then are exported with `gpu.untimed = "timeout"`. Spans that are still
-    /// open are not exported.
+    /// open are not exported. Only the safety of [`Stream::from_raw`](crate::Stream::from_raw) comes
+    /// before the deadline: a call of ours on such a stream gets up to 250 ms more to return.
     pub fn shutdown(mut self, deadline: Duration) -> Report {
         self.is_running = false;
-        let Lost { spans, logs, slices } =
+        let Ending { lost, slices_lost, holds_streams } =
             self.handle.running().shutdown(Deadline::after(deadline));
-        Report { summary: self.summary(), spans_lost: spans, logs_lost: logs, slices_lost: slices }
+        Report {
+            summary: self.summary(),
+            spans_lost: lost.spans,
+            logs_lost: lost.logs,
+            slices_lost,
+            streams_released: !holds_streams,
+        }
     }
 }
 

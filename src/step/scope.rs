@@ -13,6 +13,7 @@ use tracing_opentelemetry::OpenTelemetrySpanExt;
 use super::Progress;
 use crate::base::names::{STEP, STEP_ITEMS, TARGET};
 use crate::reclaim::{self, Reason, Reclaimed};
+use crate::sys::unless_thread_is_ending;
 
 pub struct StepSpan {
     pub span: Span,
@@ -42,8 +43,8 @@ impl StepSpan {
             // It fails only for a span that is not exported.
             _ = span.set_parent(shared.parent(number, epoch));
         }
-        let enclosing = Context::map_current(|context| context.span().span_context().clone());
-        if enclosing.is_valid() {
+        let enclosing = || Context::map_current(|context| context.span().span_context().clone());
+        if let Some(enclosing) = unless_thread_is_ending(enclosing).filter(|span| span.is_valid()) {
             span.add_link(enclosing);
         }
         let (items, tagged) = Default::default();

@@ -105,6 +105,21 @@ impl Rows {
     }
 }
 
+#[derive(Clone, Copy)]
+pub enum Clock {
+    Host,
+    Gpu,
+}
+
+impl Clock {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Host => "host",
+            Self::Gpu => "gpu",
+        }
+    }
+}
+
 pub struct Row {
     pub name: Arc<str>,
     origin: Instant,
@@ -125,8 +140,8 @@ struct Figures {
     open: u64,
     /// The open spans' starts added up, in nanoseconds from `origin`: all that their ages need.
     open_starts: i128,
-    /// Host times that the histogram does not have yet.
-    unreported: Vec<f64>,
+    /// The times on each [`Clock`] that the histogram does not have yet.
+    unreported: [Vec<f64>; 2],
 }
 
 impl Row {
@@ -141,21 +156,20 @@ impl Row {
         }
     }
 
-    /// The span is running until the result is given to [`Self::close`] or [`Self::forget`].
-    pub fn open(&self, created: Instant) -> i128 {
+    /// The span is running until `created` is given to [`Self::close`] or [`Self::forget`].
+    pub fn open(&self, created: Instant) {
         let (start, mut figures) = (self.offset(created), lock(&self.figures));
         figures.open += 1;
         figures.open_starts += start;
-        start
     }
 
-    pub fn forget(&self, start: i128) {
-        lock(&self.figures).stop_running(start);
+    pub fn forget(&self, created: Instant) {
+        lock(&self.figures).stop_running(self.offset(created));
     }
 
     /// With `expects_gpu`, the span is pending until [`Self::add_gpu`].
-    pub fn close(&self, start: i128, seconds: f64, expects_gpu: bool) -> Generation {
-        let mut figures = lock(&self.figures);
+    pub fn close(&self, created: Instant, seconds: f64, expects_gpu: bool) -> Generation {
+        let (start, mut figures) = (self.offset(created), lock(&self.figures));
         figures.stop_running(start);
         figures.fresh.host.add(seconds);
         figures.pending += u64::from(expects_gpu);
@@ -175,14 +189,14 @@ impl Row {
     }
 
     /// Returns how many there now are.
-    pub fn add_unreported(&self, seconds: f64) -> usize {
-        let unreported = &mut lock(&self.figures).unreported;
+    pub fn add_unreported(&self, clock: Clock, seconds: f64) -> usize {
+        let unreported = &mut lock(&self.figures).unreported[clock as usize];
         unreported.push(seconds);
         unreported.len()
     }
 
-    pub fn take_unreported(&self) -> Vec<f64> {
-        std::mem::take(&mut lock(&self.figures).unreported)
+    pub fn take_unreported(&self, clock: Clock) -> Vec<f64> {
+        std::mem::take(&mut lock(&self.figures).unreported[clock as usize])
     }
 
     pub fn mark_as_sample(&self, one_in: u64) {

@@ -6,11 +6,10 @@
 //! each event from the anchor nearest to it.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use super::driver::{Driver, Raw, check};
-use super::events::{Event, EventStore};
+use super::events::{Event, EventStore, Mark};
 use super::fault::Fault;
 
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -19,7 +18,7 @@ const RETRY: Duration = Duration::from_millis(10);
 const WIDEST_BRACKET: Duration = Duration::from_micros(200);
 /// At 100 ppm, this much distance from an anchor adds 250 µs of error.
 const REACH_SECONDS: f64 = 2.5;
-/// Longer than a result may be awaited by default.
+/// The poller places a mark within seconds of its happening, so this is ample.
 const KEPT_FOR: Duration = Duration::from_secs(64);
 
 /// One moment on both host clocks.
@@ -40,14 +39,9 @@ impl Moment {
     }
 }
 
-/// Held by an event pair. It keeps the first anchor after the pair's start from expiring, however
-/// long the span stays open.
-pub type AnchorClaim = Arc<()>;
-
 struct Anchor {
     event: Event,
     at: Moment,
-    claims: Vec<AnchorClaim>,
 }
 
 /// The anchors of one context. Every method needs that context current, in relaxed capture mode.
@@ -62,13 +56,8 @@ pub struct Clock {
 }
 
 impl Clock {
-    /// Takes a new anchor if one is due. `claims` yields the claims on it.
-    pub fn tick(
-        &mut self,
-        driver: &Driver,
-        events: &EventStore,
-        claims: impl FnOnce() -> Vec<AnchorClaim>,
-    ) -> Result<(), Fault> {
+    /// Takes a new anchor if one is due.
+    pub fn tick(&mut self, driver: &Driver, events: &EventStore) -> Result<(), Fault> {
         let fresh = self.anchors.back().is_some_and(|last| last.at.instant.elapsed() < INTERVAL);
         if fresh && !self.wanted_early || self.last_attempt.is_some_and(|at| at.elapsed() < RETRY) {
             return Ok(());
@@ -85,7 +74,7 @@ impl Clock {
         };
         match bracket(events, &event, stream) {
             Ok(Some(at)) => {
-                self.anchors.push_back(Anchor { event, at, claims: claims() });
+                self.anchors.push_back(Anchor { event, at });
                 self.wanted_early = false;
                 self.expire(events);
                 Ok(())
@@ -110,26 +99,15 @@ impl Clock {
     }
 
     fn expire(&mut self, events: &EventStore) {
-        for anchor in std::mem::take(&mut self.anchors) {
-            if anchor.at.instant.elapsed() > KEPT_FOR
-                && anchor.claims.iter().all(|c| Arc::strong_count(c) == 1)
-            {
-                events.give_back(anchor.event);
-            } else {
-                self.anchors.push_back(anchor);
-            }
-        }
+        let expired = self.anchors.partition_point(|anchor| anchor.at.instant.elapsed() > KEPT_FOR);
+        events.give_back(self.anchors.drain(..expired).map(|anchor| anchor.event));
     }
 
-    /// When the device reached `event`, given that the host recorded it at `recorded`. `None`
-    /// means that no anchor is near enough, perhaps only not yet.
-    pub fn place(
-        &mut self,
-        events: &EventStore,
-        event: &Event,
-        recorded: Instant,
-    ) -> Option<Moment> {
-        let (mut moment, mut distance) = self.measure(events, event, recorded)?;
+    /// When the device reached `mark`. `None` means that no anchor is near enough, perhaps only
+    /// not yet.
+    pub fn place(&mut self, events: &EventStore, mark: &Mark) -> Option<Moment> {
+        let Mark { event, recorded } = mark;
+        let (mut moment, mut distance) = self.measure(events, event, *recorded)?;
         if distance > INTERVAL.as_secs_f64() {
             // The stream was far behind the host; the first answer shows where to look.
             (moment, distance) = self.measure(events, event, moment.instant)?;
@@ -139,7 +117,8 @@ impl Clock {
             self.wanted_early |= self.anchors.back().is_some_and(|a| a.at.instant < moment.instant);
             return None;
         }
-        Some(moment)
+        // No event happens before it is recorded; an earlier answer is the anchor's error.
+        moment.plus(recorded.saturating_duration_since(moment.instant).as_secs_f64())
     }
 
     /// Places `event` from the anchor nearest to `near`, and gives its distance from that anchor.
@@ -160,11 +139,9 @@ impl Clock {
     }
 
     /// Gives back every event and destroys the private stream.
-    pub fn stop(&mut self, driver: &Driver, events: &EventStore) {
-        let Self { stream, anchors, stuck, .. } = std::mem::take(self);
-        for event in anchors.into_iter().map(|anchor| anchor.event).chain(stuck) {
-            events.give_back(event);
-        }
+    pub fn stop(self, driver: &Driver, events: &EventStore) {
+        let Self { stream, anchors, stuck, .. } = self;
+        events.give_back(anchors.into_iter().map(|anchor| anchor.event).chain(stuck));
         if let Some(stream) = stream {
             // SAFETY: the stream is ours, and its handle has just been forgotten.
             unsafe { (driver.api.destroy_stream)(stream) };

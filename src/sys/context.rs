@@ -1,121 +1,142 @@
-//! What we keep for each CUDA context that the application has shown us.
+//! What we keep for each CUDA context that the application has shown us, and its memory figures.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use super::clock::{AnchorClaim, Clock};
 use super::device::Device;
-use super::driver::{Driver, Raw};
+use super::driver::{Driver, Raw, check};
 use super::events::EventStore;
 use super::fault::Fault;
-use super::fork::Origin;
-use super::hold::Held;
-use crate::base::{Sharded, lock};
+use super::gate::Gate;
+use super::origin::Origin;
+use super::pool::{Held, Pool, PoolMemory};
+use crate::base::lock;
 
+/// How many running telemetries want the pools to keep their spare memory.
+pub(super) static POOL_HOLDERS: AtomicUsize = AtomicUsize::new(0);
+
+/// Holding one does not keep the application's context alive. Once that has been released, every
+/// method fails without calling the driver.
 pub struct Context {
-    pub driver: &'static Driver,
-    pub origin: Origin,
-    raw: Raw,
     pub device: Arc<Device>,
-    pub events: EventStore,
-    pub clock: Mutex<Clock>,
-    next_anchor: Sharded<Mutex<Option<AnchorClaim>>>,
-    pub held: Mutex<Option<Held>>,
+    pub(super) driver: &'static Driver,
+    pub(super) origin: Origin,
+    pub(super) raw: Raw,
+    pub(super) gate: Arc<Gate>,
+    pub(super) events: EventStore,
+    held: Mutex<Option<Held>>,
     ended_by: OnceLock<Fault>,
+}
+
+/// The whole device, in bytes.
+pub struct DeviceMemory {
+    pub used: u64,
+    pub total: u64,
 }
 
 impl Context {
     /// # Safety
-    /// `raw` must outlive the result.
-    pub unsafe fn new(driver: &'static Driver, raw: Raw) -> Result<Self, Fault> {
+    /// `raw` must stay alive until the result's gate is closed and empty, or the result is dropped.
+    pub(super) unsafe fn new(driver: &'static Driver, raw: Raw) -> Result<Self, Fault> {
         // SAFETY: the caller vouches for the context.
         let _current = unsafe { driver.make_current(raw) }?;
         let _relaxed = driver.relax()?;
+        let gate = Arc::<Gate>::default();
         Ok(Self {
+            device: Arc::new(Device::current(driver)?),
             driver,
             origin: Origin::here(),
             raw,
-            device: Arc::new(Device::current(driver)?),
-            events: EventStore::new(driver),
-            clock: Mutex::default(),
-            next_anchor: Sharded::default(),
+            events: EventStore::new(driver, gate.clone()),
+            gate,
             held: Mutex::default(),
             ended_by: OnceLock::new(),
         })
     }
 
-    /// Runs `calls` with this context current, then restores the thread's own. After a fault
-    /// that ends the context, it returns that fault and calls nothing.
-    pub fn run<T>(&self, calls: impl FnOnce() -> Result<T, Fault>) -> Result<T, Fault> {
+    /// Runs `calls` with this context current, then restores the thread's own. After a fault that
+    /// ends the context, it returns that fault and calls nothing.
+    ///
+    /// # Safety
+    /// The caller must hold one of this context's streams, or a pass of its gate.
+    pub(super) unsafe fn run<T>(
+        &self,
+        calls: impl FnOnce() -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
         if self.origin.is_inherited() {
             return Err(Fault::Forked);
         }
         if let Some(fault) = self.ended_by.get() {
             return Err(*fault);
         }
-        // SAFETY: the context outlives `self`, by the contract of `new`.
+        // SAFETY: the gate is not yet closed and empty, so the context is alive.
         let result = unsafe { self.driver.make_current(self.raw) }.and_then(|_current| calls());
-        result.inspect_err(|fault| {
-            if fault.ends_context() {
-                self.ended_by.get_or_init(|| *fault);
-            }
-        })
-    }
-
-    /// Like [`Self::run`], for calls that could otherwise break a graph capture.
-    pub fn run_relaxed<T>(&self, calls: impl FnOnce() -> Result<T, Fault>) -> Result<T, Fault> {
-        self.run(|| {
-            let _relaxed = self.driver.relax()?;
-            calls()
-        })
-    }
-
-    pub fn claim_next_anchor(&self) -> Result<AnchorClaim, Fault> {
-        if self.origin.is_inherited() {
-            return Err(Fault::Forked);
-        }
-        Ok(lock(self.next_anchor.own()).get_or_insert_default().clone())
-    }
-
-    /// Keeps the clock anchored while spans are being timed, so an idle program's GPU stays idle.
-    /// Afterwards, sheds the events that a burst left behind, a few at a time.
-    pub fn maintain(&self) {
-        const IDLE_EVENTS_KEPT: usize = 2048;
-        const SHED_AT_ONCE: usize = 1024;
-        if self.origin.is_inherited() {
-            return;
-        }
-        // A failure here shows up, with its reason, in the next call that a span makes.
-        if self.events.has_lent_any() {
-            let claims = || self.next_anchor.all().filter_map(|claim| lock(claim).take()).collect();
-            let _ = self.run_relaxed(|| lock(&self.clock).tick(self.driver, &self.events, claims));
-        } else if self.events.idle_count() >= IDLE_EVENTS_KEPT + SHED_AT_ONCE {
-            let _ = self.run_relaxed(|| {
-                self.events.destroy_idle(SHED_AT_ONCE);
-                Ok(())
-            });
-        }
-    }
-
-    /// Destroys everything we made in this context that no span is using.
-    pub fn release(&self) {
-        if self.origin.is_inherited()
-            || self.events.idle_count() == 0 && !lock(&self.clock).is_running()
+        if let Err(fault) = result
+            && fault.ends_context()
         {
-            return;
+            self.ended_by.get_or_init(|| fault);
         }
-        // A context that has ended takes our events with it.
-        let _ = self.run_relaxed(|| {
-            lock(&self.clock).stop(self.driver, &self.events);
-            self.events.destroy_idle(usize::MAX);
-            Ok(())
-        });
+        result
     }
-}
 
-impl Drop for Context {
-    // `retired` decides on which thread this runs, and that it runs before the context dies.
-    fn drop(&mut self) {
-        self.release();
-        self.stop_holding();
+    /// Like [`Self::run`], but for any thread, and in the mode that cannot break a graph capture.
+    pub(super) fn run_relaxed<T>(
+        &self,
+        calls: impl FnOnce() -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
+        let _pass = self.gate.enter().ok_or(Fault::Released)?;
+        let relaxed = || {
+            let _relaxed = self.driver.relax()?;
+            if self.gate.is_closed() { Err(Fault::Released) } else { calls() }
+        };
+        // SAFETY: this thread holds a pass.
+        unsafe { self.run(relaxed) }
+    }
+
+    pub fn device_memory(&self) -> Option<DeviceMemory> {
+        let (mut free, mut total) = (0, 0);
+        let ask = || {
+            // SAFETY: both pointers are to live locals.
+            check("cuMemGetInfo", unsafe { (self.driver.api.memory_info)(&mut free, &mut total) })
+        };
+        self.run_relaxed(ask).ok()?;
+        (total > 0)
+            .then(|| DeviceMemory { used: total.saturating_sub(free) as u64, total: total as u64 })
+    }
+
+    fn with_pool<T>(&self, calls: impl FnOnce(Pool) -> Result<T, Fault>) -> Option<T> {
+        let api = self.driver.pools.as_ref()?;
+        self.run_relaxed(|| calls(Pool::of(api, self.device.ordinal)?)).ok()
+    }
+
+    /// This reads one attribute and not four, since a span may ask at every entry and exit.
+    pub fn pool_allocated(&self) -> Option<u64> {
+        self.with_pool(|pool| pool.allocated())
+    }
+
+    pub fn pool_memory(&self) -> Option<PoolMemory> {
+        self.with_pool(|pool| pool.memory())
+    }
+
+    /// Returns the pool's spare memory to the device, and says how much it still holds. Frees that
+    /// the host has not yet seen complete stay in the pool.
+    pub fn trim_pool(&self) -> Option<u64> {
+        self.with_pool(|pool| pool.trim())
+    }
+
+    pub(super) fn hold_pool_if_wanted(&self) {
+        let mut held = lock(&self.held);
+        if POOL_HOLDERS.load(Ordering::SeqCst) > 0
+            && let Some(before) = self.with_pool(|pool| pool.hold()).flatten()
+        {
+            *held = Some(before);
+        }
+    }
+
+    pub(super) fn stop_holding_pool(&self) {
+        let held = lock(&self.held).take();
+        if let Some(held) = held {
+            self.with_pool(|pool| pool.restore(held));
+        }
     }
 }

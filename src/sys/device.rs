@@ -16,7 +16,7 @@ pub struct Device {
 }
 
 impl Device {
-    /// That of the current context.
+    /// The device of the current context.
     pub(super) fn current(driver: &Driver) -> Result<Self, Fault> {
         let mut ordinal = 0;
         let mut uuid = [0; 16];

@@ -1,78 +1,73 @@
 //! Timing events, and the store that reuses them.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
-use super::driver::{Driver, Raw, check};
+use super::driver::{Driver, Raw, Timing, check};
 use super::fault::{Fault, NOT_READY};
+use super::gate::Gate;
 use crate::base::{Sharded, lock, own_shard};
 
 /// A timing event. It has no destructor, since CUDA must not be called from just any drop: give
 /// it back to its [`EventStore`].
 pub struct Event {
     raw: Raw,
-    /// That of the thread that took it, to which it goes back.
+    /// The shard of the thread that took it, to which it goes back.
     shard: usize,
-    is_lent: bool,
 }
 
-#[derive(Default)]
-struct Shelf {
-    idle: Vec<Raw>,
-    lent: usize,
+/// An event that has been recorded on one of the application's streams.
+pub struct Mark {
+    pub(super) event: Event,
+    /// When the host recorded it.
+    pub recorded: Instant,
 }
 
 /// The events of one context, and the calls on them.
 ///
-/// Holding one is the proof that the context is alive (see the rule in `sys`), and an [`Event`]
-/// is only ever used with the store that made it. Every method but `give_back` needs the context
-/// to be current; without that it fails harmlessly.
+/// An [`Event`] is only ever used with the store that made it. Every method that calls the driver
+/// needs the context to be current, and so runs inside one of the context's `run` methods.
 pub struct EventStore {
     driver: &'static Driver,
-    shelves: Sharded<Mutex<Shelf>>,
+    gate: Arc<Gate>,
+    idle: Sharded<Mutex<Vec<Raw>>>,
 }
 
 impl EventStore {
-    pub fn new(driver: &'static Driver) -> Self {
-        Self { driver, shelves: Sharded::default() }
+    pub fn new(driver: &'static Driver, gate: Arc<Gate>) -> Self {
+        Self { driver, gate, idle: Sharded::default() }
     }
 
-    /// For a span. While any is lent, the clock has to be kept anchored.
-    pub fn lend(&self) -> Result<Event, Fault> {
-        let shard = own_shard();
-        let mut own = lock(self.shelves.at(shard));
-        if let Some(raw) = own.idle.pop() {
-            own.lent += 1;
-            return Ok(Event { raw, shard, is_lent: true });
-        }
-        drop(own);
-        let event = self.take()?;
-        lock(self.shelves.at(shard)).lent += 1;
-        Ok(Event { is_lent: true, ..event })
+    /// The gate may have closed while this thread's last call was blocked, so each call asks again.
+    fn api(&self) -> Result<&'static Timing, Fault> {
+        if self.gate.is_closed() { Err(Fault::Released) } else { Ok(&self.driver.api) }
     }
 
-    /// From any thread's shelf, so that there are never more events than were once in use together.
+    /// Reuses an event of this thread, or else of any, so that there are never more events than
+    /// were once in use together.
     pub fn take(&self) -> Result<Event, Fault> {
-        let idle = self.shelves.all().find_map(|shelf| lock(shelf).idle.pop());
-        Ok(Event {
-            raw: idle.map_or_else(|| self.create(), Ok)?,
-            shard: own_shard(),
-            is_lent: false,
-        })
+        let shard = own_shard();
+        let own = lock(self.idle.at(shard)).pop();
+        let idle = own.or_else(|| self.idle.all().find_map(|idle| lock(idle).pop()));
+        Ok(Event { raw: idle.map_or_else(|| self.create(), Ok)?, shard })
     }
 
     fn create(&self) -> Result<Raw, Fault> {
         let _relaxed = self.driver.relax()?;
         let mut event = Raw::NULL;
         // SAFETY: the pointer is to a live local. Flags of 0 enable timing.
-        check("cuEventCreate", unsafe { (self.driver.api.create_event)(&mut event, 0) })?;
+        check("cuEventCreate", unsafe { (self.api()?.create_event)(&mut event, 0) })?;
         Ok(event)
     }
 
-    /// The event may still be pending: recording it again overwrites that.
-    pub fn give_back(&self, event: Event) {
-        let mut shelf = lock(self.shelves.at(event.shard));
-        shelf.lent -= usize::from(event.is_lent);
-        shelf.idle.push(event.raw);
+    /// The events may still be pending: recording one again overwrites that.
+    pub fn give_back(&self, events: impl IntoIterator<Item = Event>) {
+        let mut events = events.into_iter().peekable();
+        while let Some(&Event { shard, .. }) = events.peek() {
+            // One lock serves a whole run, since the thread that owns it is taking events meanwhile.
+            let run = std::iter::from_fn(|| events.next_if(|event| event.shard == shard));
+            lock(self.idle.at(shard)).extend(run.map(|event| event.raw));
+        }
     }
 
     /// An event whose record failed still answers queries, with a stale time, so never read one.
@@ -81,47 +76,44 @@ impl EventStore {
     /// The stream must be alive.
     pub unsafe fn record(&self, event: &Event, stream: Raw) -> Result<(), Fault> {
         // SAFETY: the event is alive, and the caller vouches for the stream.
-        check("cuEventRecord", unsafe { (self.driver.api.record_event)(event.raw, stream) })
+        check("cuEventRecord", unsafe { (self.api()?.record_event)(event.raw, stream) })
     }
 
     /// Needs relaxed capture mode.
     pub fn has_happened(&self, event: &Event) -> Result<bool, Fault> {
         // SAFETY: the event is alive.
-        match unsafe { (self.driver.api.query_event)(event.raw) } {
+        match unsafe { (self.api()?.query_event)(event.raw) } {
             NOT_READY => Ok(false),
             code => check("cuEventQuery", code).map(|()| true),
         }
     }
 
-    /// `None` while either event is pending. Needs relaxed capture mode.
+    /// Returns `None` while either event is pending. Needs relaxed capture mode.
     pub fn seconds_between(&self, first: &Event, second: &Event) -> Result<Option<f64>, Fault> {
         let mut ms = 0.0;
         // SAFETY: both events are alive, and the pointer is to a live local.
-        match unsafe { (self.driver.api.elapsed_ms)(&mut ms, first.raw, second.raw) } {
+        match unsafe { (self.api()?.elapsed_ms)(&mut ms, first.raw, second.raw) } {
             NOT_READY => Ok(None),
             code => check("cuEventElapsedTime", code).map(|()| Some(f64::from(ms) / 1e3)),
         }
     }
 
     pub fn idle_count(&self) -> usize {
-        self.shelves.all().map(|shelf| lock(shelf).idle.len()).sum()
-    }
-
-    pub fn has_lent_any(&self) -> bool {
-        self.shelves.all().any(|shelf| lock(shelf).lent > 0)
+        self.idle.all().map(|idle| lock(idle).len()).sum()
     }
 
     /// Destroys up to `count` idle events. Needs relaxed capture mode.
-    pub fn destroy_idle(&self, count: usize) {
+    pub fn destroy_idle(&self, count: usize) -> Result<(), Fault> {
         let mut doomed = Vec::new();
-        for mut shelf in self.shelves.all().map(lock) {
-            let keep = shelf.idle.len().saturating_sub(count - doomed.len());
-            doomed.extend(shelf.idle.drain(keep..));
+        for mut idle in self.idle.all().map(lock) {
+            let keep = idle.len().saturating_sub(count - doomed.len());
+            doomed.extend(idle.drain(keep..));
         }
         for event in doomed {
             // SAFETY: the event is alive and has no other holder. Destroying a pending event is
             // legal and does not block.
-            unsafe { (self.driver.api.destroy_event)(event) };
+            unsafe { (self.api()?.destroy_event)(event) };
         }
+        Ok(())
     }
 }

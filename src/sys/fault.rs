@@ -22,6 +22,10 @@ pub enum Fault {
     NoContext,
     Forked,
     Capturing,
+    /// The stream had not reached a mark in the time that it was given.
+    Unfinished,
+    /// The context has had its last stream, and must not be called any more.
+    Released,
     Call {
         name: &'static str,
         code: Code,
@@ -32,7 +36,8 @@ impl Fault {
     pub fn reason(self) -> Untimed {
         match self {
             Self::NoDriver(_) | Self::Forked => Untimed::NoDriver,
-            Self::NoContext => Untimed::UnknownStream,
+            Self::NoContext | Self::Released => Untimed::UnknownStream,
+            Self::Unfinished => Untimed::Timeout,
             Self::Capturing => Untimed::Capturing,
             Self::Call { code, .. } => match code {
                 NOT_INITIALIZED | STUB_LIBRARY | NO_DEVICE => Untimed::NoDriver,
@@ -68,6 +73,11 @@ impl fmt::Display for Fault {
             ),
             Self::Forked => f.write_str("CUDA does not work in a process forked after its start"),
             Self::Capturing => f.write_str("the stream is capturing a graph"),
+            Self::Unfinished => f.write_str(
+                "a stream had not finished their work in time; if that is normal, raise \
+                 Builder::pending_timeout",
+            ),
+            Self::Released => f.write_str("their stream has been dropped"),
             Self::Call { code: STUB_LIBRARY, .. } => f.write_str(
                 "the CUDA library is the toolkit's stub, not a driver; take its `stubs` folder \
                  off the library path",

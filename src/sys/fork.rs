@@ -1,47 +1,30 @@
-//! Tells a forked child from its parent.
-//!
-//! The child has none of our threads, but has their locks as they were, and CUDA does not work
-//! there. So whatever it inherits from us does nothing.
+//! Holds our global locks across a `fork`, since the child may wrap streams of its own and must not
+//! inherit them locked.
 
-use std::sync::atomic::{AtomicU32, Ordering};
+#[cfg(not(unix))]
+pub fn guard_global_locks() {}
 
-static FORKS: AtomicU32 = AtomicU32::new(0);
+#[cfg(unix)]
+pub use handlers::guard_global_locks;
 
-/// The process in which something was made. Asking is a plain load, unlike asking for the pid.
-#[derive(Clone, Copy)]
-pub struct Origin(u32);
-
-impl Origin {
-    pub fn here() -> Self {
-        #[cfg(unix)]
-        handlers::register();
-        Self(FORKS.load(Ordering::Relaxed))
-    }
-
-    pub fn is_inherited(self) -> bool {
-        self.0 != FORKS.load(Ordering::Relaxed)
-    }
-}
-
-/// A child may wrap streams of its own, so the global locks are held across the fork.
 #[cfg(unix)]
 mod handlers {
     use std::cell::Cell;
     use std::sync::Once;
-    use std::sync::atomic::Ordering;
 
-    use crate::sys::{registry, retired};
+    use crate::sys::{pollers, registry};
 
     struct Held {
         registry: registry::Locks,
-        retired: retired::Locks,
+        pollers: pollers::Locks,
         #[cfg(feature = "nvtx")]
         _nvtx: crate::sys::nvtx::Locks,
     }
 
     thread_local!(static HELD: Cell<Option<Held>> = const { Cell::new(None) });
 
-    pub fn register() {
+    /// Call this before any of those locks is first taken.
+    pub fn guard_global_locks() {
         static REGISTERED: Once = Once::new();
         REGISTERED.call_once(|| {
             // SAFETY: the handlers do not unwind, and take only locks that nobody holds for long.
@@ -52,7 +35,7 @@ mod handlers {
     extern "C" fn before() {
         let locks = Held {
             registry: registry::Locks::take(),
-            retired: retired::Locks::take(),
+            pollers: pollers::Locks::take(),
             #[cfg(feature = "nvtx")]
             _nvtx: crate::sys::nvtx::Locks::take(),
         };
@@ -64,10 +47,9 @@ mod handlers {
     }
 
     extern "C" fn in_child() {
-        super::FORKS.fetch_add(1, Ordering::Relaxed);
-        if let Ok(Some(Held { registry, retired, .. })) = HELD.try_with(Cell::take) {
+        if let Ok(Some(Held { registry, pollers, .. })) = HELD.try_with(Cell::take) {
             registry.release_in_child();
-            retired.release_in_child();
+            pollers.release_in_child();
         }
     }
 }

@@ -7,7 +7,7 @@ use crate::base::lock;
 
 pub struct StreamLabel {
     id: i64,
-    pub(super) name: Mutex<Option<Arc<str>>>,
+    name: Mutex<Option<Arc<str>>>,
     pub(super) device: OnceLock<Arc<Device>>,
 }
 
@@ -24,7 +24,11 @@ impl StreamLabel {
         lock(&self.name).clone()
     }
 
-    /// `None` until the driver has told us.
+    pub(super) fn set_name(&self, name: &str) {
+        *lock(&self.name) = Some(name.into());
+    }
+
+    /// Returns `None` until the driver has told us.
     pub fn device(&self) -> Option<&Arc<Device>> {
         self.device.get()
     }

@@ -1,38 +1,78 @@
 //! Every call into CUDA, NVTX, MPI and the C allocator, beneath a safe surface.
 //!
-//! One rule keeps the CUDA calls sound: a `Context` is reached only through a [`DeviceStream`],
-//! which keeps the application's stream and context alive for as long as it lives itself.
+//! One rule keeps the CUDA calls sound: a context is called only by someone who holds one of its
+//! [`DeviceStream`]s, or who has passed its gate. The gate is closed, and empty, before we let go of
+//! whatever keeps the context alive.
+//!
+//! Within each group below, and from one group to the next, a file imports only those before it.
 
-mod allocator;
-mod clock;
-mod context;
-mod device;
-mod driver;
-mod events;
+// The driver.
 mod fault;
-mod fork;
-mod hold;
+
+mod driver;
+
+mod origin;
+
+// One context.
+mod gate;
+
+mod device;
+
+mod events;
+
+mod clock;
+
+mod pool;
+
+mod context;
+
+// Reading its events, on a thread of its own.
+mod pending;
+
+mod poller;
+
+mod pollers;
+
+// The application's streams.
 mod label;
-mod memory;
+
+mod device_stream;
+
+mod registry;
+
+#[cfg(feature = "nvtx")]
+pub mod nvtx;
+
+mod fork;
+
+mod stream;
+
+// Whatever else needs `unsafe`.
+mod allocator;
+mod hold;
 #[cfg(feature = "mpi")]
 pub mod mpi;
 #[cfg(feature = "nvml")]
 pub mod nvml;
-#[cfg(feature = "nvtx")]
-pub mod nvtx;
-mod pair;
-mod registry;
-mod retired;
-mod stream;
+mod polling;
+mod thread_end;
 
 pub use allocator::{resident_bytes, trim_host_allocator};
 pub use clock::Moment;
+pub use context::Context;
 pub use device::Device;
+pub use device_stream::DeviceStream;
+pub use events::Mark;
 pub use fault::Fault;
-pub use fork::Origin;
 pub use hold::PoolHold;
 pub use label::StreamLabel;
-pub use pair::{EventPair, Measurement, StartedPair};
-pub use registry::{DeviceStream, HOST_STREAM_ID, find_stream, on_new_context, with_live_streams};
-pub use retired::Releaser;
+pub use origin::Origin;
+pub use pending::{Answer, Measurement, Request};
+pub use pollers::{contexts_in_use, hurry_pollers, on_new_context, one_context_per_device};
+pub use polling::Polling;
+pub use registry::{HOST_STREAM_ID, any_stream, find_stream};
 pub use stream::{Stream, StreamSource};
+pub use thread_end::unless_thread_is_ending;
+
+#[cfg(feature = "_otlp")]
+pub use thread_end::UntilThreadEnds;

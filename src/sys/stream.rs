@@ -4,8 +4,10 @@ use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
 
+use super::device_stream::DeviceStream;
 use super::driver::{Driver, Raw};
-use super::registry::{DeviceStream, HOST_STREAM_ID};
+use super::fork::guard_global_locks;
+use super::registry::{HOST_STREAM_ID, register};
 
 /// A CUDA stream that spans can be timed on.
 ///
@@ -40,13 +42,19 @@ impl Stream {
     ///
     /// `stream` must be one of those or a live stream. Before you destroy the stream or its
     /// context, drop every clone of the result and every span timed on it, and then let
-    /// [`flush`](crate::Handle::flush) return `true` or shut telemetry down.
+    /// [`flush`](crate::Handle::flush) return `true` or shut telemetry down, with any deadline. If
+    /// several telemetries have timed it, do that for each.
+    ///
+    /// From then on we begin no call on either. Shutdown also waits for the calls that we have
+    /// begun, but cannot take back one that the driver is blocking. If the GPU may be hung, look at
+    /// [`Report::streams_released`](crate::Report::streams_released) before you destroy anything.
     pub unsafe fn from_raw(stream: *mut c_void) -> Self {
         let raw = Raw::of(stream);
         let current = || Driver::get().and_then(Driver::current_context).unwrap_or_default();
         let context = if raw.is_default_stream() { current() } else { Raw::NULL };
+        guard_global_locks();
         // SAFETY: the caller vouches for the stream and its context.
-        Self(Some(unsafe { DeviceStream::register(raw, context, None) }))
+        Self(Some(unsafe { register(raw, context, None) }))
     }
 
     /// No stream: a span with this id is a host timer only, even inside a GPU span, and so are the
@@ -58,14 +66,16 @@ impl Stream {
     /// Names the stream, for every clone. Spans timed on it get the name as `gpu.stream.name`.
     #[must_use]
     pub fn named(self, name: &str) -> Self {
-        self.0.as_ref().inspect(|stream| stream.set_name(name));
+        if let Some(stream) = &self.0 {
+            stream.label.set_name(name);
+        }
         self
     }
 
     /// The value for a span's `gpu.stream` field. The same live stream always has the same id,
     /// and no other stream ever gets it.
     pub fn id(&self) -> i64 {
-        self.0.as_ref().map_or(HOST_STREAM_ID, |stream| stream.id())
+        self.0.as_ref().map_or(HOST_STREAM_ID, |stream| stream.label.id())
     }
 }
 
@@ -73,9 +83,9 @@ impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Some(stream) = &self.0 else { return f.write_str("Stream::host()") };
         f.debug_struct("Stream")
-            .field("id", &stream.id())
-            .field("name", &stream.name())
-            .field("device", &stream.device())
+            .field("id", &stream.label.id())
+            .field("name", &stream.label.name())
+            .field("device", &stream.label.device())
             .finish()
     }
 }
@@ -112,10 +122,11 @@ impl sealed::Wrap for Arc<cudarc::driver::CudaStream> {
         let raw = Raw::of(self.cu_stream().cast());
         let context = Raw::of(self.context().cu_ctx().cast());
         // cudarc makes a new `Arc` for every `default_stream()`; what lasts is the context.
-        let owner: super::retired::Owner =
+        let owner: super::poller::Owner =
             if raw.is_default_stream() { self.context().clone() } else { self.clone() };
+        guard_global_locks();
         // SAFETY: a `CudaStream` keeps its stream and context alive, and a `CudaContext` its
         // context and default streams.
-        Stream(Some(unsafe { DeviceStream::register(raw, context, Some(owner)) }))
+        Stream(Some(unsafe { register(raw, context, Some(owner)) }))
     }
 }

@@ -1,7 +1,5 @@
 //! Divides a batch's GPU time among the requests that it served.
 
-use std::sync::Arc;
-
 use opentelemetry::KeyValue;
 use opentelemetry::trace::{SpanContext, TraceContextExt};
 use tracing::Span;
@@ -9,7 +7,7 @@ use tracing_opentelemetry::OpenTelemetrySpanExt;
 use tracing_subscriber::Registry;
 use tracing_subscriber::registry::LookupSpan;
 
-use super::timer::Timer;
+use super::span_state::{SpanState, Timer};
 use crate::base::names::BATCH_WEIGHT;
 
 /// Links `batch` and the `requests` that it serves to each other, and divides its GPU time among
@@ -31,40 +29,50 @@ use crate::base::names::BATCH_WEIGHT;
 /// Call it after any `set_parent` on these spans. A span keeps 128 links by default, so a larger
 /// batch links only to its first sampled requests; each request still links to the batch.
 pub fn share_batch<'a>(batch: &Span, requests: impl IntoIterator<Item = (&'a Span, u64)>) {
-    let pot = timer_of(batch).map(|timer| (timer.pot(), timer));
     let batch_context = identity(batch);
-    pot.as_ref().inspect(|(_, timer)| list(timer, &batch_context));
+    let layer = with_timer(batch, |layer, state| {
+        state.annotations.batch_requests.get_or_insert(0);
+        state.id();
+        layer
+    });
     for (request, weight) in requests {
         let request_context = identity(request);
-        if let Some((pot, _)) = &pot {
-            pot.add_request(weight);
-            if let Some(timer) = timer_of(request) {
-                timer.join(pot.clone(), weight);
-                list(&timer, &request_context);
-            }
+        // A request of another telemetry is one that this batch's aggregator never hears of.
+        let id =
+            with_timer(request, |own, state| (Some(own) == layer).then(|| state.id())).flatten();
+        let is_listed = with_timer(batch, |_, state| {
+            let is_listed = state.requests.add(id, weight);
+            state.annotations.batch_requests = Some(state.requests.count);
+            is_listed
+        });
+        if let (Some(_), Some(is_listed)) = (id, is_listed) {
+            with_timer(request, |_, state| {
+                state.shares += u64::from(is_listed);
+                state.lacks_a_share |= !is_listed;
+                // The span may never be entered again, and its exit is where it would be listed.
+                state.list(request_context.as_ref());
+            });
         }
         link(batch, &request_context, weight);
         link(request, &batch_context, weight);
     }
+    with_timer(batch, |_, state| state.list(batch_context.as_ref()));
 }
 
-fn timer_of(span: &Span) -> Option<Arc<Timer>> {
+/// Gives `access` the layer and the state of a span, if it is a timer.
+fn with_timer<T>(span: &Span, access: impl FnOnce(usize, &mut SpanState) -> T) -> Option<T> {
     span.with_subscriber(|(id, subscriber)| {
         let span = subscriber.downcast_ref::<Registry>()?.span(id)?;
-        span.extensions().get::<Arc<Timer>>().cloned()
+        let extensions = span.extensions();
+        let timer = extensions.get::<Timer>().filter(|timer| !timer.origin.is_inherited())?;
+        Some(access(timer.layer, &mut timer.lock()))
     })?
-    .filter(|timer| !timer.books.origin.is_inherited())
 }
 
-/// `None` for a span that is not being recorded, to which a link would lead nowhere.
+/// Returns `None` for a span that is not being recorded, to which a link would lead nowhere.
 fn identity(span: &Span) -> Option<SpanContext> {
     let context = span.context();
     context.span().is_recording().then(|| context.span().span_context().clone())
-}
-
-/// The span may never be entered again, and its exit is where it would otherwise be listed.
-fn list(timer: &Arc<Timer>, identity: &Option<SpanContext>) {
-    timer.list(|| identity.as_ref().map(|span| (span.trace_id(), span.span_id())));
 }
 
 fn link(from: &Span, to: &Option<SpanContext>, weight: u64) {

@@ -3,8 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
-use smallvec::SmallVec;
-use tracing::field::{Field, Visit};
+use opentelemetry::{KeyValue, Value};
+use tracing::field::{Field, FieldSet, Visit};
 
 use crate::base::names::*;
 use crate::base::{Values, debug_text};
@@ -42,6 +42,47 @@ impl Place {
     }
 }
 
+/// The fields of one span that have held an unsigned integer. `tracing-opentelemetry` turns those
+/// into text, and we turn them back.
+#[derive(Clone, Copy, Default)]
+pub struct UnsignedFields {
+    /// There is a bit for each field, up to as many as the attributes that a span keeps by default.
+    bits: [u64; 2],
+    names: Option<&'static FieldSet>,
+}
+
+impl UnsignedFields {
+    pub fn of(names: &'static FieldSet) -> Self {
+        Self { bits: [0; 2], names: Some(names) }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.bits == [0; 2]
+    }
+
+    pub fn include(&mut self, bits: [u64; 2]) {
+        self.bits = [0, 1].map(|word| self.bits[word] | bits[word]);
+    }
+
+    pub fn restore(&self, attributes: &mut [KeyValue]) {
+        let Some(names) = self.names.filter(|_| !self.is_empty()) else { return };
+        let is_unsigned =
+            |at: usize| self.bits.get(at / 64).is_some_and(|w| w >> (at % 64) & 1 == 1);
+        for field in names.iter().filter(|field| is_unsigned(field.index())) {
+            for KeyValue { key, value, .. } in &mut *attributes {
+                // The field may also have held text, and "007" is no number of ours.
+                if let Value::String(text) = value
+                    && key.as_str() == field.name()
+                    && let (Ok(number), digits) = (text.as_str().parse::<i64>(), text.as_str())
+                    && (digits == "0" || !digits.starts_with(['0', '+']))
+                {
+                    *value = Value::I64(number);
+                }
+            }
+        }
+    }
+}
+
 /// What one creation or `record` of a span said.
 #[derive(Default)]
 pub struct Fields {
@@ -49,74 +90,82 @@ pub struct Fields {
     pub step: Option<i64>,
     pub epoch: Option<i64>,
     pub name: Option<String>,
-    pub bytes_sent: Option<u64>,
-    pub bytes_received: Option<u64>,
+    /// The bytes sent, and those received.
+    pub bytes: [Option<u64>; 2],
     pub tracks_memory: Option<bool>,
     /// A field of ours whose value could not be used, and what it should have been.
     pub misused: Option<(&'static str, &'static str)>,
     #[cfg(feature = "nvtx")]
     pub style: crate::sys::nvtx::Style,
-    /// `tracing-opentelemetry` turns these integers into text, and we turn them back.
-    pub unsigned: Unsigned,
-    /// Only for our own console.
-    pub values: Values,
+    /// These are the bits of [`UnsignedFields`].
+    pub unsigned: [u64; 2],
+    /// Every field is kept here too, if there is a console of ours to show them.
+    pub values: Option<Values>,
 }
 
-pub type Unsigned = SmallVec<[(&'static str, i64); 2]>;
-
-impl Fields {
-    fn record_wide(&mut self, field: &Field, value: impl TryInto<i64> + fmt::Debug + Copy) {
-        match value.try_into() {
-            Ok(value) => {
-                self.unsigned.push((field.name(), value));
-                self.record_i64(field, value);
+macro_rules! record_wide {
+    ($($method:ident: $type:ty),*) => {$(
+        fn $method(&mut self, field: &Field, value: $type) {
+            self.values.iter_mut().for_each(|values| values.$method(field, value));
+            let Ok(value) = value.try_into() else { return self.read_text(field, &value) };
+            if let Some(word) = self.unsigned.get_mut(field.index() / 64) {
+                *word |= 1 << (field.index() % 64);
             }
-            Err(_) => self.record_debug(field, &value),
+            self.read_integer(field, value);
         }
-    }
+    )*};
 }
 
 impl Visit for Fields {
+    record_wide!(record_u64: u64, record_i128: i128, record_u128: u128);
+
     fn record_i64(&mut self, field: &Field, value: i64) {
+        self.values.iter_mut().for_each(|values| values.record_i64(field, value));
+        self.read_integer(field, value);
+    }
+
+    fn record_f64(&mut self, field: &Field, value: f64) {
+        self.values.iter_mut().for_each(|values| values.record_f64(field, value));
+        self.read_text(field, &value);
+    }
+
+    fn record_bool(&mut self, field: &Field, value: bool) {
+        self.values.iter_mut().for_each(|values| values.record_bool(field, value));
+        match field.name() {
+            GPU_MEMORY_TRACK => self.tracks_memory = Some(value),
+            _ => self.read_text(field, &value),
+        }
+    }
+
+    fn record_str(&mut self, field: &Field, value: &str) {
+        self.values.iter_mut().for_each(|values| values.record_str(field, value));
+        self.read_text(field, &format_args!("{value}"));
+    }
+
+    fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
+        self.values.iter_mut().for_each(|values| values.record_debug(field, value));
+        self.read_text(field, value);
+    }
+}
+
+impl Fields {
+    fn read_integer(&mut self, field: &Field, value: i64) {
         match field.name() {
             GPU_STREAM => self.place = Some(Place::of(value)),
             STEP_NUMBER => self.step = Some(value),
             STEP_EPOCH => self.epoch = Some(value),
-            IO_SENT if value >= 0 => self.bytes_sent = Some(value.unsigned_abs()),
-            IO_RECEIVED if value >= 0 => self.bytes_received = Some(value.unsigned_abs()),
+            IO_SENT if value >= 0 => self.bytes[0] = Some(value.unsigned_abs()),
+            IO_RECEIVED if value >= 0 => self.bytes[1] = Some(value.unsigned_abs()),
             #[cfg(feature = "nvtx")]
             NVTX_COLOR if let Ok(color) = u32::try_from(value) => {
                 // 0xRRGGBB would otherwise be transparent.
                 self.style.color = Some(if color >> 24 == 0 { color | 0xff00_0000 } else { color });
             }
-            _ => self.record_debug(field, &value),
+            _ => self.read_text(field, &value),
         }
     }
 
-    fn record_bool(&mut self, field: &Field, value: bool) {
-        match field.name() {
-            GPU_MEMORY_TRACK => self.tracks_memory = Some(value),
-            _ => self.record_debug(field, &value),
-        }
-    }
-
-    fn record_u64(&mut self, field: &Field, value: u64) {
-        self.record_wide(field, value);
-    }
-
-    fn record_i128(&mut self, field: &Field, value: i128) {
-        self.record_wide(field, value);
-    }
-
-    fn record_u128(&mut self, field: &Field, value: u128) {
-        self.record_wide(field, value);
-    }
-
-    fn record_str(&mut self, field: &Field, value: &str) {
-        self.record_debug(field, &format_args!("{value}"));
-    }
-
-    fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
+    fn read_text(&mut self, field: &Field, value: &dyn fmt::Debug) {
         match field.name() {
             GPU_STREAM => self.place = Some(Place::Unknown),
             NAME => self.name = Some(String::from(debug_text(value))),

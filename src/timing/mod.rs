@@ -1,37 +1,46 @@
-//! Spans as timers.
+//! Spans as timers. `docs/design.md` follows one span through these files.
 //!
-//! ```text
-//! layer      enter and exit record an event pair, and hand it to the ledger
-//! resolver   polls the pairs on its own thread, and settles each with its span's timer
-//! timer      adds up a span's entries; when complete, settles its account
-//! processor  leaves the ended span with its timer, which enriches it and sends it on
-//! adoption   gives each entry of a stored span a span of its own
-//! batch      divides a span's GPU time among others, which wait for their share
-//! ```
+//! The application's threads keep each span's state and count its host time. What has to wait for
+//! the device goes to the aggregator as plain messages, and from then on the aggregator owns it.
 
-mod account;
-mod adoption;
-mod at_hand;
-mod batch;
-mod books;
-mod enrich;
+// A file imports only from the groups before its own, and from earlier steps of that group.
+
+// Plain data.
 mod fields;
-mod filter;
-mod frames;
-mod layer;
-mod ledger;
-mod outlet;
-mod processor;
-mod recorder;
-mod resolver;
-mod share;
+mod gpu_time;
 mod slices;
 mod step_root;
-mod tally;
-mod timer;
-mod waiting;
+mod weight;
 
-use std::sync::{Arc, Mutex};
+mod annotations;
+
+mod message;
+
+// Where results go.
+mod inbox;
+mod output;
+mod recorder;
+
+// The aggregator's thread.
+mod waiting_spans;
+
+mod aggregator;
+
+// The application's threads.
+mod entry;
+mod hand_over;
+
+mod span_stack;
+
+mod adoption;
+mod span_state;
+
+mod batch;
+mod filter;
+mod layer;
+mod processor;
+
+use std::sync::Arc;
 use std::time::Duration;
 
 use opentelemetry::metrics::Meter;
@@ -43,21 +52,25 @@ use tracing_subscriber::{Layer, Registry};
 pub use batch::share_batch;
 pub use filter::Selection;
 pub use layer::field_values;
-pub use processor::HoldingProcessor;
 pub use slices::{Slice, SliceSink};
 pub use step_root::step_root_id;
+#[cfg(feature = "_otlp")]
+pub use {annotations::is_device_child, output::SpanQueue, weight::weight};
 
-use crate::base::{Alarm, Deadline, Error, Notices, Worker, lock};
+use crate::base::{Deadline, Error, Notices};
 use crate::gauges::Allocators;
 use crate::summary::Statistics;
-use at_hand::EndHandOver;
-use books::Books;
+use crate::sys::Polling;
+use aggregator::Aggregator;
+use hand_over::{Directory, EndHandOver, HandOver};
 use layer::TimingLayer;
-use ledger::Ledger;
+use processor::WrappedProcessor;
 use recorder::Recorder;
-use resolver::Resolver;
 
 pub type BoxedLayer = Box<dyn Layer<Registry> + Send + Sync>;
+
+/// What the wait for the application's processor leaves of shutdown, to warn of what is lost.
+const WARNING_RESERVE: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -81,136 +94,165 @@ pub struct Timing {
     pub allocators: Arc<Allocators>,
     pub selection: Selection,
     synchronizes: bool,
-    books: Arc<Books>,
-    ledger: Arc<Ledger>,
-    resolver: Mutex<Option<Worker>>,
+    aggregator: Arc<Aggregator>,
+    directory: Arc<Directory>,
+    polling: Polling,
 }
 
 impl Timing {
-    /// Nothing is resolved until [`Self::start`].
+    /// No thread runs until [`Self::start`].
     pub fn new(
         options: &Options,
         selection: Selection,
         spans: SpanExport,
-        is_own_subscriber: bool,
         statistics: Arc<Statistics>,
         slices: Option<Arc<dyn SliceSink>>,
     ) -> Self {
-        let alarm = Arc::new(Alarm::default());
-        let notices = Arc::new(Notices::new(alarm.clone()));
-        let recorder = Recorder::new(statistics, notices.clone(), slices, alarm.clone());
+        let notices = Arc::<Notices>::default();
+        let recorder = Recorder::new(statistics, notices.clone(), slices);
+        let aggregator = Aggregator::new(recorder, options.max_pending, options.pending_timeout);
         Self {
             spans,
-            allocators: Arc::new(Allocators::new(notices)),
+            allocators: Arc::new(Allocators::new(notices.clone())),
             selection,
             synchronizes: options.synchronizes,
-            books: Arc::new(Books::new(recorder, is_own_subscriber)),
-            ledger: Arc::new(Ledger::new(options.max_pending, alarm)),
-            resolver: Mutex::default(),
+            directory: Arc::new(Directory::new(aggregator.inbox.clone(), notices)),
+            aggregator,
+            polling: Polling::new(),
         }
     }
 
-    pub fn start(&self, pending_timeout: Duration) -> Result<(), Error> {
-        let resolver = Resolver::new(self.ledger.clone(), self.books.clone(), pending_timeout);
-        *lock(&self.resolver) = Some(Worker::spawn("tgpu-resolver", move || resolver.run())?);
-        Ok(())
+    /// Only an application that has a span processor of its own needs the delivery thread.
+    pub fn start(&self, has_own_processor: bool) -> Result<(), Error> {
+        self.polling.begin();
+        self.notices().start()?;
+        if has_own_processor {
+            self.aggregator.output.start_delivery()?;
+        }
+        self.aggregator.start()
     }
 
-    /// With its own filter, for the application's subscriber.
+    /// The layer for the application's subscriber, with its own filter.
     pub fn layer<S>(&self) -> impl Layer<S> + Send + Sync + use<S>
     where
         S: Subscriber + for<'a> LookupSpan<'a>,
     {
-        self.bare_layer(false).with_filter(self.selection.for_timing(false))
+        let hand_over = HandOver::Listed(self.directory.clone());
+        self.bare_layer(hand_over).with_filter(self.selection.for_timing(false))
     }
 
-    /// With no filter, for our own subscriber.
+    /// The layers for our own subscriber, with no filter.
     pub fn layers_with(&self, exporting: Vec<BoxedLayer>) -> Vec<BoxedLayer> {
-        let end = (!exporting.is_empty()).then(|| EndHandOver.boxed());
-        [self.bare_layer(end.is_some()).boxed()].into_iter().chain(exporting).chain(end).collect()
+        if exporting.is_empty() {
+            return vec![self.bare_layer(HandOver::Nothing).boxed()];
+        }
+        let end = EndHandOver(self.aggregator.inbox.clone()).boxed();
+        [self.bare_layer(HandOver::Direct).boxed()]
+            .into_iter()
+            .chain(exporting)
+            .chain([end])
+            .collect()
     }
 
-    fn bare_layer(&self, hands_over: bool) -> TimingLayer {
+    fn bare_layer(&self, hand_over: HandOver) -> TimingLayer {
         TimingLayer {
-            books: self.books.clone(),
-            ledger: self.ledger.clone(),
+            recorder: self.aggregator.recorder.clone(),
+            inbox: self.aggregator.inbox.clone(),
             allocators: self.allocators.clone(),
             adopted: self.selection.adopted().clone(),
             synchronizes: self.synchronizes,
-            hands_over,
+            hand_over,
             subscriber: Default::default(),
         }
     }
 
-    pub fn processor<P: SpanProcessor + 'static>(&self, inner: P) -> HoldingProcessor<P> {
-        HoldingProcessor::new(
-            inner,
-            self.books.clone(),
-            self.ledger.clone(),
-            self.spans == SpanExport::WithStepRoots,
-        )
+    /// The span processor of our own pipeline, which ends in `queue`.
+    #[cfg(feature = "_otlp")]
+    pub fn own_processor(&self, queue: Arc<dyn SpanQueue>) -> impl SpanProcessor + use<> {
+        self.aggregator.output.set_queue(queue.clone());
+        let adds_step_roots = self.spans == SpanExport::WithStepRoots;
+        processor::OwnProcessor { queue, aggregator: self.aggregator.clone(), adds_step_roots }
+    }
+
+    pub fn wrap_processor(&self, inner: impl SpanProcessor + 'static) -> WrappedProcessor {
+        WrappedProcessor {
+            inner: Arc::new(inner),
+            directory: self.directory.clone(),
+            aggregator: self.aggregator.clone(),
+            adds_step_roots: self.spans == SpanExport::WithStepRoots,
+        }
     }
 
     pub fn register_metrics(&self, meter: &Meter) {
-        self.books.recorder.register_metrics(meter);
-        let (ledger, books) = (Arc::downgrade(&self.ledger), Arc::downgrade(&self.books));
+        let Aggregator { recorder, inbox, output, .. } = &*self.aggregator;
+        recorder.register_metrics(meter);
+        output.register_metrics(meter);
+        let (inbox, recorder) = (Arc::downgrade(inbox), Arc::downgrade(recorder));
         meter
             .u64_observable_gauge("tracing_gpu.pending")
             .with_unit("{entry}")
             .with_description("Span entries that are open or waiting for the device")
             .with_callback(move |gauge| {
-                // A collection runs its callbacks before it reads its histograms.
-                books.upgrade().inspect(|books| books.recorder.report_host_times());
-                ledger.upgrade().inspect(|ledger| gauge.observe(ledger.pending() as u64, &[]));
+                if let Some((inbox, recorder)) = inbox.upgrade().zip(recorder.upgrade()) {
+                    // A collection runs its callbacks before it reads its histograms.
+                    recorder.update_histogram();
+                    gauge.observe(inbox.pending() as u64, &[]);
+                }
             })
             .build();
     }
 
     pub fn notices(&self) -> &Arc<Notices> {
-        &self.books.recorder.notices
+        &self.aggregator.recorder.notices
     }
 
     pub fn statistics(&self) -> &Arc<Statistics> {
-        &self.books.recorder.statistics
+        &self.aggregator.recorder.statistics
     }
 
     pub fn add_bytes(&self, name: &str, sent: u64, received: u64) {
-        let recorder = &self.books.recorder;
-        recorder.record_bytes(
-            &recorder.row(name),
-            sent,
-            received,
-            !recorder.statistics.clock.is_paused(),
-        );
+        let (recorder, is_counted) =
+            (&self.aggregator.recorder, !self.statistics().clock.is_paused());
+        recorder.record_bytes(&recorder.row(name), [sent, received], is_counted);
     }
 
-    /// Waits for every entry that has ended. Returns whether that happened in time.
+    /// Waits for every entry that has ended, and for all that follows from its result. Returns
+    /// whether that happened in time.
     pub fn flush(&self, deadline: Deadline) -> bool {
-        self.ledger.wait_until_settled(deadline)
+        let Aggregator { recorder, output, .. } = &*self.aggregator;
+        let is_done = self.aggregator.settle(deadline)
+            & self.polling.await_releases(deadline)
+            & recorder.flush(deadline)
+            & output.flush(deadline);
+        self.notices().flush(deadline);
+        is_done
     }
 
     /// Settles every entry, with or without its result, early enough for it to be exported.
-    pub fn close(&self, deadline: Deadline, exporter_may_block: bool) {
+    pub fn close(&self, deadline: Deadline) {
         self.selection.adopted().report_unmatched(self.notices());
-        self.ledger.wait_before_shutdown(deadline);
-        self.ledger.close();
-        if exporter_may_block {
-            self.ledger.give_up_all_by(deadline);
-        } else {
-            // On this thread, so that even with no time left each span is counted as lost.
-            self.ledger.give_up_all();
-        }
+        self.aggregator.close(deadline);
+        self.polling.end();
+        self.aggregator.recorder.stop(deadline);
     }
 
-    /// Waits for the resolver to give back what it holds in the driver.
-    pub fn join(&self, deadline: Deadline) {
-        let resolver = lock(&self.resolver).take();
-        resolver.and_then(|resolver| resolver.join(deadline));
+    /// Waits for our threads to end. Returns how many spans the application's processor did not get,
+    /// and whether we are done with every raw stream that has been dropped.
+    pub fn join(&self, deadline: Deadline) -> (u64, bool) {
+        let spans_lost = self.aggregator.output.stop(deadline.leaving(WARNING_RESERVE));
+        let has_released_streams = self.polling.join(deadline);
+        self.notices().stop(deadline);
+        (spans_lost, has_released_streams)
     }
 }
 
 impl Drop for Timing {
+    /// Set-up may have failed after our threads were started.
     fn drop(&mut self) {
-        self.ledger.close();
+        let now = Deadline::after(Duration::ZERO);
+        self.aggregator.close(now);
+        self.aggregator.recorder.stop(now);
+        self.aggregator.output.stop(now);
+        self.notices().stop(now);
     }
 }

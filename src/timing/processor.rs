@@ -1,4 +1,4 @@
-//! Holds an ended span back until its GPU time is known.
+//! The span processors, which hold an ended span back until its GPU time is known.
 //!
 //! The alternatives fail: attributes set after a span's end are ignored, and keeping the `tracing`
 //! span open stretches it and all its ancestors.
@@ -12,78 +12,146 @@ use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::error::{OTelSdkError, OTelSdkResult};
 use opentelemetry_sdk::trace::{Span, SpanData, SpanProcessor};
 
-use super::at_hand;
-use super::books::Books;
-use super::ledger::Ledger;
-use super::outlet::Outlet;
-use super::step_root;
-use crate::base::Deadline;
+use super::aggregator::Aggregator;
+use super::hand_over::{Directory, Ticket};
+use super::inbox::MAX_HELD_MIB;
+use super::message::Ended;
+use super::step_root::root_of;
+use super::weight::weight;
+use crate::base::{Deadline, Untimed};
 
 /// `force_flush` has no timeout of its own; this is the batch processor's.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub struct HoldingProcessor<P> {
-    outlet: Arc<Outlet<P>>,
-    books: Arc<Books>,
-    ledger: Arc<Ledger>,
-    adds_step_roots: bool,
+/// Leaves the span with the aggregator if it has results to wait for. Otherwise it is annotated and
+/// given to `send`, on this thread.
+fn hold_or_send(
+    aggregator: &Aggregator,
+    mut data: SpanData,
+    ticket: Option<Ticket>,
+    processor: Option<&Arc<dyn SpanProcessor>>,
+    send: impl FnOnce(SpanData),
+) {
+    let Some(Ticket { annotations, awaited_as }) = ticket else { return send(data) };
+    let Some(span) = awaited_as else {
+        annotations.write_alone(&mut data);
+        return send(data);
+    };
+    let ended =
+        Ended { span, weight: weight(&data), data, annotations, processor: processor.cloned() };
+    let Err((Ended { mut data, mut annotations, .. }, reason)) = aggregator.inbox.hold(ended)
+    else {
+        return;
+    };
+    if reason == Untimed::Overflow {
+        let message = format_args!(
+            "spans are exported without their GPU time, which the summary still has: those that \
+             wait for the device already hold {MAX_HELD_MIB} MiB of long fields and events, or \
+             are too many; shorten them, or sample"
+        );
+        aggregator.recorder.notices.once("untimed", "held", message);
+        if annotations.entries > 0 && annotations.untimed.is_none() {
+            aggregator.recorder.count_untimed(reason);
+        }
+    }
+    annotations.untimed.get_or_insert(reason);
+    annotations.write_alone(&mut data);
+    send(data);
 }
 
-impl<P> HoldingProcessor<P> {
-    pub(super) fn new(
-        inner: P,
-        books: Arc<Books>,
-        ledger: Arc<Ledger>,
-        adds_step_roots: bool,
-    ) -> Self {
-        Self { outlet: Arc::new(Outlet::new(inner)), books, ledger, adds_step_roots }
-    }
+fn settle(aggregator: &Aggregator) -> OTelSdkResult {
+    let deadline = Deadline::after(FLUSH_TIMEOUT);
+    let is_done = aggregator.inbox.origin.is_inherited()
+        || aggregator.settle(deadline) & aggregator.output.flush(deadline);
+    if is_done { Ok(()) } else { Err(OTelSdkError::Timeout(FLUSH_TIMEOUT)) }
 }
 
-impl<P: SpanProcessor + 'static> SpanProcessor for HoldingProcessor<P> {
-    fn on_start(&self, span: &mut Span, context: &Context) {
-        self.outlet.processor.on_start(span, context);
-    }
+/// The processor of `init`'s pipeline, which flushes and closes its queue by itself.
+#[cfg(feature = "_otlp")]
+pub struct OwnProcessor {
+    pub queue: Arc<dyn super::output::SpanQueue>,
+    pub aggregator: Arc<Aggregator>,
+    pub adds_step_roots: bool,
+}
+
+#[cfg(feature = "_otlp")]
+impl SpanProcessor for OwnProcessor {
+    fn on_start(&self, _: &mut Span, _: &Context) {}
 
     fn on_end(&self, span: SpanData) {
-        let send = |span| self.outlet.processor.on_end(span);
+        let send = |span| self.queue.push(span, None);
         if self.adds_step_roots {
-            step_root::root_of(&span).into_iter().for_each(send);
+            root_of(&span).into_iter().for_each(send);
         }
-        let Some(timer) = self.books.claim(&span.span_context) else { return send(span) };
-        let may_wait = || self.ledger.admit_request(&timer);
-        timer.take_ended(span, send, || self.outlet.clone(), may_wait);
-        at_hand::keep_spare(timer);
+        hold_or_send(&self.aggregator, span, super::hand_over::take(), None, send);
     }
 
     fn force_flush(&self) -> OTelSdkResult {
-        if self.books.origin.is_inherited() {
-            return self.outlet.processor.force_flush();
+        settle(&self.aggregator)
+    }
+
+    fn shutdown_with_timeout(&self, _: Duration) -> OTelSdkResult {
+        Ok(())
+    }
+}
+
+#[cfg(feature = "_otlp")]
+impl fmt::Debug for OwnProcessor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("OwnProcessor")
+    }
+}
+
+/// Wraps the application's processor.
+pub struct WrappedProcessor {
+    pub(super) inner: Arc<dyn SpanProcessor>,
+    pub(super) directory: Arc<Directory>,
+    pub(super) aggregator: Arc<Aggregator>,
+    pub(super) adds_step_roots: bool,
+}
+
+impl SpanProcessor for WrappedProcessor {
+    fn on_start(&self, span: &mut Span, context: &Context) {
+        self.aggregator.output.call(|| self.inner.on_start(span, context));
+    }
+
+    fn on_end(&self, span: SpanData) {
+        if self.aggregator.inbox.origin.is_inherited() {
+            return self.inner.on_end(span);
         }
-        let settled = self.ledger.wait_until_settled(Deadline::after(FLUSH_TIMEOUT));
-        self.outlet.processor.force_flush()?;
-        if settled { Ok(()) } else { Err(OTelSdkError::Timeout(FLUSH_TIMEOUT)) }
+        let send = |span| self.aggregator.output.deliver(&*self.inner, [span]);
+        if self.adds_step_roots {
+            root_of(&span).into_iter().for_each(send);
+        }
+        let ticket = self.directory.claim(&span.span_context);
+        hold_or_send(&self.aggregator, span, ticket, Some(&self.inner), send);
+    }
+
+    fn force_flush(&self) -> OTelSdkResult {
+        let settled = settle(&self.aggregator);
+        self.inner.force_flush().and(settled)
     }
 
     fn shutdown_with_timeout(&self, timeout: Duration) -> OTelSdkResult {
-        let deadline = Deadline::after(timeout);
-        if !self.books.origin.is_inherited() {
-            self.ledger.wait_before_shutdown(deadline);
-            self.ledger.give_up_all_by(deadline);
+        let (deadline, aggregator) = (Deadline::after(timeout), &self.aggregator);
+        if !aggregator.inbox.origin.is_inherited() {
+            aggregator.give_up_by(deadline);
+            aggregator.output.flush(deadline.leaving(Duration::from_secs(1)));
+            aggregator.output.discard();
         }
-        self.outlet.processor.shutdown_with_timeout(deadline.remaining())
+        self.inner.shutdown_with_timeout(deadline.remaining())
     }
 
     fn set_resource(&mut self, resource: &Resource) {
-        // A provider calls this as it is built, before any span can share the outlet.
-        if let Some(outlet) = Arc::get_mut(&mut self.outlet) {
-            outlet.processor.set_resource(resource);
+        // A provider calls this as it is built, before any span can share the processor.
+        if let Some(inner) = Arc::get_mut(&mut self.inner) {
+            inner.set_resource(resource);
         }
     }
 }
 
-impl<P: fmt::Debug> fmt::Debug for HoldingProcessor<P> {
+impl fmt::Debug for WrappedProcessor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("HoldingProcessor").field(&self.outlet.processor).finish()
+        f.debug_tuple("WrappedProcessor").field(&self.inner).finish()
     }
 }

@@ -1,29 +1,34 @@
 //! Each entry on its own, on the host and on the device, for a timeline.
 
 use std::sync::Arc;
-use std::thread::{self, Thread};
+use std::thread::Thread;
 use std::time::Instant;
 
-use super::timer::Timer;
-use crate::sys::{Device, DeviceStream, Measurement};
+use crate::sys::{Device, Measurement, StreamLabel};
 
 pub trait SliceSink: Send + Sync {
     /// Slices of one thread, or of one thread on one stream, come in the order of their exits.
     fn add(&self, slice: Slice);
 }
 
-pub struct Slice {
+/// What the host's and the device's slice of one entry have in common.
+#[derive(Clone)]
+pub struct SliceLabel {
     pub name: Arc<str>,
     pub step: Option<i64>,
-    /// The thread that entered the span, and when.
     pub thread: Thread,
+}
+
+pub struct Slice {
+    pub label: SliceLabel,
+    /// When the host entered the span.
     pub entered: Instant,
     pub start: Instant,
     pub end: Instant,
     pub on_stream: Option<OnStream>,
 }
 
-/// Not the stream itself, which a flush promises that we have let go of.
+/// This is not the stream itself, which a flush promises that we have let go of.
 pub struct OnStream {
     pub id: i64,
     pub name: Option<Arc<str>>,
@@ -31,30 +36,17 @@ pub struct OnStream {
     pub seconds: f64,
 }
 
-impl Slice {
-    /// An entry of this thread that ends now.
-    pub fn on_host(timer: &Timer, entered: Instant) -> Self {
-        let (end, thread) = (Instant::now(), thread::current());
-        let step = timer.step().map(|step| step.number);
-        Self { name: timer.name(), step, thread, entered, start: entered, end, on_stream: None }
+impl SliceLabel {
+    /// The slice of an entry that ends now.
+    pub fn on_host(self, entered: Instant) -> Slice {
+        Slice { label: self, entered, start: entered, end: Instant::now(), on_stream: None }
     }
 
-    /// `None` if it could not be placed on the host's clock.
-    pub fn on_device(
-        timer: &Timer,
-        thread: Thread,
-        stream: &DeviceStream,
-        Measurement { seconds, entered, ran }: Measurement,
-    ) -> Option<Self> {
+    /// Returns `None` if the entry could not be placed on the host's clock.
+    pub fn on_device(self, stream: &StreamLabel, measurement: Measurement) -> Option<Slice> {
+        let Measurement { seconds, entered, ran } = measurement;
         let ((start, end), device) = (ran?, stream.device()?.clone());
-        Some(Self {
-            name: timer.name(),
-            step: timer.step().map(|step| step.number),
-            thread,
-            entered,
-            start: start.instant,
-            end: end.instant,
-            on_stream: Some(OnStream { id: stream.id(), name: stream.name(), device, seconds }),
-        })
+        let on_stream = Some(OnStream { id: stream.id(), name: stream.name(), device, seconds });
+        Some(Slice { label: self, entered, start: start.instant, end: end.instant, on_stream })
     }
 }

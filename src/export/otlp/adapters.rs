@@ -4,17 +4,18 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use opentelemetry::{Context, InstrumentationScope};
+use opentelemetry::InstrumentationScope;
 use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceRequest;
 use opentelemetry_sdk::error::OTelSdkResult;
 use opentelemetry_sdk::logs::{LogProcessor, SdkLogRecord};
 use opentelemetry_sdk::metrics::Temporality;
 use opentelemetry_sdk::metrics::data::ResourceMetrics;
 use opentelemetry_sdk::metrics::exporter::PushMetricExporter;
-use opentelemetry_sdk::trace::{Span, SpanData, SpanProcessor};
+use opentelemetry_sdk::trace::SpanData;
 
 use super::encode::Log;
 use super::queue::Queue;
+use crate::timing::SpanQueue;
 
 /// Only enqueues. The pipeline flushes and closes the queues itself, under one deadline.
 pub struct Enqueue<T>(pub Arc<Queue<T>>);
@@ -37,22 +38,18 @@ macro_rules! nothing_to_flush {
     };
 }
 
-impl SpanProcessor for Enqueue<SpanData> {
-    fn on_start(&self, _: &mut Span, _: &Context) {}
-
-    fn on_end(&self, span: SpanData) {
+impl SpanQueue for Enqueue<SpanData> {
+    fn push(&self, span: SpanData, child: Option<SpanData>) {
         if span.span_context.is_sampled() {
-            self.0.push(span);
+            self.0.push(span, child);
         }
     }
-
-    nothing_to_flush!();
 }
 
 impl LogProcessor for Enqueue<Log> {
     fn emit(&self, record: &mut SdkLogRecord, scope: &InstrumentationScope) {
         super::logs::add_location(record);
-        self.0.push((record.clone(), scope.clone()));
+        self.0.push((record.clone(), scope.clone()), None);
     }
 
     nothing_to_flush!();
@@ -63,7 +60,7 @@ pub struct EnqueueMetrics(pub Enqueue<ExportMetricsServiceRequest>, pub Temporal
 
 impl PushMetricExporter for EnqueueMetrics {
     async fn export(&self, metrics: &ResourceMetrics) -> OTelSdkResult {
-        self.0.0.push(metrics.into());
+        self.0.0.push(metrics.into(), None);
         Ok(())
     }
 

@@ -45,6 +45,8 @@ pub struct Batch {
     /// Each item's scope, and its place in `bytes`.
     items: Vec<(usize, Range<usize>)>,
     scopes: Vec<Vec<u8>>,
+    /// The items that must be in one request with the item before them, in order.
+    followers: Vec<usize>,
 }
 
 impl Batch {
@@ -59,11 +61,17 @@ impl Batch {
         self.items.push((self.scopes.len() - 1, start..self.bytes.len()));
     }
 
+    /// Keeps the next item in one request with the last.
+    pub fn attach_next(&mut self) {
+        self.followers.push(self.items.len());
+    }
+
     /// Gives back its spare memory, and returns how much it keeps.
     pub fn seal(&mut self) -> usize {
         self.bytes.shrink_to_fit();
         self.bytes.len()
             + size_of_val(&self.items[..])
+            + size_of_val(&self.followers[..])
             + self.scopes.iter().map(Vec::len).sum::<usize>()
     }
 
@@ -75,10 +83,17 @@ impl Batch {
         self.items[items].iter().map(|(_, place)| place.len()).sum()
     }
 
-    /// How many of `items`, from the first on, fit into `bytes`; at least one.
+    /// How many of `items`, from the first on, fit into `bytes`. That is at least one, with its
+    /// follower.
     pub fn fitting(&self, items: Range<usize>, bytes: usize) -> usize {
         let end = self.items[items.start].1.start.saturating_add(bytes);
-        self.items[items].partition_point(|(_, place)| place.end <= end).max(1)
+        let count = self.items[items.clone()].partition_point(|(_, place)| place.end <= end).max(1);
+        match self.followers.binary_search(&(items.start + count)) {
+            Ok(_) if count == items.len() => count,
+            Ok(_) if count == 1 => 2,
+            Ok(_) => count - 1,
+            Err(_) => count,
+        }
     }
 
     /// `resource` is a [`header`].

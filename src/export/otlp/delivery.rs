@@ -7,10 +7,11 @@ use std::sync::Arc;
 use tokio::sync::Semaphore;
 
 use super::batch::Batch;
-use super::queue::{Finished, Loss, Queue};
+use super::queue::{Finished, Queue};
 use super::runtime::Task;
 use super::sender::Sender;
 use super::weight::Weigh;
+use crate::base::Loss;
 
 pub fn task<T: Weigh + Send + 'static>(
     queue: Arc<Queue<T>>,

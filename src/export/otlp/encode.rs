@@ -13,6 +13,7 @@ use prost::encoding::{self, WireType, encode_key, encode_varint};
 
 use super::batch::{Batch, header, nested};
 use super::limits::Length;
+use super::weight::Weigh;
 
 pub type Log = (SdkLogRecord, InstrumentationScope);
 
@@ -31,6 +32,9 @@ pub fn spans(spans: &mut Vec<SpanData>, length: Length) -> Batch {
         if scope.as_ref() != Some(&span.instrumentation_scope) {
             let scope = &*scope.insert(span.instrumentation_scope.clone());
             batch.begin_scope(&(scope, None).into(), scope.schema_url());
+        }
+        if span.follows_the_last() {
+            batch.attach_next();
         }
         // Converting them copies every key and text, which is most of what exporting costs.
         let attributes = std::mem::take(&mut span.attributes);

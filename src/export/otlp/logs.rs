@@ -4,6 +4,7 @@
 //! retired, and a feature would also change the application's own bridges.
 
 use std::cell::Cell;
+use std::sync::Arc;
 
 use opentelemetry::logs::LogRecord;
 use opentelemetry_appender_tracing::layer::OpenTelemetryTracingBridge;
@@ -12,15 +13,21 @@ use tracing::{Event, Metadata};
 use tracing_subscriber::layer::Context;
 use tracing_subscriber::{Layer, Registry};
 
+use crate::base::{Loss, Losses};
+use crate::sys::unless_thread_is_ending;
+
 thread_local! {
     static EMITTING: Cell<Option<&'static Metadata<'static>>> = const { Cell::new(None) };
 }
 
-pub struct LogLayer(OpenTelemetryTracingBridge<SdkLoggerProvider, SdkLogger>);
+pub struct LogLayer {
+    bridge: OpenTelemetryTracingBridge<SdkLoggerProvider, SdkLogger>,
+    lost: Arc<Losses>,
+}
 
 impl LogLayer {
-    pub fn new(provider: &SdkLoggerProvider) -> Self {
-        Self(OpenTelemetryTracingBridge::new(provider))
+    pub fn new(provider: &SdkLoggerProvider, lost: Arc<Losses>) -> Self {
+        Self { bridge: OpenTelemetryTracingBridge::new(provider), lost }
     }
 }
 
@@ -31,7 +38,9 @@ impl Layer<Registry> for LogLayer {
             return;
         }
         let outer = EMITTING.replace(Some(event.metadata()));
-        self.0.on_event(event, context);
+        if unless_thread_is_ending(|| self.bridge.on_event(event, context)).is_none() {
+            self.lost.add(Loss::Shutdown, 1);
+        }
         EMITTING.set(outer);
     }
 }

@@ -25,7 +25,7 @@ use std::time::Duration;
 
 use opentelemetry::metrics::{Meter, MeterProvider};
 use opentelemetry::trace::TracerProvider;
-use opentelemetry::{InstrumentationScope, KeyValue, global};
+use opentelemetry::{InstrumentationScope, global};
 use opentelemetry_sdk::logs::SdkLoggerProvider;
 use opentelemetry_sdk::metrics::{PeriodicReader, SdkMeterProvider};
 use opentelemetry_sdk::trace::SdkTracerProvider;
@@ -33,13 +33,14 @@ use tracing_subscriber::Layer;
 
 use super::signal::Signal;
 use super::{Lost, sampler};
-use crate::base::names::{ERROR_TYPE, SCOPE};
+use crate::base::names::SCOPE;
 use crate::base::{Deadline, Error, finish_by};
+use crate::sys::UntilThreadEnds;
 use crate::timing::{BoxedLayer, Selection, SpanExport, Timing};
 use adapters::{Enqueue, EnqueueMetrics};
 use destination::Destination;
 use limits::Length;
-use queue::{Loss, Progress, Queue};
+use queue::{Progress, Queue};
 use runtime::Runtime;
 use sender::Sender;
 
@@ -91,10 +92,9 @@ impl Pipeline {
             match signal {
                 Signal::Traces => {
                     let length = Length::from_env("SPAN")?;
+                    let queue = enqueue!(move |spans| encode::spans(spans, length));
                     let provider = SdkTracerProvider::builder()
-                        .with_span_processor(
-                            timing.processor(enqueue!(move |spans| encode::spans(spans, length))),
-                        )
+                        .with_span_processor(timing.own_processor(Arc::new(queue)))
                         .with_sampler(sampler::from_env()?)
                         .with_span_limits(limits::for_spans()?);
                     pipeline.traces = Some(provider.with_resource(resource).build());
@@ -122,7 +122,9 @@ impl Pipeline {
             return Ok(None);
         }
         pipeline.runtime = Some(Runtime::start(tasks)?);
-        pipeline.count_lost_spans();
+        if let Some((meter, spans)) = pipeline.meter().zip(pipeline.queue(Signal::Traces)) {
+            spans.lost().register_as_spans_lost(&meter);
+        }
         Ok(Some(pipeline))
     }
 
@@ -131,23 +133,7 @@ impl Pipeline {
     }
 
     fn lost(&self, signal: Signal) -> u64 {
-        self.queue(signal).map_or(0, |queue| Loss::ALL.iter().map(|&loss| queue.lost(loss)).sum())
-    }
-
-    fn count_lost_spans(&self) {
-        let (Some(meter), Some(spans)) = (self.meter(), self.queue(Signal::Traces).cloned()) else {
-            return;
-        };
-        meter
-            .u64_observable_counter("tracing_gpu.spans_lost")
-            .with_unit("{span}")
-            .with_description("Sampled spans that the receiver did not acknowledge")
-            .with_callback(move |counter| {
-                for loss in Loss::ALL {
-                    counter.observe(spans.lost(loss), &[KeyValue::new(ERROR_TYPE, loss.as_str())]);
-                }
-            })
-            .build();
+        self.queue(signal).map_or(0, |queue| queue.lost().total())
     }
 
     /// For [`Timing::layers_with`].
@@ -155,14 +141,15 @@ impl Pipeline {
         let traces = self.traces.iter().map(|provider| {
             let layer =
                 tracing_opentelemetry::layer().with_tracer(provider.tracer_with_scope(scope()));
-            let layer = layer.with_tracked_inactivity(false);
+            let layer = UntilThreadEnds(layer.with_tracked_inactivity(false));
             if selection.has_stored_spans() {
                 layer.with_filter(selection.clone()).boxed()
             } else {
                 layer.boxed()
             }
         });
-        let logs = self.logs.iter().map(|provider| logs::LogLayer::new(provider).boxed());
+        let logs = (self.logs.iter().zip(self.queue(Signal::Logs)))
+            .map(|(provider, queue)| logs::LogLayer::new(provider, queue.lost().clone()).boxed());
         traces.chain(logs).collect()
     }
 
@@ -193,7 +180,7 @@ impl Pipeline {
         self.send_queued(deadline);
         self.queues.iter().for_each(|(_, queue)| queue.close());
         self.runtime.as_ref().inspect(|runtime| runtime.stop(deadline));
-        Lost { spans: self.lost(Signal::Traces), logs: self.lost(Signal::Logs), slices: 0 }
+        Lost { spans: self.lost(Signal::Traces), logs: self.lost(Signal::Logs) }
     }
 
     // The SDK's metric calls ignore timeouts.

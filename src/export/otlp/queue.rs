@@ -1,7 +1,7 @@
 //! A bounded queue in which every item ends up acknowledged or counted as lost.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
@@ -9,7 +9,7 @@ use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 
 use super::weight::Weigh;
-use crate::base::{Deadline, Inboxes, Notices, lock};
+use crate::base::{Deadline, Inboxes, Loss, Losses, Notices, lock};
 use crate::export::signal::Signal;
 use crate::sys::Origin;
 
@@ -27,27 +27,6 @@ pub struct Limits {
     /// How long an incomplete batch waits for more.
     pub delay: Duration,
     pub requests_at_once: usize,
-}
-
-#[derive(Clone, Copy)]
-pub enum Loss {
-    QueueFull,
-    Rejected,
-    Unreachable,
-    Shutdown,
-}
-
-impl Loss {
-    pub const ALL: [Self; 4] = [Self::QueueFull, Self::Rejected, Self::Unreachable, Self::Shutdown];
-
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::QueueFull => "queue_full",
-            Self::Rejected => "rejected",
-            Self::Unreachable => "unreachable",
-            Self::Shutdown => "shutdown",
-        }
-    }
 }
 
 /// What became of some of a batch's items.
@@ -77,7 +56,7 @@ pub struct Queue<T> {
     unbatched_weight: AtomicUsize,
     origin: Origin,
     has_overflowed: AtomicBool,
-    lost: [AtomicU64; Loss::ALL.len()],
+    lost: Arc<Losses>,
     state: Mutex<State<T>>,
     batch_ready: Notify,
     pub closing: watch::Sender<Closing>,
@@ -119,32 +98,39 @@ impl<T: Weigh> Queue<T> {
         }
     }
 
-    pub fn push(&self, item: T) {
-        let one_more = |held| (held < self.limits.capacity).then_some(held + 1);
+    /// Takes both items or neither.
+    pub fn push(&self, item: T, follower: Option<T>) {
         if self.origin.is_inherited() {
             return;
         }
-        let weight = item.weight();
+        let count = 1 + usize::from(follower.is_some());
+        let more = |held| Some(held + count).filter(|&held| held <= self.limits.capacity);
+        let weight = item.weight() + follower.as_ref().map_or(0, T::weight);
         let is_too_heavy =
             weight > 0 && self.unbatched_weight.load(Ordering::Relaxed) > self.limits.bytes / 2;
         if is_too_heavy
-            || self.held.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_more).is_err()
+            || self.held.fetch_update(Ordering::Relaxed, Ordering::Relaxed, more).is_err()
         {
-            return self
-                .lose(if self.inboxes.is_closed() { Loss::Shutdown } else { Loss::QueueFull }, 1);
+            let loss = if self.inboxes.is_closed() { Loss::Shutdown } else { Loss::QueueFull };
+            return self.lose(loss, count as u64);
         }
-        let unbatched = self.unbatched.fetch_add(1, Ordering::Relaxed) + 1;
+        let before = self.unbatched.fetch_add(count, Ordering::Relaxed);
+        let fills_a_batch = (before + 1..=before + count).contains(&self.limits.batch);
         let is_heavy = weight > 0
             && self.unbatched_weight.fetch_add(weight, Ordering::Relaxed) + weight >= BATCH_WEIGHT;
-        if !self.inboxes.push(item) {
-            self.lose(Loss::Shutdown, 1);
-        } else if unbatched == self.limits.batch || is_heavy || self.inboxes.must_wake() {
+        let add = |inbox: &mut Vec<T>| {
+            inbox.push(item);
+            inbox.extend(follower);
+        };
+        if !self.inboxes.add(add) {
+            self.lose(Loss::Shutdown, count as u64);
+        } else if fills_a_batch || is_heavy || self.inboxes.must_wake() {
             self.batch_ready.notify_one();
         }
     }
 
     fn lose(&self, loss: Loss, count: u64) {
-        self.lost[loss as usize].fetch_add(count, Ordering::Relaxed);
+        self.lost.add(loss, count);
         if matches!(loss, Loss::QueueFull)
             && count > 0
             && !self.has_overflowed.swap(true, Ordering::Relaxed)
@@ -158,7 +144,7 @@ impl<T: Weigh> Queue<T> {
     /// The state, with every item that has been accepted so far.
     fn collect(&self) -> MutexGuard<'_, State<T>> {
         let mut state = lock(&self.state);
-        self.inboxes.collect_into(&mut state.items);
+        self.inboxes.collect(|item| state.items.push_back(item));
         state
     }
 
@@ -174,13 +160,7 @@ impl<T: Weigh> Queue<T> {
                 let is_full = count == self.limits.batch
                     || self.unbatched_weight.load(Ordering::Relaxed) >= BATCH_WEIGHT;
                 if count > 0 && (waited || is_full || first < state.send_up_to) {
-                    let mut weight = 0;
-                    let fitting = state.items.iter().take(count).take_while(|item| {
-                        let fits = weight < BATCH_WEIGHT;
-                        weight += if fits { item.weight() } else { 0 };
-                        fits
-                    });
-                    let count = fitting.count();
+                    let (count, weight) = first_batch(&state.items, self.limits.batch);
                     self.unbatched_weight.fetch_sub(weight, Ordering::Relaxed);
                     batch.extend(state.items.drain(..count));
                     state.batched += count as u64;
@@ -220,6 +200,21 @@ impl<T: Weigh> Queue<T> {
     }
 }
 
+/// How many of `items` make a batch of at most `limit`, and their weight. It never ends between an
+/// item and its follower, so those two alone may be a batch of more than a limit of 1.
+fn first_batch<T: Weigh>(items: &VecDeque<T>, limit: usize) -> (usize, usize) {
+    let (mut count, mut weight) = (0, 0);
+    while count < items.len() && weight < BATCH_WEIGHT {
+        let size = 1 + usize::from(items.get(count + 1).is_some_and(T::follows_the_last));
+        if count > 0 && count + size > limit {
+            break;
+        }
+        weight += items.range(count..count + size).map(T::weight).sum::<usize>();
+        count += size;
+    }
+    (count, weight)
+}
+
 /// The side of a queue that does not depend on its items.
 pub trait Progress: Send + Sync {
     /// Sends what is queued without waiting for a full batch. Returns a target for `wait_for`.
@@ -228,7 +223,7 @@ pub trait Progress: Send + Sync {
     fn begin_closing(&self, deadline: Deadline);
     /// Counts whatever is unacknowledged as lost.
     fn close(&self);
-    fn lost(&self, loss: Loss) -> u64;
+    fn lost(&self) -> &Arc<Losses>;
 }
 
 impl<T: Send + Weigh> Progress for Queue<T> {
@@ -260,7 +255,7 @@ impl<T: Send + Weigh> Progress for Queue<T> {
         self.progressed.notify_all();
     }
 
-    fn lost(&self, loss: Loss) -> u64 {
-        self.lost[loss as usize].load(Ordering::Relaxed)
+    fn lost(&self) -> &Arc<Losses> {
+        &self.lost
     }
 }

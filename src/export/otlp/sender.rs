@@ -14,8 +14,8 @@ use tokio::time::{sleep, timeout};
 use super::batch::Batch;
 use super::client::{self, Failure, Transport};
 use super::destination::{Destination, Protocol};
-use super::queue::{Closing, Finished, Loss};
-use crate::base::{Error, Notices, lock};
+use super::queue::{Closing, Finished};
+use crate::base::{Error, Loss, Notices, lock};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
@@ -71,7 +71,7 @@ impl Sender {
                     self.largest_request.update(Ordering::Relaxed, Ordering::Relaxed, grown);
                     (Loss::Rejected, self.partly_rejected(response).min(count as u64))
                 }
-                Err(Failure::TooLarge) if count > 1 => {
+                Err(Failure::TooLarge) if batch.fitting(next..next + count, 0) < count => {
                     self.largest_request
                         .fetch_min(batch.size(next..next + count) / 2, Ordering::Relaxed);
                     continue;

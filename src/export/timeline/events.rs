@@ -54,17 +54,17 @@ impl Events {
         let stream = slice.on_stream.as_ref();
         let group = stream.map_or(HOST, |stream| FIRST_DEVICE + stream.device.number());
         let next = FIRST_TRACK + self.tracks.len();
-        let key = (slice.thread.id(), stream.map(|stream| stream.id));
+        let key = (slice.label.thread.id(), stream.map(|stream| stream.id));
         let (track, nesting) = self.tracks.entry(key).or_insert_with(|| {
             name_track(&mut self.text, slice, group, next);
             (next, Nesting::default())
         });
         let fitted = nesting.fit(entered, start..end);
         let mut event = json!({
-            "ph": "X", "name": &*slice.name, "pid": group, "tid": track,
+            "ph": "X", "name": &*slice.label.name, "pid": group, "tid": track,
             "ts": microseconds(fitted.start), "dur": microseconds(fitted.end - fitted.start),
         });
-        slice.step.inspect(|&step| event["args"][STEP_NUMBER] = step.into());
+        slice.label.step.inspect(|&step| event["args"][STEP_NUMBER] = step.into());
         if let Some(stream) = stream {
             event["args"][GPU_DURATION] = stream.seconds.into();
             event["args"][GPU_QUEUE_DELAY] = (start.saturating_sub(entered) as f64 / 1e9).into();
@@ -95,7 +95,7 @@ impl Events {
 }
 
 fn name_track(text: &mut String, slice: &Slice, group: usize, track: usize) {
-    let mut name = slice.thread.name().unwrap_or("thread").to_owned();
+    let mut name = slice.label.thread.name().unwrap_or("thread").to_owned();
     if let Some(stream) = &slice.on_stream {
         let device = &stream.device;
         push_group(text, group, &format!("GPU {}: {}", device.number(), device.name));

@@ -160,14 +160,17 @@ impl Card {
             format!("{name}={value}")
         };
         let state = state.iter().map(figure).collect::<Vec<_>>().join(" ");
-        let logged = sources.notices.with_subscriber(|| {
+        let id = self.unit.id.clone();
+        let is_queued = sources.notices.repeatable(move || {
             tracing::warn!(
                 target: TARGET,
                 parent: None,
-                { hw.id = &*self.unit.id, hw.temperature = celsius, gpu.state = state },
+                { hw.id = &*id, hw.temperature = celsius, gpu.state = state },
                 "a GPU is at {celsius} °C, its hottest so far"
             );
         });
-        self.hottest = logged.map_or(self.hottest, |()| celsius);
+        if is_queued {
+            self.hottest = celsius;
+        }
     }
 }

@@ -13,7 +13,7 @@ use nvml_wrapper::error::NvmlError;
 use super::Sources;
 use super::metrics::Point;
 use crate::base::Notices;
-use crate::sys::{Device, DeviceStream, with_live_streams};
+use crate::sys::{Device, contexts_in_use};
 use card::Card;
 
 /// Never dropped: unloading the library could pull it from under a call that hangs.
@@ -24,10 +24,9 @@ pub fn reader(sources: Sources) -> impl FnMut(bool) -> Vec<Point> {
     let mut cards: BTreeMap<u32, Card> = BTreeMap::new();
     move |is_thorough| {
         let nvml = NVML.get_or_init(Nvml::init);
-        let in_use: Vec<Arc<Device>> = with_live_streams(|streams| {
-            // Each context has its own copy of its device, and all must learn NVML's spelling.
-            streams.iter().map(Arc::as_ref).filter_map(DeviceStream::device).cloned().collect()
-        });
+        // Each context has its own copy of its device, and all must learn NVML's spelling.
+        let in_use: Vec<Arc<Device>> =
+            contexts_in_use().iter().map(|context| context.device.clone()).collect();
         match nvml {
             Ok(nvml) if is_thorough || cards.is_empty() => {
                 discover(nvml, &mut cards, &sources.notices)

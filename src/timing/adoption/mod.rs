@@ -16,20 +16,20 @@ use tracing::span::{Attributes, Id, Record};
 pub use stored::Stored;
 pub use targets::Adopted;
 
-use super::frames::{Frames, Key};
+use super::span_stack::{Key, SpanStack};
 
 /// An entry of a stored span. It has no stand-in if its tree is not sampled.
-struct Entry {
+struct StoredEntry {
     stored: Key,
     stand_in: Option<Id>,
 }
 
 thread_local! {
-    static ENTRIES: RefCell<Vec<Entry>> = const { RefCell::new(Vec::new()) };
+    static ENTRIES: RefCell<Vec<StoredEntry>> = const { RefCell::new(Vec::new()) };
     static MAKES_STAND_IN: Cell<bool> = const { Cell::new(false) };
 }
 
-fn with_entries<T>(access: impl FnOnce(&mut Vec<Entry>) -> T) -> Option<T> {
+fn with_entries<T>(access: impl FnOnce(&mut Vec<StoredEntry>) -> T) -> Option<T> {
     ENTRIES.try_with(|entries| Some(access(&mut *entries.try_borrow_mut().ok()?))).ok()?
 }
 
@@ -38,36 +38,35 @@ pub fn is_making_stand_in() -> bool {
     MAKES_STAND_IN.get()
 }
 
-/// Begins an entry, and returns whether it should get a [`stand_in`]: as the entry around it did,
-/// or else as `begin_tree` says.
-pub fn enter(key: &Key, begin_tree: impl FnOnce() -> bool) -> bool {
-    let push = |entries: &mut Vec<Entry>| {
-        let outer = entries.iter().rfind(|entry| entry.stored.layer == key.layer);
-        let is_sampled = outer.map_or_else(begin_tree, |outer| outer.stand_in.is_some());
-        entries.push(Entry { stored: key.clone(), stand_in: None });
-        is_sampled
-    };
-    with_entries(push).unwrap_or(false)
+/// Whether the tree of adopted entries that this thread is inside is sampled, if there is one.
+pub fn is_tree_sampled(layer: usize) -> Option<bool> {
+    with_entries(|all| Some(all.iter().rfind(|e| e.stored.layer == layer)?.stand_in.is_some()))?
 }
 
-/// It calls the whole subscriber, so no lock on a span's extensions may be held.
+/// Begins an entry that has no [`stand_in`] yet. Returns false if this thread is ending.
+pub fn enter(key: &Key) -> bool {
+    with_entries(|all| all.push(StoredEntry { stored: key.clone(), stand_in: None })).is_some()
+}
+
+/// This calls the whole subscriber, so no lock on a span's extensions may be held.
 pub fn stand_in(key: &Key, stored: &Stored, subscriber: &Dispatch) {
     // A contextual parent would be the stored span, whose ancestors are those of load time. With
     // no timer around it, only a contextual one continues an attached OpenTelemetry context.
-    let parent = Frames::with(|frames| frames.innermost(key.layer).map(|f| f.key.span.clone()));
+    let parent = SpanStack::with(|stack| Some(stack.innermost(key.layer)?.key.span.clone()));
     let metadata = stored.metadata;
     let stand_in = stored.with_values(|values| {
-        let attributes = match parent.flatten() {
+        let attributes = match parent {
             Some(parent) => Attributes::child_of(parent, metadata, values),
             None => Attributes::new(metadata, values),
         };
         let _making = MakingStandIn(MAKES_STAND_IN.replace(true));
         subscriber.enabled(metadata).then(|| subscriber.new_span(&attributes))
     });
-    stand_in.as_ref().inspect(|id| subscriber.enter(id));
-    with_entries(|entries| {
-        entries.iter_mut().rfind(|e| e.stored == *key).map(|e| e.stand_in = stand_in)
+    let Some(stand_in) = stand_in else { return };
+    with_entries(|all| {
+        all.iter_mut().rfind(|e| e.stored == *key).map(|e| e.stand_in = Some(stand_in.clone()))
     });
+    subscriber.enter(&stand_in);
 }
 
 /// Puts the flag back, also if another layer panics.
@@ -97,5 +96,7 @@ pub fn record(key: &Key, values: &Record<'_>, subscriber: &Dispatch) {
     let stand_in = with_entries(|entries| {
         entries.iter().rfind(|entry| entry.stored == *key)?.stand_in.clone()
     });
-    stand_in.flatten().inspect(|id| subscriber.record(id, values));
+    if let Some(stand_in) = stand_in.flatten() {
+        subscriber.record(&stand_in, values);
+    }
 }

@@ -2,36 +2,29 @@
 
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, RwLock, Weak};
+use std::sync::{Arc, RwLock};
 
 use tracing::Metadata;
 use tracing::field::{Field, Value, ValueSet, Visit};
 use tracing::span::Record;
 
-use crate::base::{Notices, Values, debug_text, read, write};
-use crate::timing::timer::Timer;
+use crate::base::{Values, debug_text, read, write};
 
 type Kept = Arc<dyn Value + Send + Sync>;
 
 pub struct Stored {
-    /// As in `Key`.
+    /// The layer that made it, as in `Key`.
     pub layer: usize,
     pub metadata: &'static Metadata<'static>,
-    /// The timer that was open when it was made.
-    pub made_in: Option<Weak<Timer>>,
     values: RwLock<Vec<Option<Kept>>>,
-    /// Its entries that were outside any other adopted one.
+    /// How many of its entries were outside any other adopted one.
     trees: AtomicU64,
 }
 
 impl Stored {
-    pub fn new(
-        layer: usize,
-        metadata: &'static Metadata<'static>,
-        made_in: Option<Weak<Timer>>,
-    ) -> Self {
+    pub fn new(layer: usize, metadata: &'static Metadata<'static>) -> Self {
         let values = RwLock::new(vec![None; metadata.fields().len()]);
-        Self { layer, metadata, made_in, values, trees: AtomicU64::new(0) }
+        Self { layer, metadata, values, trees: AtomicU64::new(0) }
     }
 
     pub fn visitor(&self) -> impl Visit {
@@ -50,34 +43,10 @@ impl Stored {
         values
     }
 
-    /// Returns whether to sample the tree that starts with this entry.
-    ///
-    /// Each span counts its own entries, so that a model with no span around all its layers is
-    /// still sampled in whole calls. A span made anew for each call has only a first entry, which
-    /// is therefore left to chance.
-    pub fn begin_tree(&self, one_in: u64, notices: &Notices) -> bool {
-        match self.trees.fetch_add(1, Ordering::Relaxed) + 1 {
-            1 => fastrand::u64(..one_in) == 0,
-            number => {
-                if number.is_power_of_two() {
-                    self.warn_if_holding_open(notices);
-                }
-                number.is_multiple_of(one_in)
-            }
-        }
-    }
-
-    /// The registry gives a span its parent before any layer sees it, so this cannot be prevented.
-    fn warn_if_holding_open(&self, notices: &Notices) {
-        let made_in = self.made_in.as_ref().and_then(Weak::upgrade);
-        if let Some(name) = made_in.filter(|timer| timer.has_exited()).map(|timer| timer.name()) {
-            let message = format_args!(
-                "the span {name:?} cannot close or be exported while {}'s stored spans live, \
-                 since they were made inside it; load the model outside any span",
-                self.metadata.target()
-            );
-            notices.once("adoption", "holds open", message);
-        }
+    /// Returns the number, from 1, of the tree that begins with this entry. Each span counts its
+    /// own, so that a model with no span around all its layers is still sampled in whole calls.
+    pub fn count_tree(&self) -> u64 {
+        self.trees.fetch_add(1, Ordering::Relaxed) + 1
     }
 }
 

@@ -8,7 +8,7 @@ use crate::base::Notices;
 
 #[derive(Debug)]
 pub struct Adopted {
-    /// Each with whether it has had a span.
+    /// Each target, with whether it has had a span.
     targets: Vec<(String, AtomicBool)>,
     pub one_in: u64,
 }
@@ -35,6 +35,12 @@ impl Adopted {
             && self.targets.iter().any(|(adopted, _)| covers(adopted, metadata.target()))
     }
 
+    /// Whether to sample a stored span's tree of this number. A span that is made anew for each call
+    /// has only a first tree, which is therefore left to chance.
+    pub fn samples(&self, tree: u64) -> bool {
+        if tree == 1 { fastrand::u64(..self.one_in) == 0 } else { tree.is_multiple_of(self.one_in) }
+    }
+
     pub fn note_match(&self, metadata: &Metadata<'_>) {
         for (adopted, has_matched) in &self.targets {
             if !has_matched.load(Ordering::Relaxed) && covers(adopted, metadata.target()) {
@@ -56,4 +62,10 @@ impl Adopted {
             notices.once("adoption", "unmatched", message);
         }
     }
+}
+
+#[test]
+fn a_target_covers_itself_and_its_modules_under_either_spelling() {
+    assert!(["my_model", "my_model::layers"].iter().all(|target| covers("my-model", target)));
+    assert!(!["my_models", "my", "my_modél"].iter().any(|target| covers("my_model", target)));
 }

@@ -1,6 +1,7 @@
 //! The subscriber callbacks, which run on the application's threads and wait only if asked to.
+//!
+//! No lock of ours is held across a call into the driver or the application's code.
 
-mod entries;
 mod stored;
 
 use std::sync::{Arc, OnceLock};
@@ -15,26 +16,28 @@ use tracing_subscriber::layer::Context;
 use tracing_subscriber::registry::{LookupSpan, SpanRef};
 
 use super::adoption::{self, Adopted, Stored};
-use super::at_hand;
-use super::books::Books;
-use super::fields::{Fields, Place};
-use super::frames::{Frame, Frames, Key, Scope};
-use super::ledger::Ledger;
-use super::slices::Slice;
-use super::timer::{Entered, Timer};
-use crate::base::Values;
+use super::entry::OpenEntry;
+use super::fields::{Fields, Place, UnsignedFields};
+use super::gpu_time::GpuTime;
+use super::hand_over::{self, HandOver, Listing};
+use super::inbox::Inbox;
+use super::message::Message;
+use super::recorder::Recorder;
+use super::slices::SliceLabel;
+use super::span_stack::{Frame, InStep, Key, SpanStack};
+use super::span_state::{SpanState, Timer};
 use crate::base::names::{STEP, TARGET};
+use crate::base::{UniqueId, Untimed, Values};
 use crate::gauges::Allocators;
 
 pub struct TimingLayer {
-    pub books: Arc<Books>,
-    pub ledger: Arc<Ledger>,
+    pub recorder: Arc<Recorder>,
+    pub inbox: Arc<Inbox>,
     pub allocators: Arc<Allocators>,
     pub adopted: Arc<Adopted>,
-    /// The debugging mode, in which a span's host time includes its GPU work.
+    /// This is the debugging mode, in which a span's host time includes its GPU work.
     pub synchronizes: bool,
-    /// Whether the layers after this one are the OpenTelemetry layer and `EndHandOver`.
-    pub hands_over: bool,
+    pub hand_over: HandOver,
     pub subscriber: OnceLock<WeakDispatch>,
 }
 
@@ -43,206 +46,313 @@ impl TimingLayer {
         self.subscriber.get()?.upgrade()
     }
 
+    fn address(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+
     fn key(&self, span: &Id) -> Key {
-        Key { layer: std::ptr::from_ref(self).addr(), span: span.clone() }
+        Key { layer: self.address(), span: span.clone() }
     }
 
-    fn timer<S: for<'a> LookupSpan<'a>>(&self, span: &SpanRef<'_, S>) -> Option<Arc<Timer>> {
-        let timer = span.extensions().get::<Arc<Timer>>().cloned();
-        timer.filter(|timer| Arc::ptr_eq(&timer.books, &self.books))
+    /// Returns `None` if the span is not one of this layer's timers.
+    fn with_state<S: for<'a> LookupSpan<'a>, T>(
+        &self,
+        span: &SpanRef<'_, S>,
+        access: impl FnOnce(&mut SpanState) -> T,
+    ) -> Option<T> {
+        let extensions = span.extensions();
+        let timer = extensions.get::<Timer>().filter(|timer| timer.layer == self.address())?;
+        Some(access(&mut timer.lock()))
     }
 
-    fn synchronize_if_asked(&self, place: impl FnOnce() -> Option<Place>) {
-        if self.synchronizes && !self.ledger.is_closed() {
-            place().as_ref().and_then(Place::stream).inspect(|stream| stream.synchronize());
+    fn read_fields(&self, record: impl Fn(&mut dyn tracing::field::Visit)) -> Fields {
+        let has_console = !matches!(self.hand_over, HandOver::Listed(_));
+        let mut fields = Fields { values: has_console.then(Values::default), ..Fields::default() };
+        record(&mut fields);
+        fields
+    }
+
+    fn begin_entry<S: for<'a> LookupSpan<'a>>(
+        &self,
+        span: &SpanRef<'_, S>,
+        id: Option<UniqueId>,
+        place: &Place,
+    ) -> Option<OpenEntry> {
+        let entry = OpenEntry::begin(id?, place, &self.inbox, &self.recorder);
+        entry.map_err(|reason| self.with_state(span, |state| state.end_entry(Err(reason)))).ok()
+    }
+
+    /// Keeps GPU work that no step will hear about from passing for idle time.
+    fn note_stray_work(&self, own: Option<&InStep>, outer: Option<&InStep>) {
+        match (own, outer) {
+            (Some(own), Some(outer)) if !own.record.ptr_eq(&outer.record) => {
+                if let Some(step) = outer.record.upgrade() {
+                    step.spoil();
+                }
+            }
+            (None, _) => self.recorder.statistics.steps.excuse_gap(),
+            _ => {}
         }
     }
 
-    /// It runs the application's callbacks, so the frames must not be borrowed.
-    fn allocated(&self, place: &Place) -> Option<u64> {
-        self.allocators
-            .allocated(place.stream().and_then(|s| s.device()).map(|device| device.number()))
+    fn synchronize_if_asked(&self, place: impl FnOnce() -> Option<Place>) {
+        if self.synchronizes
+            && !self.inbox.is_closed()
+            && let Some(Place::Device(stream)) = place()
+        {
+            stream.synchronize();
+        }
     }
 
-    /// Not for a span that is yet to be entered: asking starts it, which breaks `set_parent`.
-    /// No lock on the span's extensions may be held.
-    fn list_for_processor(&self, id: &Id, timer: &Arc<Timer>) {
-        timer.list(|| {
-            let context = tracing_opentelemetry::get_otel_context(id, &self.subscriber()?)?;
-            let span = context.span();
-            let exported = span.span_context();
-            span.is_recording().then(|| (exported.trace_id(), exported.span_id()))
-        });
+    /// Notes the allocated bytes at a span's first entry (0) or its last exit (1).
+    fn measure_memory<S: for<'a> LookupSpan<'a>>(
+        &self,
+        span: &SpanRef<'_, S>,
+        at: usize,
+        place: &Place,
+    ) {
+        let device = place.stream().and_then(|stream| stream.label.device());
+        let bytes = self.allocators.allocated(device.map(|device| device.number()));
+        self.with_state(span, |state| state.annotations.memory[at] = bytes);
+    }
+
+    /// Lists the span's ticket for the application's processor. Do not call this for a span that is
+    /// yet to be entered: asking for its exported id starts it, which breaks `set_parent`.
+    fn list<S: for<'a> LookupSpan<'a>>(&self, span: &SpanRef<'_, S>) {
+        if !matches!(self.hand_over, HandOver::Listed(_)) {
+            return;
+        }
+        let is_new = |state: &mut SpanState| {
+            state.list(None);
+            !state.listing.as_ref().is_some_and(Listing::is_listed) && state.ticket().is_some()
+        };
+        if self.with_state(span, is_new) == Some(true)
+            && let Some(subscriber) = self.subscriber()
+            && let Some(context) = tracing_opentelemetry::get_otel_context(&span.id(), &subscriber)
+            && context.span().is_recording()
+        {
+            self.with_state(span, |state| state.list(Some(context.span().span_context())));
+        }
     }
 }
 
 /// The fields of a timer or a stored span of `init`'s subscriber.
 pub fn field_values<S: for<'a> LookupSpan<'a>>(span: &SpanRef<'_, S>) -> Option<Values> {
     let extensions = span.extensions();
-    match extensions.get::<Arc<Timer>>() {
-        Some(timer) => timer.values(),
+    match extensions.get::<Timer>() {
+        Some(timer) if timer.origin.is_inherited() => {
+            Some(timer.state.try_lock().ok()?.values.clone())
+        }
+        Some(timer) => Some(timer.lock().values.clone()),
         None => extensions.get::<Arc<Stored>>().map(|stored| stored.values()),
-    }
-}
-
-/// `insert` panics on a second value, as it would with two of our layers.
-fn keep<S: for<'a> LookupSpan<'a>, T: Send + Sync + 'static>(span: &SpanRef<'_, S>, value: T) {
-    let mut extensions = span.extensions_mut();
-    if extensions.get_mut::<T>().is_none() {
-        extensions.insert(value);
     }
 }
 
 impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
     fn on_register_dispatch(&self, subscriber: &Dispatch) {
         self.subscriber.get_or_init(|| subscriber.downgrade());
-        self.books.recorder.notices.deliver_to(subscriber);
+        self.recorder.notices.deliver_to(subscriber);
     }
 
     fn on_new_span(&self, attributes: &Attributes<'_>, id: &Id, context: Context<'_, S>) {
-        if self.books.origin.is_inherited() {
-            return;
-        }
-        let Some(span) = context.span(id) else { return };
-        let is_adopted = self.adopted.includes(span.metadata());
+        let (origin, layer, metadata) = (self.inbox.origin, self.address(), attributes.metadata());
+        let Some(span) = context.span(id).filter(|_| !origin.is_inherited()) else { return };
+        let is_adopted = self.adopted.includes(metadata);
         if is_adopted && !adoption::is_making_stand_in() {
             return self.store(&span, attributes);
         }
-        let key = self.key(id);
-        let step = match attributes.parent().and_then(|_| self.timer(&span.parent()?)) {
-            Some(parent) => parent.step(),
+        let parent = attributes.parent().and_then(|_| span.parent());
+        let step = match parent.and_then(|parent| self.with_state(&parent, |p| p.step.clone())) {
+            Some(step) => step,
             None if attributes.is_root() => None,
             // The registry's parent may be a stored span, whose ancestors are those of load time.
-            None => Frames::with(|frames| frames.scope(key.layer)?.step.clone()).flatten(),
+            None => SpanStack::with(|stack| stack.innermost(layer)?.step.clone()),
         };
-        let mut fields = Fields::default();
-        attributes.record(&mut fields);
-        if self.books.is_own_subscriber {
-            attributes.record(&mut fields.values);
-        }
-        let inherited = || Frames::with(|frames| Some(frames.scope(key.layer)?.place.clone()))?;
+        let mut fields = self.read_fields(|visitor| attributes.record(visitor));
+        let inherited = || SpanStack::with(|stack| Some(stack.innermost(layer)?.place.clone()));
         self.synchronize_if_asked(|| fields.place.clone().or_else(inherited));
-        let is_step = span.name() == STEP && span.metadata().target() == TARGET;
-        let timer =
-            Timer::new(at_hand::take_spare(), &self.books, span.name(), &mut fields, is_step, step);
-        if is_adopted && self.adopted.one_in > 1 {
-            timer.mark_as_sample(self.adopted.one_in);
+
+        let mut extensions = span.extensions_mut();
+        if extensions.get_mut::<Timer>().is_some() {
+            // The subscriber has two of our layers, and the span is the first one's.
+            return;
         }
-        keep(&span, timer.clone());
-        at_hand::remember(key, timer);
+        let name = fields.name.take();
+        let mut state =
+            SpanState::open(&self.recorder, name.as_deref().unwrap_or(metadata.name()), step);
+        if let Some(number) =
+            fields.step.filter(|_| (metadata.name(), metadata.target()) == (STEP, TARGET))
+        {
+            state.begin_step(&self.recorder, number);
+        }
+        state.annotations.unsigned = UnsignedFields::of(metadata.fields());
+        state.update(&self.recorder, &mut fields);
+        if let Some(values) = fields.values {
+            state.values = values;
+        }
+        if let HandOver::Listed(directory) = &self.hand_over {
+            state.listing = Some(Listing::new(directory.clone()));
+        }
+        if is_adopted && self.adopted.one_in > 1 && state.is_counted {
+            state.row.mark_as_sample(self.adopted.one_in);
+        }
+        extensions.insert(Timer { layer, origin, state: state.into() });
     }
 
     fn on_record(&self, id: &Id, values: &Record<'_>, context: Context<'_, S>) {
-        if self.books.origin.is_inherited() {
-            return;
-        }
-        let Some(span) = context.span(id) else { return };
-        let Some(timer) = self.timer(&span) else {
-            if let Some((stored, subscriber)) = self.stored(&span).zip(self.subscriber()) {
-                values.record(&mut stored.visitor());
-                adoption::record(&self.key(id), values, &subscriber);
-            }
+        let Some(span) = context.span(id).filter(|_| !self.inbox.origin.is_inherited()) else {
             return;
         };
-        let mut fields = Fields::default();
-        values.record(&mut fields);
-        if self.books.is_own_subscriber {
-            values.record(&mut fields.values);
+        if self.with_state(&span, |_| ()).is_none() {
+            return self.record_on_stored(&span, values);
         }
+        let mut fields = self.read_fields(|visitor| values.record(visitor));
         let (place, changes_step) = (fields.place.clone(), fields.step.or(fields.epoch).is_some());
-        timer.update(&mut fields);
-        let key = self.key(id);
-        Frames::with(|frames| {
-            place.inspect(|place| self.move_frames(frames, &key, &timer, place));
-            frames
-                .of(&key)
-                .filter(|_| changes_step)
-                .for_each(|frame| frame.scope.step = timer.step());
+        let updated = self.with_state(&span, |state| {
+            state.update(&self.recorder, &mut fields);
+            state.values.update(&mut fields.values.unwrap_or_default());
+            (state.step.clone(), state.last_exit.is_some())
         });
-        if timer.has_exited() {
-            self.list_for_processor(id, &timer);
+        let (Some((step, has_exited)), key) = (updated, self.key(id)) else { return };
+        SpanStack::with(|stack| {
+            for (depth, frame) in stack.frames_of(&key).enumerate() {
+                if changes_step {
+                    frame.step = step.clone();
+                }
+                let Some(place) = &place else { continue };
+                // With a `gpu.stream` that is recorded from inside, the time on it starts now.
+                if depth == 0 && !frame.place.is_stream(place) {
+                    let was_open = frame.entry.take().is_some();
+                    let id = self.with_state(&span, |state| {
+                        if was_open {
+                            state.cancel_entry();
+                        }
+                        state.add_entry(place)
+                    })?;
+                    frame.entry = self.begin_entry(&span, id, place);
+                }
+                frame.place = place.clone();
+            }
+            Some(())
+        });
+        if has_exited {
+            self.list(&span);
         }
     }
 
     fn on_enter(&self, id: &Id, context: Context<'_, S>) {
-        if self.books.origin.is_inherited() {
-            return;
-        }
-        let key = self.key(id);
-        let Some(timer) =
-            at_hand::recall(&key).or_else(|| self.timer_or_enter_stored(&context.span(id)?, &key))
-        else {
+        let Some(span) = context.span(id).filter(|_| !self.inbox.origin.is_inherited()) else {
             return;
         };
-        let to_measure = Frames::with(|frames| {
-            let outer = frames.scope(key.layer);
+        let key = self.key(id);
+        if self.adopted.includes(span.metadata()) && self.enter_stored(&span, &key) {
+            return;
+        }
+        let to_measure = SpanStack::with(|stack| {
+            let is_recursion = stack.frames_of(&key).next().is_some();
+            let outer = stack.innermost(key.layer);
             let outer_step = outer.and_then(|outer| outer.step.as_ref());
-            let Entered { place, step, wants_memory } = timer.enter(outer_step);
-            let place = place.or_else(|| Some(outer?.place.clone())).unwrap_or_default();
+            let (place, step, id, wants_memory) = self.with_state(&span, |state| {
+                let wants_memory = state.enter(outer_step) && state.tracks_memory;
+                let place = state.place.as_ref().or(outer.map(|outer| &outer.place));
+                let place = place.cloned().unwrap_or_default();
+                let id = if is_recursion { None } else { state.add_entry(&place) };
+                (place, state.step.clone(), id, wants_memory)
+            })?;
             if place.stream().is_some() {
                 self.note_stray_work(step.as_ref(), outer_step);
             }
-            let to_measure = wants_memory.then(|| (timer.clone(), place.clone()));
-            let is_recursion = frames.of(&key).next().is_some();
-            frames.push(Frame {
+            let to_measure = wants_memory.then(|| place.clone());
+            stack.0.push(Frame {
                 #[cfg(feature = "nvtx")]
-                _range: timer.start_range(),
-                entered: self.books.recorder.slices.is_some().then(Instant::now),
-                entry: if is_recursion { None } else { self.begin_entry(&timer, &place) },
-                scope: Scope { place, step },
-                timer,
+                _range: self.with_state(&span, |state| {
+                    crate::sys::nvtx::Range::start(&state.row.name, &state.style)
+                })?,
+                entered: self.recorder.slices.is_some().then(Instant::now),
+                entry: self.begin_entry(&span, id, &place),
                 key,
+                place,
+                step,
             });
             to_measure
         });
-        to_measure
-            .flatten()
-            .inspect(|(timer, place)| timer.set_memory_before(self.allocated(place)));
+        // This runs the application's callbacks, so the stack must not be borrowed.
+        if let Some(place) = to_measure {
+            self.measure_memory(&span, 0, &place);
+        }
     }
 
     fn on_exit(&self, id: &Id, context: Context<'_, S>) {
-        if self.books.origin.is_inherited() {
+        let key = self.key(id);
+        if self.inbox.origin.is_inherited()
+            || !self.adopted.is_empty() && adoption::exit(&key, || self.subscriber())
+        {
             return;
         }
-        if !self.adopted.is_empty() && adoption::exit(&self.key(id), || self.subscriber()) {
-            return;
-        }
-        let Some(mut frame) = Frames::remove(&self.key(id)) else {
-            // It was entered on another thread, or this one is ending.
-            if let Some(timer) = context.span(id).and_then(|span| self.timer(&span)) {
-                timer.exit();
-                self.list_for_processor(id, &timer);
+        let Some(span) = context.span(id) else { return };
+        // There is no frame if the span was entered on another thread, or this one is ending.
+        let mut frame = SpanStack::with(|stack| stack.remove(&key));
+        let mut outcome = None;
+        if let Some(Frame { place, entry, entered, .. }) = &mut frame {
+            let label = entered.and_then(|_| {
+                self.with_state(&span, |state| SliceLabel {
+                    name: state.row.name.clone(),
+                    step: state.step.as_ref().map(|step| step.number),
+                    thread: std::thread::current(),
+                })
+            });
+            if let Some((entry, stream)) = entry.take().zip(place.stream()) {
+                outcome = Some(entry.end(stream, label.clone(), &self.recorder));
             }
-            return;
-        };
-        let (timer, place) = (&frame.timer, &frame.scope.place);
-        if let Some(entry) = frame.entry.take() {
-            self.end_entry(timer, entry);
+            self.synchronize_if_asked(|| Some(place.clone()));
+            if let (Some(slices), Some(label), Some(entered)) =
+                (&self.recorder.slices, label, entered)
+            {
+                slices.add(label.on_host(*entered));
+            }
         }
-        self.synchronize_if_asked(|| Some(place.clone()));
-        if let Some((slices, entered)) = self.books.recorder.slices.as_ref().zip(frame.entered) {
-            slices.add(Slice::on_host(timer, entered));
+        let tracks_memory = self.with_state(&span, |state| {
+            state.last_exit = Some(Instant::now());
+            outcome.into_iter().for_each(|outcome| state.end_entry(outcome));
+            state.tracks_memory
+        });
+        if let (Some(frame), Some(true)) = (&frame, tracks_memory) {
+            self.measure_memory(&span, 1, &frame.place);
         }
-        if timer.exit() {
-            timer.set_memory_after(self.allocated(place));
-        }
-        self.list_for_processor(id, timer);
-        at_hand::remember(frame.key, frame.timer);
+        self.list(&span);
     }
 
     fn on_close(&self, id: Id, context: Context<'_, S>) {
-        if self.books.origin.is_inherited() {
+        let Some(span) = context.span(&id).filter(|_| !self.inbox.origin.is_inherited()) else {
             return;
-        }
-        let timer = at_hand::recall(&self.key(&id)).or_else(|| self.timer(&context.span(&id)?));
-        let Some(timer) = timer else { return };
-        timer.close();
-        // For a span that was never entered. It works only if our layer comes before the other.
-        self.list_for_processor(&id, &timer);
-        if self.hands_over {
-            at_hand::hand_over(timer);
-        } else if self.books.is_own_subscriber {
-            at_hand::keep_spare(timer);
-        }
+        };
+        // A span that was never entered can be listed only if our layer comes before the other.
+        self.list(&span);
+        let closed = self.with_state(&span, |state| {
+            let (awaited_as, is_exported) = match &self.hand_over {
+                HandOver::Direct => {
+                    state
+                        .ticket()
+                        .into_iter()
+                        .for_each(|ticket| hand_over::leave(ticket, &self.inbox));
+                    (state.awaited_as(), true)
+                }
+                _ => (state.awaited_as(), state.listing.as_ref().is_some_and(|l| l.is_awaited)),
+            };
+            (awaited_as, state.close(&self.recorder, is_exported))
+        });
+        let host = match closed {
+            Some((None, closed)) => closed.host,
+            Some((Some(span), closed)) => match self.inbox.send(Message::Closed { span, closed }) {
+                Err(Message::Closed { mut closed, .. }) => {
+                    closed.host.untimed.get_or_insert(Untimed::Timeout);
+                    closed.host
+                }
+                _ => return,
+            },
+            None => return,
+        };
+        let untimed = host.untimed;
+        self.recorder.finish(host, GpuTime::default().or_untimed(untimed));
     }
 }

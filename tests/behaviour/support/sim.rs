@@ -34,6 +34,16 @@ pub fn release() {
     set("release", 1);
 }
 
+/// Keeps `function` from returning in the context of GPU `index`, or lets it return again.
+pub fn block(function: &str, index: usize, is_blocked: bool) {
+    set(&format!("block.{function}.{index}"), is_blocked.into());
+}
+
+pub fn await_a_blocked_call() {
+    let before = get("calls_blocked");
+    super::eventually("a call to block", || (get("calls_blocked") > before).then_some(()));
+}
+
 /// The UUID of NVML's GPU `index`.
 pub fn uuid(index: usize) -> String {
     format!("GPU-513a000d-0e0f-4001-8002-0000000000{index:02x}")

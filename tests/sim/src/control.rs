@@ -13,6 +13,7 @@
 //! | `not_ready` | How often each event denies having happened, once it has |
 //! | `sticky` | An error that ruins every context |
 //! | `release` | Lets every stream that `simHold` stopped go on |
+//! | `block.FUNCTION.N` | 1: that CUDA function does not return in GPU N's context, until it is 0 again |
 //! | `mig` | 1: every GPU is split, with one instance of 10 GiB; before `cuInit` |
 //! | `hang` | 1: every NVML call blocks, until it is 0 again |
 //! | An NVML function, unversioned | The error that it returns; with `.N`, for NVML's GPU N only |
@@ -26,7 +27,7 @@
 //! | `licensed.N` | Makes it a vGPU, with (1) or without (0) a licence |
 //!
 //! `simGet` takes the unversioned name of any function for its number of calls, `nvml_calls`,
-//! `thread_calls` (this thread's, of CUDA),
+//! `cuda_calls`, `thread_calls` (this thread's, of CUDA), `calls_blocked` (it rises while any is),
 //! `synchronisations`, `contexts_created`, `calls_in_dead_context`, `events_live`, `events_peak`,
 //! `events_captured`, `events_orphaned` (left in a context at its end), `streams_live`, and
 //! `kernel_start` and `kernel_end`: the true Unix time in nanoseconds of this thread's last kernel.
@@ -39,7 +40,8 @@ use crate::device::Gpu;
 use crate::stream::Kind;
 use crate::world::{World, call, world};
 
-const COUNTS: [&str; 6] = [
+const COUNTS: [&str; 7] = [
+    "calls_blocked",
     "synchronisations",
     "contexts_created",
     "calls_in_dead_context",
@@ -72,6 +74,13 @@ impl World {
             _ if let Some(Ok(index)) = name.strip_prefix("xid.").map(str::parse) => {
                 self.event_sets.live.values_mut().for_each(|set| set.raise(index, value as u64));
             }
+            _ if let Some((function, Ok(gpu))) = (name.strip_prefix("block."))
+                .and_then(|rest| rest.split_once('.'))
+                .map(|(function, gpu)| (function.to_owned(), gpu.parse())) =>
+            {
+                self.blocked.retain(|(known, on)| (known, *on) != (&function, gpu));
+                self.blocked.extend((value == 1).then_some((function, gpu)));
+            }
             "hang" | "reversed" | "latency_ns" | "record_ns" | "not_ready" => {
                 _ = self.settings.insert(name.into(), value)
             }
@@ -86,6 +95,7 @@ impl World {
         let is_count = COUNTS.contains(&name) || name.starts_with("cu") || name.starts_with("nvml");
         let created = |kind| matches!(kind, Kind::Blocking | Kind::NonBlocking);
         match name {
+            "cuda_calls" => Some(self.threads.iter().map(|thread| thread.calls).sum()),
             "thread_calls" => Some(self.thread().calls),
             "events_live" => Some(self.events.live.len() as i64),
             "streams_live" => {

@@ -35,7 +35,9 @@ pub struct World {
     pub clock: DeviceClock,
     pub settings: HashMap<String, i64>,
     pub counts: HashMap<&'static str, i64>,
-    threads: Vec<Thread>,
+    /// The functions that do not return for now, each with the GPU in whose context that is so.
+    pub blocked: Vec<(String, usize)>,
+    pub threads: Vec<Thread>,
 }
 
 pub struct Thread {
@@ -65,6 +67,7 @@ impl World {
             clock: DeviceClock { drift_ppm: 20, leaps: Vec::new() },
             settings: HashMap::new(),
             counts: HashMap::new(),
+            blocked: Vec::new(),
             threads: Vec::new(),
         };
         world.apply_environment();
@@ -92,6 +95,11 @@ impl World {
         *self.counts.entry(name).or_default() += by as i64;
     }
 
+    fn blocks(&mut self, name: &str) -> bool {
+        let context = self.thread().contexts.last().copied();
+        self.blocked.iter().any(|(function, gpu)| function == name && Some(*gpu) == context)
+    }
+
     pub fn setting(&self, name: &str) -> Option<i64> {
         self.settings.get(name).copied()
     }
@@ -107,6 +115,12 @@ pub fn call_uninitialised(name: &'static str, body: impl FnOnce(&mut World) -> O
     let mut world = world();
     world.count(name, 1);
     world.thread().calls += 1;
+    while !world.blocked.is_empty() && world.blocks(name) {
+        world.count("calls_blocked", 1);
+        drop(world);
+        std::thread::sleep(Duration::from_millis(1));
+        world = self::world();
+    }
     body(&mut world).err().unwrap_or(0)
 }
 

@@ -1,0 +1,160 @@
+//! One of the application's streams, and the calls on it.
+
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use super::context::Context;
+use super::driver::{Driver, Raw, check};
+use super::events::Mark;
+use super::fault::Fault;
+use super::label::StreamLabel;
+use super::pending::{LaneKey, Request};
+use super::poller::{Owner, Poller};
+use super::pollers;
+use crate::base::{Untimed, Worker};
+
+/// The application's stream and its context are alive for as long as this is.
+pub struct DeviceStream {
+    pub label: Arc<StreamLabel>,
+    raw: Raw,
+    /// The context that the binding says the stream is in, or null.
+    stated_context: Raw,
+    poller: OnceLock<Arc<Poller>>,
+    pub(super) owner: OnceLock<Owner>,
+}
+
+impl DeviceStream {
+    /// # Safety
+    /// The stream and `context`, if not null, must live as long as the result's owner does. With no
+    /// owner, they must meet the contract of `Stream::from_raw`.
+    pub(super) unsafe fn new(id: i64, raw: Raw, context: Raw) -> Self {
+        let (poller, owner) = Default::default();
+        Self { label: StreamLabel::new(id), raw, stated_context: context, poller, owner }
+    }
+
+    /// Records a mark. Both marks of an entry must be recorded on one thread, since the per-thread
+    /// stream is a different one on each.
+    pub fn mark(&self) -> Result<Mark, Fault> {
+        let context = &*self.bind()?.context;
+        let record = || {
+            let mark = Mark { event: context.events.take()?, recorded: Instant::now() };
+            // SAFETY: the stream outlives `self`.
+            let recorded = unsafe {
+                // An event recorded during a capture would join the graph and never happen.
+                (context.driver.ensure_not_capturing(self.raw))
+                    .and_then(|()| context.events.record(&mark.event, self.raw))
+            };
+            match recorded {
+                Ok(()) => Ok(mark),
+                Err(fault) => {
+                    self.discard(mark);
+                    Err(fault)
+                }
+            }
+        };
+        // SAFETY: `self` is one of the context's streams.
+        unsafe { context.run(record) }
+    }
+
+    /// Takes back a mark of this stream that nobody will read.
+    pub fn discard(&self, mark: Mark) {
+        if let Some(poller) = self.poller.get() {
+            poller.context.events.give_back([mark.event]);
+        }
+    }
+
+    /// The lane of the marks that `thread` records on this stream.
+    pub fn lane(&self, thread: usize) -> LaneKey {
+        (self.label.id(), (self.raw == Raw::PER_THREAD_STREAM).then_some(thread))
+    }
+
+    /// Hands `requests`, which are about marks of this stream's context, to its poller.
+    pub fn submit(&self, requests: &mut Vec<Request>) {
+        if let Some(poller) = self.poller.get() {
+            poller.submit(requests);
+        }
+    }
+
+    pub fn shares_poller_with(&self, other: &Self) -> bool {
+        self.poller.get().map(Arc::as_ptr) == other.poller.get().map(Arc::as_ptr)
+    }
+
+    /// How many entries of this stream's context hold their events.
+    pub fn poller_backlog(&self) -> usize {
+        self.poller.get().map_or(0, |poller| poller.backlog())
+    }
+
+    pub fn is_poller_blocked(&self) -> bool {
+        self.poller.get().is_none_or(|poller| poller.is_blocked())
+    }
+
+    pub fn is_capturing(&self) -> bool {
+        let Ok(Poller { context, .. }) = self.bind() else { return false };
+        // SAFETY: `self` is one of the context's streams, and that stream outlives it.
+        let status = unsafe { context.run(|| context.driver.ensure_not_capturing(self.raw)) };
+        status.is_err_and(|fault| fault.reason() == Untimed::Capturing)
+    }
+
+    /// Waits for the stream, unless it is capturing. Only the two options that say so call this.
+    pub fn synchronize(&self) {
+        let Ok(Poller { context, .. }) = self.bind() else { return };
+        // A failure that matters is sticky, so the application's next call reports it too.
+        // SAFETY: the stream outlives `self`.
+        let _ = context.run_relaxed(|| unsafe {
+            context.driver.ensure_not_capturing(self.raw)?;
+            check("cuStreamSynchronize", (context.driver.api.synchronize_stream)(self.raw))
+        });
+    }
+
+    /// Finds the stream's context, once.
+    pub(super) fn bind(&self) -> Result<&Poller, Fault> {
+        if let Some(poller) = self.poller.get() {
+            return Ok(poller);
+        }
+        let driver = Driver::get()?;
+        // SAFETY: each of its streams keeps the context alive until the poller has released that
+        // stream, and the poller closes the gate before it releases the last.
+        let context = unsafe { Context::new(driver, self.ask_for_context(driver)?) }?;
+        let poller = self.poller.get_or_init(|| pollers::add_stream(context));
+        self.label.device.get_or_init(|| poller.context.device.clone());
+        Ok(poller)
+    }
+
+    fn ask_for_context(&self, driver: &'static Driver) -> Result<Raw, Fault> {
+        let stated = Some(self.stated_context).filter(|&context| context != Raw::NULL);
+        if self.raw.is_default_stream() {
+            // The call is for its error: without a working driver, that is the better reason.
+            return stated
+                .ok_or_else(|| driver.current_context().err().unwrap_or(Fault::NoContext));
+        }
+        // Only the driver knows that a stream is in a green context, where our events must be too.
+        let mut context = Raw::NULL;
+        // SAFETY: the stream and its context outlive `self`, and the pointer is to a live local.
+        unsafe {
+            let _current = stated.map(|context| driver.make_current(context)).transpose()?;
+            // Asking a capturing stream about itself can break the capture.
+            driver.ensure_not_capturing(self.raw)?;
+            check("cuStreamGetCtx", (driver.api.stream_context)(self.raw, &mut context))?;
+        }
+        Ok(context)
+    }
+}
+
+impl Drop for DeviceStream {
+    fn drop(&mut self) {
+        match (self.poller.get(), self.owner.take()) {
+            (Some(poller), owner) if poller.context.origin.is_inherited() => {
+                std::mem::forget(owner)
+            }
+            (Some(poller), owner) => poller.drop_stream(owner),
+            // It was wrapped during a capture and never used, so it has no poller to release it.
+            (None, Some(owner)) if pollers::has_users() => {
+                _ = Worker::spawn("tgpu-release", move || {
+                    let _relaxed = Driver::get().and_then(Driver::relax);
+                    drop(owner);
+                });
+            }
+            (None, _) => {}
+        }
+    }
+}

@@ -1,0 +1,272 @@
+//! The marks of one context that wait for the device, and how its poller reads them.
+//!
+//! An entry is one enter of a span and its exit, with a mark for each. The poller is told of its
+//! begin and its end, and gives one answer for each end.
+
+use std::collections::VecDeque;
+use std::sync::mpsc::Sender;
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+
+use super::clock::{Clock, Moment};
+use super::context::Context;
+use super::events::{Event, Mark};
+use super::fault::Fault;
+use crate::base::UniqueId;
+
+/// Results carry the device's own times, so polling slowly costs no accuracy.
+const POLL: Duration = Duration::from_millis(5);
+/// This is short enough to keep the clock anchored under a span that stays open.
+const POLL_WHILE_OPEN: Duration = Duration::from_millis(500);
+/// This keeps one busy stream from starving the others, and the clock.
+const PER_LANE_AND_PASS: usize = 256;
+/// How long a known duration waits for the anchor that would place it.
+const ANCHOR_PATIENCE: Duration = Duration::from_millis(500);
+const ANCHOR_PATIENCE_WHEN_HURRIED: Duration = Duration::from_millis(100);
+/// Beyond this, drift between the clocks matters, and an entry's end is placed on its own.
+const SHORT_SECONDS: f64 = 0.25;
+/// A start that has waited this long is placed without its end, while its anchors are still kept.
+const PLACE_STARTS_AFTER: Duration = Duration::from_secs(5);
+/// The events that a burst leaves behind are destroyed a few at a time, down to this many.
+const IDLE_EVENTS_KEPT: usize = 2048;
+const SHED_AT_ONCE: usize = 1024;
+/// A buffer gives back the memory of a larger burst.
+const REQUESTS_KEPT: usize = 4096;
+
+pub enum Request {
+    Begin {
+        entry: UniqueId,
+        start: Mark,
+    },
+    End {
+        entry: UniqueId,
+        lane: LaneKey,
+        end: Mark,
+        give_up_at: Instant,
+        reply: Sender<Answer>,
+    },
+    /// The entry will have no end, and wants no answer.
+    Cancel {
+        entry: UniqueId,
+    },
+}
+
+/// The marks of a lane happen in order. It is a stream's id, with the thread if that stream is a
+/// different one on each.
+pub type LaneKey = (i64, Option<usize>);
+
+pub type Answer = (UniqueId, Result<Measurement, Fault>);
+
+/// What the two marks of an entry say.
+#[derive(Clone, Copy, Debug)]
+pub struct Measurement {
+    /// This always comes from the two marks: a difference of two placements would be far coarser.
+    pub seconds: f64,
+    /// When the host recorded the start.
+    pub entered: Instant,
+    /// When the stream reached the start and the end, if the clock could tell.
+    pub ran: Option<(Moment, Moment)>,
+}
+
+struct Start {
+    mark: Mark,
+    placed: Option<Moment>,
+}
+
+struct End {
+    entry: UniqueId,
+    mark: Mark,
+    give_up_at: Instant,
+    reply: Sender<Answer>,
+}
+
+/// Only the front is polled, since nothing behind it can have finished first.
+#[derive(Default)]
+struct Lane {
+    ends: VecDeque<End>,
+    unplaced_since: Option<Instant>,
+}
+
+pub struct PendingQueue<'a> {
+    context: &'a Context,
+    clock: Clock,
+    starts: HashMap<UniqueId, Start>,
+    lanes: HashMap<LaneKey, Lane>,
+    starts_placed_at: Instant,
+}
+
+impl<'a> PendingQueue<'a> {
+    pub fn new(context: &'a Context) -> Self {
+        let (clock, starts, lanes) = Default::default();
+        Self { context, clock, starts, lanes, starts_placed_at: Instant::now() }
+    }
+
+    pub fn len(&self) -> usize {
+        self.starts.len()
+    }
+
+    /// Empties `requests`.
+    pub fn add_all(&mut self, requests: &mut Vec<Request>) {
+        // Threads that share a stream are heard one after another, and not in the stream's order.
+        requests.sort_by_key(|request| match request {
+            Request::Begin { start: mark, .. } | Request::End { end: mark, .. } => {
+                Ok(mark.recorded)
+            }
+            Request::Cancel { .. } => Err(()),
+        });
+        requests.drain(..).for_each(|request| self.add(request));
+        requests.shrink_to(REQUESTS_KEPT);
+    }
+
+    fn add(&mut self, request: Request) {
+        match request {
+            Request::Begin { entry, start } => {
+                self.starts.insert(entry, Start { mark: start, placed: None });
+            }
+            Request::End { entry, lane, end, give_up_at, reply } => {
+                let end = End { entry, mark: end, give_up_at, reply };
+                self.lanes.entry(lane).or_default().ends.push_back(end);
+            }
+            Request::Cancel { entry } => {
+                self.context.events.give_back(self.starts.remove(&entry).map(|s| s.mark.event));
+            }
+        }
+    }
+
+    /// Answers for what has finished. Returns when to do that again, if nothing is added before.
+    pub fn poll(&mut self, is_hurried: bool) -> Option<Duration> {
+        let context = self.context;
+        if self.starts.is_empty() {
+            // With no anchors taken, an idle program's GPU stays idle.
+            return self.shed_events();
+        }
+        // A failure here shows up, with its reason, in the next reading.
+        _ = context.run_relaxed(|| {
+            self.clock.tick(context.driver, &context.events)?;
+            self.place_old_starts()
+        });
+        let patience = if is_hurried { ANCHOR_PATIENCE_WHEN_HURRIED } else { ANCHOR_PATIENCE };
+        let (mut lanes, mut has_more) = (std::mem::take(&mut self.lanes), false);
+        lanes.retain(|_, lane| {
+            let outcomes = self.read_front(lane, patience);
+            has_more |=
+                outcomes.len() == PER_LANE_AND_PASS || outcomes.last().is_some_and(Result::is_err);
+            self.answer(lane.ends.drain(..outcomes.len()), outcomes);
+            !lane.ends.is_empty()
+        });
+        self.lanes = lanes;
+        Some(match (has_more, self.lanes.is_empty()) {
+            (true, _) => Duration::ZERO,
+            (false, false) => POLL,
+            (false, true) => POLL_WHILE_OPEN,
+        })
+    }
+
+    /// The outcomes of a lane's first entries, up to one that has to wait.
+    fn read_front(
+        &mut self,
+        lane: &mut Lane,
+        patience: Duration,
+    ) -> Vec<Result<Measurement, Fault>> {
+        // The clock is read before the device is, so that only work which was unfinished after its
+        // time was up is given up, however long this process has been stopped.
+        let (now, mut outcomes) = (Instant::now(), Vec::new());
+        let read = self.context.run_relaxed(|| {
+            for end in lane.ends.iter().take(PER_LANE_AND_PASS) {
+                let outcome = match self.measure(end)? {
+                    None if now < end.give_up_at => break,
+                    None => Err(Fault::Unfinished),
+                    Some(measurement) if measurement.ran.is_some() => {
+                        lane.unplaced_since = None;
+                        Ok(measurement)
+                    }
+                    Some(_) if now - *lane.unplaced_since.get_or_insert(now) < patience => break,
+                    Some(unplaced) => Ok(unplaced),
+                };
+                outcomes.push(outcome);
+            }
+            Ok(())
+        });
+        outcomes.extend(read.err().map(Err));
+        outcomes
+    }
+
+    /// Returns `None` if the stream has not reached the end.
+    fn measure(&mut self, end: &End) -> Result<Option<Measurement>, Fault> {
+        let events = &self.context.events;
+        let start = self.starts.get(&end.entry).ok_or(Fault::Released)?;
+        // Only the query is sure to report that the work in between has failed.
+        if !events.has_happened(&end.mark.event)? {
+            return Ok(None);
+        }
+        let Some(seconds) = events.seconds_between(&start.mark.event, &end.mark.event)? else {
+            return Ok(None);
+        };
+        let began = start.placed.or_else(|| self.clock.place(events, &start.mark));
+        let ended = match began {
+            Some(_) if seconds > SHORT_SECONDS => self.clock.place(events, &end.mark),
+            _ => began.and_then(|began| began.plus(seconds)),
+        };
+        Ok(Some(Measurement { seconds, entered: start.mark.recorded, ran: began.zip(ended) }))
+    }
+
+    /// The events go back first, since an answer makes room for a new entry that will want them.
+    fn answer(
+        &mut self,
+        ends: impl Iterator<Item = End>,
+        outcomes: Vec<Result<Measurement, Fault>>,
+    ) {
+        let (mut used, mut replies) = (Vec::<Event>::new(), Vec::new());
+        for End { entry, mark, reply, .. } in ends {
+            used.extend(self.starts.remove(&entry).map(|start| start.mark.event));
+            used.push(mark.event);
+            replies.push((reply, entry));
+        }
+        self.context.events.give_back(used);
+        for ((reply, entry), outcome) in replies.into_iter().zip(outcomes) {
+            // Whoever asked may have shut down since.
+            _ = reply.send((entry, outcome));
+        }
+    }
+
+    fn place_old_starts(&mut self) -> Result<(), Fault> {
+        let (events, before) = (&self.context.events, self.starts_placed_at);
+        if before.elapsed() < PLACE_STARTS_AFTER {
+            return Ok(());
+        }
+        self.starts_placed_at = Instant::now();
+        for start in self.starts.values_mut().filter(|start| start.mark.recorded < before) {
+            if start.placed.is_none() && events.has_happened(&start.mark.event)? {
+                start.placed = self.clock.place(events, &start.mark);
+            }
+        }
+        Ok(())
+    }
+
+    fn shed_events(&mut self) -> Option<Duration> {
+        let events = &self.context.events;
+        self.starts.shrink_to(REQUESTS_KEPT);
+        if events.idle_count() < IDLE_EVENTS_KEPT + SHED_AT_ONCE {
+            return None;
+        }
+        self.context.run_relaxed(|| events.destroy_idle(SHED_AT_ONCE)).ok()?;
+        Some(POLL_WHILE_OPEN)
+    }
+
+    /// Forgets every entry, and destroys all that we made in the context.
+    pub fn clear(&mut self) {
+        let Context { driver, events, .. } = self.context;
+        let ends = self.lanes.drain().flat_map(|(_, lane)| lane.ends).map(|end| end.mark);
+        let marks = self.starts.drain().map(|(_, start)| start.mark).chain(ends);
+        events.give_back(marks.map(|mark| mark.event));
+        let clock = std::mem::take(&mut self.clock);
+        if clock.is_running() || events.idle_count() > 0 {
+            // A context that has ended takes our events with it.
+            _ = self.context.run_relaxed(|| {
+                clock.stop(driver, events);
+                events.destroy_idle(usize::MAX)
+            });
+        }
+    }
+}

@@ -1,0 +1,295 @@
+//! The owner of every measurement that waits for the device.
+//!
+//! It passes each entry's marks to the poller of their context, and adds the answers to their spans.
+//! It never calls the driver, the application's code or any I/O, so timeouts, a flush and shutdown
+//! work whatever else hangs. That also makes it safe for a flush to run a round on its own thread.
+
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+
+use super::inbox::Inbox;
+use super::message::Message;
+use super::output::Output;
+use super::recorder::Recorder;
+use super::slices::SliceLabel;
+use super::waiting_spans::WaitingSpans;
+use crate::base::{Deadline, Error, JobThread, UniqueId, Untimed, lock};
+use crate::sys::{Answer, DeviceStream, Measurement, Request, hurry_pollers};
+
+const ROUND_EVERY: Duration = Duration::from_millis(5);
+/// With nothing to do for this long, it sleeps until a message wakes it.
+const DOZE_AFTER: Duration = Duration::from_millis(100);
+/// This keeps a round short, and so a flush within its deadline.
+const ANSWERS_PER_ROUND: usize = 2048;
+const LOOK_FOR_OVERDUE_EVERY: Duration = Duration::from_millis(50);
+/// Rounds that are further apart than this mean that the whole process was stopped. The pollers
+/// then get as long again to read what has finished meanwhile.
+const STOPPED_AFTER: Duration = Duration::from_secs(1);
+/// What shutdown keeps back from the wait for the device, to export what it gives up.
+const GIVE_UP_RESERVE: Duration = Duration::from_secs(2);
+
+pub struct Aggregator {
+    pub inbox: Arc<Inbox>,
+    pub recorder: Arc<Recorder>,
+    pub output: Arc<Output>,
+    thread: Arc<JobThread>,
+    state: Mutex<State>,
+}
+
+struct Entry {
+    /// This keeps the stream and its context alive until the entry is settled.
+    stream: Arc<DeviceStream>,
+    exit: Option<Exit>,
+}
+
+struct Exit {
+    span: UniqueId,
+    at: Instant,
+    slice: Option<Box<SliceLabel>>,
+}
+
+struct State {
+    entries: HashMap<UniqueId, Entry>,
+    /// How many of the entries have exited.
+    awaited: usize,
+    spans: WaitingSpans,
+    /// This round's requests for each poller, with one of that poller's streams.
+    requests: Vec<(Arc<DeviceStream>, Vec<Request>)>,
+    reply: Sender<Answer>,
+    answers: Receiver<Answer>,
+    timeout: Duration,
+    recorder: Arc<Recorder>,
+    last_busy: Instant,
+    next_look_for_overdue: Instant,
+}
+
+impl Aggregator {
+    pub fn new(recorder: Recorder, max_pending: usize, timeout: Duration) -> Arc<Self> {
+        let (thread, recorder) = (Arc::<JobThread>::default(), Arc::new(recorder));
+        let output = Arc::new(Output::new(recorder.notices.clone()));
+        let (reply, answers) = mpsc::channel();
+        let state = Mutex::new(State {
+            entries: HashMap::default(),
+            awaited: 0,
+            spans: WaitingSpans::new(max_pending, recorder.clone(), output.clone()),
+            requests: Vec::new(),
+            reply,
+            answers,
+            timeout: timeout.min(Deadline::LONGEST),
+            recorder: recorder.clone(),
+            last_busy: Instant::now(),
+            next_look_for_overdue: Instant::now(),
+        });
+        let inbox = Arc::new(Inbox::new(max_pending, thread.clone()));
+        Arc::new(Self { inbox, recorder, output, thread, state })
+    }
+
+    pub fn start(self: &Arc<Self>) -> Result<(), Error> {
+        let own = self.clone();
+        self.thread.start("tgpu-aggregator", move || {
+            let mut state = lock(&own.state);
+            let may_doze = state.last_busy.elapsed() > DOZE_AFTER;
+            own.inbox.set_dozing(may_doze);
+            let answers = state.round(&own.inbox);
+            if may_doze && state.last_busy.elapsed() > DOZE_AFTER {
+                state.entries.shrink_to(1024);
+                state.spans.shrink();
+                return None;
+            }
+            own.inbox.set_dozing(false);
+            Some(if answers == ANSWERS_PER_ROUND { Duration::ZERO } else { ROUND_EVERY })
+        })
+    }
+
+    /// Waits until every entry that has exited so far is settled. Returns whether that was in time.
+    pub fn settle(&self, deadline: Deadline) -> bool {
+        let began = Instant::now();
+        let is_settled = deadline.poll(|| {
+            let mut state = lock(&self.state);
+            if state.awaited == 0 {
+                // No request can be about to get its share, so one that is overdue goes now.
+                state.next_look_for_overdue = began;
+            }
+            while state.round(&self.inbox) == ANSWERS_PER_ROUND && !deadline.remaining().is_zero() {
+            }
+            hurry_pollers();
+            state.exited_by(began).next().is_none()
+        });
+        // These rounds may have taken messages that its own thread has to follow up.
+        self.thread.wake();
+        is_settled
+    }
+
+    /// Settles every entry, with or without its result, early enough for it to be exported.
+    pub fn give_up_by(&self, deadline: Deadline) {
+        self.settle(deadline.leaving(GIVE_UP_RESERVE));
+        self.give_up_now();
+    }
+
+    fn give_up_now(&self) {
+        let mut state = lock(&self.state);
+        while state.round(&self.inbox) == ANSWERS_PER_ROUND {}
+        let all = state.exited_by(Instant::now()).map(|(id, _)| id).collect();
+        state.give_up(all);
+        state.spans.give_up_requests(Duration::ZERO);
+        self.inbox.free(std::mem::take(&mut state.spans.freed));
+    }
+
+    /// Like [`Self::give_up_by`], and then lets go of every stream and stops for good.
+    pub fn close(&self, deadline: Deadline) {
+        if self.inbox.is_closed() {
+            return;
+        }
+        self.settle(deadline.leaving(GIVE_UP_RESERVE));
+        self.inbox.close();
+        self.give_up_now();
+        let mut state = lock(&self.state);
+        for entry in Vec::from_iter(state.entries.keys().copied()) {
+            state.take(Message::Cancelled { entry });
+        }
+        state.submit_requests();
+        state.spans.give_up_all();
+        drop(state);
+        self.thread.stop(deadline);
+    }
+}
+
+impl State {
+    /// Takes in all that has happened since the last round. Returns how many answers there were.
+    fn round(&mut self, inbox: &Inbox) -> usize {
+        let (now, mut has_news) = (Instant::now(), false);
+        if self.awaited > 0 && now - self.last_busy > STOPPED_AFTER {
+            self.next_look_for_overdue = now + STOPPED_AFTER;
+        }
+        inbox.collect_messages(|message| {
+            has_news = true;
+            self.take(message);
+        });
+        self.submit_requests();
+        let mut answers = 0;
+        while answers < ANSWERS_PER_ROUND
+            && let Ok((entry, outcome)) = self.answers.try_recv()
+        {
+            answers += 1;
+            self.settle(entry, outcome.map_err(|fault| self.recorder.explain_fault(fault)));
+        }
+        inbox.collect_ended(|ended| {
+            has_news = true;
+            self.spans.hold(ended);
+        });
+        // An answer that is still on its way must not be overtaken by a timeout.
+        if answers < ANSWERS_PER_ROUND && now >= self.next_look_for_overdue {
+            self.next_look_for_overdue = now + LOOK_FOR_OVERDUE_EVERY;
+            self.give_up_overdue(now);
+        }
+        inbox.free(std::mem::take(&mut self.spans.freed));
+        if has_news || self.awaited > 0 || self.spans.has_waiting_requests() {
+            self.last_busy = now;
+        }
+        answers
+    }
+
+    fn take(&mut self, message: Message) {
+        match message {
+            Message::Entered { entry, stream, start } => {
+                request(&mut self.requests, &stream, Request::Begin { entry, start });
+                self.entries.insert(entry, Entry { stream, exit: None });
+            }
+            Message::Exited { entry, span, end, slice } => {
+                let Some(Entry { stream, exit }) = self.entries.get_mut(&entry) else { return };
+                *exit = Some(Exit { span, at: end.recorded, slice });
+                self.awaited += 1;
+                let (lane, give_up_at) = (stream.lane(entry.thread), end.recorded + self.timeout);
+                let reply = self.reply.clone();
+                request(
+                    &mut self.requests,
+                    stream,
+                    Request::End { entry, lane, end, give_up_at, reply },
+                );
+            }
+            Message::Cancelled { entry } => {
+                let Some(Entry { stream, .. }) = self.entries.remove(&entry) else { return };
+                request(&mut self.requests, &stream, Request::Cancel { entry });
+                self.spans.freed.entries += 1;
+            }
+            Message::Closed { span, closed } => self.spans.close(span, closed),
+            Message::NotExported { span } => self.spans.skip_export(span),
+        }
+    }
+
+    fn submit_requests(&mut self) {
+        for (stream, mut requests) in self.requests.drain(..) {
+            stream.submit(&mut requests);
+        }
+    }
+
+    fn settle(&mut self, id: UniqueId, outcome: Result<Measurement, Untimed>) {
+        // An entry that was given up may still be answered for.
+        let Some(Entry { stream, exit: Some(exit) }) = self.entries.remove(&id) else { return };
+        let Recorder { statistics, notices, slices, .. } = &*self.recorder;
+        let mut throttle = None;
+        if let (Ok(measurement), Some(device)) = (outcome, stream.label.device()) {
+            let ran = measurement.ran.map(|(start, end)| (start.instant, end.instant));
+            let (start, end) = ran.unwrap_or_else(|| {
+                let message = "some spans have a GPU duration but no queue delay or [gpu] child: the \
+                               device did not answer quickly enough to match its clock to the host's";
+                notices.once("timers", "anchor", message);
+                (measurement.entered, Instant::now())
+            });
+            statistics.note_device(device);
+            throttle = statistics.throttle_during(device, start, end);
+            if let Some((slices, label)) = slices.as_ref().zip(exit.slice)
+                && let Some(slice) = label.on_device(&stream.label, measurement)
+            {
+                slices.add(slice);
+            }
+        }
+        self.awaited -= 1;
+        self.spans.freed.entries += 1;
+        self.spans.add_entry(exit.span, stream.label.id(), outcome, throttle);
+    }
+
+    fn exited_by(&self, moment: Instant) -> impl Iterator<Item = (UniqueId, &Entry)> {
+        let has_exited = move |entry: &Entry| entry.exit.as_ref().is_some_and(|e| e.at <= moment);
+        self.entries.iter().filter(move |(_, entry)| has_exited(entry)).map(|(&id, e)| (id, e))
+    }
+
+    /// A poller times its entries out by itself, after one last look at the device. So this is only
+    /// for the entries of a poller that is blocked, and for requests.
+    fn give_up_overdue(&mut self, now: Instant) {
+        if let Some(cutoff) = now.checked_sub(self.timeout) {
+            let overdue =
+                self.exited_by(cutoff).filter(|(_, entry)| entry.stream.is_poller_blocked());
+            let overdue = Vec::from_iter(overdue.map(|(id, _)| id));
+            if !overdue.is_empty() {
+                let message = format_args!(
+                    "spans have no GPU time (timeout): the CUDA driver has not answered for their \
+                     context in {:?}",
+                    self.timeout
+                );
+                self.recorder.notices.once("untimed", "blocked", message);
+                self.give_up(overdue);
+            }
+        }
+        self.spans.give_up_requests(self.timeout);
+    }
+
+    fn give_up(&mut self, mut entries: Vec<UniqueId>) {
+        entries.sort_unstable();
+        entries.into_iter().for_each(|entry| self.settle(entry, Err(Untimed::Timeout)));
+    }
+}
+
+fn request(
+    all: &mut Vec<(Arc<DeviceStream>, Vec<Request>)>,
+    stream: &Arc<DeviceStream>,
+    request: Request,
+) {
+    match all.iter_mut().find(|(other, _)| other.shares_poller_with(stream)) {
+        Some((_, requests)) => requests.push(request),
+        None => all.push((stream.clone(), vec![request])),
+    }
+}

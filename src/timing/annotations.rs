@@ -1,0 +1,159 @@
+//! What we add to an exported span, and its `[gpu]` child.
+
+use std::sync::Arc;
+
+use opentelemetry::trace::{SpanContext, SpanKind, Status};
+use opentelemetry::{Array, KeyValue, Value};
+use opentelemetry_sdk::trace::{IdGenerator, RandomIdGenerator, SpanData};
+
+use super::fields::UnsignedFields;
+use super::gpu_time::{GpuTime, Placement};
+use crate::base::Untimed;
+use crate::base::names::*;
+use crate::sys::StreamLabel;
+
+const CHILD_SUFFIX: &str = " [gpu]";
+
+/// What the application's threads know about a span. The aggregator knows the rest.
+#[derive(Clone, Default)]
+pub struct Annotations {
+    pub unsigned: UnsignedFields,
+    /// Its `gpu.stream` is that of `Stream::host()`, which is no device attribute.
+    pub is_host_only: bool,
+    /// The number and epoch of its step.
+    pub step: Option<(i64, Option<i64>)>,
+    /// Allocated bytes at the first entry and the last exit, if the span asked for them.
+    pub memory: [Option<u64>; 2],
+    pub batch_requests: Option<u64>,
+    /// How many entries were on a stream, and the stream of the first.
+    pub entries: u64,
+    pub stream: Option<Arc<StreamLabel>>,
+    pub untimed: Option<Untimed>,
+}
+
+impl Annotations {
+    pub fn is_empty(&self) -> bool {
+        self.adds_no_attribute() && self.unsigned.is_empty()
+    }
+
+    fn adds_no_attribute(&self) -> bool {
+        self.entries == 0
+            && self.step.is_none()
+            && self.memory == [None; 2]
+            && !self.is_host_only
+            && self.batch_requests.is_none()
+    }
+
+    /// Annotates a span that the aggregator has no results for.
+    pub fn write_alone(&self, span: &mut SpanData) {
+        self.unsigned.restore(&mut span.attributes);
+        if !self.adds_no_attribute() {
+            self.add(span, GpuTime::default().or_untimed(self.untimed));
+        }
+    }
+
+    /// Annotates a span, and returns its device child if it has one.
+    pub fn write(
+        &self,
+        span: &mut SpanData,
+        gpu: &GpuTime,
+        share: Option<f64>,
+    ) -> Option<SpanData> {
+        self.unsigned.restore(&mut span.attributes);
+        span.attributes.extend(share.map(|seconds| KeyValue::new(GPU_SHARE, seconds)));
+        self.add(span, gpu)
+    }
+
+    fn add(&self, span: &mut SpanData, gpu: &GpuTime) -> Option<SpanData> {
+        let shared = self.shared_with_child(gpu);
+        let attributes = &mut span.attributes;
+        attributes.retain(|own| {
+            let is_host_id = self.is_host_only && own.key.as_str() == GPU_STREAM;
+            !is_host_id && shared.iter().all(|ours| ours.key != own.key)
+        });
+        // There is room for the duration and the queue delay too, so that the list grows once.
+        attributes.reserve_exact(shared.len() + if self.entries > 0 { 2 } else { 0 });
+        attributes.extend_from_slice(&shared);
+        attributes.extend(self.memory_change());
+        attributes.extend(self.batch_requests.map(|n| KeyValue::new(BATCH_REQUESTS, n as i64)));
+        if self.entries == 0 {
+            return None;
+        }
+        match gpu.seconds() {
+            Ok(seconds) => attributes.push(KeyValue::new(GPU_DURATION, seconds)),
+            Err(reason) => attributes.push(KeyValue::new(GPU_UNTIMED, reason.as_str())),
+        }
+        if self.entries > 1 && gpu.seconds().is_ok() {
+            attributes.push(KeyValue::new(GPU_ENTRIES, self.entries as i64));
+        }
+        let placement = gpu.placement()?;
+        attributes.push(KeyValue::new(GPU_QUEUE_DELAY, placement.queue_delay));
+        Some(device_child(span, placement, shared))
+    }
+
+    fn shared_with_child(&self, gpu: &GpuTime) -> Vec<KeyValue> {
+        let mut shared = Vec::new();
+        if let Some(stream) = &self.stream {
+            shared.reserve_exact(6);
+            shared.push(KeyValue::new(GPU_STREAM, stream.id()));
+            shared.extend(stream.name().map(|name| KeyValue::new(GPU_STREAM_NAME, name)));
+            if let Some(device) = stream.device() {
+                shared.push(KeyValue::new(GPU_DEVICE, device.number() as i64));
+                shared.push(KeyValue::new(HW_ID, device.id().clone()));
+            }
+        }
+        if let Some((number, epoch)) = self.step {
+            shared.push(KeyValue::new(STEP_NUMBER, number));
+            shared.extend(epoch.map(|epoch| KeyValue::new(STEP_EPOCH, epoch)));
+        }
+        if let Some(throttle) = gpu.throttle.filter(|throttle| !throttle.is_empty()) {
+            let reasons = Array::String(throttle.names().map(Into::into).collect());
+            shared.push(KeyValue::new(GPU_THROTTLE_REASONS, Value::Array(reasons)));
+        }
+        shared
+    }
+
+    fn memory_change(&self) -> impl Iterator<Item = KeyValue> {
+        let [before, after] = self.memory.map(|bytes| i64::try_from(bytes?).ok());
+        let change = after.zip(before).map(|(after, before)| after - before);
+        let figures = [
+            ("gpu.memory.before", before),
+            ("gpu.memory.after", after),
+            ("gpu.memory.change", change),
+        ];
+        figures.into_iter().filter_map(|(key, bytes)| Some(KeyValue::new(key, bytes?)))
+    }
+}
+
+/// The child is built by hand, since tracers stop working once their provider starts to shut down.
+/// It has no `gpu.duration`, so that summing that attribute counts each span once.
+fn device_child(parent: &SpanData, placement: Placement, attributes: Vec<KeyValue>) -> SpanData {
+    let context = &parent.span_context;
+    SpanData {
+        span_context: SpanContext::new(
+            context.trace_id(),
+            RandomIdGenerator::default().new_span_id(),
+            context.trace_flags(),
+            false,
+            context.trace_state().clone(),
+        ),
+        parent_span_id: context.span_id(),
+        parent_span_is_remote: false,
+        span_kind: SpanKind::Internal,
+        name: [&parent.name, CHILD_SUFFIX].concat().into(),
+        start_time: placement.start.wall,
+        end_time: placement.end.wall,
+        attributes,
+        dropped_attributes_count: 0,
+        events: Default::default(),
+        links: Default::default(),
+        status: Status::Unset,
+        instrumentation_scope: parent.instrumentation_scope.clone(),
+    }
+}
+
+/// A device child is queued straight after its parent, and the two must be sent or lost together.
+#[cfg(feature = "_otlp")]
+pub fn is_device_child(span: &SpanData) -> bool {
+    span.name.ends_with(CHILD_SUFFIX)
+}

@@ -1,0 +1,86 @@
+//! The two marks that an enter and its exit record on a stream, on the application's thread.
+
+use std::sync::Arc;
+
+use super::fields::Place;
+use super::inbox::{Freed, Inbox};
+use super::message::Message;
+use super::recorder::Recorder;
+use super::slices::SliceLabel;
+use crate::base::{UniqueId, Untimed};
+use crate::sys::DeviceStream;
+
+/// An entry whose start is recorded. Dropping it cancels it, as when its thread ends inside it.
+pub struct OpenEntry {
+    id: UniqueId,
+    span: UniqueId,
+    /// This is taken when the entry has ended.
+    inbox: Option<Arc<Inbox>>,
+}
+
+impl OpenEntry {
+    pub fn begin(
+        span: UniqueId,
+        place: &Place,
+        inbox: &Arc<Inbox>,
+        recorder: &Recorder,
+    ) -> Result<Self, Untimed> {
+        let Some(stream) = place.stream() else {
+            let detail = "gpu.stream must be the id() of a Stream that is still alive";
+            return Err(recorder.explain(Untimed::UnknownStream, detail));
+        };
+        if inbox.is_closed() {
+            return Err(Untimed::Timeout);
+        }
+        // A poller that is blocked still holds the events of entries that have been given up.
+        let limit = inbox.max_pending;
+        if stream.poller_backlog() / 2 >= limit || !inbox.admit_entry() {
+            let detail = format_args!(
+                "{limit} are already waiting for the device; if it is only far behind, raise \
+                 Builder::max_pending"
+            );
+            return Err(recorder.explain(Untimed::Overflow, detail));
+        }
+        let start = stream.mark().map_err(|fault| {
+            inbox.free(Freed { entries: 1, ..Freed::default() });
+            recorder.explain_fault(fault)
+        })?;
+        let id = UniqueId::next();
+        send(Message::Entered { entry: id, stream: stream.clone(), start }, stream, inbox)?;
+        Ok(Self { id, span, inbox: Some(inbox.clone()) })
+    }
+
+    /// On success, the aggregator will add this entry to its span.
+    pub fn end(
+        mut self,
+        stream: &DeviceStream,
+        slice: Option<SliceLabel>,
+        recorder: &Recorder,
+    ) -> Result<(), Untimed> {
+        let inbox =
+            self.inbox.as_ref().filter(|inbox| !inbox.is_closed()).ok_or(Untimed::Timeout)?;
+        let end = stream.mark().map_err(|fault| recorder.explain_fault(fault))?;
+        let slice = slice.map(Box::new);
+        send(Message::Exited { entry: self.id, span: self.span, end, slice }, stream, inbox)?;
+        self.inbox = None;
+        Ok(())
+    }
+}
+
+/// Fails after shutdown, and then takes back the message's mark.
+fn send(message: Message, stream: &DeviceStream, inbox: &Inbox) -> Result<(), Untimed> {
+    inbox.send(message).map_err(|refused| {
+        if let Message::Entered { start: mark, .. } | Message::Exited { end: mark, .. } = refused {
+            stream.discard(mark);
+        }
+        Untimed::Timeout
+    })
+}
+
+impl Drop for OpenEntry {
+    fn drop(&mut self) {
+        if let Some(inbox) = self.inbox.as_ref().filter(|inbox| !inbox.origin.is_inherited()) {
+            _ = inbox.send(Message::Cancelled { entry: self.id });
+        }
+    }
+}

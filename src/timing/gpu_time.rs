@@ -1,0 +1,100 @@
+//! The sum of a span's entries on the device, which the aggregator keeps.
+//!
+//! An entry is one enter and its exit; a future has one for each poll.
+
+use std::time::Instant;
+
+use crate::base::{Throttle, Untimed};
+use crate::sys::{Measurement, Moment};
+
+#[derive(Default)]
+pub struct GpuTime {
+    /// How many entries have been added, with or without their time.
+    pub entries: u64,
+    /// This is `None` if no reading of the device covers the entries.
+    pub throttle: Option<Throttle>,
+    seconds: f64,
+    untimed: Option<Untimed>,
+    placement: Option<Placement>,
+    has_unplaced_entry: bool,
+}
+
+/// When the stream ran a span, from the start of its first entry to the end of its last.
+#[derive(Clone, Copy)]
+pub struct Placement {
+    pub start: Moment,
+    pub end: Moment,
+    /// The stream of the first entry, when the host began that entry, and how many seconds the
+    /// stream then took to reach it.
+    pub stream: i64,
+    pub entered: Instant,
+    pub queue_delay: f64,
+}
+
+impl GpuTime {
+    /// A sum with a part missing would look like a result, so one untimed entry decides.
+    pub fn seconds(&self) -> Result<f64, Untimed> {
+        self.untimed.map_or(Ok(self.seconds), Err)
+    }
+
+    pub fn placement(&self) -> Option<Placement> {
+        self.placement.filter(|_| self.untimed.is_none() && !self.has_unplaced_entry)
+    }
+
+    /// The first reason stands.
+    pub fn or_untimed(&mut self, reason: Option<Untimed>) -> &Self {
+        self.untimed = self.untimed.or(reason);
+        self
+    }
+
+    pub fn add(&mut self, stream: i64, outcome: Result<Measurement, Untimed>) {
+        self.entries += 1;
+        self.or_untimed(outcome.err());
+        let Ok(Measurement { seconds, entered, ran }) = outcome else { return };
+        self.seconds += seconds;
+        let Some((start, end)) = ran else {
+            self.has_unplaced_entry = true;
+            return;
+        };
+        let later = |a: Moment, b: Moment| if a.wall > b.wall { a } else { b };
+        let queue_delay = start.instant.saturating_duration_since(entered).as_secs_f64();
+        let own = Placement { start, end: later(start, end), stream, entered, queue_delay };
+        let so_far = self.placement.unwrap_or(own);
+        self.placement = Some(Placement {
+            start: if so_far.start.wall <= start.wall { so_far.start } else { start },
+            end: later(so_far.end, own.end),
+            ..if so_far.entered <= entered { so_far } else { own }
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::{Duration, UNIX_EPOCH};
+
+    use super::*;
+
+    #[test]
+    fn entries_add_up_in_any_order_and_one_that_is_unplaced_or_untimed_decides() {
+        let zero = Instant::now();
+        let at = |s| Moment {
+            instant: zero + Duration::from_secs(s),
+            wall: UNIX_EPOCH + Duration::from_secs(s),
+        };
+        let entry = |entered, start, end| Measurement {
+            seconds: (end - start) as f64,
+            entered: at(entered).instant,
+            ran: Some((at(start), at(end))),
+        };
+        let mut sum = GpuTime::default();
+        sum.add(2, Ok(entry(1, 2, 3)));
+        sum.add(1, Ok(entry(0, 5, 9)));
+        let Placement { start, end, stream, queue_delay, .. } = sum.placement().unwrap();
+        assert_eq!((start.wall, end.wall, stream, queue_delay), (at(2).wall, at(9).wall, 1, 5.0));
+        sum.add(1, Ok(Measurement { ran: None, ..entry(2, 9, 10) }));
+        assert_eq!((sum.seconds(), sum.placement().is_some()), (Ok(6.0), false));
+        sum.add(1, Err(Untimed::Capturing));
+        sum.add(1, Err(Untimed::Timeout));
+        assert_eq!((sum.seconds(), sum.entries), (Err(Untimed::Capturing), 5));
+    }
+}

@@ -1,0 +1,144 @@
+//! What the application's threads tell the aggregator. Each message owns all that it says.
+//!
+//! One thread's messages arrive in their order, but a span's may come from several threads and then
+//! arrive in any. So a closed span says how many entries and shares there are to wait for.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Instant;
+
+use opentelemetry_sdk::trace::{SpanData, SpanProcessor};
+
+use super::annotations::Annotations;
+use super::slices::SliceLabel;
+use crate::base::{UniqueId, Untimed};
+use crate::summary::{Generation, Row, StepRecord};
+use crate::sys::{DeviceStream, Mark};
+
+pub enum Message {
+    Entered {
+        entry: UniqueId,
+        stream: Arc<DeviceStream>,
+        start: Mark,
+    },
+    Exited {
+        entry: UniqueId,
+        span: UniqueId,
+        end: Mark,
+        slice: Option<Box<SliceLabel>>,
+    },
+    /// The entry will have no end: that could not be recorded, or the span moved to another stream.
+    Cancelled {
+        entry: UniqueId,
+    },
+    Closed {
+        span: UniqueId,
+        closed: Closed,
+    },
+    /// The span will not come as an [`Ended`] after all.
+    NotExported {
+        span: UniqueId,
+    },
+}
+
+pub struct Closed {
+    pub host: HostTime,
+    /// How many of its entries have been sent as `Exited`.
+    pub entries: u64,
+    /// How many times it is among the requests of a batch.
+    pub shares: u64,
+    /// It is in a batch that has no record of it, so the sum of its shares would be short.
+    pub lacks_a_share: bool,
+    pub requests: Requests,
+    /// Whether it also comes as an [`Ended`] or a `NotExported`.
+    pub is_exported: bool,
+}
+
+/// A closed span's host time, which is already counted, and where its GPU time is to be counted.
+pub struct HostTime {
+    pub row: Arc<Row>,
+    /// A span that began during a pause has none, which keeps it out of the summary.
+    pub generation: Option<Generation>,
+    pub seconds: f64,
+    /// Its first entry and last exit, if it is in a step.
+    pub interval: Option<(Instant, Instant)>,
+    /// The step is incomplete for as long as this is held.
+    pub step: Option<Arc<StepRecord>>,
+    pub is_the_step: bool,
+    pub is_on_a_stream: bool,
+    /// Why one of its entries could not be recorded.
+    pub untimed: Option<Untimed>,
+}
+
+/// The exported form of a span, which has ended and waits for the aggregator's results.
+pub struct Ended {
+    pub span: UniqueId,
+    pub data: SpanData,
+    pub annotations: Annotations,
+    pub weight: usize,
+    /// The application's processor, unless the span goes to our own queue.
+    pub processor: Option<Arc<dyn SpanProcessor>>,
+}
+
+/// How many requests all unfinished batches may list together. A request that generates tokens is
+/// in a batch for each.
+pub const MAX_LISTED_REQUESTS: usize = 1 << 20;
+static LISTED_REQUESTS: AtomicUsize = AtomicUsize::new(0);
+
+/// The requests of a batch.
+#[derive(Default)]
+pub struct Requests {
+    /// These two also count requests that are not listed, such as those that are not traced.
+    pub count: u64,
+    total_weight: f64,
+    listed: Vec<(UniqueId, u64)>,
+}
+
+impl Requests {
+    /// Returns whether the request is listed, and so will get its part.
+    pub fn add(&mut self, request: Option<UniqueId>, weight: u64) -> bool {
+        self.count += 1;
+        self.total_weight += weight as f64;
+        let one_more = |listed| (listed < MAX_LISTED_REQUESTS).then_some(listed + 1);
+        let has_room = |_: &UniqueId| {
+            LISTED_REQUESTS.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_more).is_ok()
+        };
+        request.filter(has_room).map(|request| self.listed.push((request, weight))).is_some()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.listed.is_empty()
+    }
+
+    /// Each listed request with its fraction of the batch. If all weights are 0, those are equal.
+    pub fn fractions(&self) -> impl Iterator<Item = (UniqueId, f64)> {
+        self.listed.iter().map(|&(request, weight)| match self.total_weight {
+            0.0 => (request, 1.0 / self.count as f64),
+            total => (request, weight as f64 / total),
+        })
+    }
+}
+
+impl Drop for Requests {
+    fn drop(&mut self) {
+        if !self.is_empty() {
+            LISTED_REQUESTS.fetch_sub(self.listed.len(), Ordering::Relaxed);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn requests_past_the_limit_keep_their_weight_and_a_finished_batch_makes_room() {
+        let (mut batch, id) = (Requests::default(), Some(UniqueId::next()));
+        assert!((0..MAX_LISTED_REQUESTS).all(|_| batch.add(id, 1)));
+        assert!(!batch.add(id, MAX_LISTED_REQUESTS as u64));
+        assert_eq!(batch.fractions().map(|(_, fraction)| fraction).sum::<f64>(), 0.5);
+        batch = Requests::default();
+        assert!(batch.add(id, 0) && !batch.add(None, 0));
+        assert!(batch.fractions().map(|(_, fraction)| fraction).eq([0.5]));
+    }
+}

@@ -1,0 +1,173 @@
+//! Where the aggregator leaves finished spans, without ever waiting.
+//!
+//! Our own export queue takes them at once. The application's span processor may be slow, hang or
+//! panic, so its spans wait in a bounded queue for the delivery thread.
+
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+
+use opentelemetry::metrics::Meter;
+use opentelemetry_sdk::trace::{SpanData, SpanProcessor};
+
+use super::weight::weight;
+use crate::base::{Deadline, Error, JobThread, Loss, Losses, Notices, Setting, lock};
+
+/// This many is every entry that may be pending by default, with its child.
+const MAX_SPANS: usize = 131_072;
+const MAX_WEIGHT: usize = 24 << 20;
+
+/// The export queue of `init`.
+pub trait SpanQueue: Send + Sync {
+    /// Takes both spans or neither, and never blocks.
+    fn push(&self, span: SpanData, child: Option<SpanData>);
+}
+
+pub struct Output {
+    own_queue: OnceLock<Arc<dyn SpanQueue>>,
+    waiting: Mutex<Waiting>,
+    delivery: Arc<JobThread>,
+    /// The spans that the application's processor did not get, if there is such a processor.
+    lost: OnceLock<Arc<Losses>>,
+    notices: Arc<Notices>,
+}
+
+#[derive(Default)]
+struct Waiting {
+    parcels: VecDeque<Parcel>,
+    spans: usize,
+    weight: usize,
+}
+
+/// A span and its child, which are delivered or lost together.
+struct Parcel {
+    processor: Arc<dyn SpanProcessor>,
+    spans: Vec<SpanData>,
+    weight: usize,
+}
+
+impl Output {
+    pub fn new(notices: Arc<Notices>) -> Self {
+        let (own_queue, waiting, delivery, lost) = Default::default();
+        Self { own_queue, waiting, delivery, lost, notices }
+    }
+
+    #[cfg(feature = "_otlp")]
+    pub fn set_queue(&self, queue: Arc<dyn SpanQueue>) {
+        self.own_queue.get_or_init(|| queue);
+    }
+
+    pub fn start_delivery(self: &Arc<Self>) -> Result<(), Error> {
+        // The SDK's batch processor drops what its queue cannot take, and does not tell us. So it
+        // gets to empty that queue whenever we have filled a quarter, and the backlog stays here.
+        let size = Setting::read("OTEL_BSP_MAX_QUEUE_SIZE").ok().flatten();
+        let flush_every = size.and_then(|size| size.value.parse().ok()).unwrap_or(2048) / 4;
+        let (own, mut unflushed) = (self.clone(), 0);
+        self.lost.get_or_init(Arc::default);
+        self.delivery.start("tgpu-delivery", move || {
+            // Only those that are there now, so that a flush ends although more keep coming.
+            let count = lock(&own.waiting).parcels.len();
+            for Parcel { processor, spans, .. } in std::iter::from_fn(|| own.next()).take(count) {
+                unflushed += spans.len();
+                own.deliver(&*processor, spans);
+                if unflushed >= flush_every {
+                    unflushed = 0;
+                    own.call(|| processor.force_flush());
+                }
+            }
+            (!lock(&own.waiting).parcels.is_empty()).then_some(Duration::ZERO)
+        })
+    }
+
+    pub fn register_metrics(&self, meter: &Meter) {
+        if let Some(lost) = self.lost.get() {
+            lost.register_as_spans_lost(meter);
+        }
+    }
+
+    pub fn send(
+        &self,
+        span: SpanData,
+        child: Option<SpanData>,
+        to: Option<Arc<dyn SpanProcessor>>,
+    ) {
+        let Some(processor) = to else {
+            return self.own_queue.get().map_or((), |queue| queue.push(span, child));
+        };
+        let (weight, spans) = (weight(&span), Vec::from_iter([span].into_iter().chain(child)));
+        let mut waiting = lock(&self.waiting);
+        if waiting.spans + spans.len() > MAX_SPANS || waiting.weight + weight > MAX_WEIGHT {
+            return self.shed(Loss::QueueFull, spans.len());
+        }
+        (waiting.spans, waiting.weight) = (waiting.spans + spans.len(), waiting.weight + weight);
+        waiting.parcels.push_back(Parcel { processor, spans, weight });
+        if waiting.parcels.len() == 1 {
+            self.delivery.wake();
+        }
+    }
+
+    fn next(&self) -> Option<Parcel> {
+        let mut waiting = lock(&self.waiting);
+        let parcel = waiting.parcels.pop_front()?;
+        waiting.spans -= parcel.spans.len();
+        waiting.weight -= parcel.weight;
+        Some(parcel)
+    }
+
+    /// Gives `spans` to the processor on this thread. If it panics at one, the rest are lost too.
+    pub fn deliver(
+        &self,
+        processor: &dyn SpanProcessor,
+        spans: impl IntoIterator<Item = SpanData>,
+    ) {
+        let mut spans = spans.into_iter();
+        if spans.any(|span| self.call(|| processor.on_end(span)).is_none()) {
+            self.count_lost(Loss::Rejected, 1 + spans.count());
+        }
+    }
+
+    /// Calls the application's processor. If that panics, it costs the result and one warning.
+    pub fn call<T>(&self, call: impl FnOnce() -> T) -> Option<T> {
+        let result = catch_unwind(AssertUnwindSafe(call)).ok();
+        if result.is_none() {
+            let message = "the application's span processor panicked; it is still being called";
+            self.notices.once("panic", "span processor", message);
+        }
+        result
+    }
+
+    fn count_lost(&self, loss: Loss, spans: usize) {
+        if let Some(lost) = self.lost.get() {
+            lost.add(loss, spans as u64);
+        }
+    }
+
+    fn shed(&self, loss: Loss, spans: usize) {
+        self.count_lost(loss, spans);
+        let message = "spans are timed but not exported: the application's span processor or its \
+                       exporter is not keeping up; sample fewer, or raise \
+                       OTEL_BSP_MAX_EXPORT_BATCH_SIZE and OTEL_BSP_MAX_QUEUE_SIZE";
+        self.notices.once("traces", "delivery", message);
+    }
+
+    /// Waits until the processor has been given every span so far.
+    pub fn flush(&self, deadline: Deadline) -> bool {
+        self.delivery.run_once_more(deadline)
+    }
+
+    /// Counts whatever is still waiting as lost.
+    pub fn discard(&self) {
+        let left = std::mem::take(&mut *lock(&self.waiting));
+        if left.spans > 0 {
+            self.shed(Loss::Shutdown, left.spans);
+        }
+    }
+
+    /// Returns how many spans the processor did not get, in all.
+    pub fn stop(&self, deadline: Deadline) -> u64 {
+        self.delivery.stop(deadline);
+        self.discard();
+        self.lost.get().map_or(0, |lost| lost.total())
+    }
+}

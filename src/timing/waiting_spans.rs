@@ -1,0 +1,185 @@
+//! The aggregator's record of each span, from the first news of it until nothing more is to come.
+//!
+//! A span's results, its close and its exported form arrive in any order. After each of them,
+//! `advance` does whatever has become possible.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+
+use super::gpu_time::GpuTime;
+use super::inbox::Freed;
+use super::message::{Closed, Ended};
+use super::output::Output;
+use super::recorder::Recorder;
+use crate::base::{Throttle, UniqueId, Untimed};
+use crate::sys::Measurement;
+
+#[derive(Default)]
+struct Span {
+    gpu: GpuTime,
+    /// This is taken once the span's GPU time is complete and has been counted.
+    closed: Option<Closed>,
+    /// How many shares it is to get, which is known from then on.
+    shares_expected: Option<u64>,
+    shares: u64,
+    share_seconds: f64,
+    /// A sum with a part missing would look like the whole, so the span goes without.
+    lacks_a_share: bool,
+    export: Export,
+    waiting_for_share_since: Option<Instant>,
+}
+
+#[derive(Default)]
+enum Export {
+    #[default]
+    Expected,
+    Held(Box<Ended>),
+    Done,
+}
+
+pub struct WaitingSpans {
+    pub freed: Freed,
+    spans: HashMap<UniqueId, Span>,
+    /// The ended requests that lack only a share, oldest first, and how many there may be.
+    requests: BTreeSet<(Instant, UniqueId)>,
+    max_requests: usize,
+    recorder: Arc<Recorder>,
+    output: Arc<Output>,
+}
+
+impl WaitingSpans {
+    pub fn new(max_requests: usize, recorder: Arc<Recorder>, output: Arc<Output>) -> Self {
+        let (freed, spans, requests) = Default::default();
+        Self { freed, spans, requests, max_requests, recorder, output }
+    }
+
+    pub fn add_entry(
+        &mut self,
+        id: UniqueId,
+        stream: i64,
+        outcome: Result<Measurement, Untimed>,
+        throttle: Option<Throttle>,
+    ) {
+        self.update(id, |Span { gpu, .. }| {
+            gpu.add(stream, outcome);
+            gpu.throttle = throttle.into_iter().chain(gpu.throttle).reduce(|a, b| a | b);
+        });
+    }
+
+    pub fn close(&mut self, id: UniqueId, closed: Closed) {
+        self.update(id, |span| {
+            if !closed.is_exported {
+                span.export = Export::Done;
+            }
+            span.closed = Some(closed);
+        });
+    }
+
+    pub fn hold(&mut self, ended: Ended) {
+        self.update(ended.span, |span| span.export = Export::Held(Box::new(ended)));
+    }
+
+    pub fn skip_export(&mut self, id: UniqueId) {
+        self.update(id, |span| span.export = Export::Done);
+    }
+
+    pub fn has_waiting_requests(&self) -> bool {
+        !self.requests.is_empty()
+    }
+
+    /// Sends on, with no share, the requests that have waited for at least `patience`.
+    pub fn give_up_requests(&mut self, patience: Duration) {
+        while let Some(&(_, id)) =
+            self.requests.first().filter(|(since, _)| since.elapsed() >= patience)
+        {
+            self.update(id, |span| span.lacks_a_share = true);
+        }
+    }
+
+    /// Sends on every span that is still held. One that has not closed by now never will here.
+    pub fn give_up_all(&mut self) {
+        self.give_up_requests(Duration::ZERO);
+        for (_, mut span) in std::mem::take(&mut self.spans) {
+            span.gpu.or_untimed(Some(Untimed::Timeout));
+            span.lacks_a_share = true;
+            export(&mut span, &self.output, &mut self.freed);
+        }
+    }
+
+    /// Gives back the memory of a burst.
+    pub fn shrink(&mut self) {
+        self.spans.shrink_to(1024);
+    }
+
+    fn update(&mut self, id: UniqueId, change: impl FnOnce(&mut Span)) {
+        let Some((batch, seconds)) = self.advance(id, change) else { return };
+        for (request, fraction) in batch.fractions() {
+            // A share never completes a span's own GPU time, so this finishes no further batch.
+            self.advance(request, |span| {
+                span.shares += 1;
+                span.share_seconds += seconds.unwrap_or(0.0) * fraction;
+                span.lacks_a_share |= seconds.is_none();
+            });
+        }
+    }
+
+    /// If this completes the span's GPU time, it returns that and the requests that share it.
+    fn advance(
+        &mut self,
+        id: UniqueId,
+        change: impl FnOnce(&mut Span),
+    ) -> Option<(super::message::Requests, Option<f64>)> {
+        let (span, mut finished) = (self.spans.entry(id).or_default(), None);
+        change(span);
+        if let Some(closed) = span.closed.take_if(|closed| closed.entries == span.gpu.entries) {
+            let gpu = span.gpu.or_untimed(closed.host.untimed);
+            finished =
+                Some((closed.requests, gpu.seconds().ok().filter(|_| closed.host.is_on_a_stream)));
+            self.recorder.finish(closed.host, gpu);
+            span.shares_expected = Some(closed.shares);
+            span.lacks_a_share |= closed.lacks_a_share;
+        }
+        let has_all_shares = span.shares_expected? == span.shares;
+        if matches!(span.export, Export::Held(_)) {
+            let mut waits = !has_all_shares && !span.lacks_a_share;
+            if waits && span.waiting_for_share_since.is_none() {
+                waits = self.requests.len() < self.max_requests;
+                if waits {
+                    self.requests
+                        .insert((*span.waiting_for_share_since.insert(Instant::now()), id));
+                } else {
+                    let message = format_args!(
+                        "requests have no share of GPU time: {} are already waiting for their batches",
+                        self.max_requests
+                    );
+                    self.recorder.notices.once("batches", "overflow", message);
+                    span.lacks_a_share = true;
+                }
+            }
+            if !waits {
+                if let Some(since) = span.waiting_for_share_since {
+                    self.requests.remove(&(since, id));
+                }
+                export(span, &self.output, &mut self.freed);
+            }
+        }
+        // A request that has gone without its share is remembered until its batches have finished.
+        if has_all_shares && matches!(span.export, Export::Done) {
+            self.spans.remove(&id);
+        }
+        finished
+    }
+}
+
+fn export(span: &mut Span, output: &Output, freed: &mut Freed) {
+    let Export::Held(ended) = std::mem::replace(&mut span.export, Export::Done) else { return };
+    let Ended { mut data, annotations, weight, processor, .. } = *ended;
+    let share = (span.shares > 0 && !span.lacks_a_share).then_some(span.share_seconds);
+    let child = annotations.write(&mut data, &span.gpu, share);
+    output.send(data, child, processor);
+    freed.spans += 1;
+    freed.weight += weight;
+}
