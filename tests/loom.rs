@@ -11,6 +11,8 @@ mod alarm;
 mod gate;
 #[path = "../src/base/inboxes.rs"]
 mod inboxes;
+#[path = "../src/base/prefetch.rs"]
+mod prefetch;
 
 use alarm::Alarm;
 use inboxes::Inboxes;

@@ -5,6 +5,7 @@
 //! push either comes before that pass, which finds its item, or after, and sees the flag.
 
 use super::Sharded;
+use super::prefetch::prefetch_next_slot;
 use super::sync::{AtomicBool, Mutex, Ordering, lock};
 
 /// An inbox gives back the memory of a larger burst.
@@ -29,22 +30,26 @@ impl<T> Default for Inboxes<T> {
 impl<T> Inboxes<T> {
     /// Lets `add` add to this thread's inbox, unless they are closed. Returns whether it did.
     #[cfg_attr(not(feature = "_otlp"), expect(dead_code))]
+    #[inline]
     pub fn add(&self, add: impl FnOnce(&mut Vec<T>)) -> bool {
         let mut inbox = lock(self.inboxes.own());
         let is_open = !self.is_closed();
         if is_open {
             add(&mut inbox);
+            prefetch_next_slot(&inbox);
         }
         is_open
     }
 
     /// Gives the item back if they are closed.
+    #[inline]
     pub fn push(&self, item: T) -> Result<(), T> {
         let mut inbox = lock(self.inboxes.own());
         if self.is_closed() {
             return Err(item);
         }
         inbox.push(item);
+        prefetch_next_slot(&inbox);
         Ok(())
     }
 

@@ -7,6 +7,8 @@ mod job_thread;
 mod losses;
 pub mod names;
 mod notices;
+#[cfg_attr(target_arch = "x86_64", expect(unsafe_code))]
+mod prefetch;
 mod printable;
 mod rank;
 mod setting;

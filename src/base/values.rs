@@ -24,6 +24,9 @@ pub struct Values(SmallVec<[(&'static str, Value); 3]>);
 impl Values {
     /// A field that is recorded again keeps only its last value.
     pub fn update(&mut self, later: &mut Self) {
+        if later.is_empty() {
+            return;
+        }
         for (name, value) in later.0.drain(..) {
             match self.0.iter_mut().find(|(known, _)| *known == name) {
                 Some((_, old)) => *old = value,

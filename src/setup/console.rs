@@ -6,6 +6,7 @@
 
 use std::fmt::{self, Write as _};
 use std::io::{IsTerminal, Write, stderr};
+use std::sync::Arc;
 
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Level};
@@ -19,7 +20,7 @@ use tracing_subscriber::{EnvFilter, Layer, Registry};
 use crate::base::names::TARGET;
 use crate::base::{Error, Setting, Values, printable};
 use crate::sys::Origin;
-use crate::timing::{BoxedLayer, Selection, field_values};
+use crate::timing::{BoxedLayer, OpenSpans, Selection};
 
 pub enum Console {
     /// It shows nothing that the selection leaves out, so it can go under that filter.
@@ -28,6 +29,7 @@ pub enum Console {
 }
 
 struct Printer {
+    timers: Arc<OpenSpans>,
     has_colour: bool,
     shown: Shown,
     origin: Origin,
@@ -101,7 +103,7 @@ impl Printer {
         }
         if let Some(scope) = context.event_scope(event) {
             for span in scope.from_root() {
-                let mut fields = field_values(&span).unwrap_or_default();
+                let mut fields = self.timers.values(&span.id()).unwrap_or_default();
                 fields.update(&mut span.extensions().get::<Values>().cloned().unwrap_or_default());
                 if fields.is_empty() {
                     write!(line, "{}:", span.name())?;
@@ -132,7 +134,7 @@ fn colour(level: Level) -> u8 {
     }
 }
 
-pub fn layer(timers: &Selection) -> Result<Console, Error> {
+pub fn layer(selection: &Selection, timers: Arc<OpenSpans>) -> Result<Console, Error> {
     let filter = match Setting::read("RUST_LOG")? {
         None => EnvFilter::new("info"),
         Some(setting) => {
@@ -146,10 +148,10 @@ pub fn layer(timers: &Selection) -> Result<Console, Error> {
         stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|v| v.is_empty());
     // `EnvFilter` takes a shared lock at each enter and exit, which only span directives need.
     let directives = Some(filter.to_string()).filter(|directives| !directives.contains('['));
-    let printer = |shown| Printer { has_colour, shown, origin: Origin::here() };
-    let all = Shown::All(timers.clone());
+    let printer = |shown| Printer { timers, has_colour, shown, origin: Origin::here() };
+    let all = Shown::All(selection.clone());
     Ok(match directives.and_then(|directives| directives.parse::<Targets>().ok()) {
-        Some(targets) if timers.covers(&targets) => {
+        Some(targets) if selection.covers(&targets) => {
             Console::WithinSelection(printer(Shown::Events(targets)).boxed())
         }
         Some(targets) => Console::Filtered(printer(all).with_filter(targets).boxed()),

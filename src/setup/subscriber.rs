@@ -20,12 +20,13 @@ pub fn compose(
     let selection = timing.selection.for_timing(true);
     let mut ours =
         timing.layers_with(pipeline.map_or_else(Vec::new, |p| p.layers(&timing.selection)));
-    match console::layer(&selection)? {
+    match console::layer(&selection, timing.open_spans.clone())? {
         Console::WithinSelection(console) => ours.push(console),
         Console::Filtered(console) => others.insert(0, console),
     }
     if others.is_empty() && !selection.has_stored_spans() {
-        return Ok(Registry::default().with(ours).with(selection).into());
+        // A second `with` would search all these layers for the registry at every close.
+        return Ok(Registry::default().with(Layer::and_then(ours, selection)).into());
     }
     others.insert(0, ours.with_filter(selection).boxed());
     Ok(Registry::default().with(others).into())

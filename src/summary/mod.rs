@@ -27,7 +27,7 @@ mod verdict;
 pub use conditions::DeviceReading;
 pub use job::{Gap, Job, JobTimer, Merger, RankSummary, Spread, Straggler};
 pub use pace::Throughput;
-pub use rows::{Clock, Generation, Row};
+pub use rows::{Clock, Figures, Generation, Row};
 pub use samples::Distribution;
 pub use snapshot::{DeviceSummary, Summary, TimerSummary};
 pub use statistics::Statistics;

@@ -1,7 +1,7 @@
 //! The live totals of each timer name. Each thread has its own row of a name, and a reading adds
 //! them up.
 
-use std::sync::{Arc, Mutex, RwLock};
+use std::sync::{Arc, Mutex, MutexGuard, RwLock};
 use std::time::Instant;
 
 use foldhash::HashMap;
@@ -73,7 +73,7 @@ impl Rows {
             let (reading, figures) =
                 (readings.entry(row.name.clone()).or_default(), lock(&row.figures));
             reading.totals.merge(&figures.taken);
-            row.add_to(reading, &figures);
+            figures.add_to(reading);
         }
         readings
     }
@@ -86,7 +86,7 @@ impl Rows {
         named.taken_at = take_at.or(named.taken_at);
         for row in &named.rows {
             let figures = &mut *lock(&row.figures);
-            row.add_to(&mut reading, figures);
+            figures.add_to(&mut reading);
             if take_at.is_some() {
                 figures.taken.merge(&std::mem::take(&mut figures.fresh));
             }
@@ -122,7 +122,6 @@ impl Clock {
 
 pub struct Row {
     pub name: Arc<str>,
-    origin: Instant,
     figures: Mutex<Figures>,
 }
 
@@ -131,95 +130,130 @@ pub struct Row {
 pub struct Generation(u64);
 
 #[derive(Default)]
-struct Figures {
-    /// Since the last take, which moves them to `taken`. So a span is added only once.
+pub struct Figures {
+    /// These are since the last take, which moves them to `taken`. So a span is added only once.
     fresh: TimerTotals,
     taken: TimerTotals,
     generation: Generation,
     pending: u64,
-    open: u64,
-    /// The open spans' starts added up, in nanoseconds from `origin`: all that their ages need.
-    open_starts: i128,
+    open: OpenStarts,
     /// The times on each [`Clock`] that the histogram does not have yet.
     unreported: [Vec<f64>; 2],
 }
 
-impl Row {
-    fn new(name: Arc<str>) -> Arc<Self> {
-        Arc::new(Self { name, origin: Instant::now(), figures: Mutex::default() })
-    }
+/// When the open spans began, added up, which is all that the sum of their ages needs.
+#[derive(Default)]
+struct OpenStarts {
+    count: u64,
+    /// The start of the span that opened when none was open.
+    first: Option<Instant>,
+    nanoseconds_after_first: i128,
+}
 
-    fn offset(&self, moment: Instant) -> i128 {
-        match moment.checked_duration_since(self.origin) {
-            Some(after) => after.as_nanos().cast_signed(),
-            None => -(self.origin - moment).as_nanos().cast_signed(),
+impl OpenStarts {
+    /// Subtracting instants is slow, and spans of one name are seldom open together.
+    fn after_first(&self, moment: Instant) -> i128 {
+        match self.first {
+            Some(first) if moment > first => (moment - first).as_nanos().cast_signed(),
+            Some(first) if moment < first => -(first - moment).as_nanos().cast_signed(),
+            _ => 0,
         }
     }
 
-    /// The span is running until `created` is given to [`Self::close`] or [`Self::forget`].
+    fn add(&mut self, start: Instant) {
+        if self.count == 0 {
+            self.first = Some(start);
+        }
+        self.count += 1;
+        self.nanoseconds_after_first += self.after_first(start);
+    }
+
+    fn remove(&mut self, start: Instant) {
+        self.count = self.count.saturating_sub(1);
+        self.nanoseconds_after_first -= self.after_first(start);
+    }
+
+    fn ages(&self, now: Instant) -> Option<f64> {
+        let ages = i128::from(self.count) * self.after_first(now) - self.nanoseconds_after_first;
+        (self.count > 0).then_some(ages as f64 / 1e9)
+    }
+}
+
+impl Row {
+    fn new(name: Arc<str>) -> Arc<Self> {
+        Arc::new(Self { name, figures: Mutex::default() })
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, Figures> {
+        lock(&self.figures)
+    }
+
+    /// The span is running until `created` is given to [`Figures::close`] or [`Self::forget`].
     pub fn open(&self, created: Instant) {
-        let (start, mut figures) = (self.offset(created), lock(&self.figures));
-        figures.open += 1;
-        figures.open_starts += start;
+        self.lock().open.add(created);
     }
 
     pub fn forget(&self, created: Instant) {
-        lock(&self.figures).stop_running(self.offset(created));
+        self.lock().open.remove(created);
     }
 
+    pub fn mark_as_sample(&self, one_in: u64) {
+        self.lock().fresh.sampled_one_in = Some(one_in);
+    }
+
+    pub fn add_bytes(&self, sent: u64, received: u64) {
+        self.lock().fresh.add_bytes(sent, received);
+    }
+}
+
+impl Figures {
     /// With `expects_gpu`, the span is pending until [`Self::add_gpu`].
-    pub fn close(&self, created: Instant, seconds: f64, expects_gpu: bool) -> Generation {
-        let (start, mut figures) = (self.offset(created), lock(&self.figures));
-        figures.stop_running(start);
-        figures.fresh.host.add(seconds);
-        figures.pending += u64::from(expects_gpu);
-        figures.generation
+    pub fn close(&mut self, created: Instant, seconds: f64, expects_gpu: bool) -> Generation {
+        self.open.remove(created);
+        self.fresh.host.add(seconds);
+        self.pending += u64::from(expects_gpu);
+        self.generation
     }
 
-    /// `None` for a span that could not be timed.
-    pub fn add_gpu(&self, closed_in: Generation, seconds: Option<f64>) {
-        let mut figures = lock(&self.figures);
-        if figures.generation == closed_in {
-            figures.pending = figures.pending.saturating_sub(1);
+    /// `seconds` is `None` for a span that could not be timed.
+    pub fn add_gpu(&mut self, closed_in: Generation, seconds: Option<f64>) {
+        if self.generation == closed_in {
+            self.pending = self.pending.saturating_sub(1);
             match seconds {
-                Some(seconds) => figures.fresh.gpu.add(seconds),
-                None => figures.fresh.untimed += 1,
+                Some(seconds) => self.fresh.gpu.add(seconds),
+                None => self.fresh.untimed += 1,
             }
         }
     }
 
     /// Returns how many there now are.
-    pub fn add_unreported(&self, clock: Clock, seconds: f64) -> usize {
-        let unreported = &mut lock(&self.figures).unreported[clock as usize];
-        unreported.push(seconds);
-        unreported.len()
+    pub fn add_unreported(&mut self, clock: Clock, seconds: f64) -> usize {
+        self.unreported[clock as usize].push(seconds);
+        self.unreported[clock as usize].len()
     }
 
-    pub fn take_unreported(&self, clock: Clock) -> Vec<f64> {
-        std::mem::take(&mut lock(&self.figures).unreported[clock as usize])
+    pub fn take_unreported(&mut self, clock: Clock) -> Vec<f64> {
+        std::mem::take(&mut self.unreported[clock as usize])
     }
 
-    pub fn mark_as_sample(&self, one_in: u64) {
-        lock(&self.figures).fresh.sampled_one_in = Some(one_in);
-    }
-
-    pub fn add_bytes(&self, sent: u64, received: u64) {
-        lock(&self.figures).fresh.add_bytes(sent, received);
-    }
-
-    fn add_to(&self, reading: &mut Reading, figures: &Figures) {
-        reading.totals.merge(&figures.fresh);
-        reading.in_flight.pending += figures.pending;
-        if figures.open > 0 {
-            let ages = i128::from(figures.open) * self.offset(Instant::now()) - figures.open_starts;
-            *reading.in_flight.running.get_or_insert(0.0) += ages as f64 / 1e9;
+    fn add_to(&self, reading: &mut Reading) {
+        reading.totals.merge(&self.fresh);
+        reading.in_flight.pending += self.pending;
+        if let Some(ages) = self.open.ages(Instant::now()) {
+            *reading.in_flight.running.get_or_insert(0.0) += ages;
         }
     }
 }
 
-impl Figures {
-    fn stop_running(&mut self, start: i128) {
-        self.open = self.open.saturating_sub(1);
-        self.open_starts -= start;
-    }
+#[test]
+fn the_ages_of_open_spans_add_up_whichever_closes_first() {
+    let (zero, mut open) = (Instant::now(), OpenStarts::default());
+    let at = |seconds| zero + std::time::Duration::from_secs(seconds);
+    [5, 2, 7].into_iter().for_each(|start| open.add(at(start)));
+    open.remove(at(5));
+    assert_eq!(open.ages(at(10)), Some(11.0));
+    [2, 7].into_iter().for_each(|start| open.remove(at(start)));
+    assert_eq!(open.ages(at(10)), None);
+    open.add(at(9));
+    assert_eq!(open.ages(at(10)), Some(1.0));
 }

@@ -48,6 +48,19 @@ impl Moments {
         self.total / self.count as f64
     }
 
+    /// This is `merge` for one value, with one division in place of three.
+    fn add(&mut self, value: f64) {
+        if self.count == 0 {
+            (self.min, self.max) = (value, value);
+        } else {
+            let count = self.count as f64;
+            self.sum_of_squares += (value * count - self.total).powi(2) / (count * (count + 1.0));
+            (self.min, self.max) = (self.min.min(value), self.max.max(value));
+        }
+        self.count = self.count.saturating_add(1);
+        self.total += value;
+    }
+
     fn merge(&mut self, other: &Self) {
         if self.count == 0 {
             *self = *other;
@@ -77,8 +90,7 @@ impl Samples {
 
     pub fn add(&mut self, value: f64) {
         let value = value.max(0.0);
-        let one = Moments { count: 1, total: value, sum_of_squares: 0.0, min: value, max: value };
-        self.moments.merge(&one);
+        self.moments.add(value);
         self.buckets.add(value);
     }
 

@@ -117,8 +117,13 @@ impl Clock {
             self.wanted_early |= self.anchors.back().is_some_and(|a| a.at.instant < moment.instant);
             return None;
         }
+        Some(moment)
+    }
+
+    pub fn place_start(&mut self, events: &EventStore, start: &Mark) -> Option<Moment> {
+        let moment = self.place(events, start)?;
         // No event happens before it is recorded; an earlier answer is the anchor's error.
-        moment.plus(recorded.saturating_duration_since(moment.instant).as_secs_f64())
+        moment.plus(start.recorded.saturating_duration_since(moment.instant).as_secs_f64())
     }
 
     /// Places `event` from the anchor nearest to `near`, and gives its distance from that anchor.

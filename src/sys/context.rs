@@ -59,6 +59,7 @@ impl Context {
     ///
     /// # Safety
     /// The caller must hold one of this context's streams, or a pass of its gate.
+    #[inline]
     pub(super) unsafe fn run<T>(
         &self,
         calls: impl FnOnce() -> Result<T, Fault>,

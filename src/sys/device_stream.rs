@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use super::context::Context;
 use super::driver::{Driver, Raw, check};
-use super::events::Mark;
+use super::events::{Event, Mark};
 use super::fault::Fault;
 use super::label::StreamLabel;
 use super::pending::{LaneKey, Request};
@@ -32,22 +32,33 @@ impl DeviceStream {
         Self { label: StreamLabel::new(id), raw, stated_context: context, poller, owner }
     }
 
-    /// Records a mark. Both marks of an entry must be recorded on one thread, since the per-thread
-    /// stream is a different one on each.
-    pub fn mark(&self) -> Result<Mark, Fault> {
+    /// Both marks of an entry must be recorded on one thread, since the per-thread stream is a
+    /// different one on each.
+    pub fn mark_start(&self) -> Result<Mark, Fault> {
+        let recorded = Instant::now();
+        Ok(Mark { event: self.record()?, recorded })
+    }
+
+    /// The host's time is taken afterwards, so that it can also serve as the span's exit.
+    pub fn mark_end(&self) -> Result<Mark, Fault> {
+        Ok(Mark { event: self.record()?, recorded: Instant::now() })
+    }
+
+    #[inline]
+    fn record(&self) -> Result<Event, Fault> {
         let context = &*self.bind()?.context;
         let record = || {
-            let mark = Mark { event: context.events.take()?, recorded: Instant::now() };
+            let event = context.events.take()?;
             // SAFETY: the stream outlives `self`.
             let recorded = unsafe {
                 // An event recorded during a capture would join the graph and never happen.
                 (context.driver.ensure_not_capturing(self.raw))
-                    .and_then(|()| context.events.record(&mark.event, self.raw))
+                    .and_then(|()| context.events.record(&event, self.raw))
             };
             match recorded {
-                Ok(()) => Ok(mark),
+                Ok(()) => Ok(event),
                 Err(fault) => {
-                    self.discard(mark);
+                    context.events.give_back([event]);
                     Err(fault)
                 }
             }
@@ -107,10 +118,13 @@ impl DeviceStream {
     }
 
     /// Finds the stream's context, once.
+    #[inline]
     pub(super) fn bind(&self) -> Result<&Poller, Fault> {
-        if let Some(poller) = self.poller.get() {
-            return Ok(poller);
-        }
+        self.poller.get().map_or_else(|| self.find_poller(), |poller| Ok(poller))
+    }
+
+    #[cold]
+    fn find_poller(&self) -> Result<&Poller, Fault> {
         let driver = Driver::get()?;
         // SAFETY: each of its streams keeps the context alive until the poller has released that
         // stream, and the poller closes the gate before it releases the last.

@@ -19,7 +19,7 @@ pub struct Event {
 /// An event that has been recorded on one of the application's streams.
 pub struct Mark {
     pub(super) event: Event,
-    /// When the host recorded it.
+    /// The host's time just before it recorded a start, or just after it recorded an end.
     pub recorded: Instant,
 }
 

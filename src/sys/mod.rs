@@ -57,6 +57,9 @@ pub mod nvml;
 mod polling;
 mod thread_end;
 
+#[cfg(feature = "_otlp")]
+mod otel_layer;
+
 pub use allocator::{resident_bytes, trim_host_allocator};
 pub use clock::Moment;
 pub use context::Context;
@@ -75,4 +78,4 @@ pub use stream::{Stream, StreamSource};
 pub use thread_end::unless_thread_is_ending;
 
 #[cfg(feature = "_otlp")]
-pub use thread_end::UntilThreadEnds;
+pub use otel_layer::{SkipHidden, UntilThreadEnds};

@@ -203,7 +203,7 @@ impl<'a> PendingQueue<'a> {
         let Some(seconds) = events.seconds_between(&start.mark.event, &end.mark.event)? else {
             return Ok(None);
         };
-        let began = start.placed.or_else(|| self.clock.place(events, &start.mark));
+        let began = start.placed.or_else(|| self.clock.place_start(events, &start.mark));
         let ended = match began {
             Some(_) if seconds > SHORT_SECONDS => self.clock.place(events, &end.mark),
             _ => began.and_then(|began| began.plus(seconds)),
@@ -238,7 +238,7 @@ impl<'a> PendingQueue<'a> {
         self.starts_placed_at = Instant::now();
         for start in self.starts.values_mut().filter(|start| start.mark.recorded < before) {
             if start.placed.is_none() && events.has_happened(&start.mark.event)? {
-                start.placed = self.clock.place(events, &start.mark);
+                start.placed = self.clock.place_start(events, &start.mark);
             }
         }
         Ok(())

@@ -44,60 +44,9 @@ fn watch() {
     PHASE.set(if is_running { Phase::Running } else { Phase::Ending });
 }
 
+/// Call this after the OpenTelemetry layer has entered a span, and so made its stack.
 #[cfg(feature = "_otlp")]
-pub use layer::UntilThreadEnds;
-
-#[cfg(feature = "_otlp")]
-mod layer {
-    use std::any::TypeId;
-
-    use tracing::span::{Attributes, Id, Record};
-    use tracing::{Event, Subscriber};
-    use tracing_subscriber::layer::{Context, Layer};
-
-    use super::{Sentinel, unless_thread_is_ending};
-
+pub fn watch_entered_spans() {
     thread_local!(static AFTER_ENTERED_SPANS: Sentinel = const { Sentinel });
-
-    /// Wraps the OpenTelemetry layer. A span that is made as its thread ends is not exported.
-    pub struct UntilThreadEnds<L>(pub L);
-
-    impl<S: Subscriber, L: Layer<S>> Layer<S> for UntilThreadEnds<L> {
-        fn on_new_span(&self, attributes: &Attributes<'_>, id: &Id, context: Context<'_, S>) {
-            unless_thread_is_ending(|| self.0.on_new_span(attributes, id, context));
-        }
-
-        fn on_enter(&self, id: &Id, context: Context<'_, S>) {
-            unless_thread_is_ending(|| {
-                self.0.on_enter(id, context);
-                _ = AFTER_ENTERED_SPANS.try_with(|_| ());
-            });
-        }
-
-        fn on_exit(&self, id: &Id, context: Context<'_, S>) {
-            unless_thread_is_ending(|| self.0.on_exit(id, context));
-        }
-
-        fn on_record(&self, id: &Id, values: &Record<'_>, context: Context<'_, S>) {
-            self.0.on_record(id, values, context);
-        }
-
-        fn on_follows_from(&self, id: &Id, follows: &Id, context: Context<'_, S>) {
-            self.0.on_follows_from(id, follows, context);
-        }
-
-        fn on_event(&self, event: &Event<'_>, context: Context<'_, S>) {
-            self.0.on_event(event, context);
-        }
-
-        fn on_close(&self, id: Id, context: Context<'_, S>) {
-            self.0.on_close(id, context);
-        }
-
-        // `set_parent` and `context()` find the wrapped layer through this.
-        unsafe fn downcast_raw(&self, id: TypeId) -> Option<*const ()> {
-            // SAFETY: the wrapped layer lives as long as `self`, and vouches for its own answer.
-            unsafe { self.0.downcast_raw(id) }
-        }
-    }
+    _ = AFTER_ENTERED_SPANS.try_with(|_| ());
 }

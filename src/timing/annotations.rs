@@ -8,6 +8,7 @@ use opentelemetry_sdk::trace::{IdGenerator, RandomIdGenerator, SpanData};
 
 use super::fields::UnsignedFields;
 use super::gpu_time::{GpuTime, Placement};
+use super::source::Source;
 use crate::base::Untimed;
 use crate::base::names::*;
 use crate::sys::StreamLabel;
@@ -17,13 +18,15 @@ const CHILD_SUFFIX: &str = " [gpu]";
 /// What the application's threads know about a span. The aggregator knows the rest.
 #[derive(Clone, Default)]
 pub struct Annotations {
+    /// Only `init`'s spans have this, and its export queue takes it with the span.
+    pub source: Option<Source>,
     pub unsigned: UnsignedFields,
     /// Its `gpu.stream` is that of `Stream::host()`, which is no device attribute.
     pub is_host_only: bool,
     /// The number and epoch of its step.
     pub step: Option<(i64, Option<i64>)>,
     /// Allocated bytes at the first entry and the last exit, if the span asked for them.
-    pub memory: [Option<u64>; 2],
+    pub memory: Option<Box<[Option<u64>; 2]>>,
     pub batch_requests: Option<u64>,
     /// How many entries were on a stream, and the stream of the first.
     pub entries: u64,
@@ -39,7 +42,7 @@ impl Annotations {
     fn adds_no_attribute(&self) -> bool {
         self.entries == 0
             && self.step.is_none()
-            && self.memory == [None; 2]
+            && self.memory.is_none()
             && !self.is_host_only
             && self.batch_requests.is_none()
     }
@@ -60,19 +63,22 @@ impl Annotations {
         share: Option<f64>,
     ) -> Option<SpanData> {
         self.unsigned.restore(&mut span.attributes);
+        let child = self.add(span, gpu);
         span.attributes.extend(share.map(|seconds| KeyValue::new(GPU_SHARE, seconds)));
-        self.add(span, gpu)
+        child
     }
 
     fn add(&self, span: &mut SpanData, gpu: &GpuTime) -> Option<SpanData> {
         let shared = self.shared_with_child(gpu);
-        let attributes = &mut span.attributes;
-        attributes.retain(|own| {
+        let is_kept = |own: &KeyValue| {
             let is_host_id = self.is_host_only && own.key.as_str() == GPU_STREAM;
             !is_host_id && shared.iter().all(|ours| ours.key != own.key)
-        });
-        // There is room for the duration and the queue delay too, so that the list grows once.
-        attributes.reserve_exact(shared.len() + if self.entries > 0 { 2 } else { 0 });
+        };
+        // Growing the list in place would take the lock of the heap of the thread that made it.
+        let room = span.attributes.len() + shared.len() + if self.entries > 0 { 2 } else { 0 };
+        let own = std::mem::replace(&mut span.attributes, Vec::with_capacity(room));
+        let attributes = &mut span.attributes;
+        attributes.extend(own.into_iter().filter(is_kept));
         attributes.extend_from_slice(&shared);
         attributes.extend(self.memory_change());
         attributes.extend(self.batch_requests.map(|n| KeyValue::new(BATCH_REQUESTS, n as i64)));
@@ -114,7 +120,8 @@ impl Annotations {
     }
 
     fn memory_change(&self) -> impl Iterator<Item = KeyValue> {
-        let [before, after] = self.memory.map(|bytes| i64::try_from(bytes?).ok());
+        let [before, after] =
+            self.memory.as_deref().unwrap_or(&[None; 2]).map(|bytes| i64::try_from(bytes?).ok());
         let change = after.zip(before).map(|(after, before)| after - before);
         let figures = [
             ("gpu.memory.before", before),

@@ -1,13 +1,15 @@
 //! Divides a batch's GPU time among the requests that it served.
 
+use std::sync::Arc;
+
 use opentelemetry::KeyValue;
 use opentelemetry::trace::{SpanContext, TraceContextExt};
 use tracing::Span;
 use tracing_opentelemetry::OpenTelemetrySpanExt;
-use tracing_subscriber::Registry;
-use tracing_subscriber::registry::LookupSpan;
 
-use super::span_state::{SpanState, Timer};
+use super::layer::TimingLayer;
+use super::message::MAX_LISTED_REQUESTS;
+use super::span_state::SpanState;
 use crate::base::names::BATCH_WEIGHT;
 
 /// Links `batch` and the `requests` that it serves to each other, and divides its GPU time among
@@ -31,24 +33,30 @@ use crate::base::names::BATCH_WEIGHT;
 pub fn share_batch<'a>(batch: &Span, requests: impl IntoIterator<Item = (&'a Span, u64)>) {
     let batch_context = identity(batch);
     let layer = with_timer(batch, |layer, state| {
-        state.annotations.batch_requests.get_or_insert(0);
+        state.requests.get_or_insert_default();
         state.id();
-        layer
+        Arc::as_ptr(&layer.inbox)
     });
     for (request, weight) in requests {
         let request_context = identity(request);
         // A request of another telemetry is one that this batch's aggregator never hears of.
-        let id =
-            with_timer(request, |own, state| (Some(own) == layer).then(|| state.id())).flatten();
-        let is_listed = with_timer(batch, |_, state| {
-            let is_listed = state.requests.add(id, weight);
-            state.annotations.batch_requests = Some(state.requests.count);
-            is_listed
+        let id = with_timer(request, |own, state| {
+            (Some(Arc::as_ptr(&own.inbox)) == layer).then(|| state.id())
         });
-        if let (Some(_), Some(is_listed)) = (id, is_listed) {
-            with_timer(request, |_, state| {
+        let add =
+            |_: &_, state: &mut SpanState| Some(state.requests.as_mut()?.add(id.flatten(), weight));
+        let is_listed = with_timer(batch, add).flatten();
+        if let (Some(Some(_)), Some(is_listed)) = (id, is_listed) {
+            with_timer(request, |layer, state| {
                 state.shares += u64::from(is_listed);
-                state.lacks_a_share |= !is_listed;
+                if !is_listed {
+                    state.lacks_a_share = true;
+                    let message = format_args!(
+                        "requests have no share of GPU time: unfinished batches already list \
+                         {MAX_LISTED_REQUESTS} of them"
+                    );
+                    layer.recorder.notices.once("batches", "listed", message);
+                }
                 // The span may never be entered again, and its exit is where it would be listed.
                 state.list(request_context.as_ref());
             });
@@ -59,13 +67,11 @@ pub fn share_batch<'a>(batch: &Span, requests: impl IntoIterator<Item = (&'a Spa
     with_timer(batch, |_, state| state.list(batch_context.as_ref()));
 }
 
-/// Gives `access` the layer and the state of a span, if it is a timer.
-fn with_timer<T>(span: &Span, access: impl FnOnce(usize, &mut SpanState) -> T) -> Option<T> {
+fn with_timer<T>(span: &Span, access: impl FnOnce(&TimingLayer, &mut SpanState) -> T) -> Option<T> {
     span.with_subscriber(|(id, subscriber)| {
-        let span = subscriber.downcast_ref::<Registry>()?.span(id)?;
-        let extensions = span.extensions();
-        let timer = extensions.get::<Timer>().filter(|timer| !timer.origin.is_inherited())?;
-        Some(access(timer.layer, &mut timer.lock()))
+        let layer =
+            subscriber.downcast_ref::<TimingLayer>().filter(|layer| !layer.is_inherited())?;
+        layer.spans.with_timer(id, |state| access(layer, state))
     })?
 }
 

@@ -1,6 +1,7 @@
 //! The two marks that an enter and its exit record on a stream, on the application's thread.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::fields::Place;
 use super::inbox::{Freed, Inbox};
@@ -19,6 +20,7 @@ pub struct OpenEntry {
 }
 
 impl OpenEntry {
+    #[inline]
     pub fn begin(
         span: UniqueId,
         place: &Place,
@@ -41,7 +43,7 @@ impl OpenEntry {
             );
             return Err(recorder.explain(Untimed::Overflow, detail));
         }
-        let start = stream.mark().map_err(|fault| {
+        let start = stream.mark_start().map_err(|fault| {
             inbox.free(Freed { entries: 1, ..Freed::default() });
             recorder.explain_fault(fault)
         })?;
@@ -50,37 +52,40 @@ impl OpenEntry {
         Ok(Self { id, span, inbox: Some(inbox.clone()) })
     }
 
-    /// On success, the aggregator will add this entry to its span.
+    /// On success, it returns the time, and the aggregator will add this entry to its span.
+    #[inline]
     pub fn end(
         mut self,
         stream: &DeviceStream,
         slice: Option<SliceLabel>,
         recorder: &Recorder,
-    ) -> Result<(), Untimed> {
+    ) -> Result<Instant, Untimed> {
         let inbox =
             self.inbox.as_ref().filter(|inbox| !inbox.is_closed()).ok_or(Untimed::Timeout)?;
-        let end = stream.mark().map_err(|fault| recorder.explain_fault(fault))?;
-        let slice = slice.map(Box::new);
+        let end = stream.mark_end().map_err(|fault| recorder.explain_fault(fault))?;
+        let (now, slice) = (end.recorded, slice.map(Box::new));
         send(Message::Exited { entry: self.id, span: self.span, end, slice }, stream, inbox)?;
         self.inbox = None;
-        Ok(())
+        Ok(now)
     }
 }
 
 /// Fails after shutdown, and then takes back the message's mark.
+#[inline]
 fn send(message: Message, stream: &DeviceStream, inbox: &Inbox) -> Result<(), Untimed> {
-    inbox.send(message).map_err(|refused| {
-        if let Message::Entered { start: mark, .. } | Message::Exited { end: mark, .. } = refused {
-            stream.discard(mark);
-        }
-        Untimed::Timeout
-    })
+    let Some(Message::Entered { start: mark, .. } | Message::Exited { end: mark, .. }) =
+        inbox.send(message)
+    else {
+        return Ok(());
+    };
+    stream.discard(mark);
+    Err(Untimed::Timeout)
 }
 
 impl Drop for OpenEntry {
     fn drop(&mut self) {
         if let Some(inbox) = self.inbox.as_ref().filter(|inbox| !inbox.origin.is_inherited()) {
-            _ = inbox.send(Message::Cancelled { entry: self.id });
+            inbox.send(Message::Cancelled { entry: self.id });
         }
     }
 }

@@ -100,13 +100,14 @@ pub struct Fields {
     /// These are the bits of [`UnsignedFields`].
     pub unsigned: [u64; 2],
     /// Every field is kept here too, if there is a console of ours to show them.
-    pub values: Option<Values>,
+    pub values: Values,
+    pub keeps_values: bool,
 }
 
 macro_rules! record_wide {
     ($($method:ident: $type:ty),*) => {$(
         fn $method(&mut self, field: &Field, value: $type) {
-            self.values.iter_mut().for_each(|values| values.$method(field, value));
+            self.keep(|values| values.$method(field, value));
             let Ok(value) = value.try_into() else { return self.read_text(field, &value) };
             if let Some(word) = self.unsigned.get_mut(field.index() / 64) {
                 *word |= 1 << (field.index() % 64);
@@ -120,17 +121,17 @@ impl Visit for Fields {
     record_wide!(record_u64: u64, record_i128: i128, record_u128: u128);
 
     fn record_i64(&mut self, field: &Field, value: i64) {
-        self.values.iter_mut().for_each(|values| values.record_i64(field, value));
+        self.keep(|values| values.record_i64(field, value));
         self.read_integer(field, value);
     }
 
     fn record_f64(&mut self, field: &Field, value: f64) {
-        self.values.iter_mut().for_each(|values| values.record_f64(field, value));
+        self.keep(|values| values.record_f64(field, value));
         self.read_text(field, &value);
     }
 
     fn record_bool(&mut self, field: &Field, value: bool) {
-        self.values.iter_mut().for_each(|values| values.record_bool(field, value));
+        self.keep(|values| values.record_bool(field, value));
         match field.name() {
             GPU_MEMORY_TRACK => self.tracks_memory = Some(value),
             _ => self.read_text(field, &value),
@@ -138,17 +139,23 @@ impl Visit for Fields {
     }
 
     fn record_str(&mut self, field: &Field, value: &str) {
-        self.values.iter_mut().for_each(|values| values.record_str(field, value));
+        self.keep(|values| values.record_str(field, value));
         self.read_text(field, &format_args!("{value}"));
     }
 
     fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
-        self.values.iter_mut().for_each(|values| values.record_debug(field, value));
+        self.keep(|values| values.record_debug(field, value));
         self.read_text(field, value);
     }
 }
 
 impl Fields {
+    fn keep(&mut self, record: impl FnOnce(&mut Values)) {
+        if self.keeps_values {
+            record(&mut self.values);
+        }
+    }
+
     fn read_integer(&mut self, field: &Field, value: i64) {
         match field.name() {
             GPU_STREAM => self.place = Some(Place::of(value)),

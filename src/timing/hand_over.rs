@@ -37,7 +37,7 @@ pub struct Ticket {
 impl Ticket {
     fn never_claimed(self, inbox: &Inbox) {
         if let Some(span) = self.awaited_as {
-            _ = inbox.send(Message::NotExported { span });
+            inbox.send(Message::NotExported { span });
         }
     }
 }
@@ -48,12 +48,14 @@ thread_local! {
 }
 
 /// Leaves the ticket for the processor. [`EndHandOver`] must come after the OpenTelemetry layer.
+#[inline]
 pub fn leave(ticket: Ticket, inbox: &Inbox) {
     if let Some(earlier) = CLOSING.replace(Some(ManuallyDrop::new(ticket))) {
         ManuallyDrop::into_inner(earlier).never_claimed(inbox);
     }
 }
 
+#[inline]
 pub fn take() -> Option<Ticket> {
     CLOSING.take().map(ManuallyDrop::into_inner)
 }
@@ -112,19 +114,17 @@ impl Listing {
         Self { directory, id: None, is_awaited: false }
     }
 
-    pub fn is_listed(&self) -> bool {
-        self.id.is_some()
-    }
-
     /// Lists the ticket under `exported` the first time, and later replaces it unless it is claimed.
-    pub fn update(&mut self, exported: Option<&SpanContext>, ticket: Ticket) {
+    /// Returns false if the span's exported id is still unknown.
+    pub fn update(&mut self, exported: Option<&SpanContext>, ticket: Ticket) -> bool {
         let first = exported.map(|span| (span.trace_id(), span.span_id()));
-        let Some(id) = self.id.or(first) else { return };
+        let Some(id) = self.id.or(first) else { return false };
         let mut tickets = lock(self.directory.shard(&id));
         if self.id.replace(id).is_none() || tickets.contains_key(&id) {
             self.is_awaited = ticket.awaited_as.is_some();
             tickets.insert(id, ticket);
         }
+        true
     }
 }
 

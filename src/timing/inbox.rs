@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::message::{Ended, Message};
-use crate::base::{Inboxes, JobThread, Untimed};
+use crate::base::{Inboxes, JobThread, UniqueId, Untimed};
 use crate::sys::Origin;
 
 /// How much the spans that wait may [weigh](super::weight) together. It is a little less than our
@@ -78,26 +78,34 @@ impl Inbox {
     }
 
     /// Gives the message back after shutdown.
-    #[expect(clippy::result_large_err, reason = "boxing it would allocate for every message")]
-    pub fn send(&self, message: Message) -> Result<(), Message> {
-        self.messages.push(message).map(|()| self.wake_if(self.messages.must_wake()))
+    #[inline]
+    pub fn send(&self, message: Message) -> Option<Message> {
+        if let Err(refused) = self.messages.push(message) {
+            return Some(refused);
+        }
+        self.wake_if(self.messages.must_wake());
+        None
     }
 
-    /// Gives the span back, with the reason, if it cannot wait for its results.
-    #[expect(clippy::result_large_err, reason = "boxing it would allocate for every span")]
-    pub fn hold(&self, span: Ended) -> Result<(), (Ended, Untimed)> {
+    /// Fails, with the reason, if the span cannot wait for its results.
+    pub fn admit_span(&self, span: UniqueId, weight: usize) -> Result<(), Untimed> {
         let has_place = try_add(&self.held, 1, self.max_pending.saturating_add(EXTRA_HELD));
-        if !(has_place && try_add(&self.held_weight, span.weight, MAX_HELD_MIB << 20)) {
-            self.free(Freed { spans: has_place.into(), ..Freed::default() });
-            _ = self.send(Message::NotExported { span: span.span });
-            return Err((
-                span,
-                if self.is_closed() { Untimed::Timeout } else { Untimed::Overflow },
-            ));
+        if has_place && try_add(&self.held_weight, weight, MAX_HELD_MIB << 20) {
+            return Ok(());
         }
-        self.ended.push(span).map_err(|span| (span, Untimed::Timeout))?;
+        self.free(Freed { spans: has_place.into(), ..Freed::default() });
+        self.send(Message::NotExported { span });
+        Err(if self.is_closed() { Untimed::Timeout } else { Untimed::Overflow })
+    }
+
+    /// Takes a span that has been admitted, or gives it back after shutdown.
+    #[inline]
+    pub fn hold(&self, span: Ended) -> Option<Ended> {
+        if let Err(refused) = self.ended.push(span) {
+            return Some(refused);
+        }
         self.wake_if(self.ended.must_wake());
-        Ok(())
+        None
     }
 
     /// Waking a thread costs more than the rest of a span, so a busy aggregator polls instead.

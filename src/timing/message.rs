@@ -49,7 +49,7 @@ pub struct Closed {
     pub shares: u64,
     /// It is in a batch that has no record of it, so the sum of its shares would be short.
     pub lacks_a_share: bool,
-    pub requests: Requests,
+    pub requests: Option<Box<Requests>>,
     /// Whether it also comes as an [`Ended`] or a `NotExported`.
     pub is_exported: bool,
 }
@@ -106,10 +106,6 @@ impl Requests {
         request.filter(has_room).map(|request| self.listed.push((request, weight))).is_some()
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.listed.is_empty()
-    }
-
     /// Each listed request with its fraction of the batch. If all weights are 0, those are equal.
     pub fn fractions(&self) -> impl Iterator<Item = (UniqueId, f64)> {
         self.listed.iter().map(|&(request, weight)| match self.total_weight {
@@ -121,9 +117,7 @@ impl Requests {
 
 impl Drop for Requests {
     fn drop(&mut self) {
-        if !self.is_empty() {
-            LISTED_REQUESTS.fetch_sub(self.listed.len(), Ordering::Relaxed);
-        }
+        LISTED_REQUESTS.fetch_sub(self.listed.len(), Ordering::Relaxed);
     }
 }
 

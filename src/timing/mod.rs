@@ -9,6 +9,7 @@
 mod fields;
 mod gpu_time;
 mod slices;
+mod source;
 mod step_root;
 mod weight;
 
@@ -35,10 +36,13 @@ mod span_stack;
 mod adoption;
 mod span_state;
 
-mod batch;
+mod open_spans;
+
 mod filter;
 mod layer;
 mod processor;
+
+mod batch;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -51,11 +55,14 @@ use tracing_subscriber::{Layer, Registry};
 
 pub use batch::share_batch;
 pub use filter::Selection;
-pub use layer::field_values;
+pub use open_spans::OpenSpans;
 pub use slices::{Slice, SliceSink};
 pub use step_root::step_root_id;
 #[cfg(feature = "_otlp")]
-pub use {annotations::is_device_child, output::SpanQueue, weight::weight};
+pub use {
+    adoption::was_stored, annotations::is_device_child, output::SpanQueue, source::Source,
+    weight::weight,
+};
 
 use crate::base::{Deadline, Error, Notices};
 use crate::gauges::Allocators;
@@ -93,6 +100,8 @@ pub struct Timing {
     pub spans: SpanExport,
     pub allocators: Arc<Allocators>,
     pub selection: Selection,
+    /// The spans of `init`'s subscriber, whose fields its console shows.
+    pub open_spans: Arc<OpenSpans>,
     synchronizes: bool,
     aggregator: Arc<Aggregator>,
     directory: Arc<Directory>,
@@ -115,6 +124,7 @@ impl Timing {
             spans,
             allocators: Arc::new(Allocators::new(notices.clone())),
             selection,
+            open_spans: OpenSpans::new(),
             synchronizes: options.synchronizes,
             directory: Arc::new(Directory::new(aggregator.inbox.clone(), notices)),
             aggregator,
@@ -155,7 +165,9 @@ impl Timing {
     }
 
     fn bare_layer(&self, hand_over: HandOver) -> TimingLayer {
+        let is_own = !matches!(hand_over, HandOver::Listed(_));
         TimingLayer {
+            spans: if is_own { self.open_spans.clone() } else { OpenSpans::new() },
             recorder: self.aggregator.recorder.clone(),
             inbox: self.aggregator.inbox.clone(),
             allocators: self.allocators.clone(),
@@ -168,7 +180,10 @@ impl Timing {
 
     /// The span processor of our own pipeline, which ends in `queue`.
     #[cfg(feature = "_otlp")]
-    pub fn own_processor(&self, queue: Arc<dyn SpanQueue>) -> impl SpanProcessor + use<> {
+    pub fn own_processor<Q: SpanQueue + 'static>(
+        &self,
+        queue: Arc<Q>,
+    ) -> impl SpanProcessor + use<Q> {
         self.aggregator.output.set_queue(queue.clone());
         let adds_step_roots = self.spans == SpanExport::WithStepRoots;
         processor::OwnProcessor { queue, aggregator: self.aggregator.clone(), adds_step_roots }

@@ -11,6 +11,7 @@ use std::time::Duration;
 use opentelemetry::metrics::Meter;
 use opentelemetry_sdk::trace::{SpanData, SpanProcessor};
 
+use super::source::Source;
 use super::weight::weight;
 use crate::base::{Deadline, Error, JobThread, Loss, Losses, Notices, Setting, lock};
 
@@ -21,7 +22,7 @@ const MAX_WEIGHT: usize = 24 << 20;
 /// The export queue of `init`.
 pub trait SpanQueue: Send + Sync {
     /// Takes both spans or neither, and never blocks.
-    fn push(&self, span: SpanData, child: Option<SpanData>);
+    fn push(&self, span: SpanData, source: Option<Source>, child: Option<SpanData>);
 }
 
 pub struct Output {
@@ -89,11 +90,12 @@ impl Output {
     pub fn send(
         &self,
         span: SpanData,
+        source: Option<Source>,
         child: Option<SpanData>,
         to: Option<Arc<dyn SpanProcessor>>,
     ) {
         let Some(processor) = to else {
-            return self.own_queue.get().map_or((), |queue| queue.push(span, child));
+            return self.own_queue.get().map_or((), |queue| queue.push(span, source, child));
         };
         let (weight, spans) = (weight(&span), Vec::from_iter([span].into_iter().chain(child)));
         let mut waiting = lock(&self.waiting);

@@ -13,9 +13,11 @@ use opentelemetry_sdk::error::{OTelSdkError, OTelSdkResult};
 use opentelemetry_sdk::trace::{Span, SpanData, SpanProcessor};
 
 use super::aggregator::Aggregator;
+use super::annotations::Annotations;
 use super::hand_over::{Directory, Ticket};
 use super::inbox::MAX_HELD_MIB;
 use super::message::Ended;
+use super::source::Source;
 use super::step_root::root_of;
 use super::weight::weight;
 use crate::base::{Deadline, Untimed};
@@ -25,24 +27,35 @@ const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Leaves the span with the aggregator if it has results to wait for. Otherwise it is annotated and
 /// given to `send`, on this thread.
+#[inline(always)]
 fn hold_or_send(
     aggregator: &Aggregator,
     mut data: SpanData,
     ticket: Option<Ticket>,
     processor: Option<&Arc<dyn SpanProcessor>>,
-    send: impl FnOnce(SpanData),
+    send: impl FnOnce(SpanData, Option<Source>),
 ) {
-    let Some(Ticket { annotations, awaited_as }) = ticket else { return send(data) };
-    let Some(span) = awaited_as else {
-        annotations.write_alone(&mut data);
-        return send(data);
-    };
-    let ended =
-        Ended { span, weight: weight(&data), data, annotations, processor: processor.cloned() };
-    let Err((Ended { mut data, mut annotations, .. }, reason)) = aggregator.inbox.hold(ended)
-    else {
-        return;
-    };
+    let Some(Ticket { mut annotations, awaited_as }) = ticket else { return send(data, None) };
+    if let Some(span) = awaited_as {
+        let weight = weight(&data);
+        let Err(reason) = aggregator.inbox.admit_span(span, weight) else {
+            let ended = Ended { span, data, annotations, weight, processor: processor.cloned() };
+            // Shutdown has come in between, and only this thread can still send the span on.
+            let Some(Ended { mut data, mut annotations, .. }) = aggregator.inbox.hold(ended) else {
+                return;
+            };
+            annotations.untimed.get_or_insert(Untimed::Timeout);
+            annotations.write_alone(&mut data);
+            return send(data, annotations.source);
+        };
+        explain_refusal(aggregator, &annotations, reason);
+        annotations.untimed.get_or_insert(reason);
+    }
+    annotations.write_alone(&mut data);
+    send(data, annotations.source);
+}
+
+fn explain_refusal(aggregator: &Aggregator, annotations: &Annotations, reason: Untimed) {
     if reason == Untimed::Overflow {
         let message = format_args!(
             "spans are exported without their GPU time, which the summary still has: those that \
@@ -54,9 +67,6 @@ fn hold_or_send(
             aggregator.recorder.count_untimed(reason);
         }
     }
-    annotations.untimed.get_or_insert(reason);
-    annotations.write_alone(&mut data);
-    send(data);
 }
 
 fn settle(aggregator: &Aggregator) -> OTelSdkResult {
@@ -68,20 +78,22 @@ fn settle(aggregator: &Aggregator) -> OTelSdkResult {
 
 /// The processor of `init`'s pipeline, which flushes and closes its queue by itself.
 #[cfg(feature = "_otlp")]
-pub struct OwnProcessor {
-    pub queue: Arc<dyn super::output::SpanQueue>,
+pub struct OwnProcessor<Q> {
+    pub queue: Arc<Q>,
     pub aggregator: Arc<Aggregator>,
     pub adds_step_roots: bool,
 }
 
 #[cfg(feature = "_otlp")]
-impl SpanProcessor for OwnProcessor {
+impl<Q: super::output::SpanQueue> SpanProcessor for OwnProcessor<Q> {
     fn on_start(&self, _: &mut Span, _: &Context) {}
 
     fn on_end(&self, span: SpanData) {
-        let send = |span| self.queue.push(span, None);
-        if self.adds_step_roots {
-            root_of(&span).into_iter().for_each(send);
+        let send = |span, source| self.queue.push(span, source, None);
+        if self.adds_step_roots
+            && let Some(root) = root_of(&span)
+        {
+            send(root, None);
         }
         hold_or_send(&self.aggregator, span, super::hand_over::take(), None, send);
     }
@@ -96,7 +108,7 @@ impl SpanProcessor for OwnProcessor {
 }
 
 #[cfg(feature = "_otlp")]
-impl fmt::Debug for OwnProcessor {
+impl<Q> fmt::Debug for OwnProcessor<Q> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("OwnProcessor")
     }
@@ -119,9 +131,11 @@ impl SpanProcessor for WrappedProcessor {
         if self.aggregator.inbox.origin.is_inherited() {
             return self.inner.on_end(span);
         }
-        let send = |span| self.aggregator.output.deliver(&*self.inner, [span]);
-        if self.adds_step_roots {
-            root_of(&span).into_iter().for_each(send);
+        let send = |span, _| self.aggregator.output.deliver(&*self.inner, [span]);
+        if self.adds_step_roots
+            && let Some(root) = root_of(&span)
+        {
+            send(root, None);
         }
         let ticket = self.directory.claim(&span.span_context);
         hold_or_send(&self.aggregator, span, ticket, Some(&self.inner), send);

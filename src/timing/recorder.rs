@@ -3,19 +3,24 @@
 //! A span's own thread counts its host time, so that no queue can lose it. Whoever has the span's
 //! GPU time counts that, which is the aggregator unless no entry could be recorded.
 
+use std::cell::RefCell;
+use std::ptr;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::sync::{Arc, MutexGuard, OnceLock};
+use std::time::{Duration, Instant};
 
 use opentelemetry::KeyValue;
 use opentelemetry::metrics::{Counter, Histogram, Meter};
+use tracing::Metadata;
 
 use super::gpu_time::GpuTime;
 use super::message::HostTime;
 use super::slices::SliceSink;
 use crate::base::names::{ERROR_TYPE, IO_DIRECTION, TIMER_CLOCK, TIMER_NAME};
-use crate::base::{Deadline, JobThread, Notices, Untimed};
-use crate::summary::{Clock, Finished, MAX_NAMES, OTHER_NAMES, OnDevice, Row, Statistics};
+use crate::base::{Deadline, JobThread, Notices, UniqueId, Untimed};
+use crate::summary::{
+    Clock, Figures, Finished, Generation, MAX_NAMES, OTHER_NAMES, OnDevice, Row, Statistics,
+};
 use crate::sys::Fault;
 
 /// The histogram is the application's code, and the SDK's has a lock that all threads share. So
@@ -29,6 +34,7 @@ pub struct Recorder {
     pub statistics: Arc<Statistics>,
     pub notices: Arc<Notices>,
     pub slices: Option<Arc<dyn SliceSink>>,
+    id: UniqueId,
     metrics_thread: Arc<JobThread>,
     histogram: OnceLock<Histogram<f64>>,
     io: OnceLock<Counter<u64>>,
@@ -53,6 +59,7 @@ impl Recorder {
             statistics,
             notices,
             slices,
+            id: UniqueId::next(),
             metrics_thread,
             histogram,
             io,
@@ -92,7 +99,7 @@ impl Recorder {
 
     pub fn row(&self, name: &str) -> Arc<Row> {
         let row = self.statistics.rows.named(name);
-        if *row.name != *name {
+        if *row.name == *OTHER_NAMES && name != OTHER_NAMES {
             let message = format_args!(
                 "there are more than {MAX_NAMES} timer names, so the rest are counted as \
                  {OTHER_NAMES}; put ids in fields, not in span names"
@@ -102,17 +109,43 @@ impl Recorder {
         row
     }
 
+    /// Like [`Self::row`], but it spares most spans the lock and the hash of their name.
+    pub fn row_of_callsite(&self, metadata: &'static Metadata<'static>) -> Arc<Row> {
+        type Recent = [Option<(UniqueId, &'static Metadata<'static>, Arc<Row>)>; 32];
+        thread_local!(static RECENT: RefCell<Recent> = const { RefCell::new([const { None }; 32]) });
+        let recent = RECENT.try_with(|recent| {
+            let slot = &mut recent.borrow_mut()
+                [ptr::from_ref(metadata).addr() / size_of::<Metadata>() % 32];
+            slot.take_if(|(id, known, _)| *id != self.id || !ptr::eq(*known, metadata));
+            slot.get_or_insert_with(|| (self.id, metadata, self.row(metadata.name()))).2.clone()
+        });
+        recent.unwrap_or_else(|_| self.row(metadata.name()))
+    }
+
+    /// Counts a closed span's host time. It goes into the summary only if the span was `opened` there.
+    pub fn record_host(
+        &self,
+        row: &Row,
+        opened: Option<Instant>,
+        seconds: f64,
+        expects_gpu: bool,
+    ) -> Option<Generation> {
+        let mut figures = row.lock();
+        let generation = opened.map(|created| figures.close(created, seconds, expects_gpu));
+        self.report(row, figures, Clock::Host, seconds);
+        generation
+    }
+
     /// Leaves a time for the histogram.
-    pub fn report(&self, row: &Row, clock: Clock, seconds: f64) {
-        if self.histogram.get().is_none() {
-            return;
-        }
-        match (row.add_unreported(clock, seconds), clock) {
+    fn report(&self, row: &Row, mut figures: MutexGuard<'_, Figures>, clock: Clock, seconds: f64) {
+        let unreported = self.histogram.get().map_or(0, |_| figures.add_unreported(clock, seconds));
+        drop(figures);
+        match (unreported, clock) {
             (WAKE_AT, _) => self.metrics_thread.wake(),
             (MAX_UNREPORTED, Clock::Host) => self.update_row(row, clock),
             // The aggregator must not call the histogram, which may be why nobody has come.
             (MAX_UNREPORTED, Clock::Gpu) => {
-                let count = row.take_unreported(clock).len();
+                let count = row.lock().take_unreported(clock).len();
                 self.missing_from_histogram.fetch_add(count as u64, Ordering::Relaxed);
             }
             _ => {}
@@ -126,7 +159,7 @@ impl Recorder {
     }
 
     fn update_row(&self, row: &Row, clock: Clock) {
-        let times = row.take_unreported(clock);
+        let times = row.lock().take_unreported(clock);
         if let Some(histogram) = self.histogram.get().filter(|_| !times.is_empty()) {
             let labels = [
                 KeyValue::new(TIMER_CLOCK, clock.name()),
@@ -141,12 +174,13 @@ impl Recorder {
         let HostTime { row, is_on_a_stream, .. } = &host;
         let gpu_seconds = gpu.seconds().ok().filter(|_| *is_on_a_stream);
         if *is_on_a_stream {
-            match gpu.seconds() {
-                Ok(seconds) => self.report(row, Clock::Gpu, seconds),
-                Err(reason) => self.count_untimed(reason),
-            }
+            let mut figures = row.lock();
             if let Some(generation) = host.generation {
-                row.add_gpu(generation, gpu_seconds);
+                figures.add_gpu(generation, gpu_seconds);
+            }
+            match gpu.seconds() {
+                Ok(seconds) => self.report(row, figures, Clock::Gpu, seconds),
+                Err(reason) => self.count_untimed(reason),
             }
         }
         let Some(step) = &host.step else { return };
@@ -173,7 +207,10 @@ impl Recorder {
 
     /// The bytes go into the summary only if `is_counted`.
     pub fn record_bytes(&self, row: &Row, [sent, received]: [u64; 2], is_counted: bool) {
-        if is_counted && (sent, received) != (0, 0) {
+        if (sent, received) == (0, 0) {
+            return;
+        }
+        if is_counted {
             row.add_bytes(sent, received);
         }
         for (direction, bytes) in [("transmit", sent), ("receive", received)] {

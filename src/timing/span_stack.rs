@@ -58,14 +58,6 @@ impl SpanStack {
         self.0.iter().rfind(|frame| frame.key.layer == layer)
     }
 
-    /// Removes the span's innermost frame, which need not be on top.
-    pub fn remove(&mut self, key: &Key) -> Option<Frame> {
-        if self.0.last()?.key == *key {
-            return self.0.pop();
-        }
-        Some(self.0.remove(self.0.iter().rposition(|frame| frame.key == *key)?))
-    }
-
     /// The span's frames, outermost first.
     pub fn frames_of<'a>(&'a mut self, key: &'a Key) -> impl Iterator<Item = &'a mut Frame> {
         self.0.iter_mut().filter(move |frame| frame.key == *key)

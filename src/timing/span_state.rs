@@ -1,36 +1,23 @@
-//! What the application's threads keep of an open span, in the registry.
+//! What the application's threads keep of an open span.
 //!
 //! None of our threads ever sees it. When the span closes, it becomes a message and a ticket.
 
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use opentelemetry::trace::SpanContext;
+use tracing::Metadata;
 
 use super::annotations::Annotations;
-use super::fields::{Fields, Place};
+use super::fields::{Fields, Place, UnsignedFields};
 use super::hand_over::{Listing, Ticket};
-use super::message::{Closed, HostTime, MAX_LISTED_REQUESTS, Requests};
+use super::message::{Closed, HostTime, Requests};
 use super::recorder::Recorder;
-use super::span_stack::InStep;
-use crate::base::{UniqueId, Untimed, Values, lock};
-use crate::summary::{Clock, Row, StepRecord};
-use crate::sys::Origin;
-
-/// The registry's extension of a span that is a timer.
-pub struct Timer {
-    /// The layer that made it, as in `Key`.
-    pub layer: usize,
-    pub origin: Origin,
-    /// The extensions have a lock too, but a forked child could not try that one without waiting.
-    pub state: Mutex<SpanState>,
-}
-
-impl Timer {
-    pub fn lock(&self) -> MutexGuard<'_, SpanState> {
-        lock(&self.state)
-    }
-}
+use super::slices::SliceLabel;
+use super::span_stack::{Frame, InStep, Key, SpanStack};
+use crate::base::names::{STEP, TARGET};
+use crate::base::{UniqueId, Untimed, Values};
+use crate::summary::{Row, StepRecord};
 
 pub struct SpanState {
     pub row: Arc<Row>,
@@ -42,15 +29,14 @@ pub struct SpanState {
     pub last_exit: Option<Instant>,
     was_entered: bool,
     /// The span's own `gpu.stream`. Without one, it inherits.
-    pub place: Option<Place>,
+    place: Option<Place>,
     pub step: Option<InStep>,
     /// A step's own span keeps the step incomplete from its start.
     own_step: Option<Arc<StepRecord>>,
-    is_the_step: bool,
     bytes: [u64; 2],
-    pub tracks_memory: bool,
+    tracks_memory: bool,
     #[cfg(feature = "nvtx")]
-    pub style: crate::sys::nvtx::Style,
+    style: crate::sys::nvtx::Style,
     /// The span's fields, for our own console.
     pub values: Values,
     pub annotations: Annotations,
@@ -58,20 +44,36 @@ pub struct SpanState {
     id: Option<UniqueId>,
     entries_sent: u64,
     /// These three are as in [`Closed`].
-    pub requests: Requests,
+    pub requests: Option<Box<Requests>>,
     pub shares: u64,
     pub lacks_a_share: bool,
-    pub listing: Option<Listing>,
+    pub listing: Option<Box<Listing>>,
 }
 
 impl SpanState {
-    pub fn open(recorder: &Recorder, name: &str, step: Option<InStep>) -> Self {
-        let (row, created) = (recorder.row(name), Instant::now());
-        let is_counted = !recorder.statistics.clock.is_paused();
+    /// A span that is no step of its own is part of `step`.
+    pub fn open(
+        recorder: &Recorder,
+        metadata: &'static Metadata<'static>,
+        fields: &mut Fields,
+        mut step: Option<InStep>,
+    ) -> Box<Self> {
+        let row = match fields.name.take() {
+            Some(name) => recorder.row(&name),
+            None => recorder.row_of_callsite(metadata),
+        };
+        let (created, is_counted) = (Instant::now(), !recorder.statistics.clock.is_paused());
         if is_counted {
             row.open(created);
         }
-        Self {
+        let number = fields.step.filter(|_| (metadata.name(), metadata.target()) == (STEP, TARGET));
+        let begin = |number: i64| recorder.statistics.steps.begin(number.unsigned_abs());
+        let own_step = number.filter(|_| is_counted).map(begin);
+        if let Some(number) = number {
+            let record = own_step.as_ref().map_or_else(Weak::new, Arc::downgrade);
+            step = Some(InStep { number, epoch: None, record });
+        }
+        let mut state = Box::new(Self {
             row,
             is_counted,
             created,
@@ -80,8 +82,7 @@ impl SpanState {
             was_entered: false,
             place: None,
             step,
-            own_step: None,
-            is_the_step: false,
+            own_step,
             bytes: [0; 2],
             tracks_memory: false,
             #[cfg(feature = "nvtx")]
@@ -90,20 +91,15 @@ impl SpanState {
             annotations: Annotations::default(),
             id: None,
             entries_sent: 0,
-            requests: Requests::default(),
+            requests: None,
             shares: 0,
             lacks_a_share: false,
             listing: None,
-        }
-    }
-
-    /// Makes this span a step of its own.
-    pub fn begin_step(&mut self, recorder: &Recorder, number: i64) {
-        self.is_the_step = true;
-        self.own_step =
-            self.is_counted.then(|| recorder.statistics.steps.begin(number.unsigned_abs()));
-        let record = self.own_step.as_ref().map_or_else(Weak::new, Arc::downgrade);
-        self.step = Some(InStep { number, epoch: None, record });
+        });
+        state.annotations.unsigned = UnsignedFields::of(metadata.fields());
+        std::mem::swap(&mut state.values, &mut fields.values);
+        state.update(recorder, fields);
+        state
     }
 
     /// Takes what the span's creation, or a later `record`, said.
@@ -125,6 +121,7 @@ impl SpanState {
         if let Some(step) = &mut self.step {
             step.epoch = fields.epoch.or(step.epoch);
         }
+        self.values.update(&mut fields.values);
         self.bytes = [0, 1].map(|way| fields.bytes[way].unwrap_or(self.bytes[way]));
         self.tracks_memory = fields.tracks_memory.unwrap_or(self.tracks_memory);
         self.annotations.unsigned.include(fields.unsigned);
@@ -136,15 +133,49 @@ impl SpanState {
         }
     }
 
-    /// Returns whether this is the span's first entry.
-    pub fn enter(&mut self, outer_step: Option<&InStep>) -> bool {
+    /// Pushes a frame. Returns the span's id if an entry is to be timed, and whether to measure memory.
+    pub fn enter(
+        &mut self,
+        key: Key,
+        stack: &mut SpanStack,
+        is_recursion: bool,
+    ) -> (Option<UniqueId>, bool) {
+        let outer = stack.innermost(key.layer);
         if self.step.is_none() {
-            self.step = outer_step.cloned();
+            self.step = outer.and_then(|outer| outer.step.clone());
         }
         if self.step.is_some() {
             self.first_entry.get_or_insert_with(Instant::now);
         }
-        !std::mem::replace(&mut self.was_entered, true)
+        let place =
+            self.place.as_ref().or(outer.map(|outer| &outer.place)).cloned().unwrap_or_default();
+        let id = if is_recursion { None } else { self.add_entry(&place) };
+        stack.0.push(Frame {
+            key,
+            place,
+            step: self.step.clone(),
+            entry: None,
+            entered: None,
+            #[cfg(feature = "nvtx")]
+            _range: crate::sys::nvtx::Range::start(&self.row.name, &self.style),
+        });
+        (id, !std::mem::replace(&mut self.was_entered, true) && self.tracks_memory)
+    }
+
+    /// Takes the outcome of the entry, if one has ended. Returns whether to measure memory.
+    pub fn exit(&mut self, outcome: Option<Result<Instant, Untimed>>) -> bool {
+        self.last_exit = Some(outcome.and_then(Result::ok).unwrap_or_else(Instant::now));
+        match outcome {
+            Some(Ok(_)) => self.entries_sent += 1,
+            Some(Err(reason)) => self.fail_entry(reason),
+            None => {}
+        }
+        self.tracks_memory
+    }
+
+    pub fn slice_label(&self) -> SliceLabel {
+        let step = self.step.as_ref().map(|step| step.number);
+        SliceLabel { name: self.row.name.clone(), step, thread: std::thread::current() }
     }
 
     pub fn id(&mut self) -> UniqueId {
@@ -152,7 +183,7 @@ impl SpanState {
     }
 
     /// Counts an entry at `place`, and returns the span's id if that entry is to be timed.
-    pub fn add_entry(&mut self, place: &Place) -> Option<UniqueId> {
+    fn add_entry(&mut self, place: &Place) -> Option<UniqueId> {
         if matches!(place, Place::Host) || self.annotations.untimed.is_some() {
             return None;
         }
@@ -163,15 +194,15 @@ impl SpanState {
         Some(self.id())
     }
 
-    pub fn cancel_entry(&mut self) {
-        self.annotations.entries -= 1;
+    /// Like `add_entry`, in the place of an entry that has been cancelled if one `was_open`.
+    pub fn move_entry(&mut self, was_open: bool, place: &Place) -> Option<UniqueId> {
+        self.annotations.entries -= u64::from(was_open);
         self.annotations.stream.take_if(|_| self.annotations.entries == 0);
+        self.add_entry(place)
     }
 
-    /// Notes whether an entry went to the aggregator.
-    pub fn end_entry(&mut self, outcome: Result<(), Untimed>) {
-        self.entries_sent += u64::from(outcome.is_ok());
-        self.annotations.untimed = self.annotations.untimed.or(outcome.err());
+    pub fn fail_entry(&mut self, reason: Untimed) {
+        self.annotations.untimed.get_or_insert(reason);
     }
 
     /// Why the span's GPU time cannot be complete. An entry has neither a reason nor an end if it
@@ -183,63 +214,51 @@ impl SpanState {
 
     /// The span's id, if the aggregator has or will have results for it or from it.
     pub fn awaited_as(&self) -> Option<UniqueId> {
-        self.id.filter(|_| self.entries_sent > 0 || self.shares > 0 || !self.requests.is_empty())
+        self.id.filter(|_| self.entries_sent > 0 || self.shares > 0 || self.requests.is_some())
     }
 
-    /// Returns `None` if there is nothing to add to the exported span.
-    pub fn ticket(&self) -> Option<Ticket> {
-        let step = self.step.as_ref().map(|step| (step.number, step.epoch));
-        let (annotations, awaited_as) = (
-            Annotations { step, untimed: self.untimed(), ..self.annotations.clone() },
-            self.awaited_as(),
-        );
-        (!annotations.is_empty() || awaited_as.is_some())
-            .then_some(Ticket { annotations, awaited_as })
+    fn ticket(&self, mut annotations: Annotations) -> Ticket {
+        annotations.step = self.step.as_ref().map(|step| (step.number, step.epoch));
+        annotations.untimed = self.untimed();
+        annotations.batch_requests = self.requests.as_ref().map(|requests| requests.count);
+        Ticket { annotations, awaited_as: self.awaited_as() }
     }
 
-    /// Brings the span's listed ticket up to date. It is first listed when `exported` is given.
-    pub fn list(&mut self, exported: Option<&SpanContext>) {
-        if let Some((ticket, listing)) = self.ticket().zip(self.listing.as_mut()) {
-            listing.update(exported, ticket);
-        }
+    /// This is for a span that is closing.
+    #[inline]
+    pub fn take_ticket(&mut self) -> Ticket {
+        let (stream, memory) = (self.annotations.stream.take(), self.annotations.memory.take());
+        let source = self.annotations.source.take();
+        self.ticket(Annotations { source, stream, memory, ..self.annotations })
+    }
+
+    /// Brings the span's listed ticket up to date. Returns false if there is something to list, but
+    /// the span's `exported` identity has never been given.
+    pub fn list(&mut self, exported: Option<&SpanContext>) -> bool {
+        let ticket = self.ticket(self.annotations.clone());
+        let is_empty = ticket.annotations.is_empty() && ticket.awaited_as.is_none();
+        is_empty || self.listing.as_mut().is_none_or(|listing| listing.update(exported, ticket))
     }
 
     /// Counts the span's host time, and returns what is needed to count the rest.
-    pub fn close(&mut self, recorder: &Recorder, is_exported: bool) -> Closed {
+    #[inline]
+    pub fn close(self: Box<Self>, recorder: &Recorder, is_exported: bool) -> Closed {
         // The exported span also ends at its last exit, however long a handle outlives that.
         let seconds = (self.last_exit.unwrap_or_else(Instant::now) - self.created).as_secs_f64();
         let is_on_a_stream = self.annotations.entries > 0;
-        recorder.report(&self.row, Clock::Host, seconds);
+        let opened = self.is_counted.then_some(self.created);
         recorder.record_bytes(&self.row, self.bytes, self.is_counted);
-        if self.lacks_a_share {
-            let message = format_args!(
-                "requests have no share of GPU time: unfinished batches already list \
-                 {MAX_LISTED_REQUESTS} of them"
-            );
-            recorder.notices.once("batches", "listed", message);
-        }
-        // The registry may drop this state much later, and a flush promises that the stream is free.
-        self.place = None;
         let host = HostTime {
-            row: self.row.clone(),
-            generation: self
-                .is_counted
-                .then(|| self.row.close(self.created, seconds, is_on_a_stream)),
+            generation: recorder.record_host(&self.row, opened, seconds, is_on_a_stream),
+            untimed: self.untimed(),
+            row: self.row,
             seconds,
             interval: self.first_entry.zip(self.last_exit),
-            step: self.own_step.take().or_else(|| self.step.as_ref()?.record.upgrade()),
-            is_the_step: self.is_the_step,
+            is_the_step: self.own_step.is_some(),
+            step: self.own_step.or(self.step.and_then(|step| step.record.upgrade())),
             is_on_a_stream,
-            untimed: self.untimed(),
         };
         let (entries, shares, lacks_a_share) = (self.entries_sent, self.shares, self.lacks_a_share);
-        Closed {
-            host,
-            entries,
-            shares,
-            lacks_a_share,
-            requests: std::mem::take(&mut self.requests),
-            is_exported,
-        }
+        Closed { host, entries, shares, lacks_a_share, requests: self.requests, is_exported }
     }
 }

@@ -11,7 +11,7 @@ use foldhash::HashMap;
 
 use super::gpu_time::GpuTime;
 use super::inbox::Freed;
-use super::message::{Closed, Ended};
+use super::message::{Closed, Ended, Requests};
 use super::output::Output;
 use super::recorder::Recorder;
 use crate::base::{Throttle, UniqueId, Untimed};
@@ -131,13 +131,13 @@ impl WaitingSpans {
         &mut self,
         id: UniqueId,
         change: impl FnOnce(&mut Span),
-    ) -> Option<(super::message::Requests, Option<f64>)> {
+    ) -> Option<(Box<Requests>, Option<f64>)> {
         let (span, mut finished) = (self.spans.entry(id).or_default(), None);
         change(span);
         if let Some(closed) = span.closed.take_if(|closed| closed.entries == span.gpu.entries) {
             let gpu = span.gpu.or_untimed(closed.host.untimed);
-            finished =
-                Some((closed.requests, gpu.seconds().ok().filter(|_| closed.host.is_on_a_stream)));
+            let seconds = gpu.seconds().ok().filter(|_| closed.host.is_on_a_stream);
+            finished = closed.requests.map(|requests| (requests, seconds));
             self.recorder.finish(closed.host, gpu);
             span.shares_expected = Some(closed.shares);
             span.lacks_a_share |= closed.lacks_a_share;
@@ -179,7 +179,7 @@ fn export(span: &mut Span, output: &Output, freed: &mut Freed) {
     let Ended { mut data, annotations, weight, processor, .. } = *ended;
     let share = (span.shares > 0 && !span.lacks_a_share).then_some(span.share_seconds);
     let child = annotations.write(&mut data, &span.gpu, share);
-    output.send(data, child, processor);
+    output.send(data, annotations.source, child, processor);
     freed.spans += 1;
     freed.weight += weight;
 }

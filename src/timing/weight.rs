@@ -8,6 +8,7 @@ const ORDINARY_TEXT: usize = 512;
 const ORDINARY_LISTS: usize = 1536;
 
 /// The bytes that `span` takes beyond what an ordinary one does.
+#[inline]
 pub fn weight(span: &SpanData) -> usize {
     let mut text = span.name.len() + span.events.iter().map(|e| e.name.len()).sum::<usize>();
     let mut lists = size_of_val(&span.events[..]) + size_of_val(&span.links[..]);

@@ -21,6 +21,8 @@ fn large_spans_wait_in_bounded_memory_and_each_arrives_or_is_counted_with_its_ch
                 let _span = info_span!("work", gpu.stream = gpu.id(), prompt).entered();
                 (0..events).for_each(|n| tracing::info!(n));
             }
+            // The device is still busy when the spans that could not wait have been sent.
+            assert!(!telemetry.flush(ms(5000)));
             sim::release();
             let report = telemetry.shutdown(AMPLE);
             let work = report.summary.timer("work").unwrap();
@@ -50,7 +52,7 @@ fn no_queue_batch_or_request_parts_a_span_from_its_child() {
     // Odd sizes, and a receiver that refuses some requests and has others split.
     let policy = |request: &Seen| match request.signal {
         "traces" if request.bytes > 2500 => Answer::TooLarge,
-        "traces" if request.earlier % 3 == 0 => Answer::Reject,
+        "traces" if request.earlier.is_multiple_of(3) => Answer::Reject,
         _ => Answer::Accept,
     };
     let program = Program::new().receiver(Receiver::judging(policy));

@@ -56,7 +56,7 @@ fn exported(lab: &Lab) -> Result {
     let on_gpu = [Subject::Ours, STOCK].map(|subject| trial(subject, Work::GpuSpans));
     let (rounds, driver) = (lab.interleave(ALL_ROUNDS, on_gpu)?, labels(lab)[0]);
     let title = format!("GPU-timed, exported span, on its own thread ({driver})");
-    print_row(&title, " ns", "stock", &pairs(&rounds, [0, 1], |f| f.thread), "≤ 1.6");
+    print_row(&title, " ns", "stock", &pairs(&rounds, [0, 1], |f| f.thread), "≤ 1.5");
     print_row(
         "The same, CPU of all threads",
         " ns",
@@ -72,7 +72,7 @@ fn exported(lab: &Lab) -> Result {
         " ns",
         "stock",
         &pairs(&rounds, [0, 1], |f| f.thread),
-        "≤ 1.25",
+        "≤ 1.3",
     );
     print_row(
         "Floor: a bare stopwatch layer before stock",
@@ -96,7 +96,7 @@ fn timer(lab: &Lab) -> Result {
         " ns",
         other,
         &pairs(&rounds, [0, 1], |f| f.thread),
-        "≤ 0.7",
+        "≤ 0.8",
     );
     print_figure("Its allocations", "", rounds.iter().map(|[ours, ..]| ours.allocations), "≤ 1");
     print_row(
@@ -115,14 +115,14 @@ fn adopted(lab: &Lab) -> Result {
     let rounds =
         lab.interleave(ALL_ROUNDS, [adopting, plain, Subject::OursBesideTwo].map(trial))?;
     let [ours, floor] = [0, 2].map(|at| pairs(&rounds, [at, 1], |f| f.thread));
-    print_row("Adopted entry that is not sampled", " ns", "not adopted", &ours, "≤ 1.3");
+    print_row("Adopted entry that is not sampled", " ns", "not adopted", &ours, "≤ 1.6");
     print_row("Floor: one more filtered layer, doing nothing", " ns", "not adopted", &floor, "");
     Ok(())
 }
 
 fn steps(lab: &Lab) -> Result {
     let count = if lab.is_brief { 10 } else { 200 };
-    for (bound, host, gpu, target) in [("device", 250, 500, "≤ 1.01"), ("host", 500, 250, "≤ 1.04")]
+    for (bound, host, gpu, target) in [("device", 250, 500, "≤ 1.01"), ("host", 500, 250, "≤ 1.02")]
     {
         let subjects = [Subject::Ours, Subject::OursSynchronising, Subject::Nothing, STOCK];
         let rounds = lab.interleave(

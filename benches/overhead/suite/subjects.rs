@@ -34,7 +34,7 @@ pub enum Subject {
     },
     /// With two such layers: hiding stored spans from the exporter takes one more filter.
     OursBesideTwo,
-    /// tracing-opentelemetry with our options, and the SDK's batch processor and OTLP exporter.
+    /// tracing-opentelemetry with the attributes that we export, and the SDK's batch processor and OTLP exporter.
     Stock {
         queue: usize,
     },

@@ -13,9 +13,9 @@ use opentelemetry_sdk::metrics::data::ResourceMetrics;
 use opentelemetry_sdk::metrics::exporter::PushMetricExporter;
 use opentelemetry_sdk::trace::SpanData;
 
-use super::encode::Log;
+use super::encode::{Log, Span};
 use super::queue::Queue;
-use crate::timing::SpanQueue;
+use crate::timing::{Source, SpanQueue};
 
 /// Only enqueues. The pipeline flushes and closes the queues itself, under one deadline.
 pub struct Enqueue<T>(pub Arc<Queue<T>>);
@@ -38,10 +38,11 @@ macro_rules! nothing_to_flush {
     };
 }
 
-impl SpanQueue for Enqueue<SpanData> {
-    fn push(&self, span: SpanData, child: Option<SpanData>) {
+impl SpanQueue for Enqueue<Span> {
+    #[inline]
+    fn push(&self, span: SpanData, source: Option<Source>, child: Option<SpanData>) {
         if span.span_context.is_sampled() {
-            self.0.push(span, child);
+            self.0.push((span, source), child.map(|child| (child, None)));
         }
     }
 }

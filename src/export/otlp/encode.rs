@@ -13,8 +13,9 @@ use prost::encoding::{self, WireType, encode_key, encode_varint};
 
 use super::batch::{Batch, header, nested};
 use super::limits::Length;
-use super::weight::Weigh;
+use crate::timing::{Source, is_device_child};
 
+pub type Span = (SpanData, Option<Source>);
 pub type Log = (SdkLogRecord, InstrumentationScope);
 
 pub fn resource(resource: &Resource) -> Vec<u8> {
@@ -25,27 +26,32 @@ pub fn resource(resource: &Resource) -> Vec<u8> {
     )
 }
 
-pub fn spans(spans: &mut Vec<SpanData>, length: Length) -> Batch {
+/// A span's source gets what room its own attributes leave of `max_attributes`.
+pub fn spans(spans: &mut Vec<Span>, length: Length, max_attributes: usize) -> Batch {
     const ATTRIBUTES: u32 = 9;
     let (mut batch, mut scope) = (Batch::default(), None);
-    for mut span in spans.drain(..) {
+    for (mut span, source) in spans.drain(..) {
         if scope.as_ref() != Some(&span.instrumentation_scope) {
             let scope = &*scope.insert(span.instrumentation_scope.clone());
             batch.begin_scope(&(scope, None).into(), scope.schema_url());
         }
-        if span.follows_the_last() {
+        if is_device_child(&span) {
             batch.attach_next();
         }
         // Converting them copies every key and text, which is most of what exporting costs.
         let attributes = std::mem::take(&mut span.attributes);
+        let mut of_source = source.into_iter().flat_map(Source::attributes);
+        let room = max_attributes.saturating_sub(attributes.len());
         batch.add(|bytes| {
+            let mut add =
+                |pair: &KeyValue| nested(ATTRIBUTES, bytes, |b| key_value(pair, length, b));
+            of_source.by_ref().take(room).for_each(|pair| add(&pair));
+            attributes.iter().for_each(add);
+            span.dropped_attributes_count += of_source.count() as u32;
             let mut rest = trace::v1::Span::from(span);
             rest.events.iter_mut().for_each(|event| length.cut_all(&mut event.attributes));
             rest.links.iter_mut().for_each(|link| length.cut_all(&mut link.attributes));
             rest.encode_raw(bytes);
-            attributes
-                .iter()
-                .for_each(|pair| nested(ATTRIBUTES, bytes, |bytes| key_value(pair, length, bytes)));
         });
     }
     batch

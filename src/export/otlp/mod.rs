@@ -35,8 +35,8 @@ use super::signal::Signal;
 use super::{Lost, sampler};
 use crate::base::names::SCOPE;
 use crate::base::{Deadline, Error, finish_by};
-use crate::sys::UntilThreadEnds;
-use crate::timing::{BoxedLayer, Selection, SpanExport, Timing};
+use crate::sys::{SkipHidden, UntilThreadEnds};
+use crate::timing::{BoxedLayer, Selection, SpanExport, Timing, was_stored};
 use adapters::{Enqueue, EnqueueMetrics};
 use destination::Destination;
 use limits::Length;
@@ -91,12 +91,13 @@ impl Pipeline {
             }
             match signal {
                 Signal::Traces => {
-                    let length = Length::from_env("SPAN")?;
-                    let queue = enqueue!(move |spans| encode::spans(spans, length));
+                    let (length, span_limits) = (Length::from_env("SPAN")?, limits::for_spans()?);
+                    let count = span_limits.max_attributes_per_span as usize;
+                    let queue = enqueue!(move |spans| encode::spans(spans, length, count));
                     let provider = SdkTracerProvider::builder()
                         .with_span_processor(timing.own_processor(Arc::new(queue)))
                         .with_sampler(sampler::from_env()?)
-                        .with_span_limits(limits::for_spans()?);
+                        .with_span_limits(span_limits);
                     pipeline.traces = Some(provider.with_resource(resource).build());
                 }
                 Signal::Metrics => {
@@ -139,11 +140,17 @@ impl Pipeline {
     /// For [`Timing::layers_with`].
     pub fn layers(&self, selection: &Selection) -> Vec<BoxedLayer> {
         let traces = self.traces.iter().map(|provider| {
-            let layer =
-                tracing_opentelemetry::layer().with_tracer(provider.tracer_with_scope(scope()));
-            let layer = UntilThreadEnds(layer.with_tracked_inactivity(false));
+            let for_events = || {
+                let tracer = provider.tracer_with_scope(scope());
+                tracing_opentelemetry::layer().with_tracer(tracer).with_tracked_inactivity(false)
+            };
+            // A span's `Source` stands in for these, but its events need their location.
+            let for_spans =
+                for_events().with_location(false).with_threads(false).with_target(false);
+            let layer = UntilThreadEnds { for_spans, for_events: for_events() };
             if selection.has_stored_spans() {
-                layer.with_filter(selection.clone()).boxed()
+                let filtered = layer.with_filter(selection.clone());
+                SkipHidden { filtered, is_hidden: was_stored }.boxed()
             } else {
                 layer.boxed()
             }

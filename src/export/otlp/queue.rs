@@ -99,6 +99,7 @@ impl<T: Weigh> Queue<T> {
     }
 
     /// Takes both items or neither.
+    #[inline]
     pub fn push(&self, item: T, follower: Option<T>) {
         if self.origin.is_inherited() {
             return;
@@ -120,7 +121,9 @@ impl<T: Weigh> Queue<T> {
             && self.unbatched_weight.fetch_add(weight, Ordering::Relaxed) + weight >= BATCH_WEIGHT;
         let add = |inbox: &mut Vec<T>| {
             inbox.push(item);
-            inbox.extend(follower);
+            if let Some(follower) = follower {
+                inbox.push(follower);
+            }
         };
         if !self.inboxes.add(add) {
             self.lose(Loss::Shutdown, count as u64);

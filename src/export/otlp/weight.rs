@@ -3,9 +3,8 @@
 
 use opentelemetry::logs::AnyValue;
 use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceRequest;
-use opentelemetry_sdk::trace::SpanData;
 
-use super::encode::Log;
+use super::encode::{Log, Span};
 use crate::timing;
 
 /// Less text than this is within what any log record takes, and counts as nothing.
@@ -21,13 +20,13 @@ pub trait Weigh {
     }
 }
 
-impl Weigh for SpanData {
+impl Weigh for Span {
     fn weight(&self) -> usize {
-        timing::weight(self)
+        timing::weight(&self.0)
     }
 
     fn follows_the_last(&self) -> bool {
-        timing::is_device_child(self)
+        timing::is_device_child(&self.0)
     }
 }
 

@@ -27,6 +27,7 @@ struct StoredEntry {
 thread_local! {
     static ENTRIES: RefCell<Vec<StoredEntry>> = const { RefCell::new(Vec::new()) };
     static MAKES_STAND_IN: Cell<bool> = const { Cell::new(false) };
+    static JUST_SEEN: Cell<u64> = const { Cell::new(0) };
 }
 
 fn with_entries<T>(access: impl FnOnce(&mut Vec<StoredEntry>) -> T) -> Option<T> {
@@ -38,17 +39,29 @@ pub fn is_making_stand_in() -> bool {
     MAKES_STAND_IN.get()
 }
 
-/// Whether the tree of adopted entries that this thread is inside is sampled, if there is one.
-pub fn is_tree_sampled(layer: usize) -> Option<bool> {
-    with_entries(|all| Some(all.iter().rfind(|e| e.stored.layer == layer)?.stand_in.is_some()))?
+/// Tells the next layer that the entry or exit which it is about to see is a stored span's.
+pub fn note_stored(span: &Id) {
+    JUST_SEEN.set(span.into_u64());
 }
 
-/// Begins an entry that has no [`stand_in`] yet. Returns false if this thread is ending.
-pub fn enter(key: &Key) -> bool {
-    with_entries(|all| all.push(StoredEntry { stored: key.clone(), stand_in: None })).is_some()
+#[cfg(feature = "_otlp")]
+pub fn was_stored(span: &Id) -> bool {
+    JUST_SEEN.take() == span.into_u64()
 }
 
-/// This calls the whole subscriber, so no lock on a span's extensions may be held.
+/// Begins an entry, and returns whether it should get a [`stand_in`]: as the entry around it did,
+/// or else as `begin_tree` says.
+pub fn enter(key: &Key, begin_tree: impl FnOnce() -> bool) -> bool {
+    let push = |entries: &mut Vec<StoredEntry>| {
+        let outer = entries.iter().rfind(|entry| entry.stored.layer == key.layer);
+        let is_sampled = outer.map_or_else(begin_tree, |outer| outer.stand_in.is_some());
+        entries.push(StoredEntry { stored: key.clone(), stand_in: None });
+        is_sampled
+    };
+    with_entries(push).unwrap_or(false)
+}
+
+/// This calls the whole subscriber, so no lock of ours may be held.
 pub fn stand_in(key: &Key, stored: &Stored, subscriber: &Dispatch) {
     // A contextual parent would be the stored span, whose ancestors are those of load time. With
     // no timer around it, only a contextual one continues an attached OpenTelemetry context.
@@ -80,23 +93,27 @@ impl Drop for MakingStandIn {
 
 /// Ends the span's innermost entry on this thread, and returns false if it has none.
 pub fn exit(key: &Key, subscriber: impl FnOnce() -> Option<Dispatch>) -> bool {
-    let entry = with_entries(|entries| {
-        Some(entries.remove(entries.iter().rposition(|entry| entry.stored == *key)?))
+    let stand_in = with_entries(|entries| match entries.pop_if(|last| last.stored == *key) {
+        Some(last) => Some(last.stand_in),
+        None => Some(entries.remove(entries.iter().rposition(|e| e.stored == *key)?).stand_in),
     });
-    let Some(entry) = entry.flatten() else { return false };
-    if let Some((stand_in, subscriber)) = entry.stand_in.and_then(|id| Some((id, subscriber()?))) {
+    let Some(stand_in) = stand_in.flatten() else { return false };
+    if let Some(stand_in) = stand_in
+        && let Some(subscriber) = subscriber()
+    {
         subscriber.exit(&stand_in);
         subscriber.try_close(stand_in);
     }
     true
 }
 
-/// Passes what was recorded on a stored span to the entry that this thread is inside.
-pub fn record(key: &Key, values: &Record<'_>, subscriber: &Dispatch) {
+/// Keeps what was recorded on a stored span, and passes it to the entry that this thread is inside.
+pub fn record(key: &Key, stored: &Stored, values: &Record<'_>, subscriber: Option<Dispatch>) {
+    values.record(&mut stored.visitor());
     let stand_in = with_entries(|entries| {
         entries.iter().rfind(|entry| entry.stored == *key)?.stand_in.clone()
     });
-    if let Some(stand_in) = stand_in.flatten() {
+    if let Some((stand_in, subscriber)) = stand_in.flatten().zip(subscriber) {
         subscriber.record(&stand_in, values);
     }
 }

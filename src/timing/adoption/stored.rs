@@ -6,15 +6,13 @@ use std::sync::{Arc, RwLock};
 
 use tracing::Metadata;
 use tracing::field::{Field, Value, ValueSet, Visit};
-use tracing::span::Record;
+use tracing::span::{Attributes, Record};
 
 use crate::base::{Values, debug_text, read, write};
 
 type Kept = Arc<dyn Value + Send + Sync>;
 
 pub struct Stored {
-    /// The layer that made it, as in `Key`.
-    pub layer: usize,
     pub metadata: &'static Metadata<'static>,
     values: RwLock<Vec<Option<Kept>>>,
     /// How many of its entries were outside any other adopted one.
@@ -22,9 +20,12 @@ pub struct Stored {
 }
 
 impl Stored {
-    pub fn new(layer: usize, metadata: &'static Metadata<'static>) -> Self {
+    pub fn new(attributes: &Attributes<'_>) -> Arc<Self> {
+        let metadata = attributes.metadata();
         let values = RwLock::new(vec![None; metadata.fields().len()]);
-        Self { layer, metadata, values, trees: AtomicU64::new(0) }
+        let stored = Self { metadata, values, trees: AtomicU64::new(0) };
+        attributes.record(&mut stored.visitor());
+        Arc::new(stored)
     }
 
     pub fn visitor(&self) -> impl Visit {

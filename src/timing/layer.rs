@@ -1,0 +1,341 @@
+//! The subscriber callbacks, which run on the application's threads and wait only if asked to.
+
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use opentelemetry::trace::TraceContextExt;
+use tracing::dispatcher::WeakDispatch;
+use tracing::span::{Attributes, Id, Record};
+use tracing::{Dispatch, Subscriber};
+use tracing_subscriber::Layer;
+use tracing_subscriber::layer::Context;
+use tracing_subscriber::registry::LookupSpan;
+
+use super::adoption::{self, Adopted, Stored};
+use super::entry::OpenEntry;
+use super::fields::{Fields, Place};
+use super::gpu_time::GpuTime;
+use super::hand_over::{self, HandOver, Listing};
+use super::inbox::Inbox;
+use super::message::Message;
+use super::open_spans::{OpenSpan, OpenSpans};
+use super::recorder::Recorder;
+use super::source::Source;
+use super::span_stack::{Frame, InStep, Key, SpanStack};
+use super::span_state::SpanState;
+use crate::base::{UniqueId, Untimed};
+use crate::gauges::Allocators;
+
+pub struct TimingLayer {
+    pub spans: Arc<OpenSpans>,
+    pub recorder: Arc<Recorder>,
+    pub inbox: Arc<Inbox>,
+    pub allocators: Arc<Allocators>,
+    pub adopted: Arc<Adopted>,
+    /// This is the debugging mode, in which a span's host time includes its GPU work.
+    pub synchronizes: bool,
+    pub hand_over: HandOver,
+    pub subscriber: OnceLock<WeakDispatch>,
+}
+
+impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
+    fn on_register_dispatch(&self, subscriber: &Dispatch) {
+        self.subscriber.get_or_init(|| subscriber.downgrade());
+        self.recorder.notices.deliver_to(subscriber);
+    }
+
+    fn on_new_span(&self, attributes: &Attributes<'_>, id: &Id, context: Context<'_, S>) {
+        if self.is_inherited() {
+            return;
+        }
+        let (layer, metadata) = (self.key(id).layer, attributes.metadata());
+        let is_adopted = self.adopted.includes(metadata);
+        if is_adopted && !adoption::is_making_stand_in() {
+            self.adopted.note_match(metadata);
+            return self.spans.insert(id, OpenSpan::Stored(Stored::new(attributes)));
+        }
+        let parent = attributes.parent().and_then(|_| context.span(id)?.parent());
+        let step = match parent.and_then(|p| self.spans.with_timer(&p.id(), |p| p.step.clone())) {
+            Some(step) => step,
+            None if attributes.is_root() => None,
+            // The registry's parent may be a stored span, whose ancestors are those of load time.
+            None => SpanStack::with(|stack| stack.innermost(layer)?.step.clone()),
+        };
+        let mut fields = self.empty_fields();
+        attributes.record(&mut fields);
+        let inherited = || SpanStack::with(|stack| Some(stack.innermost(layer)?.place.clone()));
+        self.synchronize_if_asked(|| fields.place.clone().or_else(inherited));
+        let mut state = SpanState::open(&self.recorder, metadata, &mut fields, step);
+        match &self.hand_over {
+            HandOver::Nothing => {}
+            HandOver::Direct => state.annotations.source = Some(Source::here(metadata)),
+            HandOver::Listed(directory) => {
+                state.listing = Some(Listing::new(directory.clone()).into())
+            }
+        }
+        if is_adopted && self.adopted.one_in > 1 && state.is_counted {
+            state.row.mark_as_sample(self.adopted.one_in);
+        }
+        self.spans.insert(id, OpenSpan::Timer(state));
+    }
+
+    fn on_record(&self, id: &Id, values: &Record<'_>, _: Context<'_, S>) {
+        if self.is_inherited() {
+            return;
+        }
+        let (key, mut fields) = (self.key(id), self.empty_fields());
+        if let Some(stored) = self.spans.with_stored(id, Arc::clone) {
+            return adoption::record(&key, &stored, values, self.subscriber());
+        }
+        values.record(&mut fields);
+        let (place, changes_step) = (fields.place.clone(), fields.step.or(fields.epoch).is_some());
+        let updated = self.spans.with_timer(id, |state| {
+            state.update(&self.recorder, &mut fields);
+            (state.step.clone(), state.last_exit.is_some())
+        });
+        let Some((step, has_exited)) = updated else { return };
+        SpanStack::with(|stack| {
+            for (depth, frame) in stack.frames_of(&key).enumerate() {
+                if changes_step {
+                    frame.step = step.clone();
+                }
+                let Some(place) = &place else { continue };
+                // With a `gpu.stream` that is recorded from inside, the time on it starts now.
+                if depth == 0 && !frame.place.is_stream(place) {
+                    let was_open = frame.entry.take().is_some();
+                    let span =
+                        self.spans.with_timer(id, |state| state.move_entry(was_open, place))?;
+                    frame.entry = self.begin_entry(id, span, place);
+                }
+                frame.place = place.clone();
+            }
+            Some(())
+        });
+        if has_exited {
+            self.list(id);
+        }
+    }
+
+    fn on_enter(&self, id: &Id, context: Context<'_, S>) {
+        if self.is_inherited() {
+            return;
+        }
+        if !self.adopted.is_empty() && self.enter_stored(id, &context) {
+            return self.note_stored(id);
+        }
+        let key = self.key(id);
+        let to_measure = SpanStack::with(|stack| {
+            let is_recursion = stack.frames_of(&key).next().is_some();
+            let (span, wants_memory) =
+                self.spans.with_timer(id, |state| state.enter(key, stack, is_recursion))?;
+            let (frame, outside) = stack.0.split_last_mut()?;
+            if frame.place.stream().is_some() {
+                let outer = outside.iter().rfind(|outer| outer.key.layer == frame.key.layer);
+                self.note_stray_work(frame.step.as_ref(), outer.and_then(|o| o.step.as_ref()));
+            }
+            frame.entered = self.recorder.slices.is_some().then(Instant::now);
+            if span.is_some() {
+                frame.entry = self.begin_entry(id, span, &frame.place);
+            }
+            wants_memory.then(|| frame.place.clone())
+        });
+        // This runs the application's callbacks, so the stack must not be borrowed.
+        if let Some(place) = to_measure {
+            self.measure_memory(id, 0, &place);
+        }
+    }
+
+    fn on_exit(&self, id: &Id, _: Context<'_, S>) {
+        let key = self.key(id);
+        if self.is_inherited() {
+            return;
+        }
+        if !self.adopted.is_empty() && adoption::exit(&key, || self.subscriber()) {
+            return self.note_stored(id);
+        }
+        // There is no frame if the span was entered on another thread, or this one is ending.
+        let (mut outcome, mut place) = (None, None);
+        SpanStack::with(|stack| {
+            let at = stack.0.iter().rposition(|frame| frame.key == key)?;
+            outcome = self.end_frame(&mut stack.0[at]);
+            place = Some(stack.0.remove(at).place);
+            Some(())
+        });
+        if let (Some(true), Some(place)) = (self.spans.with_timer(id, |s| s.exit(outcome)), &place)
+        {
+            self.measure_memory(id, 1, place);
+        }
+        self.list(id);
+    }
+
+    fn on_close(&self, id: Id, context: Context<'_, S>) {
+        if self.is_inherited() {
+            return;
+        }
+        // A span that was never entered can be listed only if our layer comes before the other.
+        self.list(&id);
+        let Some(OpenSpan::Timer(mut state)) = self.spans.remove(&id) else { return };
+        let (awaited_as, mut is_exported) = (state.awaited_as(), false);
+        if matches!(self.hand_over, HandOver::Direct) {
+            is_exported = true;
+            hand_over::leave(state.take_ticket(), &self.inbox);
+        } else if let Some((listing, span)) = state.listing.take().zip(context.span(&id)) {
+            // The registry drops the listing once every layer has seen the close.
+            is_exported = listing.is_awaited;
+            span.extensions_mut().replace(listing);
+        }
+        let mut closed = state.close(&self.recorder, is_exported);
+        if let Some(span) = awaited_as {
+            let Some(Message::Closed { closed: refused, .. }) =
+                self.inbox.send(Message::Closed { span, closed })
+            else {
+                return;
+            };
+            closed = refused;
+            closed.host.untimed.get_or_insert(Untimed::Timeout);
+        }
+        if closed.host.is_on_a_stream || closed.host.step.is_some() {
+            let untimed = closed.host.untimed;
+            self.recorder.finish(closed.host, GpuTime::default().or_untimed(untimed));
+        }
+    }
+}
+
+impl TimingLayer {
+    /// In a forked child the layer does nothing.
+    pub fn is_inherited(&self) -> bool {
+        self.inbox.origin.is_inherited()
+    }
+
+    fn subscriber(&self) -> Option<Dispatch> {
+        self.subscriber.get()?.upgrade()
+    }
+
+    fn key(&self, span: &Id) -> Key {
+        Key { layer: std::ptr::from_ref(self).addr(), span: span.clone() }
+    }
+
+    fn empty_fields(&self) -> Fields {
+        Fields { keeps_values: !matches!(self.hand_over, HandOver::Listed(_)), ..Fields::default() }
+    }
+
+    fn begin_entry(&self, id: &Id, span: Option<UniqueId>, place: &Place) -> Option<OpenEntry> {
+        let entry = OpenEntry::begin(span?, place, &self.inbox, &self.recorder);
+        entry.map_err(|reason| self.spans.with_timer(id, |state| state.fail_entry(reason))).ok()
+    }
+
+    /// If the frame has an entry, this returns when it ended or why it is untimed.
+    fn end_frame(&self, frame: &mut Frame) -> Option<Result<Instant, Untimed>> {
+        let (mut label, mut outcome) = (None, None);
+        if frame.entered.is_some() {
+            label = self.spans.with_timer(&frame.key.span, |state| state.slice_label());
+        }
+        if let Place::Device(stream) = &frame.place {
+            outcome =
+                frame.entry.take().map(|entry| entry.end(stream, label.clone(), &self.recorder));
+            if self.synchronizes {
+                self.synchronize_if_asked(|| Some(frame.place.clone()));
+                outcome = outcome.map(|outcome| outcome.map(|_| Instant::now()));
+            }
+        }
+        if let Some(label) = label
+            && let (Some(slices), Some(entered)) = (&self.recorder.slices, frame.entered)
+        {
+            slices.add(label.on_host(entered));
+        }
+        outcome
+    }
+
+    /// Keeps GPU work that no step will hear about from passing for idle time.
+    fn note_stray_work(&self, own: Option<&InStep>, outer: Option<&InStep>) {
+        match (own, outer) {
+            (Some(own), Some(outer)) if !own.record.ptr_eq(&outer.record) => {
+                outer.record.upgrade().into_iter().for_each(|step| step.spoil());
+            }
+            (None, _) => self.recorder.statistics.steps.excuse_gap(),
+            _ => {}
+        }
+    }
+
+    fn synchronize_if_asked(&self, place: impl FnOnce() -> Option<Place>) {
+        if self.synchronizes
+            && !self.inbox.is_closed()
+            && let Some(Place::Device(stream)) = place()
+        {
+            stream.synchronize();
+        }
+    }
+
+    /// Notes the allocated bytes at a span's first entry (0) or its last exit (1).
+    fn measure_memory(&self, id: &Id, at: usize, place: &Place) {
+        let device = place.stream().and_then(|stream| stream.label.device());
+        let bytes = self.allocators.allocated(device.map(|device| device.number()));
+        self.spans
+            .with_timer(id, |state| state.annotations.memory.get_or_insert_default()[at] = bytes);
+    }
+
+    /// Lists the span's ticket for the application's processor. Do not call this for a span that is
+    /// yet to be entered: asking for its exported id starts it, which breaks `set_parent`.
+    fn list(&self, id: &Id) {
+        if matches!(self.hand_over, HandOver::Listed(_))
+            && self.spans.with_timer(id, |state| state.list(None)) == Some(false)
+            && let Some(subscriber) = self.subscriber()
+            && let Some(context) = tracing_opentelemetry::get_otel_context(id, &subscriber)
+            && context.span().is_recording()
+        {
+            self.spans.with_timer(id, |state| state.list(Some(context.span().span_context())));
+        }
+    }
+
+    fn note_stored(&self, id: &Id) {
+        if matches!(self.hand_over, HandOver::Direct) {
+            adoption::note_stored(id);
+        }
+    }
+
+    /// Returns false if the span is not a stored one.
+    fn enter_stored<S: Subscriber + for<'a> LookupSpan<'a>>(
+        &self,
+        id: &Id,
+        context: &Context<'_, S>,
+    ) -> bool {
+        let (key, mut tree) = (self.key(id), 0);
+        let enter = |stored: &Arc<Stored>| {
+            let begin_tree = || {
+                tree = stored.count_tree();
+                self.adopted.samples(tree)
+            };
+            adoption::enter(&key, begin_tree).then(|| stored.clone())
+        };
+        let Some(sampled) = self.spans.with_stored(id, enter) else { return false };
+        if tree > 1 && tree.is_power_of_two() {
+            self.warn_if_holding_open(id, context);
+        }
+        if let Some(stored) = sampled
+            && let Some(subscriber) = self.subscriber()
+        {
+            adoption::stand_in(&key, &stored, &subscriber);
+        }
+        true
+    }
+
+    /// The registry gives a span its parent before any layer sees it, so this cannot be prevented.
+    fn warn_if_holding_open<S: Subscriber + for<'a> LookupSpan<'a>>(
+        &self,
+        id: &Id,
+        context: &Context<'_, S>,
+    ) {
+        let name_if_left = |state: &mut SpanState| state.last_exit.map(|_| state.row.name.clone());
+        let mut ancestors = context.span_scope(id).into_iter().flatten();
+        if let Some(Some(name)) =
+            ancestors.find_map(|a| self.spans.with_timer(&a.id(), name_if_left))
+        {
+            let message = format_args!(
+                "the span {name:?} cannot close or be exported while {}'s stored spans live, \
+                 since they were made inside it; load the model outside any span",
+                context.metadata(id).map_or("", |stored| stored.target())
+            );
+            self.recorder.notices.once("adoption", "holds open", message);
+        }
+    }
+}

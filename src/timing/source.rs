@@ -1,0 +1,47 @@
+//! Where in the program a span was made.
+//!
+//! The OpenTelemetry layer would add these six attributes on the span's own thread, for a tenth of
+//! all that the span costs there. In `init`'s subscriber we add them as the span is encoded.
+
+use std::sync::Arc;
+
+use tracing::Metadata;
+
+#[derive(Clone)]
+#[cfg_attr(not(feature = "_otlp"), expect(dead_code))]
+pub struct Source {
+    metadata: &'static Metadata<'static>,
+    thread_id: Option<i64>,
+    thread_name: Option<Arc<str>>,
+}
+
+impl Source {
+    pub fn here(metadata: &'static Metadata<'static>) -> Self {
+        fn this_thread() -> (Option<i64>, Option<Arc<str>>) {
+            // Only `Debug` shows the number, as in `ThreadId(7)`.
+            let (thread, is_text) = (std::thread::current(), |c: char| !c.is_ascii_digit());
+            let id = format!("{:?}", thread.id()).trim_matches(is_text).parse().ok();
+            (id, thread.name().map(Into::into))
+        }
+        thread_local!(static THREAD: (Option<i64>, Option<Arc<str>>) = this_thread());
+        let (thread_id, thread_name) =
+            THREAD.try_with(Clone::clone).unwrap_or_else(|_| this_thread());
+        Self { metadata, thread_id, thread_name }
+    }
+
+    /// The names are those that `tracing-opentelemetry` gives them.
+    #[cfg(feature = "_otlp")]
+    pub fn attributes(self) -> impl Iterator<Item = opentelemetry::KeyValue> {
+        use opentelemetry::KeyValue;
+        let Self { metadata, thread_id, thread_name } = self;
+        let all = [
+            metadata.file().map(|file| KeyValue::new("code.file.path", file)),
+            metadata.module_path().map(|module| KeyValue::new("code.module.name", module)),
+            metadata.line().map(|line| KeyValue::new("code.line.number", i64::from(line))),
+            thread_id.map(|id| KeyValue::new("thread.id", id)),
+            thread_name.map(|name| KeyValue::new("thread.name", name)),
+            Some(KeyValue::new("target", metadata.target())),
+        ];
+        all.into_iter().flatten()
+    }
+}
