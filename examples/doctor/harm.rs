@@ -18,7 +18,7 @@ pub fn capture(bench: &Bench) -> Result<Finding> {
     stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)?;
     let launched = info_span!("inside", gpu.stream = gpu.id()).in_scope(|| launch(5));
     let reclaimed = recording.telemetry.reclaim();
-    // Long enough for the resolver and every sampler to make their calls.
+    // Long enough for the poller and every sampler to make their calls.
     std::thread::sleep(Duration::from_millis(1500));
     let graph = stream.end_capture(sys::CUgraphInstantiate_flags(0))?.ok_or("there is no graph")?;
     launched?;

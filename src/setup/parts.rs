@@ -66,8 +66,8 @@ impl Parts {
     /// Wraps your span processor. A span on a stream reaches `inner` late, once its GPU time is
     /// known, followed by its `[gpu]` child. Wrap only one: it is the only one that sees them.
     ///
-    /// Those spans come from a thread of ours, which also flushes `inner` after every 512, or a
-    /// quarter of `OTEL_BSP_MAX_QUEUE_SIZE`. If `inner` is slow, hangs or panics, timing goes on,
+    /// Those spans come from a thread of ours, which also flushes `inner` after every 1,024, or
+    /// half of `OTEL_BSP_MAX_QUEUE_SIZE`. If `inner` is slow, hangs or panics, timing goes on,
     /// and what it did not get is in [`Report::spans_lost`](crate::Report::spans_lost).
     pub fn span_processor<P: SpanProcessor + 'static>(
         &self,

@@ -35,20 +35,21 @@ impl DeviceStream {
     /// Both marks of an entry must be recorded on one thread, since the per-thread stream is a
     /// different one on each.
     pub fn mark_start(&self) -> Result<Mark, Fault> {
-        let recorded = Instant::now();
-        Ok(Mark { event: self.record()?, recorded })
+        let (event, recorded) = self.record(Instant::now)?;
+        Ok(Mark { event, recorded })
     }
 
     /// The host's time is taken afterwards, so that it can also serve as the span's exit.
     pub fn mark_end(&self) -> Result<Mark, Fault> {
-        Ok(Mark { event: self.record()?, recorded: Instant::now() })
+        Ok(Mark { event: self.record(|| ())?.0, recorded: Instant::now() })
     }
 
+    /// Calls `just_before` once there is an event, since making one may be slow.
     #[inline]
-    fn record(&self) -> Result<Event, Fault> {
+    fn record<T>(&self, just_before: impl FnOnce() -> T) -> Result<(Event, T), Fault> {
         let context = &*self.bind()?.context;
         let record = || {
-            let event = context.events.take()?;
+            let (event, before) = (context.events.take()?, just_before());
             // SAFETY: the stream outlives `self`.
             let recorded = unsafe {
                 // An event recorded during a capture would join the graph and never happen.
@@ -56,7 +57,7 @@ impl DeviceStream {
                     .and_then(|()| context.events.record(&event, self.raw))
             };
             match recorded {
-                Ok(()) => Ok(event),
+                Ok(()) => Ok((event, before)),
                 Err(fault) => {
                     context.events.give_back([event]);
                     Err(fault)
@@ -90,9 +91,16 @@ impl DeviceStream {
         self.poller.get().map(Arc::as_ptr) == other.poller.get().map(Arc::as_ptr)
     }
 
-    /// How many entries of this stream's context hold their events.
-    pub fn poller_backlog(&self) -> usize {
-        self.poller.get().map_or(0, |poller| poller.backlog())
+    /// Whether this stream's context may have another entry, if all together may have `limit`.
+    ///
+    /// A blocked poller still holds the events of entries that have been given up, and must leave
+    /// room for any other context.
+    pub fn has_room_within(&self, limit: usize) -> bool {
+        let Some(poller) = self.poller.get().filter(|poller| poller.backlog() > limit / 2) else {
+            return true;
+        };
+        poller.backlog() / 2 < limit
+            && !(poller.is_blocked() && pollers::contexts_in_use().len() > 1)
     }
 
     pub fn is_poller_blocked(&self) -> bool {

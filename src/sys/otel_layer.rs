@@ -4,6 +4,7 @@
 //! downcast on is `unsafe`.
 
 use std::any::TypeId;
+use std::sync::Arc;
 
 use tracing::level_filters::LevelFilter;
 use tracing::span::{Attributes, Id, Record};
@@ -12,6 +13,7 @@ use tracing::{Event, Metadata, Subscriber};
 use tracing_subscriber::layer::{Context, Layer};
 
 use super::thread_end::{unless_thread_is_ending, watch_entered_spans};
+use crate::base::{Loss, Losses};
 
 macro_rules! pass_on_to {
     ($layer:ident) => {
@@ -34,18 +36,22 @@ macro_rules! pass_on_to {
     };
 }
 
-/// Keeps the layer from aborting the process. A span that is made as its thread ends is not exported.
+/// Keeps the layer from aborting the process. A span that is made as its thread ends is counted as lost.
 pub struct UntilThreadEnds<L> {
     pub for_spans: L,
     /// The same layer with other options, which adds events to the spans of the first.
     pub for_events: L,
+    pub lost: Arc<Losses>,
 }
 
 impl<S: Subscriber, L: Layer<S>> Layer<S> for UntilThreadEnds<L> {
     pass_on_to!(for_spans);
 
     fn on_new_span(&self, attributes: &Attributes<'_>, id: &Id, context: Context<'_, S>) {
-        unless_thread_is_ending(|| self.for_spans.on_new_span(attributes, id, context));
+        if unless_thread_is_ending(|| self.for_spans.on_new_span(attributes, id, context)).is_none()
+        {
+            self.lost.add(Loss::Shutdown, 1);
+        }
     }
 
     fn on_enter(&self, id: &Id, context: Context<'_, S>) {

@@ -254,12 +254,14 @@ impl<'a> PendingQueue<'a> {
         Some(POLL_WHILE_OPEN)
     }
 
-    /// Forgets every entry, and destroys all that we made in the context.
+    /// Gives up every entry, and destroys all that we made in the context.
     pub fn clear(&mut self) {
         let Context { driver, events, .. } = self.context;
-        let ends = self.lanes.drain().flat_map(|(_, lane)| lane.ends).map(|end| end.mark);
-        let marks = self.starts.drain().map(|(_, start)| start.mark).chain(ends);
-        events.give_back(marks.map(|mark| mark.event));
+        for (_, lane) in std::mem::take(&mut self.lanes) {
+            let outcomes = vec![Err(Fault::Released); lane.ends.len()];
+            self.answer(lane.ends.into_iter(), outcomes);
+        }
+        events.give_back(self.starts.drain().map(|(_, start)| start.mark.event));
         let clock = std::mem::take(&mut self.clock);
         if clock.is_running() || events.idle_count() > 0 {
             // A context that has ended takes our events with it.

@@ -16,6 +16,8 @@ use crate::base::{Alarm, Deadline, Worker, lock};
 
 /// A pass that takes longer than this is waiting for the driver.
 const BLOCKED_AFTER: Duration = Duration::from_millis(250);
+/// Even destroying every event that there can be takes less than this.
+const HUNG_AFTER: Duration = Duration::from_secs(5);
 /// A poller that will look again this soon anyway is not woken for new requests.
 const SHORT_PAUSE: Duration = Duration::from_millis(10);
 
@@ -74,7 +76,7 @@ impl Poller {
     }
 
     /// With no telemetry running there is no thread of ours, and this releases the stream at once.
-    pub fn drop_stream(&self, owner: Option<Owner>) {
+    pub fn drop_stream(self: &Arc<Self>, owner: Option<Owner>) {
         let mut state = lock(&self.state);
         state.live_streams -= 1;
         state.dropped.all += 1;
@@ -84,7 +86,11 @@ impl Poller {
         }
         let has_thread = std::mem::replace(&mut state.has_thread, true);
         drop(state);
-        if has_thread { self.alarm.ring() } else { self.run(Some(BLOCKED_AFTER)) }
+        if has_thread {
+            self.alarm.ring();
+        } else if self.run(Some(BLOCKED_AFTER)) {
+            self.start();
+        }
     }
 
     /// If no thread can be started, the next request tries again.
@@ -92,7 +98,7 @@ impl Poller {
         let mut state = lock(&self.state);
         if !state.has_thread && !state.is_retired {
             let own = self.clone();
-            state.has_thread = Worker::spawn("tgpu-poller", move || own.run(None)).is_ok();
+            state.has_thread = Worker::spawn("tgpu-poller", move || _ = own.run(None)).is_ok();
         }
         state.is_wanted = state.has_thread;
     }
@@ -143,9 +149,11 @@ impl Poller {
         lock(&self.state).released >= streams
     }
 
+    /// Whether its thread is about to end, and worth waiting for.
     pub fn is_stopping(&self) -> bool {
         let state = lock(&self.state);
-        state.has_thread && !state.is_wanted
+        let is_hung = state.busy_since.is_some_and(|since| since.elapsed() > HUNG_AFTER);
+        state.has_thread && !state.is_wanted && !is_hung
     }
 
     /// If the context has no stream left, forbids any further call in it, even to destroy our
@@ -157,7 +165,8 @@ impl Poller {
     }
 
     /// On a thread of the application's, `patience` limits the wait for other threads' calls.
-    fn run(&self, patience: Option<Duration>) {
+    /// Returns whether telemetry has started meanwhile, and so wants a thread after all.
+    fn run(&self, patience: Option<Duration>) -> bool {
         let (mut queue, mut requests) = (PendingQueue::new(&self.context), Vec::new());
         loop {
             let mut state = lock(&self.state);
@@ -185,8 +194,8 @@ impl Poller {
                 continue;
             }
             if is_ending && (is_retired || !state.is_wanted || patience.is_some()) {
-                (state.has_thread, state.is_wanted) = (false, false);
-                return;
+                state.has_thread = false;
+                return std::mem::take(&mut state.is_wanted);
             }
             state.is_dozing = pause > SHORT_PAUSE;
             let pause =

@@ -42,12 +42,13 @@ impl Stream {
     ///
     /// `stream` must be one of those or a live stream. Before you destroy the stream or its
     /// context, drop every clone of the result and every span timed on it, and then let
-    /// [`flush`](crate::Handle::flush) return `true` or shut telemetry down, with any deadline. If
-    /// several telemetries have timed it, do that for each.
+    /// [`flush`](crate::Handle::flush) return `true`, or shut telemetry down and find
+    /// [`Report::streams_released`](crate::Report::streams_released) true. If several telemetries
+    /// have timed it, do that for each.
     ///
-    /// From then on we begin no call on either. Shutdown also waits for the calls that we have
-    /// begun, but cannot take back one that the driver is blocking. If the GPU may be hung, look at
-    /// [`Report::streams_released`](crate::Report::streams_released) before you destroy anything.
+    /// That field is true whatever the deadline, and dropping the guard is as good, unless the
+    /// driver is blocking one of our calls, which we cannot take back. It may do that while the GPU
+    /// is hung or has work queued, so synchronise first if you cannot look at the report.
     pub unsafe fn from_raw(stream: *mut c_void) -> Self {
         let raw = Raw::of(stream);
         let current = || Driver::get().and_then(Driver::current_context).unwrap_or_default();

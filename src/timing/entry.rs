@@ -34,9 +34,8 @@ impl OpenEntry {
         if inbox.is_closed() {
             return Err(Untimed::Timeout);
         }
-        // A poller that is blocked still holds the events of entries that have been given up.
         let limit = inbox.max_pending;
-        if stream.poller_backlog() / 2 >= limit || !inbox.admit_entry() {
+        if !stream.has_room_within(limit) || !inbox.admit_entry() {
             let detail = format_args!(
                 "{limit} are already waiting for the device; if it is only far behind, raise \
                  Builder::max_pending"

@@ -122,7 +122,11 @@ impl Listing {
         let mut tickets = lock(self.directory.shard(&id));
         if self.id.replace(id).is_none() || tickets.contains_key(&id) {
             self.is_awaited = ticket.awaited_as.is_some();
-            tickets.insert(id, ticket);
+            let own = ticket.awaited_as;
+            // The subscriber may have this telemetry's layer twice.
+            if let Some(other) = tickets.insert(id, ticket).filter(|old| old.awaited_as != own) {
+                other.never_claimed(&self.directory.inbox);
+            }
         }
         true
     }

@@ -182,7 +182,9 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
         } else if let Some((listing, span)) = state.listing.take().zip(context.span(&id)) {
             // The registry drops the listing once every layer has seen the close.
             is_exported = listing.is_awaited;
-            span.extensions_mut().replace(listing);
+            let mut extensions = span.extensions_mut();
+            let others: Option<Vec<Listing>> = extensions.remove();
+            extensions.insert(Vec::from_iter(others.into_iter().flatten().chain([*listing])));
         }
         let mut closed = state.close(&self.recorder, is_exported);
         if let Some(span) = awaited_as {

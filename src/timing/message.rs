@@ -106,6 +106,10 @@ impl Requests {
         request.filter(has_room).map(|request| self.listed.push((request, weight))).is_some()
     }
 
+    pub fn lists_any(&self) -> bool {
+        !self.listed.is_empty()
+    }
+
     /// Each listed request with its fraction of the batch. If all weights are 0, those are equal.
     pub fn fractions(&self) -> impl Iterator<Item = (UniqueId, f64)> {
         self.listed.iter().map(|&(request, weight)| match self.total_weight {

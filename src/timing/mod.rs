@@ -255,9 +255,8 @@ impl Timing {
     /// and whether we are done with every raw stream that has been dropped.
     pub fn join(&self, deadline: Deadline) -> (u64, bool) {
         let spans_lost = self.aggregator.output.stop(deadline.leaving(WARNING_RESERVE));
-        let has_released_streams = self.polling.join(deadline);
         self.notices().stop(deadline);
-        (spans_lost, has_released_streams)
+        (spans_lost, self.polling.join(deadline))
     }
 }
 

@@ -42,7 +42,7 @@ impl OpenSpans {
         lock(self.shards.at(shard_of(id))).remove(&id.into_u64())
     }
 
-    /// `access` runs under a lock, so it must not call the driver or the application's code.
+    /// `access` runs under a lock, so it must not call CUDA or the application's code.
     pub fn with_timer<T>(&self, id: &Id, access: impl FnOnce(&mut SpanState) -> T) -> Option<T> {
         match lock(self.shards.at(shard_of(id))).get_mut(&id.into_u64())? {
             OpenSpan::Timer(state) => Some(access(state)),

@@ -6,9 +6,10 @@
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use opentelemetry::metrics::Meter;
+use opentelemetry_sdk::error::OTelSdkError;
 use opentelemetry_sdk::trace::{SpanData, SpanProcessor};
 
 use super::source::Source;
@@ -61,9 +62,9 @@ impl Output {
 
     pub fn start_delivery(self: &Arc<Self>) -> Result<(), Error> {
         // The SDK's batch processor drops what its queue cannot take, and does not tell us. So it
-        // gets to empty that queue whenever we have filled a quarter, and the backlog stays here.
+        // gets to empty that queue whenever we have filled half, and the backlog stays here.
         let size = Setting::read("OTEL_BSP_MAX_QUEUE_SIZE").ok().flatten();
-        let flush_every = size.and_then(|size| size.value.parse().ok()).unwrap_or(2048) / 4;
+        let flush_every = size.and_then(|size| size.value.parse().ok()).unwrap_or(2048) / 2;
         let (own, mut unflushed) = (self.clone(), 0);
         self.lost.get_or_init(Arc::default);
         self.delivery.start("tgpu-delivery", move || {
@@ -74,7 +75,7 @@ impl Output {
                 own.deliver(&*processor, spans);
                 if unflushed >= flush_every {
                     unflushed = 0;
-                    own.call(|| processor.force_flush());
+                    own.await_room_in(&*processor);
                 }
             }
             (!lock(&own.waiting).parcels.is_empty()).then_some(Duration::ZERO)
@@ -107,6 +108,15 @@ impl Output {
         if waiting.parcels.len() == 1 {
             self.delivery.wake();
         }
+    }
+
+    /// A flush that has waited in vain for the exporter has left the processor's queue as it was.
+    fn await_room_in(&self, processor: &dyn SpanProcessor) {
+        let has_timed_out = || {
+            let (began, result) = (Instant::now(), self.call(|| processor.force_flush()));
+            matches!(result, Some(Err(OTelSdkError::Timeout(_)))) && began.elapsed().as_secs() > 0
+        };
+        while has_timed_out() && lock(&self.waiting).spans > 0 {}
     }
 
     fn next(&self) -> Option<Parcel> {

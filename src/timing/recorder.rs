@@ -147,6 +147,11 @@ impl Recorder {
             (MAX_UNREPORTED, Clock::Gpu) => {
                 let count = row.lock().take_unreported(clock).len();
                 self.missing_from_histogram.fetch_add(count as u64, Ordering::Relaxed);
+                self.notices.once(
+                    "metrics",
+                    "slow",
+                    "timer.duration is too slow for all GPU times",
+                );
             }
             _ => {}
         }

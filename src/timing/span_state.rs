@@ -113,7 +113,8 @@ impl SpanState {
         }
         if let Some(place) = fields.place.take() {
             self.annotations.is_host_only = matches!(place, Place::Host);
-            self.place = Some(place);
+            // The caller drops the former stream, once it holds no lock.
+            fields.place = self.place.replace(place);
         }
         if let Some(number) = fields.step {
             self.step.get_or_insert_default().number = number;
@@ -214,7 +215,8 @@ impl SpanState {
 
     /// The span's id, if the aggregator has or will have results for it or from it.
     pub fn awaited_as(&self) -> Option<UniqueId> {
-        self.id.filter(|_| self.entries_sent > 0 || self.shares > 0 || self.requests.is_some())
+        let has_requests = self.requests.as_ref().is_some_and(|requests| requests.lists_any());
+        self.id.filter(|_| self.entries_sent > 0 || self.shares > 0 || has_requests)
     }
 
     fn ticket(&self, mut annotations: Annotations) -> Ticket {

@@ -117,10 +117,10 @@ fn only_so_many_requests_wait_for_their_batches() {
 }
 
 #[test]
-fn a_request_that_ends_before_its_batch_is_not_held_up_by_an_idle_resolver() {
+fn a_request_that_ends_before_its_batch_is_not_held_up_by_an_idle_aggregator() {
     let outcome = Program::new().env("OTEL_BSP_SCHEDULE_DELAY", "1").run(|| {
         let telemetry = init();
-        // The resolver begins a sleep of 2 s soon after this, and the program ends before that.
+        // The aggregator goes to sleep soon after this, and only a message wakes it.
         assert!(telemetry.flush(AMPLE));
         sleep(ms(300));
         let batch = info_span!("batch");

@@ -6,7 +6,7 @@ use example_support::open_device;
 use crate::support::*;
 
 #[test]
-fn a_global_capture_survives_the_resolver_and_the_samplers() {
+fn a_global_capture_survives_the_poller_and_the_samplers() {
     let outcome = Program::new().env("OTEL_METRIC_EXPORT_INTERVAL", "50").run(|| {
         let (telemetry, gpu, other) = (init(), Gpu::new(), Gpu::new());
         gpu.hold();

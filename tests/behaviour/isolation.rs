@@ -58,7 +58,31 @@ fn a_slow_exporter_costs_no_gpu_time_and_is_blamed_for_what_it_cannot_take() {
     outcome.assert_one_warning("its exporter is not keeping up");
 }
 
-/// Calls `before` with the name of each method, and then does what a simple processor does.
+/// Its first export takes longer than the batch processor waits for several flushes.
+#[derive(Debug)]
+struct HangsAtFirst(Kept);
+
+impl SpanExporter for HangsAtFirst {
+    async fn export(&self, batch: Vec<SpanData>) -> OTelSdkResult {
+        sleep(ms(if self.0.having("gpu.stream") == 0 { 12_000 } else { 0 }));
+        self.0.export(batch).await
+    }
+}
+
+#[test]
+fn spans_wait_with_us_while_the_exporter_hangs_and_none_is_dropped_unseen() {
+    Program::new().run(|| {
+        let (kept, gpu) = (Kept::default(), Gpu::new());
+        let (telemetry, provider) =
+            with_processor(BatchSpanProcessor::builder(HangsAtFirst(kept.clone())).build());
+        (0..3000).for_each(|_| gpu.timed("work", ms(0)));
+        assert_eq!(telemetry.shutdown(AMPLE * 2).spans_lost, 0);
+        provider.shutdown().unwrap();
+        assert_eq!(kept.having("gpu.stream"), 6000);
+    });
+}
+
+/// Calls its function with the name of each method, and then does what a simple processor does.
 struct Meddling<F>(Kept, F);
 
 impl<F> std::fmt::Debug for Meddling<F> {
@@ -91,11 +115,12 @@ impl<F: Fn(&str) + Send + Sync> SpanProcessor for Meddling<F> {
 fn a_processor_that_panics_costs_one_warning_and_at_most_that_span() {
     for method in ["on_end", "on_end of a host span", "on_start", "force_flush"] {
         let outcome = Program::new().run_case(method, |method| {
+            let fatal_call = if method == "force_flush" { 0 } else { 1 };
             let (kept, calls, wanted) = (Kept::default(), AtomicUsize::new(0), method.to_owned());
             let (telemetry, _provider) =
                 with_processor(Meddling(kept.clone(), move |called: &str| {
                     assert!(
-                        called != wanted || calls.fetch_add(1, Ordering::Relaxed) != 1,
+                        called != wanted || calls.fetch_add(1, Ordering::Relaxed) != fatal_call,
                         "on purpose"
                     );
                 }));
@@ -231,6 +256,26 @@ fn a_blocked_context_holds_only_so_many_events_and_does_not_delay_shutdown() {
         let began = Instant::now();
         assert_eq!(telemetry.shutdown(ms(500)).summary.timer("work").unwrap().untimed, 1000);
         assert!(began.elapsed() < ms(2000), "{:?}", began.elapsed());
+    });
+}
+
+#[test]
+fn a_blocked_context_leaves_room_among_the_pending_entries_for_the_others() {
+    Program::new().sim("devices=2").without_export().run(|| {
+        let telemetry = tracing_gpu::builder().max_pending(1000).init().unwrap();
+        let [blocked, healthy] = [0, 1].map(Gpu::on_device);
+        sim::block("cuEventQuery", 0, true);
+        blocked.timed("blocked", ms(0));
+        sim::await_a_blocked_call();
+        sleep(ms(500));
+        for _ in 0..20 {
+            (0..100).for_each(|_| blocked.timed("blocked", ms(0)));
+            // This has the entries so far passed on to their poller.
+            telemetry.flush(ms(1));
+        }
+        (0..300).for_each(|_| healthy.timed("healthy", ms(0)));
+        await_timed(&telemetry, "healthy", 300);
+        sim::block("cuEventQuery", 0, false);
     });
 }
 

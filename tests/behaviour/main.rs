@@ -23,6 +23,7 @@ mod fork;
 mod gauges;
 mod harmlessness;
 mod host_gauges;
+mod imports;
 mod isolation;
 mod lifecycle;
 mod memory;

@@ -93,3 +93,29 @@ fn the_example_adds_us_to_a_stock_pipeline_in_ten_lines() {
     assert!(source.lines().filter(is_ours).all(|line| line.ends_with("// +")));
     assert!(source.lines().filter(|line| line.ends_with("// +")).count() <= 10);
 }
+
+#[test]
+fn two_telemetries_in_one_subscriber_each_time_and_export_every_span() {
+    use tracing_gpu::opentelemetry::trace::TracerProvider;
+    use tracing_gpu::tracing_subscriber::prelude::*;
+
+    Program::new().run(|| {
+        let [(first, a), (second, b)] =
+            [(); 2].map(|()| tracing_gpu::builder().build_parts().unwrap());
+        let (kept, gpu) = ([Kept::default(), Kept::default()], Gpu::new());
+        let provider = SdkTracerProvider::builder()
+            .with_span_processor(a.span_processor(kept[0].batched()))
+            .with_span_processor(b.span_processor(kept[1].batched()))
+            .build();
+        let exported = tracing_gpu::tracing_opentelemetry::layer().with_tracer(provider.tracer(""));
+        tracing_gpu::tracing_subscriber::registry()
+            .with(a.layer())
+            .with(b.layer())
+            .with(exported)
+            .init();
+        (0..10).for_each(|_| gpu.timed("work", ms(1)));
+        drop((first, second));
+        provider.shutdown().unwrap();
+        assert_eq!(kept.map(|kept| kept.gpu_durations().len()), [10, 10]);
+    });
+}

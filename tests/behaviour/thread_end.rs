@@ -90,7 +90,7 @@ fn a_span_that_is_left_as_its_thread_ends_aborts_nothing_and_frees_its_entry() {
 fn a_span_or_step_as_a_thread_ends_aborts_nothing_and_is_counted() {
     for action in ["span", "GPU span", "step"] {
         for program in [Program::new().without_export(), Program::new()] {
-            program.run_case(action, |action| {
+            let outcome = program.run_case(action, |action| {
                 let telemetry = init();
                 end_threads_with(action, &NO_SPAN_EARLIER, &telemetry);
                 let name = match action {
@@ -98,12 +98,18 @@ fn a_span_or_step_as_a_thread_ends_aborts_nothing_and_is_counted() {
                     "GPU span" => "device",
                     _ => "step",
                 };
-                let summary = telemetry.shutdown(AMPLE).summary;
+                let tracing_gpu::Report { summary, spans_lost, .. } = telemetry.shutdown(AMPLE);
+                println!("lost {spans_lost}.");
                 assert_eq!(
                     summary.timer(name).unwrap().host.unwrap().count,
                     NO_SPAN_EARLIER.len() as u64
                 );
             });
+            if !outcome.requests.is_empty() {
+                let arrived = ["host", "device", "step"].map(|name| outcome.named(name).len());
+                let lost = NO_SPAN_EARLIER.len() - arrived.iter().sum::<usize>();
+                assert!(outcome.stdout.contains(&format!("lost {lost}.")));
+            }
         }
     }
 }

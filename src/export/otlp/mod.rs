@@ -139,7 +139,7 @@ impl Pipeline {
 
     /// For [`Timing::layers_with`].
     pub fn layers(&self, selection: &Selection) -> Vec<BoxedLayer> {
-        let traces = self.traces.iter().map(|provider| {
+        let traces = self.traces.iter().zip(self.queue(Signal::Traces)).map(|(provider, queue)| {
             let for_events = || {
                 let tracer = provider.tracer_with_scope(scope());
                 tracing_opentelemetry::layer().with_tracer(tracer).with_tracked_inactivity(false)
@@ -147,7 +147,8 @@ impl Pipeline {
             // A span's `Source` stands in for these, but its events need their location.
             let for_spans =
                 for_events().with_location(false).with_threads(false).with_target(false);
-            let layer = UntilThreadEnds { for_spans, for_events: for_events() };
+            let layer =
+                UntilThreadEnds { for_spans, for_events: for_events(), lost: queue.lost().clone() };
             if selection.has_stored_spans() {
                 let filtered = layer.with_filter(selection.clone());
                 SkipHidden { filtered, is_hidden: was_stored }.boxed()
