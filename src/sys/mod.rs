@@ -4,7 +4,7 @@
 //! [`DeviceStream`]s, or who has passed its gate. The gate is closed, and empty, before we let go of
 //! whatever keeps the context alive.
 //!
-//! Within each group below, and from one group to the next, a file imports only those before it.
+//! Each file imports only those above it here.
 
 // The driver.
 mod fault;
@@ -47,7 +47,7 @@ mod fork;
 
 mod stream;
 
-// Whatever else needs `unsafe`.
+// The rest.
 mod allocator;
 mod hold;
 #[cfg(feature = "mpi")]

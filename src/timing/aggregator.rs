@@ -39,6 +39,7 @@ pub struct Aggregator {
     state: Mutex<State>,
 }
 
+/// An entry that is open, or that has exited and waits for its poller's answer.
 struct Entry {
     /// This keeps the stream and its context alive until the entry is settled.
     stream: Arc<DeviceStream>,
@@ -283,6 +284,7 @@ impl State {
     }
 }
 
+/// Adds `request` to those for the poller of `stream`.
 fn request(
     all: &mut Vec<(Arc<DeviceStream>, Vec<Request>)>,
     stream: &Arc<DeviceStream>,

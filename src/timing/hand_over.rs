@@ -22,12 +22,15 @@ use super::message::Message;
 use crate::base::{Notices, Sharded, UniqueId, lock};
 
 pub enum HandOver {
-    /// No span is exported.
+    /// This is `init` with no export.
     Nothing,
+    /// This is `init` with export, where the ticket goes through a thread-local.
     Direct,
+    /// This is `build_parts`.
     Listed(Arc<Directory>),
 }
 
+/// What the processor needs to know of one span.
 pub struct Ticket {
     pub annotations: Annotations,
     /// The span's id, if the aggregator has results for it and so expects it.

@@ -23,6 +23,7 @@ pub struct Inbox {
     /// Ended spans have queues of their own, since they are several times the size of a message.
     ended: Inboxes<Ended>,
     aggregator: Arc<JobThread>,
+    /// These count the entries that have room, the ended spans that have, and those spans' weight.
     pending: AtomicUsize,
     held: AtomicUsize,
     held_weight: AtomicUsize,

@@ -1,4 +1,7 @@
 //! The subscriber callbacks, which run on the application's threads and wait only if asked to.
+//!
+//! They keep each span's state, record its marks and count its host time. Everything that takes
+//! longer is left to the aggregator, as a message.
 
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
@@ -193,6 +196,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
             else {
                 return;
             };
+            // The aggregator has shut down, so the span is finished here, with no GPU time.
             closed = refused;
             closed.host.untimed.get_or_insert(Untimed::Timeout);
         }

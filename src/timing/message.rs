@@ -41,6 +41,7 @@ pub enum Message {
     },
 }
 
+/// What a span's own thread knows when the span closes.
 pub struct Closed {
     pub host: HostTime,
     /// How many of its entries have been sent as `Exited`.

@@ -3,7 +3,7 @@
 //! The application's threads keep each span's state and count its host time. What has to wait for
 //! the device goes to the aggregator as plain messages, and from then on the aggregator owns it.
 
-// A file imports only from the groups before its own, and from earlier steps of that group.
+// Each file imports only those above it.
 
 // Plain data.
 mod fields;

@@ -55,6 +55,7 @@ fn hold_or_send(
     send(data, annotations.source);
 }
 
+/// Warns of a span that could not be held, and counts it.
 fn explain_refusal(aggregator: &Aggregator, annotations: &Annotations, reason: Untimed) {
     if reason == Untimed::Overflow {
         let message = format_args!(

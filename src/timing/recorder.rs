@@ -34,6 +34,7 @@ pub struct Recorder {
     pub statistics: Arc<Statistics>,
     pub notices: Arc<Notices>,
     pub slices: Option<Arc<dyn SliceSink>>,
+    /// This tells its rows from another telemetry's, in a thread's cache of recent ones.
     id: UniqueId,
     metrics_thread: Arc<JobThread>,
     histogram: OnceLock<Histogram<f64>>,

@@ -32,6 +32,7 @@ struct Span {
     waiting_for_share_since: Option<Instant>,
 }
 
+/// Where a span's exported form is.
 #[derive(Default)]
 enum Export {
     #[default]
@@ -41,6 +42,7 @@ enum Export {
 }
 
 pub struct WaitingSpans {
+    /// The aggregator gives this room back to the inbox at the end of each round.
     pub freed: Freed,
     spans: HashMap<UniqueId, Span>,
     /// The ended requests that lack only a share, oldest first, and how many there may be.
@@ -174,6 +176,7 @@ impl WaitingSpans {
     }
 }
 
+/// Annotates the span and sends it on, if it is being held.
 fn export(span: &mut Span, output: &Output, freed: &mut Freed) {
     let Export::Held(ended) = std::mem::replace(&mut span.export, Export::Done) else { return };
     let Ended { mut data, annotations, weight, processor, .. } = *ended;
