@@ -95,6 +95,7 @@ impl DeviceStream {
     ///
     /// A blocked poller still holds the events of entries that have been given up, and must leave
     /// room for any other context.
+    #[inline]
     pub fn has_room_within(&self, limit: usize) -> bool {
         let Some(poller) = self.poller.get().filter(|poller| poller.backlog() > limit / 2) else {
             return true;

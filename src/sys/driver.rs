@@ -118,6 +118,7 @@ impl Driver {
         Ok(Self { api, pools: Pools::find_in(library).ok() })
     }
 
+    #[inline]
     pub fn current_context(&self) -> Result<Raw, Fault> {
         let mut context = Raw::NULL;
         // SAFETY: the pointer is to a live local.
@@ -129,6 +130,7 @@ impl Driver {
     ///
     /// # Safety
     /// The context must outlive the guard.
+    #[inline]
     pub unsafe fn make_current(&'static self, context: Raw) -> Result<CurrentContext, Fault> {
         let pushed = self.current_context()? != context;
         if pushed {
@@ -142,6 +144,7 @@ impl Driver {
     ///
     /// # Safety
     /// The stream must be alive.
+    #[inline]
     pub unsafe fn ensure_not_capturing(&self, stream: Raw) -> Result<(), Fault> {
         let mut status = 0;
         // SAFETY: the caller vouches for the stream, and the pointer is to a live local.

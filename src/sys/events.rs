@@ -45,6 +45,7 @@ impl EventStore {
 
     /// Reuses an event of this thread, or else of any, so that there are never more events than
     /// were once in use together.
+    #[inline]
     pub fn take(&self) -> Result<Event, Fault> {
         let shard = own_shard();
         let own = lock(self.idle.at(shard)).pop();

@@ -16,7 +16,7 @@ use super::fault::Fault;
 use crate::base::UniqueId;
 
 /// Results carry the device's own times, so polling slowly costs no accuracy.
-const POLL: Duration = Duration::from_millis(5);
+const POLL: Duration = Duration::from_millis(10);
 /// This is short enough to keep the clock anchored under a span that stays open.
 const POLL_WHILE_OPEN: Duration = Duration::from_millis(500);
 /// This keeps one busy stream from starving the others, and the clock.

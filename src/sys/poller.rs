@@ -19,7 +19,7 @@ const BLOCKED_AFTER: Duration = Duration::from_millis(250);
 /// Even destroying every event that there can be takes less than this.
 const HUNG_AFTER: Duration = Duration::from_secs(5);
 /// A poller that will look again this soon anyway is not woken for new requests.
-const SHORT_PAUSE: Duration = Duration::from_millis(10);
+const SHORT_PAUSE: Duration = Duration::from_millis(20);
 
 /// Whatever keeps the application's stream and context alive.
 pub type Owner = Arc<dyn Any + Send + Sync>;

@@ -19,7 +19,8 @@ use super::waiting_spans::WaitingSpans;
 use crate::base::{Deadline, Error, JobThread, UniqueId, Untimed, lock};
 use crate::sys::{Answer, DeviceStream, Measurement, Request, hurry_pollers};
 
-const ROUND_EVERY: Duration = Duration::from_millis(5);
+/// Each round disturbs the caches of the threads that make spans, and a flush does not wait for one.
+const ROUND_EVERY: Duration = Duration::from_millis(20);
 /// With nothing to do for this long, it sleeps until a message wakes it.
 const DOZE_AFTER: Duration = Duration::from_millis(100);
 /// This keeps a round short, and so a flush within its deadline.

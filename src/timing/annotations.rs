@@ -48,6 +48,7 @@ impl Annotations {
     }
 
     /// Annotates a span that the aggregator has no results for.
+    #[inline]
     pub fn write_alone(&self, span: &mut SpanData) {
         self.unsigned.restore(&mut span.attributes);
         if !self.adds_no_attribute() {

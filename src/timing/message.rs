@@ -131,11 +131,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn requests_past_the_limit_keep_their_weight_and_a_finished_batch_makes_room() {
+    fn requests_that_are_not_listed_keep_their_weight_and_weights_of_zero_are_equal() {
         let (mut batch, id) = (Requests::default(), Some(UniqueId::next()));
-        assert!((0..MAX_LISTED_REQUESTS).all(|_| batch.add(id, 1)));
-        assert!(!batch.add(id, MAX_LISTED_REQUESTS as u64));
-        assert_eq!(batch.fractions().map(|(_, fraction)| fraction).sum::<f64>(), 0.5);
+        assert!(batch.add(id, 1) && batch.add(id, 3) && !batch.add(None, 4));
+        assert!(batch.fractions().map(|(_, fraction)| fraction).eq([0.125, 0.375]));
         batch = Requests::default();
         assert!(batch.add(id, 0) && !batch.add(None, 0));
         assert!(batch.fractions().map(|(_, fraction)| fraction).eq([0.5]));

@@ -232,15 +232,16 @@ impl Timing {
     }
 
     /// Waits for every entry that has ended, and for all that follows from its result. Returns
-    /// whether that happened in time.
+    /// whether that happened in time, with no span lost meanwhile.
     pub fn flush(&self, deadline: Deadline) -> bool {
         let Aggregator { recorder, output, .. } = &*self.aggregator;
+        let lost_before = output.lost();
         let is_done = self.aggregator.settle(deadline)
             & self.polling.await_releases(deadline)
             & recorder.flush(deadline)
             & output.flush(deadline);
         self.notices().flush(deadline);
-        is_done
+        is_done && output.lost() == lost_before
     }
 
     /// Settles every entry, with or without its result, early enough for it to be exported.
@@ -254,9 +255,9 @@ impl Timing {
     /// Waits for our threads to end. Returns how many spans the application's processor did not get,
     /// and whether we are done with every raw stream that has been dropped.
     pub fn join(&self, deadline: Deadline) -> (u64, bool) {
-        let spans_lost = self.aggregator.output.stop(deadline.leaving(WARNING_RESERVE));
+        self.aggregator.output.stop(deadline.leaving(WARNING_RESERVE));
         self.notices().stop(deadline);
-        (spans_lost, self.polling.join(deadline))
+        (self.aggregator.output.lost(), self.polling.join(deadline))
     }
 }
 

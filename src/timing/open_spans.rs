@@ -34,10 +34,12 @@ impl OpenSpans {
         Arc::new(Self { shards: Sharded::default(), origin: Origin::here() })
     }
 
+    #[inline]
     pub fn insert(&self, id: &Id, span: OpenSpan) {
         lock(self.shards.at(shard_of(id))).insert(id.into_u64(), span);
     }
 
+    #[inline]
     pub fn remove(&self, id: &Id) -> Option<OpenSpan> {
         lock(self.shards.at(shard_of(id))).remove(&id.into_u64())
     }

@@ -176,10 +176,13 @@ impl Output {
         }
     }
 
-    /// Returns how many spans the processor did not get, in all.
-    pub fn stop(&self, deadline: Deadline) -> u64 {
+    pub fn stop(&self, deadline: Deadline) {
         self.delivery.stop(deadline);
         self.discard();
+    }
+
+    /// How many spans the processor did not get, in all.
+    pub fn lost(&self) -> u64 {
         self.lost.get().map_or(0, |lost| lost.total())
     }
 }

@@ -138,6 +138,7 @@ impl Recorder {
     }
 
     /// Leaves a time for the histogram.
+    #[inline]
     fn report(&self, row: &Row, mut figures: MutexGuard<'_, Figures>, clock: Clock, seconds: f64) {
         let unreported = self.histogram.get().map_or(0, |_| figures.add_unreported(clock, seconds));
         drop(figures);
@@ -212,6 +213,7 @@ impl Recorder {
     }
 
     /// The bytes go into the summary only if `is_counted`.
+    #[inline]
     pub fn record_bytes(&self, row: &Row, [sent, received]: [u64; 2], is_counted: bool) {
         if (sent, received) == (0, 0) {
             return;

@@ -16,6 +16,7 @@ pub struct Source {
 }
 
 impl Source {
+    #[inline]
     pub fn here(metadata: &'static Metadata<'static>) -> Self {
         fn this_thread() -> (Option<i64>, Option<Arc<str>>) {
             // Only `Debug` shows the number, as in `ThreadId(7)`.

@@ -52,6 +52,7 @@ pub struct SpanState {
 
 impl SpanState {
     /// A span that is no step of its own is part of `step`.
+    #[inline]
     pub fn open(
         recorder: &Recorder,
         metadata: &'static Metadata<'static>,
@@ -87,7 +88,7 @@ impl SpanState {
             tracks_memory: false,
             #[cfg(feature = "nvtx")]
             style: Default::default(),
-            values: Values::default(),
+            values: std::mem::take(&mut fields.values),
             annotations: Annotations::default(),
             id: None,
             entries_sent: 0,
@@ -97,7 +98,6 @@ impl SpanState {
             listing: None,
         });
         state.annotations.unsigned = UnsignedFields::of(metadata.fields());
-        std::mem::swap(&mut state.values, &mut fields.values);
         state.update(recorder, fields);
         state
     }
@@ -135,6 +135,7 @@ impl SpanState {
     }
 
     /// Pushes a frame. Returns the span's id if an entry is to be timed, and whether to measure memory.
+    #[inline]
     pub fn enter(
         &mut self,
         key: Key,
@@ -164,6 +165,7 @@ impl SpanState {
     }
 
     /// Takes the outcome of the entry, if one has ended. Returns whether to measure memory.
+    #[inline]
     pub fn exit(&mut self, outcome: Option<Result<Instant, Untimed>>) -> bool {
         self.last_exit = Some(outcome.and_then(Result::ok).unwrap_or_else(Instant::now));
         match outcome {
@@ -219,6 +221,7 @@ impl SpanState {
         self.id.filter(|_| self.entries_sent > 0 || self.shares > 0 || has_requests)
     }
 
+    #[inline]
     fn ticket(&self, mut annotations: Annotations) -> Ticket {
         annotations.step = self.step.as_ref().map(|step| (step.number, step.epoch));
         annotations.untimed = self.untimed();

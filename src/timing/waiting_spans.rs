@@ -186,3 +186,59 @@ fn export(span: &mut Span, output: &Output, freed: &mut Freed) {
     freed.spans += 1;
     freed.weight += weight;
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::summary::Statistics;
+    use crate::timing::message::HostTime;
+
+    #[test]
+    fn a_batch_and_its_request_are_counted_once_and_forgotten_in_any_order_of_their_news() {
+        for seed in 0..200 {
+            let recorder = Recorder::new(Statistics::new(0, None).into(), Arc::default(), None);
+            let (output, now) = (Output::new(Arc::default()), Instant::now());
+            let mut spans = WaitingSpans::new(1, recorder.into(), output.into());
+            let (batch, request, recorder) =
+                (UniqueId::next(), UniqueId::next(), spans.recorder.clone());
+            let closed = |name, entries, requests: Option<Requests>| {
+                let row = recorder.row(name);
+                let generation = recorder.record_host(&row, Some(now), 0.0, entries > 0);
+                let (interval, step, is_the_step, untimed) = Default::default();
+                let is_on_a_stream = entries > 0;
+                let host = HostTime {
+                    row,
+                    generation,
+                    seconds: 0.0,
+                    interval,
+                    step,
+                    is_the_step,
+                    is_on_a_stream,
+                    untimed,
+                };
+                let (shares, requests) = (requests.is_none().into(), requests.map(Box::new));
+                Closed { host, entries, shares, lacks_a_share: false, requests, is_exported: true }
+            };
+            let mut news = [0, 1, 2, 3, 4, 5];
+            fastrand::Rng::with_seed(seed).shuffle(&mut news);
+            for kind in news {
+                let mut requests = Requests::default();
+                requests.add(Some(request), 1);
+                match kind {
+                    0 => spans.close(batch, closed("batch", 2, Some(requests))),
+                    1 => spans.close(request, closed("request", 0, None)),
+                    2 => spans.skip_export(batch),
+                    3 => spans.skip_export(request),
+                    _ => spans.add_entry(
+                        batch,
+                        0,
+                        Ok(Measurement { seconds: 1.5, entered: now, ran: None }),
+                        None,
+                    ),
+                }
+            }
+            let gpu = recorder.statistics.timer("batch", false).unwrap().gpu.unwrap();
+            assert_eq!((gpu.count, gpu.total, spans.spans.len()), (1, 3.0, 0), "{news:?}");
+        }
+    }
+}

@@ -131,3 +131,18 @@ fn a_request_that_ends_before_its_batch_is_not_held_up_by_an_idle_aggregator() {
     });
     assert_eq!(["batch", "request"].map(|name| outcome.named(name).len()), [1, 1]);
 }
+
+#[test]
+fn unfinished_batches_list_only_so_many_requests_and_a_finished_one_makes_room() {
+    let outcome = Program::new().run(|| {
+        let (telemetry, gpu) = (init(), Gpu::new());
+        let (huge, many) = (gpu.span("huge"), info_span!("many"));
+        share_batch(&huge, std::iter::repeat_n((&many, 1), 1 << 20));
+        serve(&gpu, &[request(1)], ms(1));
+        drop(huge);
+        assert!(telemetry.flush(AMPLE));
+        serve(&gpu, &[request(2)], ms(1));
+    });
+    assert!(outcome.named("request").iter().map(|request| request.has(SHARE)).eq([false, true]));
+    outcome.assert_one_warning("already list 1048576");
+}

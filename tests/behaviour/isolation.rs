@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use tracing_gpu::opentelemetry::Context;
 use tracing_gpu::opentelemetry_sdk::error::OTelSdkResult;
+use tracing_gpu::opentelemetry_sdk::metrics::SdkMeterProvider;
 use tracing_gpu::opentelemetry_sdk::trace::{
     BatchSpanProcessor, SdkTracerProvider, Span, SpanData, SpanExporter, SpanProcessor,
 };
@@ -299,4 +300,23 @@ fn host_statistics_are_exact_when_everything_else_is_overwhelmed() {
         assert_eq!(work.pending + work.untimed, 40_000);
         assert_eq!(telemetry.shutdown(ms(500)).spans_lost, 44_000);
     });
+}
+
+#[test]
+fn a_flush_that_loses_a_span_to_the_processor_says_so_and_the_metric_counts_it() {
+    let outcome = Program::new().run(|| {
+        let (telemetry, parts) = tracing_gpu::builder().build_parts().unwrap();
+        let fails = |called: &str| assert_ne!(called, "on_end", "on purpose");
+        let provider = provider_of(parts.span_processor(Meddling(Kept::default(), fails)));
+        let exporter = opentelemetry_otlp::MetricExporter::builder().with_http().build().unwrap();
+        let meters = SdkMeterProvider::builder().with_periodic_exporter(exporter).build();
+        parts.register_metrics(&meters);
+        install(&parts, &provider);
+        let gpu = Gpu::new();
+        // It is still running when the flush begins.
+        gpu.timed("work", ms(1000));
+        assert!(!telemetry.flush(AMPLE) && telemetry.flush(AMPLE));
+        meters.shutdown().unwrap();
+    });
+    assert_eq!(outcome.value("tracing_gpu.spans_lost", &[("error.type", "rejected")]), Some(2.0));
 }

@@ -111,3 +111,18 @@ impl Batch {
         request.into()
     }
 }
+
+#[test]
+fn a_request_never_ends_between_an_item_and_its_follower() {
+    let mut batch = Batch::default();
+    batch.begin_scope(&InstrumentationScope::default(), None);
+    for is_follower in [false, true, false, true, false] {
+        if is_follower {
+            batch.attach_next();
+        }
+        // Each takes 10 bytes, with its key and its length.
+        batch.add(|bytes| bytes.extend([0; 8]));
+    }
+    assert_eq!([0, 10, 20, 30, 40, 50].map(|bytes| batch.fitting(0..5, bytes)), [2, 2, 2, 2, 4, 5]);
+    assert_eq!(batch.fitting(4..5, 0), 1);
+}
