@@ -136,7 +136,7 @@ impl Aggregator {
         while state.round(&self.inbox) == ANSWERS_PER_ROUND {}
         let all = state.exited_by(Instant::now()).map(|(id, _)| id).collect();
         state.give_up(all);
-        state.spans.give_up_requests(Duration::ZERO);
+        state.spans.give_up_requests(Instant::now());
         self.inbox.free(std::mem::take(&mut state.spans.freed));
     }
 
@@ -275,8 +275,9 @@ impl State {
                 self.recorder.notices.once("untimed", "blocked", message);
                 self.give_up(overdue);
             }
+            // The round's own time counts, since the process may have been stopped within it.
+            self.spans.give_up_requests(cutoff);
         }
-        self.spans.give_up_requests(self.timeout);
     }
 
     fn give_up(&mut self, mut entries: Vec<UniqueId>) {

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use foldhash::HashMap;
 
@@ -92,18 +92,16 @@ impl WaitingSpans {
         !self.requests.is_empty()
     }
 
-    /// Sends on, with no share, the requests that have waited for at least `patience`.
-    pub fn give_up_requests(&mut self, patience: Duration) {
-        while let Some(&(_, id)) =
-            self.requests.first().filter(|(since, _)| since.elapsed() >= patience)
-        {
+    /// Sends on, with no share, the requests that have been waiting since `cutoff` or earlier.
+    pub fn give_up_requests(&mut self, cutoff: Instant) {
+        while let Some(&(_, id)) = self.requests.first().filter(|(since, _)| *since <= cutoff) {
             self.update(id, |span| span.lacks_a_share = true);
         }
     }
 
     /// Sends on every span that is still held. One that has not closed by now never will here.
     pub fn give_up_all(&mut self) {
-        self.give_up_requests(Duration::ZERO);
+        self.give_up_requests(Instant::now());
         for (_, mut span) in std::mem::take(&mut self.spans) {
             span.gpu.or_untimed(Some(Untimed::Timeout));
             span.lacks_a_share = true;
