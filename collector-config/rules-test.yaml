@@ -14,6 +14,8 @@ tests:
         values: 0+20x12
       - series: 'timer_duration_seconds_sum{job="j", dl_rank="0", host_name="n0", timer_name="forward", timer_clock="host"}'
         values: 0+1x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="0", host_name="n0", timer_name="grad_all_reduce", timer_clock="host"}'
+        values: 0+600x12
       - series: 'timer_duration_seconds_sum{job="j", dl_rank="0", host_name="n0", timer_name="grad_all_reduce", timer_clock="host"}'
         values: 0+50x12
       - series: 'timer_duration_seconds_count{job="j", dl_rank="1", host_name="n1", timer_name="step", timer_clock="host"}'
@@ -175,3 +177,171 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, job: collector, instance: "c:8889"}
             exp_annotations: {summary: "The Collector at c:8889 cannot be scraped, so no metric arrives"}
+
+  - name: a timer that only the late rank has is named, and background work on another is not
+    interval: 1m
+    input_series:
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="0", host_name="n0", timer_name="step", timer_clock="host"}'
+        values: 0+600x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="0", host_name="n0", timer_name="step", timer_clock="host"}'
+        values: 0+60x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="0", host_name="n0", timer_name="all_reduce", timer_clock="host"}'
+        values: 0+600x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="0", host_name="n0", timer_name="all_reduce", timer_clock="host"}'
+        values: 0+33x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="0", host_name="n0", timer_name="upload_logs", timer_clock="host"}'
+        values: 0+30x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="1", host_name="n1", timer_name="step", timer_clock="host"}'
+        values: 0+600x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="1", host_name="n1", timer_name="step", timer_clock="host"}'
+        values: 0+60x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="1", host_name="n1", timer_name="all_reduce", timer_clock="host"}'
+        values: 0+600x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="1", host_name="n1", timer_name="all_reduce", timer_clock="host"}'
+        values: 0+3x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="1", host_name="n1", timer_name="retry_read", timer_clock="host"}'
+        values: 0+30x12
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: Straggler
+        exp_alerts:
+          - exp_labels: {severity: warning, job: j, dl_rank: "1", host_name: n1, timer_name: retry_read}
+            exp_annotations: {summary: "Rank 1 on n1 loses 50% of each step in retry_read"}
+
+  - name: a slow majority is named in a timer that resembles a collective, and not the rank that waits
+    interval: 1m
+    input_series:
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="0", host_name="n0", timer_name="step", timer_clock="host"}'
+        values: 0+600x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="0", host_name="n0", timer_name="step", timer_clock="host"}'
+        values: 0+60x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="0", host_name="n0", timer_name="broadcast_matmul", timer_clock="host"}'
+        values: 0+40x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="0", host_name="n0", timer_name="all_reduce", timer_clock="host"}'
+        values: 0+600x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="0", host_name="n0", timer_name="all_reduce", timer_clock="host"}'
+        values: 0+3x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="0", host_name="n0", timer_name="read_loss", timer_clock="host"}'
+        values: 0+1x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="1", host_name="n1", timer_name="step", timer_clock="host"}'
+        values: 0+600x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="1", host_name="n1", timer_name="step", timer_clock="host"}'
+        values: 0+60x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="1", host_name="n1", timer_name="broadcast_matmul", timer_clock="host"}'
+        values: 0+40x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="1", host_name="n1", timer_name="all_reduce", timer_clock="host"}'
+        values: 0+600x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="1", host_name="n1", timer_name="all_reduce", timer_clock="host"}'
+        values: 0+3x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="1", host_name="n1", timer_name="read_loss", timer_clock="host"}'
+        values: 0+1x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="2", host_name="n2", timer_name="step", timer_clock="host"}'
+        values: 0+600x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="2", host_name="n2", timer_name="step", timer_clock="host"}'
+        values: 0+60x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="2", host_name="n2", timer_name="broadcast_matmul", timer_clock="host"}'
+        values: 0+10x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="2", host_name="n2", timer_name="all_reduce", timer_clock="host"}'
+        values: 0+600x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="2", host_name="n2", timer_name="all_reduce", timer_clock="host"}'
+        values: 0+33x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="2", host_name="n2", timer_name="read_loss", timer_clock="host"}'
+        values: 0+31x12
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: Straggler
+        exp_alerts:
+          - exp_labels: {severity: warning, job: j, dl_rank: "0", host_name: n0, timer_name: broadcast_matmul}
+            exp_annotations: {summary: "Rank 0 on n0 loses 50% of each step in broadcast_matmul"}
+          - exp_labels: {severity: warning, job: j, dl_rank: "1", host_name: n1, timer_name: broadcast_matmul}
+            exp_annotations: {summary: "Rank 1 on n1 loses 50% of each step in broadcast_matmul"}
+
+  - name: a stall in every tenth minute is too rare for Straggler, and fires RankAwaited
+    interval: 1m
+    input_series:
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="0", host_name="n0", timer_name="step", timer_clock="host"}'
+        values: 0+600x80
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="0", host_name="n0", timer_name="step", timer_clock="host"}'
+        values: 0+60x80
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="0", host_name="n0", timer_name="all_reduce", timer_clock="host"}'
+        values: 0+600x80
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="0", host_name="n0", timer_name="all_reduce", timer_clock="host"}'
+        values: 0 0 0 0 0 0 0 0 0 0 116 116 116 116 116 116 116 116 116 116 232 232 232 232 232 232 232 232 232 232 348 348 348 348 348 348 348 348 348 348 464 464 464 464 464 464 464 464 464 464 580 580 580 580 580 580 580 580 580 580 696 696 696 696 696 696 696 696 696 696 812 812 812 812 812 812 812 812 812 812 928
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="0", host_name="n0", timer_name="load", timer_clock="host"}'
+        values: 0+1x80
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="1", host_name="n1", timer_name="step", timer_clock="host"}'
+        values: 0+600x80
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="1", host_name="n1", timer_name="step", timer_clock="host"}'
+        values: 0+60x80
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="1", host_name="n1", timer_name="all_reduce", timer_clock="host"}'
+        values: 0+600x80
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="1", host_name="n1", timer_name="all_reduce", timer_clock="host"}'
+        values: 0+0x80
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="1", host_name="n1", timer_name="load", timer_clock="host"}'
+        values: 0 0 0 0 0 0 0 0 0 0 116 116 116 116 116 116 116 116 116 116 232 232 232 232 232 232 232 232 232 232 348 348 348 348 348 348 348 348 348 348 464 464 464 464 464 464 464 464 464 464 580 580 580 580 580 580 580 580 580 580 696 696 696 696 696 696 696 696 696 696 812 812 812 812 812 812 812 812 812 812 928
+    alert_rule_test:
+      - eval_time: 75m
+        alertname: Straggler
+        exp_alerts: []
+      - eval_time: 75m
+        alertname: RankAwaited
+        exp_alerts:
+          - exp_labels: {severity: warning, job: j, dl_rank: "1", host_name: n1}
+            exp_annotations: {summary: "Other ranks wait for rank 1 on n1 for 19.33% of the time"}
+
+  - name: one long stall does not fire RankAwaited
+    interval: 1m
+    input_series:
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="0", host_name="n0", timer_name="step", timer_clock="host"}'
+        values: 0+600x80
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="0", host_name="n0", timer_name="step", timer_clock="host"}'
+        values: 0+60x80
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="0", host_name="n0", timer_name="all_reduce", timer_clock="host"}'
+        values: 0+600x80
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="0", host_name="n0", timer_name="all_reduce", timer_clock="host"}'
+        values: 0x9 400x70
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="1", host_name="n1", timer_name="step", timer_clock="host"}'
+        values: 0+600x80
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="1", host_name="n1", timer_name="step", timer_clock="host"}'
+        values: 0+60x80
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="1", host_name="n1", timer_name="all_reduce", timer_clock="host"}'
+        values: 0+600x80
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="1", host_name="n1", timer_name="all_reduce", timer_clock="host"}'
+        values: 0+0x80
+    alert_rule_test:
+      - eval_time: 39m
+        alertname: RankAwaited
+        exp_alerts: []
+      - eval_time: 75m
+        alertname: RankAwaited
+        exp_alerts: []
+
+  - name: a stall names its span and the rank that has not come, and ends
+    interval: 1m
+    input_series:
+      - series: 'tracing_gpu_pending{job="j", dl_rank="0", host_name="n"}'
+        values: 1x12
+      - series: 'tracing_gpu_pending{job="j", dl_rank="1", host_name="n"}'
+        values: 1x12
+      - series: 'gpu_stall_age_seconds{job="j", dl_rank="0", host_name="n", hw_id="GPU-0", timer_name="all_reduce"}'
+        values: _ _ 30+60x3 stale
+    alert_rule_test:
+      - eval_time: 2m
+        alertname: GpuStalled
+        exp_alerts: []
+      - eval_time: 4m
+        alertname: GpuStalled
+        exp_alerts:
+          - exp_labels: {severity: critical, job: j, dl_rank: "0", host_name: "n", hw_id: GPU-0, timer_name: all_reduce}
+            exp_annotations: {summary: "A stream of GPU-0 on n has made no progress in all_reduce for 2m 30s"}
+      - eval_time: 4m
+        alertname: RankStuck
+        exp_alerts:
+          - exp_labels: {severity: critical, job: j, dl_rank: "1", host_name: "n"}
+            exp_annotations: {summary: "Other ranks are stalled in a collective that rank 1 on n has not reached"}
+      - eval_time: 8m
+        alertname: GpuStalled
+        exp_alerts: []
+      - eval_time: 8m
+        alertname: RankStuck
+        exp_alerts: []

@@ -21,15 +21,52 @@ groups:
       - record: job_timer:seconds_per_step:median
         expr: quantile by (job, timer_name) (0.5, rank_timer:seconds_per_step:rate2m)
 
-      # How much longer than the median rank, as a fraction of a step. Add to the pattern any other
-      # timer in which your ranks wait for each other.
+      # The timers in which ranks wait for each other. Add to the pattern any other that yours do.
+      - record: job_timer:is_collective
+        expr: |
+          group by (job, timer_name) (
+            timer_duration_seconds_count{dl_rank!="", timer_name=~"(?i).*(all.?reduce|all.?gather|reduce.?scatter|all.?to.?all).*|.*(broadcast|barrier|recv)([^a-z]*|.*(grad|param|weight|buffer|activation|forward|backward).*)"}
+          )
+
+      - record: rank:waiting_per_step:rate2m
+        expr: |
+          sum by (job, dl_rank, host_name) (
+            rank_timer:seconds_per_step:rate2m and on (job, timer_name) job_timer:is_collective
+          )
+
+      # How much less a rank waits than the one that waits most, as a fraction of a step.
+      - record: rank:lateness:ratio
+        expr: |
+          (max by (job) (rank:waiting_per_step:rate2m) - on (job) group_right rank:waiting_per_step:rate2m)
+          / on (job) group_left job_timer:seconds_per_step:median{timer_name="step"}
+
+      # The time of the rank that waits most, which is 0 in a timer that it lacks.
+      - record: job_timer:seconds_per_step:quickest
+        expr: |
+          max by (job, timer_name) (
+            rank_timer:seconds_per_step:rate2m and on (job, dl_rank) topk by (job) (1, rank:waiting_per_step:rate2m)
+          )
+          or job_timer:seconds_per_step:median * 0
+
+      # How much longer a timer is, as a fraction of a step. A rank that is late for the collectives
+      # is compared with the quickest, as far as its lateness bears that out. If no rank is late, the
+      # waiting is elsewhere, and each is compared with the median.
       - record: rank_timer:straggler_score:ratio
         expr: |
           (
-            rank_timer:seconds_per_step:rate2m{timer_name!="step", timer_name!~"(?i).*(all.?reduce|all.?gather|reduce.?scatter|all.?to.?all|broadcast|barrier|recv).*"}
-            - on (job, timer_name) group_left job_timer:seconds_per_step:median
+            (
+              (rank_timer:seconds_per_step:rate2m{timer_name!="step"} - on (job, timer_name) group_left job_timer:seconds_per_step:quickest)
+              / on (job) group_left job_timer:seconds_per_step:median{timer_name="step"}
+              <= on (job, dl_rank, host_name) group_left 2 * (rank:lateness:ratio > 0.1)
+            )
+            or
+            (
+              (rank_timer:seconds_per_step:rate2m{timer_name!="step"} - on (job, timer_name) group_left job_timer:seconds_per_step:median)
+              / on (job) group_left job_timer:seconds_per_step:median{timer_name="step"}
+              unless on (job, dl_rank) (rank:lateness:ratio <= 0.1 and on (job) rank:lateness:ratio > 0.1)
+            )
           )
-          / on (job) group_left job_timer:seconds_per_step:median{timer_name="step"}
+          unless on (job, timer_name) job_timer:is_collective
 
       # It lasts longer than the window, so that one stall does not fire it.
       - alert: Straggler
@@ -38,6 +75,55 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Rank {{ $labels.dl_rank }} on {{ $labels.host_name }} loses {{ $value | humanizePercentage }} of each step in {{ $labels.timer_name }}"
+
+      - record: rank:waiting:rate30m
+        expr: |
+          sum by (job, dl_rank, host_name) (
+            (
+              sum by (job, dl_rank, host_name, timer_name) (rate(timer_duration_seconds_sum{timer_clock="gpu"}[30m]))
+              or
+              sum by (job, dl_rank, host_name, timer_name) (rate(timer_duration_seconds_sum{timer_clock="host"}[30m]))
+            )
+            and on (job, timer_name) job_timer:is_collective
+          )
+
+      # This is for what Straggler misses: rare stalls, and time that is in no timer.
+      - alert: RankAwaited
+        expr: |
+          max by (job) (rank:waiting:rate30m) - on (job) group_right rank:waiting:rate30m > 0.1
+          unless on (job, dl_rank) ALERTS{alertname="Straggler", alertstate="firing"}
+        for: 35m
+        labels: {severity: warning}
+        annotations:
+          summary: "Other ranks wait for rank {{ $labels.dl_rank }} on {{ $labels.host_name }} for {{ $value | humanizePercentage }} of the time"
+
+  - name: tracing-gpu-stalls
+    rules:
+      # The gauge appears only after TRACING_GPU_STALL_AFTER. The Collector repeats it for 30 s after
+      # it has gone.
+      - alert: GpuStalled
+        expr: max by (job, dl_rank, host_name, hw_id, timer_name) (gpu_stall_age_seconds)
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "A stream of {{ $labels.hw_id }} on {{ $labels.host_name }} has made no progress in {{ $labels.timer_name }} for {{ $value | humanizeDuration }}"
+
+      # This has its own pattern, since a collective that has never finished has no timer yet.
+      - record: rank:stalled_in_collective
+        expr: |
+          group by (job, dl_rank, host_name) (
+            gpu_stall_age_seconds{dl_rank!="", timer_name=~"(?i).*(all.?reduce|all.?gather|reduce.?scatter|all.?to.?all).*|.*(broadcast|barrier|recv)([^a-z]*|.*(grad|param|weight|buffer|activation|forward|backward).*)"}
+          )
+
+      - alert: RankStuck
+        expr: |
+          group by (job, dl_rank, host_name) (tracing_gpu_pending{dl_rank!=""})
+          and on (job) rank:stalled_in_collective
+          unless on (job, dl_rank) rank:stalled_in_collective
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Other ranks are stalled in a collective that rank {{ $labels.dl_rank }} on {{ $labels.host_name }} has not reached"
 
   # Several ranks report each card of their machine, so these are by card.
   - name: tracing-gpu-devices

@@ -12,21 +12,27 @@ use tracing_gpu::mpi::topology::Communicator;
 use tracing_gpu::{Merger, MpiGather, Stream, mpi};
 
 const USAGE: &str = "\
-usage: mpirun -n 4 ranks [--steps N] [--late RANK] [--hung RANK] [--save FOLDER]
+usage: mpirun -n 4 ranks [--steps N] [--late RANK] [--stuck RANK [--on-gpu]] [--hung RANK]
+                         [--save FOLDER]
 
 Each step loads for 5 ms, computes for 20 ms, on the GPU if there is one, and all-reduces.
 
   --steps N      default 100
   --late RANK    that rank's loading takes 50 ms longer
+  --stuck RANK   that rank's third load takes 15 s; set TRACING_GPU_STALL_AFTER lower to see it
+  --on-gpu       its third kernel does, in place of the load
   --hung RANK    that rank comes too late for the first of two reports
-  --save FOLDER  each rank also saves its state there, for the `stragglers` example";
+  --save FOLDER  each rank also saves its state there, for `tracing-gpu ranks`";
 
 const PATIENCE: Duration = Duration::from_secs(3);
+const STUCK_FOR: Duration = Duration::from_secs(15);
 
 #[derive(Default)]
 struct Options {
     steps: u64,
     late: Option<i32>,
+    stuck: Option<i32>,
+    is_stuck_on_gpu: bool,
     hung: Option<i32>,
     folder: Option<PathBuf>,
 }
@@ -38,6 +44,8 @@ fn options() -> Result<Options> {
         match argument {
             Long("steps") => options.steps = parser.value()?.parse()?,
             Long("late") => options.late = Some(parser.value()?.parse()?),
+            Long("stuck") => options.stuck = Some(parser.value()?.parse()?),
+            Long("on-gpu") => options.is_stuck_on_gpu = true,
             Long("hung") => options.hung = Some(parser.value()?.parse()?),
             Long("save") => options.folder = Some(parser.value()?.into()),
             Long("help") => {
@@ -63,6 +71,12 @@ fn main() -> Result {
     let load = Duration::from_millis(if options.late == Some(rank) { 55 } else { 5 });
     let compute = Duration::from_millis(20);
     for n in 1..=options.steps {
+        let (load, compute) = match (n == 3 && options.stuck == Some(rank), options.is_stuck_on_gpu)
+        {
+            (true, true) => (load, STUCK_FOR),
+            (true, false) => (STUCK_FOR, compute),
+            (false, _) => (load, compute),
+        };
         let _step = telemetry.step(n);
         info_span!("load").in_scope(|| sleep(load));
         telemetry.add_items(32);
@@ -73,7 +87,9 @@ fn main() -> Result {
         } else {
             info_span!("compute").in_scope(|| sleep(compute));
         }
-        let _all_reduce = info_span!("all_reduce", io.sent = size_of_val(&gradients[..])).entered();
+        // It is on the stream, as NCCL's would be, so that the stall report watches it.
+        let sent = size_of_val(&gradients[..]);
+        let _all_reduce = info_span!("all_reduce", gpu.stream = gpu.id(), io.sent = sent).entered();
         world.all_reduce_into(&gradients[..], &mut sums[..], SystemOperation::sum());
         assert_eq!(sums[0], world.size() as f32);
     }

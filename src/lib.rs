@@ -78,11 +78,12 @@ pub use setup::MpiGather;
 pub use setup::{Builder, Handle, Parts, Report, Telemetry, builder, init};
 pub use step::Step;
 pub use summary::{
-    Bound, DeviceSummary, Distribution, Gap, Job, JobTimer, Merger, RankSummary, Spread,
-    StepTotals, Straggler, Summary, Throughput, TimerSummary, Verdict,
+    Bound, Change, Comparison, DeviceSummary, Distribution, Gap, Job, JobTimer, Merger,
+    RankSummary, Share, Spread, StepTotals, Straggler, Summary, Throughput, TimerChange,
+    TimerSummary, Verdict, Waiting,
 };
 pub use sys::{Stream, StreamSource};
-pub use timing::share_batch;
+pub use timing::{SpanProgress, Status, StreamStatus, share_batch};
 
 // The releases we were built with: types from any other would not fit ours.
 #[cfg(feature = "mpi")]

@@ -29,7 +29,6 @@ impl<T> Default for Inboxes<T> {
 
 impl<T> Inboxes<T> {
     /// Lets `add` add to this thread's inbox, unless they are closed. Returns whether it did.
-    #[cfg_attr(not(feature = "_otlp"), expect(dead_code))]
     #[inline]
     pub fn add(&self, add: impl FnOnce(&mut Vec<T>)) -> bool {
         let mut inbox = lock(self.inboxes.own());

@@ -1,6 +1,7 @@
 //! What every other module shares: errors, names, ranks, settings, notices and thread helpers.
 
 mod alarm;
+mod collectives;
 mod error;
 mod inboxes;
 mod job_thread;
@@ -21,6 +22,7 @@ mod values;
 mod worker;
 
 pub use alarm::Alarm;
+pub use collectives::WaitHint;
 pub use error::Error;
 pub use inboxes::Inboxes;
 pub use job_thread::JobThread;

@@ -30,6 +30,7 @@ pub const GARBAGE_COLLECTION: &str = "garbage_collection";
 
 pub const TIMER_NAME: &str = "timer.name";
 pub const TIMER_CLOCK: &str = "timer.clock";
+pub const TIMER_UNFINISHED: &str = "timer.unfinished";
 pub const IO_SENT: &str = "io.sent";
 pub const IO_RECEIVED: &str = "io.received";
 pub const IO_DIRECTION: &str = "network.io.direction";

@@ -68,7 +68,6 @@ impl Notices {
 
     /// Queues a warning that may come again. Returns false, for the caller to try later, if there
     /// is no subscriber yet or too many warnings are waiting.
-    #[cfg(feature = "nvml")]
     pub fn repeatable(&self, warn: impl FnOnce() + Send + 'static) -> bool {
         const MAX_WAITING: usize = 256;
         let mut state = lock(&self.state);

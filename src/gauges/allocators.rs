@@ -1,10 +1,14 @@
 //! Who has allocated device memory: the driver's pools, and the application's own allocators.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, RwLock};
 
 use super::Memory;
-use crate::base::{Notices, read, write};
+use crate::base::{Deadline, Notices, Worker, read, write};
 use crate::sys::{Context, one_context_per_device};
+
+/// So many threads may be asking for memory at once, or be left behind by a driver that hangs.
+const MAX_ASKING: usize = 64;
 
 pub struct Allocator {
     pub name: Arc<str>,
@@ -14,12 +18,14 @@ pub struct Allocator {
 
 pub struct Allocators {
     added: RwLock<Vec<Arc<Allocator>>>,
+    /// Each thread that is asking for [`Self::all_memory_by`] holds a clone.
+    asking: Arc<()>,
     notices: Arc<Notices>,
 }
 
 impl Allocators {
     pub fn new(notices: Arc<Notices>) -> Self {
-        Self { added: RwLock::default(), notices }
+        Self { added: RwLock::default(), asking: Arc::default(), notices }
     }
 
     pub fn add(&self, name: &str, device: usize, fill_in: Box<dyn Fn(&mut Memory) + Send + Sync>) {
@@ -52,6 +58,29 @@ impl Allocators {
 
     pub fn memory(&self, device: usize) -> Memory {
         self.sum(Some(device), |context| pool_of(context).and(whole_device_of(context)))
+    }
+
+    /// The memory of every device in use. One whose driver or allocator has not answered by the
+    /// deadline has no figures.
+    pub fn all_memory_by(self: &Arc<Self>, deadline: Deadline) -> BTreeMap<usize, Memory> {
+        let mut devices =
+            BTreeSet::from_iter(one_context_per_device().iter().map(|c| c.device.number()));
+        devices.extend(read(&self.added).iter().map(|allocator| allocator.device));
+        let start = |device: usize| {
+            let (own, asking) = (self.clone(), self.asking.clone());
+            let ask = move || {
+                let _asking = asking;
+                own.memory(device)
+            };
+            let has_room = Arc::strong_count(&self.asking) <= MAX_ASKING;
+            (device, has_room.then(|| Worker::spawn("tgpu-status", ask).ok()).flatten())
+        };
+        let workers = Vec::from_iter(devices.into_iter().map(start));
+        let result = |worker: Option<Worker<Memory>>| worker?.join(deadline);
+        workers
+            .into_iter()
+            .map(|(device, worker)| (device, result(worker).unwrap_or_default()))
+            .collect()
     }
 
     /// On `device`, or on all devices.

@@ -99,7 +99,7 @@ impl Builder {
         is_own_subscriber: bool,
     ) -> Result<(Timing, Option<Timeline>), Error> {
         self.options.check()?;
-        let options = &self.options.timing;
+        let options = &self.options.for_timing()?;
         let exports_spans = role.spans != SpanExport::None;
         let selection =
             Selection::from_env(&options.adopted, options.adopts_one_in, exports_spans)?;

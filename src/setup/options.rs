@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::{Builder, role};
-use crate::base::{Error, Rank, Ranks};
+use crate::base::{Error, Rank, Ranks, Setting};
 use crate::export::timeline;
 use crate::{gauges, reclaim, timing};
 
@@ -15,6 +15,8 @@ pub struct Options {
     pub gauges: gauges::Options,
     pub timeline: timeline::Options,
     pub role: role::Options,
+    /// If this is absent, a variable or else the default in `timing` applies.
+    pub stall_after: Option<Duration>,
     pub warm_up: u64,
     pub log_every: u64,
 }
@@ -25,6 +27,7 @@ impl Default for Options {
             timing: timing::Options {
                 max_pending: 65_536,
                 pending_timeout: Duration::from_secs(30),
+                stall_after: Duration::from_secs(30),
                 synchronizes: false,
                 adopted: Vec::new(),
                 adopts_one_in: 1,
@@ -48,6 +51,7 @@ impl Default for Options {
             },
             timeline: timeline::Options::default(),
             role: role::Options::default(),
+            stall_after: None,
             warm_up: 2,
             log_every: 50,
         }
@@ -55,6 +59,23 @@ impl Default for Options {
 }
 
 impl Options {
+    /// Those of the timers, with the environment's.
+    pub fn for_timing(&self) -> Result<timing::Options, Error> {
+        let in_seconds = |setting: Setting| {
+            let seconds = setting.value.trim_end_matches('s').trim_end().parse().ok();
+            let remedy = "write seconds, as in 30 or 0.5, or 0 for no stall report";
+            seconds
+                .and_then(|s| Duration::try_from_secs_f64(s).ok())
+                .ok_or_else(|| setting.reject(remedy))
+        };
+        let stall_after = match self.stall_after {
+            None => Setting::read("TRACING_GPU_STALL_AFTER")?.map(in_seconds).transpose()?,
+            chosen => chosen,
+        };
+        let stall_after = stall_after.unwrap_or(self.timing.stall_after);
+        Ok(timing::Options { stall_after, ..self.timing.clone() })
+    }
+
     pub fn check(&self) -> Result<(), Error> {
         let nothing_timed = "no span could be timed; use a value above 0";
         if self.timing.max_pending == 0 {
@@ -94,6 +115,15 @@ impl Builder {
     /// is still looking. Raise it if one launch runs longer than that.
     pub fn pending_timeout(mut self, timeout: Duration) -> Self {
         self.options.timing.pending_timeout = timeout;
+        self
+    }
+
+    /// For how long a stream with unfinished work may make no progress, before a warning names its
+    /// span and `gpu.stall.age` appears; zero turns that off. The default is
+    /// `TRACING_GPU_STALL_AFTER`, in seconds, or else 30 s. Raise it if one span runs longer than
+    /// that with no other span inside it.
+    pub fn stall_after(mut self, patience: Duration) -> Self {
+        self.options.stall_after = Some(patience);
         self
     }
 

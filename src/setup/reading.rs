@@ -7,12 +7,14 @@ use crate::base::names::TARGET;
 use crate::base::{Error, Rank};
 use crate::gauges::{Memory, Resources};
 use crate::summary::{StepTotals, Summary, TimerSummary};
+use crate::timing::Status;
 
 /// Reading. None of these waits for the GPU: a time that is not known yet is in a later reading.
 impl Handle {
     /// The statistics of the whole run so far. Spans that await their GPU time show as pending.
     pub fn summary(&self) -> Summary {
-        self.running().timing.statistics().summary()
+        let timing = &self.running().timing;
+        timing.statistics().summary(timing.is_gpu_quiet())
     }
 
     /// The statistics of one timer since it was last [taken](Self::take_timer), if there are any.
@@ -54,6 +56,14 @@ impl Handle {
         self.running().timing.allocators.memory(device)
     }
 
+    /// Which span each stream is at, and the [memory](Self::memory) of each device in use: for a
+    /// status route, or to print when an allocation fails.
+    ///
+    /// It usually takes milliseconds, and at most a second whatever the device or the driver does.
+    pub fn status(&self) -> Status {
+        self.running().timing.status()
+    }
+
     /// The latest reading of every gauge that is switched on, as a flat map under `prefix`. It
     /// reads nothing anew, so it is empty for a moment after the start.
     pub fn resources(&self, prefix: &str) -> Resources {
@@ -65,12 +75,12 @@ impl Handle {
 impl Handle {
     /// Stops the run's clock, and leaves out the spans and steps that begin from now on.
     pub fn pause(&self) {
-        self.running().timing.statistics().set_paused(true);
+        self.running().timing.statistics().clock.set_paused(true);
     }
 
     /// Ends a [pause](Self::pause).
     pub fn resume(&self) {
-        self.running().timing.statistics().set_paused(false);
+        self.running().timing.statistics().clock.set_paused(false);
     }
 
     /// Forgets all statistics, the GPU times that are still pending and any loaded state.
@@ -87,12 +97,14 @@ impl Handle {
     ///
     /// If the file cannot be written. One that was there is then unchanged.
     pub fn save_state(&self, path: impl AsRef<Path>) -> Result<(), Error> {
-        self.running().timing.statistics().save(path.as_ref())
+        let timing = &self.running().timing;
+        timing.statistics().save(path.as_ref(), timing.is_gpu_quiet())
     }
 
     /// What [`save_state`](Self::save_state) writes, to gather for a [`Merger`](crate::Merger).
     pub fn state_bytes(&self) -> Vec<u8> {
-        self.running().timing.statistics().state_bytes()
+        let timing = &self.running().timing;
+        timing.statistics().state_bytes(timing.is_gpu_quiet())
     }
 
     /// Carries on from a [saved state](Self::save_state): its totals and run time are added to

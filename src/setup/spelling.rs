@@ -3,8 +3,16 @@
 use crate::base::Notices;
 
 const PREFIX: &str = "TRACING_GPU_";
-const KNOWN: [&str; 7] =
-    ["FILTER", "LOG_RANKS", "RUN_ID", "SHARED_STEPS", "SPAN_RANKS", "TIMELINE", "TIMELINE_LIMIT"];
+const KNOWN: [&str; 8] = [
+    "FILTER",
+    "LOG_RANKS",
+    "RUN_ID",
+    "SHARED_STEPS",
+    "SPAN_RANKS",
+    "STALL_AFTER",
+    "TIMELINE",
+    "TIMELINE_LIMIT",
+];
 
 pub fn warn_of_unknown_variables(notices: &Notices) {
     let known = KNOWN.map(|suffix| format!("{PREFIX}{suffix}"));

@@ -55,7 +55,8 @@ impl Telemetry {
     /// The [last reclaim](crate::Builder::reclaim_at_shutdown) gets up to a quarter of that time.
     /// The device gets half of the rest, or all but 2 s if that is more. Spans that it
     /// has not finished by then are exported with `gpu.untimed = "timeout"`. Spans that are still
-    /// open are not exported. Only the safety of [`Stream::from_raw`](crate::Stream::from_raw) comes
+    /// open are exported with `timer.unfinished = true`; with [`Parts`](crate::Parts), when your
+    /// provider shuts down. Only the safety of [`Stream::from_raw`](crate::Stream::from_raw) comes
     /// before the deadline: a call of ours on such a stream gets up to 250 ms more to return.
     pub fn shutdown(mut self, deadline: Duration) -> Report {
         self.is_running = false;

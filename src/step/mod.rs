@@ -28,7 +28,7 @@ pub struct Step {
 
 impl Step {
     pub(crate) fn begin(number: u64, progress: Arc<Progress>) -> Self {
-        let step = StepSpan::new(number, progress);
+        let step = StepSpan::new(number, progress, false);
         Self { entered: Some((step.span.clone().entered(), Inside::enter(&step))), step }
     }
 }
@@ -48,7 +48,7 @@ impl fmt::Debug for Step {
 }
 
 pub async fn in_step<F: Future>(number: u64, progress: Arc<Progress>, work: F) -> F::Output {
-    let step = StepSpan::new(number, progress);
+    let step = StepSpan::new(number, progress, true);
     let output = {
         let mut work = pin!(work.instrument(step.span.clone()));
         poll_fn(|context| {

@@ -10,7 +10,7 @@ use crate::base::lock;
 use crate::base::names::{STEP_ITEMS, TARGET};
 use crate::gauges::Gauges;
 use crate::reclaim::Reclaimer;
-use crate::summary::{Statistics, Throughput, rate};
+use crate::summary::{Statistics, StepWork, Throughput, rate};
 use crate::sys::Origin;
 
 pub struct Progress {
@@ -85,18 +85,20 @@ impl Progress {
         position.epoch
     }
 
-    /// Returns the step's items. `began` is on the run's clock, or `None` during a pause.
+    /// Returns the step's items. A step that began during a pause has no `work`.
     pub(super) fn end(
         &self,
         number: u64,
         epoch: Option<u64>,
-        began: Option<f64>,
+        work: Option<Arc<StepWork>>,
         own_items: u64,
     ) -> u64 {
         let items = own_items.saturating_add(self.loose_items.swap(0, Ordering::Relaxed));
         self.items.get().filter(|_| items > 0).inspect(|counter| counter.add(items, &[]));
-        if let Some(began) = began {
-            self.statistics.add_step(began, items, epoch);
+        if let Some(work) = work {
+            work.end(items, epoch);
+            // A step with nothing left on the GPU is now complete, and so in the line below.
+            drop(work);
             if number.checked_rem(self.log_every) == Some(0) {
                 self.statistics.throughput().inspect(|throughput| self.log(number, throughput));
             }
@@ -106,11 +108,14 @@ impl Progress {
 
     fn log(&self, number: u64, throughput: &Throughput) {
         let Throughput { epoch, items_per_second, recent_items_per_second, .. } = *throughput;
-        let Some((lifetime, recent)) = items_per_second.zip(recent_items_per_second) else {
+        if throughput.items == 0 {
             return;
-        };
+        }
+        // The GPU may have finished no step yet.
+        let [lifetime, recent] =
+            [items_per_second, recent_items_per_second].map(|known| known.map_or("-".into(), rate));
         let mut parts = Vec::from_iter(epoch.map(|epoch| format!("epoch {epoch}")));
-        parts.push(format!("step {number}: {} items/s, lately {}", rate(lifetime), rate(recent)));
+        parts.push(format!("step {number}: {lifetime} items/s, lately {recent}"));
         let in_use = ["RAM", "swap"].into_iter().zip(self.gauges.ram_and_swap());
         parts.extend(
             in_use.filter_map(|(kind, used)| Some(format!("{kind} {:.0}%", used? * 100.0))),

@@ -1,8 +1,8 @@
 //! A step's span, and which step this thread is inside.
 
 use std::cell::RefCell;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 
 use opentelemetry::Context;
 use opentelemetry::trace::TraceContextExt;
@@ -11,34 +11,39 @@ use tracing::field::Empty;
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
 use super::Progress;
+use crate::base::lock;
 use crate::base::names::{STEP, STEP_ITEMS, TARGET};
 use crate::reclaim::{self, Reason, Reclaimed};
+use crate::summary::StepWork;
 use crate::sys::unless_thread_is_ending;
 
 pub struct StepSpan {
     pub span: Span,
     pub number: u64,
     epoch: Option<u64>,
-    /// On the run's clock; `None` during a pause.
-    began: Option<f64>,
+    /// This is `None` during a pause, and once the step has ended.
+    work: Mutex<Option<Arc<StepWork>>>,
     items: AtomicU64,
     progress: Arc<Progress>,
     tagged: AtomicBool,
 }
 
 impl StepSpan {
-    pub fn new(number: u64, progress: Arc<Progress>) -> Arc<Self> {
-        let (epoch, clock) = (progress.begin(number), &progress.statistics.clock);
-        let began = (!clock.is_paused()).then(|| clock.now());
+    pub fn new(number: u64, progress: Arc<Progress>, is_async: bool) -> Arc<Self> {
+        let (epoch, work) =
+            (progress.begin(number), StepWork::begin(&progress.statistics, is_async));
         // A trace of its own, because a whole run in one trace is more than any viewer can open.
-        let span = tracing::info_span!(
-            target: TARGET,
-            parent: None,
-            STEP,
-            step.number = signed(number),
-            step.epoch = epoch.and_then(signed),
-            step.items = Empty,
-        );
+        let make_span = || {
+            tracing::info_span!(
+                target: TARGET,
+                parent: None,
+                STEP,
+                step.number = signed(number),
+                step.epoch = epoch.and_then(signed),
+                step.items = Empty,
+            )
+        };
+        let span = StepWork::offer(work.as_ref(), make_span);
         if let Some(shared) = &progress.shared {
             // It fails only for a span that is not exported.
             _ = span.set_parent(shared.parent(number, epoch));
@@ -48,7 +53,7 @@ impl StepSpan {
             span.add_link(enclosing);
         }
         let (items, tagged) = Default::default();
-        Arc::new(Self { span, number, epoch, began, items, progress, tagged })
+        Arc::new(Self { span, number, epoch, work: Mutex::new(work), items, progress, tagged })
     }
 
     /// Call it after the span's last exit.
@@ -57,7 +62,8 @@ impl StepSpan {
             return;
         }
         let own_items = self.items.load(Ordering::Relaxed);
-        let items = self.progress.end(self.number, self.epoch, self.began, own_items);
+        let work = lock(&self.work).take();
+        let items = self.progress.end(self.number, self.epoch, work, own_items);
         self.span.record(STEP_ITEMS, signed(items).filter(|&items| items > 0));
         // By number and not by count, so that ranks and resumed runs all pause at the same steps.
         if self.number > 0

@@ -1,12 +1,18 @@
 //! The run's time, which stands still while recording is paused.
 
+use std::collections::VecDeque;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use super::verdict::{Interval, Union};
 use crate::base::lock;
 
+/// Far more than there can be while a step waits for the device.
+const PAUSES_KEPT: usize = 1024;
+
 pub struct RunClock {
+    started: Instant,
     state: Mutex<State>,
     /// A copy that every span can read without the lock.
     is_paused: AtomicBool,
@@ -16,6 +22,8 @@ struct State {
     banked: Duration,
     running_since: Option<Instant>,
     last_reset: Duration,
+    /// These are in wall time. One that has not ended yet lasts for ever.
+    pauses: VecDeque<Interval>,
 }
 
 impl State {
@@ -26,9 +34,24 @@ impl State {
 
 impl RunClock {
     pub fn start() -> Self {
-        let (banked, last_reset) = (Duration::ZERO, Duration::ZERO);
-        let state = State { banked, running_since: Some(Instant::now()), last_reset };
-        Self { state: Mutex::new(state), is_paused: AtomicBool::new(false) }
+        let (started, (banked, last_reset, pauses)) = (Instant::now(), Default::default());
+        let state = State { banked, running_since: Some(started), last_reset, pauses };
+        Self { started, state: Mutex::new(state), is_paused: AtomicBool::new(false) }
+    }
+
+    /// The seconds since telemetry started, with the pauses.
+    pub fn wall_time(&self) -> f64 {
+        self.wall_time_at(Instant::now())
+    }
+
+    #[inline]
+    pub fn wall_time_at(&self, moment: Instant) -> f64 {
+        moment.saturating_duration_since(self.started).as_secs_f64()
+    }
+
+    /// The pauses that had not ended by this wall time.
+    pub fn pauses_since(&self, moment: f64) -> Union {
+        lock(&self.state).pauses.iter().rev().take_while(|p| p.end > moment).cloned().collect()
     }
 
     /// In seconds. A reset does not turn it back.
@@ -52,6 +75,17 @@ impl RunClock {
 
     pub fn set_paused(&self, paused: bool) {
         let mut state = lock(&self.state);
+        if paused == state.running_since.is_none() {
+            return;
+        }
+        if paused {
+            if state.pauses.len() == PAUSES_KEPT {
+                state.pauses.pop_front();
+            }
+            state.pauses.push_back(self.wall_time()..f64::INFINITY);
+        } else if let Some(pause) = state.pauses.back_mut() {
+            pause.end = self.wall_time();
+        }
         (state.banked, state.running_since) = (state.now(), (!paused).then(Instant::now));
         self.is_paused.store(paused, Ordering::Relaxed);
     }

@@ -3,8 +3,11 @@
 use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
+use super::samples::Samples;
 use super::totals::{Stretch, Work};
+use super::verdict::{Interval, Union};
 
 const RECENT_STEPS: usize = 50;
 /// Over a shorter time than this, a rate says more about the clock than about the work.
@@ -14,8 +17,9 @@ const STALE_AFTER_SECONDS: f64 = 30.0;
 
 /// How fast the steps go.
 ///
-/// The rates are over the host's wall time, with the gaps between steps and without the
-/// [warm-up](crate::Builder::warm_up). Each is absent until there is something to divide.
+/// The rates count the steps whose work the GPU has finished, over wall time with the gaps between
+/// steps and without the [warm-up](crate::Builder::warm_up). Each is absent until there is
+/// something to divide.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Throughput {
@@ -51,11 +55,23 @@ impl Throughput {
     }
 }
 
-/// Its times are on the run's clock.
+/// The times of a step whose work is over, in seconds since telemetry started.
+pub struct StepTimes {
+    /// These two are on the host.
+    pub began: f64,
+    pub ended: f64,
+    pub completed: f64,
+}
+
 pub struct Pace {
     pub work: Work,
+    /// Each step's time from the completion before it, which says how noisy the rate is.
+    pub step_times: Samples,
     warm_up_left: u64,
-    last_end: Option<f64>,
+    reset_at: f64,
+    last_completed: Option<f64>,
+    /// This one is on the run's clock, so that a pause does not make the recent rate stale.
+    last_counted_at: Option<f64>,
     recent: VecDeque<Stretch>,
 }
 
@@ -63,31 +79,61 @@ impl Pace {
     pub fn new(warm_up: u64) -> Self {
         Self {
             work: Work::default(),
+            step_times: Samples::default(),
             warm_up_left: warm_up,
-            last_end: None,
+            reset_at: 0.0,
+            last_completed: None,
+            last_counted_at: None,
             recent: VecDeque::new(),
         }
     }
 
-    pub fn add_step(&mut self, began: f64, now: f64, items: u64, epoch: Option<u64>) {
-        let seconds = now - self.last_end.replace(now).unwrap_or(began);
-        let mut step = Work { steps: 1, items, epoch, after_warm_up: Stretch::default() };
-        if let Some(left) = self.warm_up_left.checked_sub(1) {
-            self.warm_up_left = left;
-        } else {
-            step.after_warm_up = Stretch { steps: 1, items, seconds };
-            if self.recent.len() == RECENT_STEPS {
-                self.recent.pop_front();
-            }
-            self.recent.push_back(step.after_warm_up);
+    /// Returns whether the step that begins now is past the warm-up.
+    pub fn begin_step(&mut self) -> bool {
+        let is_warm = self.warm_up_left == 0;
+        self.warm_up_left = self.warm_up_left.saturating_sub(1);
+        is_warm
+    }
+
+    /// Counts a step that has ended on the host. It is in the rates once it is complete.
+    pub fn end_step(&mut self, items: u64, epoch: Option<u64>) {
+        self.work.append(&Work { steps: 1, items, epoch, after_warm_up: Stretch::default() });
+    }
+
+    /// Returns the step's time: that since the last completion, less the `pauses` since a moment.
+    /// A step from before the last reset has none.
+    pub fn complete_step(
+        &mut self,
+        step: &StepTimes,
+        pauses: impl FnOnce(f64) -> Union,
+    ) -> Option<SmallVec<[Interval; 1]>> {
+        let mut from = self.last_completed.unwrap_or(step.began);
+        if from < self.reset_at {
+            from = step.began;
         }
-        self.work.append(&step);
+        let until = from.max(step.completed);
+        self.last_completed = Some(until);
+        // What the GPU does for a step that has ended is that step's time, paused or not.
+        let pauses = Union::from_iter(pauses(from).intervals().filter(|p| p.start < step.ended));
+        (step.began >= self.reset_at).then(|| pauses.gaps(from..until).collect())
+    }
+
+    /// Adds a complete step to the rates. `now` is on the run's clock.
+    pub fn count_step(&mut self, items: u64, seconds: f64, now: f64) {
+        let step = Stretch { steps: 1, items, seconds };
+        if self.recent.len() == RECENT_STEPS {
+            self.recent.pop_front();
+        }
+        self.recent.push_back(step);
+        self.work.after_warm_up = self.work.after_warm_up.and(step);
+        self.step_times.add(seconds);
+        self.last_counted_at = Some(now);
     }
 
     pub fn recent(&self, now: f64) -> Stretch {
         let recent = self.recent.iter().copied().fold(Stretch::default(), Stretch::and);
         let patience = recent.seconds.max(STALE_AFTER_SECONDS);
-        if self.last_end.is_some_and(|end| now - end <= patience) {
+        if self.last_counted_at.is_some_and(|end| now - end <= patience) {
             recent
         } else {
             Stretch::default()
@@ -95,7 +141,20 @@ impl Pace {
     }
 
     /// A program that has warmed up stays warm.
-    pub fn reset(&mut self) {
-        *self = Self::new(self.warm_up_left);
+    pub fn reset(&mut self, now: f64) {
+        let last_completed = self.last_completed;
+        *self = Self { reset_at: now, last_completed, ..Self::new(self.warm_up_left) };
     }
+}
+
+#[test]
+fn steps_that_were_queued_at_once_take_the_time_between_their_completions() {
+    let (mut pace, pauses) = (Pace::new(0), |_| Union::from_iter([2.0..3.0, 9.0..50.0]));
+    let mut complete = |began, ended, completed| {
+        pace.complete_step(&StepTimes { began, ended, completed }, pauses).unwrap().to_vec()
+    };
+    assert_eq!(complete(1.0, 4.0, 8.0), [1.0..2.0, 3.0..8.0]);
+    assert_eq!(complete(4.0, 5.0, 12.0).pop(), Some(8.0..12.0));
+    assert_eq!(complete(5.0, 6.0, 6.0), []);
+    assert_eq!(complete(50.0, 51.0, 53.0).pop(), Some(50.0..53.0));
 }

@@ -6,7 +6,8 @@ use std::time::Instant;
 
 use foldhash::HashMap;
 
-use super::totals::{OTHER_NAMES, TimerTotals, has_room};
+use super::names::{NameId, OTHER_NAMES, has_room};
+use super::totals::TimerTotals;
 use crate::base::{Sharded, lock, read, write};
 
 #[derive(Default)]
@@ -17,6 +18,7 @@ pub struct Rows {
 
 #[derive(Default)]
 struct Named {
+    id: NameId,
     rows: Vec<Arc<Row>>,
     /// On the run's clock.
     taken_at: Option<f64>,
@@ -57,9 +59,20 @@ impl Rows {
         let mut all = write(&self.by_name);
         let name = fitting(&all);
         let name = all.get_key_value(name).map_or_else(|| name.into(), |(name, _)| name.clone());
-        let add =
-            || all.entry(name.clone()).or_default().rows.push_mut(Row::new(name.clone())).clone();
+        let id = NameId::new(all.len());
+        let add = || {
+            let named = all.entry(name.clone()).or_insert_with(|| Named { id, ..Named::default() });
+            named.rows.push_mut(Row::new(name.clone(), named.id)).clone()
+        };
         own.entry(name.clone()).or_insert_with(add).clone()
+    }
+
+    /// Every name so far, in the order of their ids.
+    pub fn names(&self) -> Vec<Arc<str>> {
+        let all = read(&self.by_name);
+        let mut names = Vec::from_iter(all.iter());
+        names.sort_unstable_by_key(|(_, named)| named.id.index());
+        names.into_iter().map(|(name, _)| name.clone()).collect()
     }
 
     pub fn all(&self) -> Vec<Arc<Row>> {
@@ -122,6 +135,7 @@ impl Clock {
 
 pub struct Row {
     pub name: Arc<str>,
+    pub id: NameId,
     figures: Mutex<Figures>,
 }
 
@@ -180,8 +194,8 @@ impl OpenStarts {
 }
 
 impl Row {
-    fn new(name: Arc<str>) -> Arc<Self> {
-        Arc::new(Self { name, figures: Mutex::default() })
+    fn new(name: Arc<str>, id: NameId) -> Arc<Self> {
+        Arc::new(Self { name, id, figures: Mutex::default() })
     }
 
     pub fn lock(&self) -> MutexGuard<'_, Figures> {

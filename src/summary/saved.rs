@@ -7,12 +7,13 @@ use std::path::Path;
 use opentelemetry_sdk::trace::{IdGenerator, RandomIdGenerator};
 use serde::{Deserialize, Serialize};
 
+use super::names::MAX_NAMES;
 use super::size_check::oversized_part;
-use super::totals::{MAX_NAMES, Totals};
-use crate::base::Rank;
+use super::totals::Totals;
+use crate::base::{Rank, printable};
 
 const FORMAT: &str = "tracing-gpu-state";
-const VERSION: u64 = 2;
+const VERSION: u64 = 3;
 /// 500 timers with every bucket in use take less than half of this.
 const MAX_BYTES: u64 = 64 << 20;
 
@@ -40,7 +41,8 @@ pub fn random_id() -> String {
 }
 
 fn invalid(cause: impl Into<String>) -> io::Error {
-    io::Error::new(ErrorKind::InvalidData, cause.into())
+    // A parser's message may quote the file.
+    io::Error::new(ErrorKind::InvalidData, printable(&cause.into()))
 }
 
 fn too_large() -> io::Error {
@@ -102,11 +104,14 @@ impl State {
             .map_or_else(|_| serde_json::from_slice(json), serde_json::from_str::<Self>);
         let state = state.map_err(|error| diagnose(json, &error))?;
         check_header(Some(&state.format), Some(state.version))?;
-        let Totals { run_time, work, timers, .. } = &state.totals;
+        let Totals { run_time, work, timers, verdict, .. } = &state.totals;
         if [*run_time, work.after_warm_up.seconds].iter().any(|time| !(0.0..1e100).contains(time)) {
             return Err(invalid("it is damaged: a time is out of range"));
         }
-        if timers.len() > MAX_NAMES + 1 {
+        if !verdict.is_sound() {
+            return Err(invalid("it is damaged: the verdict's times do not add up"));
+        }
+        if timers.len().max(verdict.timers.len()) > MAX_NAMES + 1 {
             return Err(invalid(format!("it is damaged: it has more than {MAX_NAMES} timers")));
         }
         Ok(state)

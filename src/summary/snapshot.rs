@@ -1,15 +1,17 @@
 //! The summary as data.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
 use super::pace::Throughput;
 use super::rows::InFlight;
 use super::samples::Distribution;
+use super::saved::State;
 use super::totals::{DeviceTotals, ThrottleCounts, TimerTotals, Totals};
 use super::verdict::Verdict;
-use crate::base::printable;
+use crate::base::{Error, printable};
 
 /// Statistics of the run, at one moment. `Display` prints them in at most 100 columns.
 ///
@@ -30,12 +32,16 @@ pub struct Summary {
     pub peak_host_memory: Option<u64>,
     /// Absent until a step has ended.
     pub throughput: Option<Throughput>,
-    /// Absent until a step after the warm-up has all its GPU times.
+    /// The time from one step's completion to the next one's, after the warm-up. Unlike the `step`
+    /// timer, it has the gaps between steps and the work that the GPU finishes later.
+    #[serde(default)]
+    pub step_time: Option<Distribution>,
+    /// Absent until a step after the warm-up is complete or, with no steps, a GPU span is.
     pub verdict: Option<Verdict>,
 }
 
 impl Summary {
-    /// With no verdict and no recent rate, which totals do not have.
+    /// With no recent rate, which totals do not have.
     pub(super) fn of(
         host_name: String,
         totals: &Totals,
@@ -50,7 +56,28 @@ impl Summary {
         let mut devices: Vec<_> = totals.devices.iter().map(DeviceSummary::of).collect();
         devices.sort_by_key(|device| device.ordinal);
         let throughput = Throughput::of(&totals.work, Default::default());
-        Self { host_name, run_time, timers, devices, peak_host_memory, throughput, verdict: None }
+        let (step_time, verdict) = (totals.step_times.distribution(), Verdict::of(&totals.verdict));
+        Self {
+            host_name,
+            run_time,
+            timers,
+            devices,
+            peak_host_memory,
+            throughput,
+            step_time,
+            verdict,
+        }
+    }
+
+    /// The summary of a [saved state](crate::Handle::save_state). It needs no running telemetry.
+    ///
+    /// # Errors
+    ///
+    /// As [`Handle::load_state`](crate::Handle::load_state).
+    pub fn read(path: impl AsRef<Path>) -> Result<Self, Error> {
+        let path = path.as_ref();
+        let state = State::read(path).map_err(|cause| Error::State { path: path.into(), cause })?;
+        Ok(Self::of(state.host_name, &state.totals, |_| InFlight::default()))
     }
 
     /// The row of the spans called `name`.
@@ -161,7 +188,7 @@ impl TimerSummary {
     }
 
     /// It is never negative, so its bits are in its order.
-    fn longest_total(&self) -> f64 {
+    pub(super) fn longest_total(&self) -> f64 {
         self.host.iter().chain(&self.gpu).map(|clock| clock.total).fold(0.0, f64::max)
     }
 }

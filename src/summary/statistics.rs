@@ -2,26 +2,33 @@
 
 use std::collections::HashMap;
 use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, RwLock};
 use std::time::Instant;
 
+use smallvec::SmallVec;
+
+use super::activity::Activity;
 use super::clock::RunClock;
 use super::conditions::{Conditions, DeviceReading};
-use super::pace::{Pace, Throughput};
+use super::pace::{Pace, StepTimes, Throughput};
 use super::rows::{InFlight, Reading, Rows};
 use super::saved::{State, random_id};
 use super::snapshot::{self, Summary, TimerSummary};
 use super::steps::Steps;
 use super::totals::Totals;
+use super::verdict::Interval;
 use crate::base::{Error, Rank, Throttle, lock, read, write};
 use crate::sys::Device;
 
 pub struct Statistics {
-    pub rows: Rows,
+    pub rows: Arc<Rows>,
     pub steps: Arc<Steps>,
-    pub clock: RunClock,
+    pub clock: Arc<RunClock>,
+    pub activity: Arc<Activity>,
     pub rank: Option<Rank>,
     pace: Mutex<Pace>,
+    open_steps: AtomicUsize,
     conditions: RwLock<Conditions>,
     /// Kept apart from this process's own figures, so that loading twice does not count twice.
     loaded: Mutex<Totals>,
@@ -31,10 +38,13 @@ pub struct Statistics {
 
 impl Statistics {
     pub fn new(warm_up: u64, rank: Option<Rank>) -> Self {
+        let (rows, clock) = (Arc::<Rows>::default(), Arc::new(RunClock::start()));
         Self {
-            rows: Rows::default(),
-            steps: Arc::new(Steps::new(warm_up)),
-            clock: RunClock::start(),
+            activity: Arc::new(Activity::new(clock.clone(), rows.clone())),
+            rows,
+            steps: Arc::new(Steps::new()),
+            clock,
+            open_steps: AtomicUsize::new(0),
             rank,
             pace: Mutex::new(Pace::new(warm_up)),
             conditions: RwLock::default(),
@@ -44,10 +54,32 @@ impl Statistics {
         }
     }
 
-    /// `began` is on the run's clock.
-    pub fn add_step(&self, began: f64, items: u64, epoch: Option<u64>) {
+    /// Returns whether the step is past the warm-up, and whether another step is open.
+    pub(super) fn begin_step(&self) -> (bool, bool) {
+        (lock(&self.pace).begin_step(), self.open_steps.fetch_add(1, Ordering::Relaxed) > 0)
+    }
+
+    /// Takes the step's items and epoch, unless it was cancelled.
+    pub(super) fn end_step(&self, counted: Option<(u64, Option<u64>)>) {
+        self.open_steps.fetch_sub(1, Ordering::Relaxed);
+        if let Some((items, epoch)) = counted {
+            lock(&self.pace).end_step(items, epoch);
+        }
+    }
+
+    /// Returns the step's time. It goes into the rates only if the step has `counted_items`.
+    pub(super) fn complete_step(
+        &self,
+        step: &StepTimes,
+        counted_items: Option<u64>,
+    ) -> Option<SmallVec<[Interval; 1]>> {
         let mut pace = lock(&self.pace);
-        pace.add_step(began, self.clock.now(), items, epoch);
+        let windows = pace.complete_step(step, |since| self.clock.pauses_since(since))?;
+        if let Some(items) = counted_items {
+            let seconds = windows.iter().map(|window| window.end - window.start).sum();
+            pace.count_step(items, seconds, self.clock.now());
+        }
+        Some(windows)
     }
 
     /// Lists a device even if no sampler gets to see it.
@@ -83,18 +115,12 @@ impl Statistics {
         read(&self.conditions).throttle_during(device.number(), start, end)
     }
 
-    pub fn set_paused(&self, paused: bool) {
-        if self.clock.is_paused() != paused {
-            self.clock.set_paused(paused);
-            self.steps.excuse_gap();
-        }
-    }
-
     pub fn reset(&self) {
         self.rows.reset();
         self.steps.reset();
         self.clock.reset();
-        lock(&self.pace).reset();
+        lock(&self.pace).reset(self.clock.wall_time());
+        self.activity.reset();
         write(&self.conditions).reset();
         *lock(&self.loaded) = Totals::default();
     }
@@ -118,26 +144,28 @@ impl Statistics {
         Throughput::of(&work, pace.recent(self.clock.now()))
     }
 
-    pub fn summary(&self) -> Summary {
-        let (totals, in_flight) = self.totals();
+    /// With `is_gpu_quiet`, here and below, no GPU span is open or unfinished.
+    pub fn summary(&self, is_gpu_quiet: bool) -> Summary {
+        let (totals, in_flight) = self.totals(is_gpu_quiet);
         let in_flight = |name: &str| in_flight.get(name).copied().unwrap_or_default();
         Summary {
             throughput: self.throughput(),
-            verdict: self.steps.verdict(),
             ..Summary::of(self.host_name.clone(), &totals, in_flight)
         }
     }
 
-    pub fn save(&self, path: &Path) -> Result<(), Error> {
-        self.state().write(path).map_err(|cause| Error::State { path: path.into(), cause })
+    pub fn save(&self, path: &Path, is_gpu_quiet: bool) -> Result<(), Error> {
+        self.state(is_gpu_quiet)
+            .write(path)
+            .map_err(|cause| Error::State { path: path.into(), cause })
     }
 
-    pub fn state_bytes(&self) -> Vec<u8> {
-        self.state().to_json()
+    pub fn state_bytes(&self, is_gpu_quiet: bool) -> Vec<u8> {
+        self.state(is_gpu_quiet).to_json()
     }
 
-    fn state(&self) -> State {
-        let (mut totals, in_flight) = self.totals();
+    fn state(&self, is_gpu_quiet: bool) -> State {
+        let (mut totals, in_flight) = self.totals(is_gpu_quiet);
         totals.timers.retain(|name, timer| {
             // Whoever loads this will never get their GPU time.
             let pending = in_flight.get(name.as_str()).map_or(0, |spans| spans.pending);
@@ -156,14 +184,17 @@ impl Statistics {
         Ok(())
     }
 
-    fn totals(&self) -> (Totals, HashMap<Arc<str>, InFlight>) {
+    fn totals(&self, is_gpu_quiet: bool) -> (Totals, HashMap<Arc<str>, InFlight>) {
         let (mut own, mut in_flight) = (Totals::default(), HashMap::new());
         for (name, reading) in self.rows.whole() {
             own.timers.insert(name.to_string(), reading.totals);
             in_flight.insert(name, reading.in_flight);
         }
         own.run_time = self.clock.since_reset();
-        own.work = lock(&self.pace).work;
+        let pace = lock(&self.pace);
+        (own.work, own.step_times) = (pace.work, pace.step_times.clone());
+        drop(pace);
+        own.verdict = self.activity.evidence(is_gpu_quiet);
         let conditions = read(&self.conditions);
         (own.devices, own.peak_host_memory) = (conditions.totals(), conditions.peak_host_memory);
         drop(conditions);

@@ -4,17 +4,9 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::names::{OTHER_NAMES, has_room};
 use super::samples::Samples;
-
-/// Names are also metric labels, and an instrument holds 2,000 series.
-pub const MAX_NAMES: usize = 500;
-/// The row for all names past [`MAX_NAMES`].
-pub const OTHER_NAMES: &str = "(other)";
-
-/// Whether `name` gets a row of its own among so many `rows`.
-pub fn has_room(rows: usize, name: &str, has_row: impl Fn(&str) -> bool) -> bool {
-    rows - usize::from(has_row(OTHER_NAMES)) < MAX_NAMES || has_row(name)
-}
+use super::verdict::Evidence;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Totals {
@@ -25,6 +17,11 @@ pub struct Totals {
     pub timers: BTreeMap<String, TimerTotals>,
     /// By `hw.id`.
     pub devices: BTreeMap<String, DeviceTotals>,
+    /// The time from each step's completion to the next one's, after the warm-up.
+    #[serde(default, skip_serializing_if = "Samples::is_empty")]
+    pub step_times: Samples,
+    #[serde(default, skip_serializing_if = "Evidence::is_empty")]
+    pub verdict: Evidence,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -79,6 +76,8 @@ impl Totals {
         self.run_time += later.run_time;
         self.peak_host_memory = self.peak_host_memory.max(later.peak_host_memory);
         self.work.append(&later.work);
+        self.step_times.merge(&later.step_times);
+        self.verdict.append(&later.verdict);
         for (name, timer) in &later.timers {
             let fits = has_room(self.timers.len(), name, |name| self.timers.contains_key(name));
             let name = if fits { name } else { OTHER_NAMES };

@@ -9,7 +9,7 @@ use super::events::{Event, Mark};
 use super::fault::Fault;
 use super::label::StreamLabel;
 use super::pending::{LaneKey, Request};
-use super::poller::{Owner, Poller};
+use super::poller::{Owner, Poller, Probe};
 use super::pollers;
 use crate::base::{Untimed, Worker};
 
@@ -78,6 +78,10 @@ impl DeviceStream {
     /// The lane of the marks that `thread` records on this stream.
     pub fn lane(&self, thread: usize) -> LaneKey {
         (self.label.id(), (self.raw == Raw::PER_THREAD_STREAM).then_some(thread))
+    }
+
+    pub fn probe(&self, lane: LaneKey) -> Probe {
+        Probe { poller: self.poller.get().map(Arc::downgrade).unwrap_or_default(), lane }
     }
 
     /// Hands `requests`, which are about marks of this stream's context, to its poller.

@@ -53,6 +53,11 @@ impl Fault {
             || matches!(self, Self::Call { code: DEINITIALIZED, .. })
     }
 
+    /// Whether it is one of the errors that failed work leaves in its context for good.
+    pub fn is_sticky(self) -> bool {
+        self.ends_context() && self.reason() == Untimed::DeviceError && !self.is_ordinary()
+    }
+
     /// Whether every later call in this context would fail too: the errors that CUDA calls
     /// sticky, a destroyed context, a forked process and a driver that is shutting down.
     pub(super) fn ends_context(self) -> bool {

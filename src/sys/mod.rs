@@ -27,6 +27,8 @@ mod pool;
 mod context;
 
 // Reading its events, on a thread of its own.
+mod overdue;
+
 mod pending;
 
 mod poller;
@@ -70,7 +72,8 @@ pub use fault::Fault;
 pub use hold::PoolHold;
 pub use label::StreamLabel;
 pub use origin::Origin;
-pub use pending::{Answer, Measurement, Request};
+pub use pending::{Answer, LaneKey, Measurement, Request, Sign};
+pub use poller::Probe;
 pub use pollers::{contexts_in_use, hurry_pollers, on_new_context, one_context_per_device};
 pub use polling::Polling;
 pub use registry::{HOST_STREAM_ID, any_stream, find_stream};

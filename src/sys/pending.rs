@@ -13,6 +13,7 @@ use super::clock::{Clock, Moment};
 use super::context::Context;
 use super::events::{Event, Mark};
 use super::fault::Fault;
+use super::overdue::Overdue;
 use crate::base::UniqueId;
 
 /// Results carry the device's own times, so polling slowly costs no accuracy.
@@ -50,6 +51,24 @@ pub enum Request {
     Cancel {
         entry: UniqueId,
     },
+    Probe(Box<Question>),
+}
+
+/// Asks how far a lane is with the starts of these entries, and with those that were given up.
+pub struct Question {
+    pub lane: LaneKey,
+    pub starts: Vec<UniqueId>,
+    pub asked: Instant,
+    pub reply: Sender<Sign>,
+}
+
+/// The reply to a question.
+pub struct Sign {
+    pub lane: LaneKey,
+    pub asked: Instant,
+    /// When the host recorded the last of those marks that the lane has reached, and the first end or
+    /// given-up mark that it has not been seen to reach.
+    pub outcome: Result<(Option<Instant>, Option<Instant>), Fault>,
 }
 
 /// The marks of a lane happen in order. It is a stream's id, with the thread if that stream is a
@@ -93,13 +112,15 @@ pub struct PendingQueue<'a> {
     clock: Clock,
     starts: HashMap<UniqueId, Start>,
     lanes: HashMap<LaneKey, Lane>,
+    overdue: HashMap<LaneKey, Overdue>,
+    questions: Vec<Question>,
     starts_placed_at: Instant,
 }
 
 impl<'a> PendingQueue<'a> {
     pub fn new(context: &'a Context) -> Self {
-        let (clock, starts, lanes) = Default::default();
-        Self { context, clock, starts, lanes, starts_placed_at: Instant::now() }
+        let (clock, starts, lanes, overdue, questions) = Default::default();
+        Self { context, clock, starts, lanes, overdue, questions, starts_placed_at: Instant::now() }
     }
 
     pub fn len(&self) -> usize {
@@ -113,7 +134,7 @@ impl<'a> PendingQueue<'a> {
             Request::Begin { start: mark, .. } | Request::End { end: mark, .. } => {
                 Ok(mark.recorded)
             }
-            Request::Cancel { .. } => Err(()),
+            Request::Cancel { .. } | Request::Probe(_) => Err(()),
         });
         requests.drain(..).for_each(|request| self.add(request));
         requests.shrink_to(REQUESTS_KEPT);
@@ -131,11 +152,47 @@ impl<'a> PendingQueue<'a> {
             Request::Cancel { entry } => {
                 self.context.events.give_back(self.starts.remove(&entry).map(|s| s.mark.event));
             }
+            Request::Probe(question) => self.questions.push(*question),
         }
     }
 
     /// Answers for what has finished. Returns when to do that again, if nothing is added before.
     pub fn poll(&mut self, is_hurried: bool) -> Option<Duration> {
+        let pause = self.read_lanes(is_hurried);
+        // These come second, so that a sign never overtakes an answer.
+        for Question { lane, starts, asked, reply } in std::mem::take(&mut self.questions) {
+            _ = reply.send(Sign { lane, asked, outcome: self.progress_of(lane, &starts) });
+        }
+        pause
+    }
+
+    fn progress_of(
+        &mut self,
+        lane: LaneKey,
+        starts: &[UniqueId],
+    ) -> Result<(Option<Instant>, Option<Instant>), Fault> {
+        let (context, mut overdue) = (self.context, self.overdue.remove(&lane).unwrap_or_default());
+        let reached = context.run_relaxed(|| {
+            let mut reached = overdue.drop_reached(&context.events)?;
+            for Start { mark, .. } in starts.iter().filter_map(|entry| self.starts.get(entry)) {
+                if reached < Some(mark.recorded) && context.events.has_happened(&mark.event)? {
+                    reached = Some(mark.recorded);
+                }
+            }
+            Ok(reached)
+        });
+        let first_end = self.lanes.get(&lane).and_then(|lane| lane.ends.front());
+        let first_held =
+            overdue.first().into_iter().chain(first_end.map(|end| end.mark.recorded)).min();
+        if overdue.first().is_some() && reached.is_ok() {
+            self.overdue.insert(lane, overdue);
+        } else {
+            context.events.give_back(overdue.into_events());
+        }
+        Ok((reached?, first_held))
+    }
+
+    fn read_lanes(&mut self, is_hurried: bool) -> Option<Duration> {
         let context = self.context;
         if self.starts.is_empty() {
             // With no anchors taken, an idle program's GPU stays idle.
@@ -148,11 +205,11 @@ impl<'a> PendingQueue<'a> {
         });
         let patience = if is_hurried { ANCHOR_PATIENCE_WHEN_HURRIED } else { ANCHOR_PATIENCE };
         let (mut lanes, mut has_more) = (std::mem::take(&mut self.lanes), false);
-        lanes.retain(|_, lane| {
+        lanes.retain(|&key, lane| {
             let outcomes = self.read_front(lane, patience);
             has_more |=
                 outcomes.len() == PER_LANE_AND_PASS || outcomes.last().is_some_and(Result::is_err);
-            self.answer(lane.ends.drain(..outcomes.len()), outcomes);
+            self.answer(key, lane.ends.drain(..outcomes.len()), outcomes);
             !lane.ends.is_empty()
         });
         self.lanes = lanes;
@@ -214,13 +271,21 @@ impl<'a> PendingQueue<'a> {
     /// The events go back first, since an answer makes room for a new entry that will want them.
     fn answer(
         &mut self,
+        lane: LaneKey,
         ends: impl Iterator<Item = End>,
         outcomes: Vec<Result<Measurement, Fault>>,
     ) {
         let (mut used, mut replies) = (Vec::<Event>::new(), Vec::new());
-        for End { entry, mark, reply, .. } in ends {
-            used.extend(self.starts.remove(&entry).map(|start| start.mark.event));
-            used.push(mark.event);
+        for (End { entry, mark, reply, .. }, outcome) in ends.zip(&outcomes) {
+            for mark in self.starts.remove(&entry).map(|start| start.mark).into_iter().chain([mark])
+            {
+                match outcome {
+                    Err(Fault::Unfinished) => {
+                        self.overdue.entry(lane).or_default().add(mark, &mut used)
+                    }
+                    _ => used.push(mark.event),
+                }
+            }
             replies.push((reply, entry));
         }
         self.context.events.give_back(used);
@@ -257,10 +322,12 @@ impl<'a> PendingQueue<'a> {
     /// Gives up every entry, and destroys all that we made in the context.
     pub fn clear(&mut self) {
         let Context { driver, events, .. } = self.context;
-        for (_, lane) in std::mem::take(&mut self.lanes) {
+        for (key, lane) in std::mem::take(&mut self.lanes) {
             let outcomes = vec![Err(Fault::Released); lane.ends.len()];
-            self.answer(lane.ends.into_iter(), outcomes);
+            self.answer(key, lane.ends.into_iter(), outcomes);
         }
+        events.give_back(self.overdue.drain().flat_map(|(_, overdue)| overdue.into_events()));
+        self.questions.clear();
         events.give_back(self.starts.drain().map(|(_, start)| start.mark.event));
         let clock = std::mem::take(&mut self.clock);
         if clock.is_running() || events.idle_count() > 0 {

@@ -8,16 +8,16 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use foldhash::HashMap;
-
 use super::inbox::Inbox;
 use super::message::Message;
 use super::output::Output;
+use super::pending_entry::PendingEntry;
 use super::recorder::Recorder;
-use super::slices::SliceLabel;
+use super::stalls::{Entries, Stalls};
+use super::status::StreamStatus;
 use super::waiting_spans::WaitingSpans;
 use crate::base::{Deadline, Error, JobThread, UniqueId, Untimed, lock};
-use crate::sys::{Answer, DeviceStream, Measurement, Request, hurry_pollers};
+use crate::sys::{Answer, DeviceStream, Fault, Measurement, Request, hurry_pollers};
 
 /// Each round disturbs the caches of the threads that make spans, and a flush does not wait for one.
 const ROUND_EVERY: Duration = Duration::from_millis(20);
@@ -40,24 +40,12 @@ pub struct Aggregator {
     state: Mutex<State>,
 }
 
-/// An entry that is open, or that has exited and waits for its poller's answer.
-struct Entry {
-    /// This keeps the stream and its context alive until the entry is settled.
-    stream: Arc<DeviceStream>,
-    exit: Option<Exit>,
-}
-
-struct Exit {
-    span: UniqueId,
-    at: Instant,
-    slice: Option<Box<SliceLabel>>,
-}
-
 struct State {
-    entries: HashMap<UniqueId, Entry>,
+    entries: Entries,
     /// How many of the entries have exited.
     awaited: usize,
     spans: WaitingSpans,
+    stalls: Stalls,
     /// This round's requests for each poller, with one of that poller's streams.
     requests: Vec<(Arc<DeviceStream>, Vec<Request>)>,
     reply: Sender<Answer>,
@@ -69,14 +57,20 @@ struct State {
 }
 
 impl Aggregator {
-    pub fn new(recorder: Recorder, max_pending: usize, timeout: Duration) -> Arc<Self> {
+    pub fn new(
+        recorder: Recorder,
+        max_pending: usize,
+        timeout: Duration,
+        stall_after: Duration,
+    ) -> Arc<Self> {
         let (thread, recorder) = (Arc::<JobThread>::default(), Arc::new(recorder));
         let output = Arc::new(Output::new(recorder.notices.clone()));
         let (reply, answers) = mpsc::channel();
         let state = Mutex::new(State {
-            entries: HashMap::default(),
+            entries: Entries::default(),
             awaited: 0,
             spans: WaitingSpans::new(max_pending, recorder.clone(), output.clone()),
+            stalls: Stalls::new(stall_after, recorder.clone()),
             requests: Vec::new(),
             reply,
             answers,
@@ -99,7 +93,8 @@ impl Aggregator {
             if may_doze && state.last_busy.elapsed() > DOZE_AFTER {
                 state.entries.shrink_to(1024);
                 state.spans.shrink();
-                return None;
+                let has_streams = state.stalls.is_watching() || !state.entries.is_empty();
+                return has_streams.then_some(state.stalls.look_every);
             }
             own.inbox.set_dozing(false);
             Some(if answers == ANSWERS_PER_ROUND { Duration::ZERO } else { ROUND_EVERY })
@@ -123,6 +118,32 @@ impl Aggregator {
         // These rounds may have taken messages that its own thread has to follow up.
         self.thread.wake();
         is_settled
+    }
+
+    /// The streams as they were when last looked at.
+    pub fn streams(&self) -> Vec<StreamStatus> {
+        lock(&self.state).stalls.streams()
+    }
+
+    /// The streams as they are now, as far as their pollers have said by the deadline.
+    pub fn fresh_streams(&self, deadline: Deadline) -> Vec<StreamStatus> {
+        // An earlier question may still be open, and be about other entries.
+        for _ in 0..2 {
+            let mut state = lock(&self.state);
+            state.round(&self.inbox);
+            state.look();
+            drop(state);
+            hurry_pollers();
+            deadline.poll(|| {
+                let mut state = lock(&self.state);
+                state.round(&self.inbox);
+                !state.stalls.has_open_questions()
+            });
+        }
+        self.thread.wake();
+        let mut state = lock(&self.state);
+        state.look();
+        state.stalls.streams()
     }
 
     /// Settles every entry, with or without its result, early enough for it to be exported.
@@ -154,6 +175,7 @@ impl Aggregator {
         }
         state.submit_requests();
         state.spans.give_up_all();
+        state.stalls.stop();
         drop(state);
         self.thread.stop(deadline);
     }
@@ -171,12 +193,13 @@ impl State {
             self.take(message);
         });
         self.submit_requests();
+        self.stalls.hear_signs();
         let mut answers = 0;
         while answers < ANSWERS_PER_ROUND
             && let Ok((entry, outcome)) = self.answers.try_recv()
         {
             answers += 1;
-            self.settle(entry, outcome.map_err(|fault| self.recorder.explain_fault(fault)));
+            self.settle(entry, outcome.map_err(|fault| self.explain(fault, entry)));
         }
         inbox.collect_ended(|ended| {
             has_news = true;
@@ -187,6 +210,7 @@ impl State {
             self.next_look_for_overdue = now + LOOK_FOR_OVERDUE_EVERY;
             self.give_up_overdue(now);
         }
+        self.stalls.look_if_due(&self.entries, now);
         inbox.free(std::mem::take(&mut self.spans.freed));
         if has_news || self.awaited > 0 || self.spans.has_waiting_requests() {
             self.last_busy = now;
@@ -194,28 +218,44 @@ impl State {
         answers
     }
 
+    fn look(&mut self) {
+        self.stalls.look(&self.entries, Instant::now());
+    }
+
+    fn explain(&self, fault: Fault, entry: UniqueId) -> Untimed {
+        if !fault.is_sticky() {
+            return self.recorder.explain_fault(fault);
+        }
+        if let Some(entry) = self.entries.get(&entry).filter(|_| self.recorder.is_first_failure()) {
+            self.stalls.report_failure(fault, &entry.stream, &self.entries);
+        }
+        fault.reason()
+    }
+
     fn take(&mut self, message: Message) {
         match message {
-            Message::Entered { entry, stream, start } => {
+            Message::Entered { entry, stream, start, position } => {
+                let (lane, entered) = (stream.lane(entry.thread), start.recorded);
                 request(&mut self.requests, &stream, Request::Begin { entry, start });
-                self.entries.insert(entry, Entry { stream, exit: None });
+                self.entries
+                    .insert(entry, PendingEntry { stream, lane, position, entered, exit: None });
             }
-            Message::Exited { entry, span, end, slice } => {
-                let Some(Entry { stream, exit }) = self.entries.get_mut(&entry) else { return };
-                *exit = Some(Exit { span, at: end.recorded, slice });
+            Message::Exited { entry, end, exit } => {
+                let Some(pending) = self.entries.get_mut(&entry) else { return };
+                pending.position.name = exit.name;
+                pending.exit = Some((end.recorded, exit));
                 self.awaited += 1;
-                let (lane, give_up_at) = (stream.lane(entry.thread), end.recorded + self.timeout);
-                let reply = self.reply.clone();
-                request(
-                    &mut self.requests,
-                    stream,
-                    Request::End { entry, lane, end, give_up_at, reply },
-                );
+                let (lane, give_up_at) = (pending.lane, end.recorded + self.timeout);
+                let end = Request::End { entry, lane, end, give_up_at, reply: self.reply.clone() };
+                request(&mut self.requests, &pending.stream, end);
             }
             Message::Cancelled { entry } => {
-                let Some(Entry { stream, .. }) = self.entries.remove(&entry) else { return };
+                let Some(PendingEntry { stream, .. }) = self.entries.remove(&entry) else { return };
                 request(&mut self.requests, &stream, Request::Cancel { entry });
                 self.spans.freed.entries += 1;
+            }
+            Message::Failed { stream, fault } => {
+                self.stalls.report_failure(fault, &stream, &self.entries)
             }
             Message::Closed { span, closed } => self.spans.close(span, closed),
             Message::NotExported { span } => self.spans.skip_export(span),
@@ -230,32 +270,16 @@ impl State {
 
     fn settle(&mut self, id: UniqueId, outcome: Result<Measurement, Untimed>) {
         // An entry that was given up may still be answered for.
-        let Some(Entry { stream, exit: Some(exit) }) = self.entries.remove(&id) else { return };
-        let Recorder { statistics, notices, slices, .. } = &*self.recorder;
-        let mut throttle = None;
-        if let (Ok(measurement), Some(device)) = (outcome, stream.label.device()) {
-            let ran = measurement.ran.map(|(start, end)| (start.instant, end.instant));
-            let (start, end) = ran.unwrap_or_else(|| {
-                let message = "some spans have a GPU duration but no queue delay or [gpu] child: the \
-                               device did not answer quickly enough to match its clock to the host's";
-                notices.once("timers", "anchor", message);
-                (measurement.entered, Instant::now())
-            });
-            statistics.note_device(device);
-            throttle = statistics.throttle_during(device, start, end);
-            if let Some((slices, label)) = slices.as_ref().zip(exit.slice)
-                && let Some(slice) = label.on_device(&stream.label, measurement)
-            {
-                slices.add(slice);
-            }
-        }
+        let Some(entry) = self.entries.remove(&id) else { return };
+        self.stalls.note_outcome(&entry, outcome.err());
+        let Some((span, throttle)) = entry.record(outcome, &self.recorder) else { return };
         self.awaited -= 1;
         self.spans.freed.entries += 1;
-        self.spans.add_entry(exit.span, stream.label.id(), outcome, throttle);
+        self.spans.add_entry(span, outcome, throttle);
     }
 
-    fn exited_by(&self, moment: Instant) -> impl Iterator<Item = (UniqueId, &Entry)> {
-        let has_exited = move |entry: &Entry| entry.exit.as_ref().is_some_and(|e| e.at <= moment);
+    fn exited_by(&self, moment: Instant) -> impl Iterator<Item = (UniqueId, &PendingEntry)> {
+        let has_exited = move |entry: &PendingEntry| entry.exited().is_some_and(|at| at <= moment);
         self.entries.iter().filter(move |(_, entry)| has_exited(entry)).map(|(&id, e)| (id, e))
     }
 

@@ -5,11 +5,13 @@ use std::time::Instant;
 
 use super::fields::Place;
 use super::inbox::{Freed, Inbox};
-use super::message::Message;
+use super::message::{Exit, Message};
+use super::position::Position;
 use super::recorder::Recorder;
 use super::slices::SliceLabel;
 use crate::base::{UniqueId, Untimed};
-use crate::sys::DeviceStream;
+use crate::summary::{NameId, StepWork};
+use crate::sys::{DeviceStream, Fault};
 
 /// An entry whose start is recorded. Dropping it cancels it, as when its thread ends inside it.
 pub struct OpenEntry {
@@ -24,6 +26,7 @@ impl OpenEntry {
     pub fn begin(
         span: UniqueId,
         place: &Place,
+        position: Position,
         inbox: &Arc<Inbox>,
         recorder: &Recorder,
     ) -> Result<Self, Untimed> {
@@ -44,10 +47,14 @@ impl OpenEntry {
         }
         let start = stream.mark_start().map_err(|fault| {
             inbox.free(Freed { entries: 1, ..Freed::default() });
-            recorder.explain_fault(fault)
+            explain(fault, stream, inbox, recorder)
         })?;
         let id = UniqueId::next();
-        send(Message::Entered { entry: id, stream: stream.clone(), start }, stream, inbox)?;
+        send(
+            Message::Entered { entry: id, stream: stream.clone(), start, position },
+            stream,
+            inbox,
+        )?;
         Ok(Self { id, span, inbox: Some(inbox.clone()) })
     }
 
@@ -55,18 +62,38 @@ impl OpenEntry {
     #[inline]
     pub fn end(
         mut self,
-        stream: &DeviceStream,
+        stream: &Arc<DeviceStream>,
+        name: NameId,
+        step: Option<Arc<StepWork>>,
         slice: Option<SliceLabel>,
         recorder: &Recorder,
     ) -> Result<Instant, Untimed> {
         let inbox =
             self.inbox.as_ref().filter(|inbox| !inbox.is_closed()).ok_or(Untimed::Timeout)?;
-        let end = stream.mark_end().map_err(|fault| recorder.explain_fault(fault))?;
-        let (now, slice) = (end.recorded, slice.map(Box::new));
-        send(Message::Exited { entry: self.id, span: self.span, end, slice }, stream, inbox)?;
+        let end = stream.mark_end().map_err(|fault| explain(fault, stream, inbox, recorder))?;
+        let (now, exit) =
+            (end.recorded, Exit { span: self.span, name, step, slice: slice.map(Box::new) });
+        send(Message::Exited { entry: self.id, end, exit }, stream, inbox)?;
         self.inbox = None;
         Ok(now)
     }
+}
+
+/// Only the aggregator knows which spans a sticky error may have come from, so it warns of those.
+#[cold]
+fn explain(
+    fault: Fault,
+    stream: &Arc<DeviceStream>,
+    inbox: &Inbox,
+    recorder: &Recorder,
+) -> Untimed {
+    if !fault.is_sticky() {
+        return recorder.explain_fault(fault);
+    }
+    if recorder.is_first_failure() {
+        inbox.send(Message::Failed { stream: stream.clone(), fault });
+    }
+    fault.reason()
 }
 
 /// Fails after shutdown, and then takes back the message's mark.

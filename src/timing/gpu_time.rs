@@ -24,10 +24,8 @@ pub struct GpuTime {
 pub struct Placement {
     pub start: Moment,
     pub end: Moment,
-    /// The stream of the first entry, when the host began that entry, and how many seconds the
-    /// stream then took to reach it.
-    pub stream: i64,
-    pub entered: Instant,
+    /// When the host began the first entry, and how many seconds the stream then took to reach it.
+    entered: Instant,
     pub queue_delay: f64,
 }
 
@@ -47,7 +45,7 @@ impl GpuTime {
         self
     }
 
-    pub fn add(&mut self, stream: i64, outcome: Result<Measurement, Untimed>) {
+    pub fn add(&mut self, outcome: Result<Measurement, Untimed>) {
         self.entries += 1;
         self.or_untimed(outcome.err());
         let Ok(Measurement { seconds, entered, ran }) = outcome else { return };
@@ -58,7 +56,7 @@ impl GpuTime {
         };
         let later = |a: Moment, b: Moment| if a.wall > b.wall { a } else { b };
         let queue_delay = start.instant.saturating_duration_since(entered).as_secs_f64();
-        let own = Placement { start, end: later(start, end), stream, entered, queue_delay };
+        let own = Placement { start, end: later(start, end), entered, queue_delay };
         let so_far = self.placement.unwrap_or(own);
         self.placement = Some(Placement {
             start: if so_far.start.wall <= start.wall { so_far.start } else { start },
@@ -87,14 +85,14 @@ mod tests {
             ran: Some((at(start), at(end))),
         };
         let mut sum = GpuTime::default();
-        sum.add(2, Ok(entry(1, 2, 3)));
-        sum.add(1, Ok(entry(0, 5, 9)));
-        let Placement { start, end, stream, queue_delay, .. } = sum.placement().unwrap();
-        assert_eq!((start.wall, end.wall, stream, queue_delay), (at(2).wall, at(9).wall, 1, 5.0));
-        sum.add(1, Ok(Measurement { ran: None, ..entry(2, 9, 10) }));
+        sum.add(Ok(entry(1, 2, 3)));
+        sum.add(Ok(entry(0, 5, 9)));
+        let Placement { start, end, queue_delay, .. } = sum.placement().unwrap();
+        assert_eq!((start.wall, end.wall, queue_delay), (at(2).wall, at(9).wall, 5.0));
+        sum.add(Ok(Measurement { ran: None, ..entry(2, 9, 10) }));
         assert_eq!((sum.seconds(), sum.placement().is_some()), (Ok(6.0), false));
-        sum.add(1, Err(Untimed::Capturing));
-        sum.add(1, Err(Untimed::Timeout));
+        sum.add(Err(Untimed::Capturing));
+        sum.add(Err(Untimed::Timeout));
         assert_eq!((sum.seconds(), sum.entries), (Err(Untimed::Capturing), 5));
     }
 }

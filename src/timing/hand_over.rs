@@ -58,6 +58,11 @@ pub fn leave(ticket: Ticket, inbox: &Inbox) {
     }
 }
 
+/// Likewise for a span that ends on one of our own threads, and has no results to wait for.
+pub fn leave_unawaited(annotations: Annotations) {
+    CLOSING.set(Some(ManuallyDrop::new(Ticket { annotations, awaited_as: None })));
+}
+
 #[inline]
 pub fn take() -> Option<Ticket> {
     CLOSING.take().map(ManuallyDrop::into_inner)

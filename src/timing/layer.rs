@@ -22,12 +22,14 @@ use super::hand_over::{self, HandOver, Listing};
 use super::inbox::Inbox;
 use super::message::Message;
 use super::open_spans::{OpenSpan, OpenSpans};
+use super::position::Position;
 use super::recorder::Recorder;
 use super::source::Source;
-use super::span_stack::{Frame, InStep, Key, SpanStack};
+use super::span_stack::{Key, SpanStack};
 use super::span_state::SpanState;
 use crate::base::{UniqueId, Untimed};
 use crate::gauges::Allocators;
+use crate::summary::{Entry, Statistics};
 
 pub struct TimingLayer {
     pub spans: Arc<OpenSpans>,
@@ -38,7 +40,7 @@ pub struct TimingLayer {
     /// This is the debugging mode, in which a span's host time includes its GPU work.
     pub synchronizes: bool,
     pub hand_over: HandOver,
-    pub subscriber: OnceLock<WeakDispatch>,
+    pub subscriber: Arc<OnceLock<WeakDispatch>>,
 }
 
 impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
@@ -94,23 +96,27 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
         let (place, changes_step) = (fields.place.clone(), fields.step.or(fields.epoch).is_some());
         let updated = self.spans.with_timer(id, |state| {
             state.update(&self.recorder, &mut fields);
-            (state.step.clone(), state.last_exit.is_some())
+            (state.row.id, state.step.clone(), state.last_exit.is_some())
         });
-        let Some((step, has_exited)) = updated else { return };
+        let Some((name, step, has_exited)) = updated else { return };
         SpanStack::with(|stack| {
-            for (depth, frame) in stack.frames_of(&key).enumerate() {
+            let mut has_moved = None;
+            for frame in stack.frames_of(&key) {
+                frame.name = name;
                 if changes_step {
                     frame.step = step.clone();
                 }
-                let Some(place) = &place else { continue };
-                // With a `gpu.stream` that is recorded from inside, the time on it starts now.
-                if depth == 0 && !frame.place.is_stream(place) {
-                    let was_open = frame.entry.take().is_some();
-                    let span =
-                        self.spans.with_timer(id, |state| state.move_entry(was_open, place))?;
-                    frame.entry = self.begin_entry(id, span, place);
+                if let Some(place) = &place {
+                    has_moved.get_or_insert(!frame.place.is_stream(place));
+                    (frame.place, frame.has_own_stream) = (place.clone(), true);
                 }
-                frame.place = place.clone();
+            }
+            // With a `gpu.stream` that is recorded from inside, the time on it starts now.
+            if let (Some(true), Some(place)) = (has_moved, &place) {
+                let at = stack.0.iter().position(|frame| frame.key == key)?;
+                let was_open = stack.0[at].entry.take().is_some();
+                let span = self.spans.with_timer(id, |state| state.move_entry(was_open, place))?;
+                self.begin_entry(span, stack, at);
             }
             Some(())
         });
@@ -131,14 +137,16 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
             let is_recursion = stack.frames_of(&key).next().is_some();
             let (span, wants_memory) =
                 self.spans.with_timer(id, |state| state.enter(key, stack, is_recursion))?;
-            let (frame, outside) = stack.0.split_last_mut()?;
-            if frame.place.stream().is_some() {
-                let outer = outside.iter().rfind(|outer| outer.key.layer == frame.key.layer);
-                self.note_stray_work(frame.step.as_ref(), outer.and_then(|o| o.step.as_ref()));
+            let at = stack.0.len() - 1;
+            if self.recorder.slices.is_some() {
+                stack.0[at].entered = Some(Instant::now());
             }
-            frame.entered = self.recorder.slices.is_some().then(Instant::now);
-            if span.is_some() {
-                frame.entry = self.begin_entry(id, span, &frame.place);
+            self.begin_entry(span, stack, at);
+            let frame = &mut stack.0[at];
+            let is_for_verdict = self.recorder.statistics.activity.has_steps()
+                || !matches!(frame.place, Place::Host);
+            if is_for_verdict && frame.entry.is_none() && !frame.is_the_step && !is_recursion {
+                frame.timed_on_host = Some(frame.entered.unwrap_or_else(Instant::now));
             }
             wants_memory.then(|| frame.place.clone())
         });
@@ -157,16 +165,27 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
             return self.note_stored(id);
         }
         // There is no frame if the span was entered on another thread, or this one is ending.
-        let (mut outcome, mut place) = (None, None);
-        SpanStack::with(|stack| {
+        let mut wants_memory_of = None;
+        let had_frame = SpanStack::with(|stack| {
             let at = stack.0.iter().rposition(|frame| frame.key == key)?;
-            outcome = self.end_frame(&mut stack.0[at]);
-            place = Some(stack.0.remove(at).place);
+            let outcome = self.end_frame(stack, at);
+            let left = self.spans.with_timer(id, |state| {
+                (state.exit(outcome), state.last_exit, state.annotations.untimed)
+            });
+            if let Some((wants_memory, Some(exited), untimed)) = left {
+                if stack.0[at].timed_on_host.is_some() || matches!(outcome, Some(Err(_))) {
+                    self.record_on_host(stack, at, exited, untimed);
+                }
+                wants_memory_of = wants_memory.then(|| stack.0[at].place.clone());
+            }
+            stack.0.remove(at);
             Some(())
         });
-        if let (Some(true), Some(place)) = (self.spans.with_timer(id, |s| s.exit(outcome)), &place)
-        {
-            self.measure_memory(id, 1, place);
+        if had_frame.is_none() {
+            self.spans.with_timer(id, |state| state.exit(None));
+        }
+        if let Some(place) = wants_memory_of {
+            self.measure_memory(id, 1, &place);
         }
         self.list(id);
     }
@@ -225,20 +244,31 @@ impl TimingLayer {
         Fields { keeps_values: !matches!(self.hand_over, HandOver::Listed(_)), ..Fields::default() }
     }
 
-    fn begin_entry(&self, id: &Id, span: Option<UniqueId>, place: &Place) -> Option<OpenEntry> {
-        let entry = OpenEntry::begin(span?, place, &self.inbox, &self.recorder);
-        entry.map_err(|reason| self.spans.with_timer(id, |state| state.fail_entry(reason))).ok()
+    /// Begins an entry for the frame at index `at`, if its `span` is to be timed.
+    #[inline]
+    fn begin_entry(&self, span: Option<UniqueId>, stack: &mut SpanStack, at: usize) {
+        let Some(span) = span else { return };
+        let (position, frame) = (stack.position(at), &mut stack.0[at]);
+        match OpenEntry::begin(span, &frame.place, position, &self.inbox, &self.recorder) {
+            Ok(entry) => frame.entry = Some(entry),
+            Err(reason) => _ = self.spans.with_timer(&frame.key.span, |s| s.fail_entry(reason)),
+        }
     }
 
-    /// If the frame has an entry, this returns when it ended or why it is untimed.
-    fn end_frame(&self, frame: &mut Frame) -> Option<Result<Instant, Untimed>> {
+    /// If the frame at index `at` has an entry, this returns when it ended or why it is untimed.
+    fn end_frame(&self, stack: &mut SpanStack, at: usize) -> Option<Result<Instant, Untimed>> {
+        let frame = &stack.0[at];
+        let step = frame.entry.as_ref().and_then(|_| stack.step_work(frame.key.layer));
+        let frame = &mut stack.0[at];
         let (mut label, mut outcome) = (None, None);
         if frame.entered.is_some() {
             label = self.spans.with_timer(&frame.key.span, |state| state.slice_label());
         }
         if let Place::Device(stream) = &frame.place {
-            outcome =
-                frame.entry.take().map(|entry| entry.end(stream, label.clone(), &self.recorder));
+            let end = |entry: OpenEntry| {
+                entry.end(stream, frame.name, step, label.clone(), &self.recorder)
+            };
+            outcome = frame.entry.take().map(end);
             if self.synchronizes {
                 self.synchronize_if_asked(|| Some(frame.place.clone()));
                 outcome = outcome.map(|outcome| outcome.map(|_| Instant::now()));
@@ -252,14 +282,31 @@ impl TimingLayer {
         outcome
     }
 
-    /// Keeps GPU work that no step will hear about from passing for idle time.
-    fn note_stray_work(&self, own: Option<&InStep>, outer: Option<&InStep>) {
-        match (own, outer) {
-            (Some(own), Some(outer)) if !own.record.ptr_eq(&outer.record) => {
-                outer.record.upgrade().into_iter().for_each(|step| step.spoil());
+    /// Tells the verdict of a frame that the aggregator will not tell it of.
+    fn record_on_host(
+        &self,
+        stack: &SpanStack,
+        at: usize,
+        exited: Instant,
+        untimed: Option<Untimed>,
+    ) {
+        let (Statistics { clock, activity, .. }, frame) =
+            (&*self.recorder.statistics, &stack.0[at]);
+        let host =
+            clock.wall_time_at(frame.timed_on_host.unwrap_or(exited))..clock.wall_time_at(exited);
+        // While a graph is being captured, nothing runs on the GPU.
+        if let Some(reason) = untimed.filter(|&reason| reason != Untimed::Capturing) {
+            if reason == Untimed::Overflow
+                && let Some(step) = stack.step_work(frame.key.layer)
+            {
+                step.mark_unfinished();
             }
-            (None, _) => self.recorder.statistics.steps.excuse_gap(),
-            _ => {}
+            return activity.add_blind(host);
+        }
+        if activity.has_steps() {
+            let (name, thread, depth) =
+                (frame.name, frame.lane(), Position::verdict_depth(at as u16));
+            activity.add_entry(Entry { name, thread, depth, host, device: None });
         }
     }
 

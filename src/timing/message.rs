@@ -5,31 +5,36 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Instant;
 
 use opentelemetry_sdk::trace::{SpanData, SpanProcessor};
 
 use super::annotations::Annotations;
+use super::position::Position;
 use super::slices::SliceLabel;
 use crate::base::{UniqueId, Untimed};
-use crate::summary::{Generation, Row, StepRecord};
-use crate::sys::{DeviceStream, Mark};
+use crate::summary::{Generation, NameId, Row, StepRecord, StepWork};
+use crate::sys::{DeviceStream, Fault, Mark};
 
 pub enum Message {
     Entered {
         entry: UniqueId,
         stream: Arc<DeviceStream>,
         start: Mark,
+        position: Position,
     },
     Exited {
         entry: UniqueId,
-        span: UniqueId,
         end: Mark,
-        slice: Option<Box<SliceLabel>>,
+        exit: Exit,
     },
     /// The entry will have no end: that could not be recorded, or the span moved to another stream.
     Cancelled {
         entry: UniqueId,
+    },
+    /// A mark could not be recorded, since earlier work has failed and ended the stream's context.
+    Failed {
+        stream: Arc<DeviceStream>,
+        fault: Fault,
     },
     Closed {
         span: UniqueId,
@@ -39,6 +44,16 @@ pub enum Message {
     NotExported {
         span: UniqueId,
     },
+}
+
+/// What an entry's thread knows when the entry ends.
+pub struct Exit {
+    pub span: UniqueId,
+    /// The span may have been renamed since it was entered.
+    pub name: NameId,
+    /// The step that it ran in is not complete for as long as this is held.
+    pub step: Option<Arc<StepWork>>,
+    pub slice: Option<Box<SliceLabel>>,
 }
 
 /// What a span's own thread knows when the span closes.
@@ -61,11 +76,8 @@ pub struct HostTime {
     /// A span that began during a pause has none, which keeps it out of the summary.
     pub generation: Option<Generation>,
     pub seconds: f64,
-    /// Its first entry and last exit, if it is in a step.
-    pub interval: Option<(Instant, Instant)>,
-    /// The step is incomplete for as long as this is held.
+    /// The step lacks its totals for as long as this is held.
     pub step: Option<Arc<StepRecord>>,
-    pub is_the_step: bool,
     pub is_on_a_stream: bool,
     /// Why one of its entries could not be recorded.
     pub untimed: Option<Untimed>,

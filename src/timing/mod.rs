@@ -8,8 +8,10 @@
 // Plain data.
 mod fields;
 mod gpu_time;
+mod position;
 mod slices;
 mod source;
+mod status;
 mod step_root;
 mod weight;
 
@@ -23,7 +25,12 @@ mod output;
 mod recorder;
 
 // The aggregator's thread.
+mod pending_entry;
 mod waiting_spans;
+
+mod lane_watch;
+
+mod stalls;
 
 mod aggregator;
 
@@ -38,15 +45,18 @@ mod span_state;
 
 mod open_spans;
 
+mod unfinished;
+
 mod filter;
 mod layer;
 mod processor;
 
 mod batch;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use opentelemetry::KeyValue;
 use opentelemetry::metrics::Meter;
 use opentelemetry_sdk::trace::SpanProcessor;
 use tracing::Subscriber;
@@ -57,6 +67,7 @@ pub use batch::share_batch;
 pub use filter::Selection;
 pub use open_spans::OpenSpans;
 pub use slices::{Slice, SliceSink};
+pub use status::{SpanProgress, Status, StreamStatus};
 pub use step_root::step_root_id;
 #[cfg(feature = "_otlp")]
 pub use {
@@ -64,7 +75,8 @@ pub use {
     weight::weight,
 };
 
-use crate::base::{Deadline, Error, Notices};
+use crate::base::names::{HW_ID, TIMER_NAME};
+use crate::base::{Deadline, Error, Notices, finish_by, lock};
 use crate::gauges::Allocators;
 use crate::summary::Statistics;
 use crate::sys::Polling;
@@ -73,6 +85,7 @@ use hand_over::{Directory, EndHandOver, HandOver};
 use layer::TimingLayer;
 use processor::WrappedProcessor;
 use recorder::Recorder;
+use unfinished::{LayerSpans, UNFINISHED_WITHIN};
 
 pub type BoxedLayer = Box<dyn Layer<Registry> + Send + Sync>;
 
@@ -83,6 +96,7 @@ const WARNING_RESERVE: Duration = Duration::from_millis(250);
 pub struct Options {
     pub max_pending: usize,
     pub pending_timeout: Duration,
+    pub stall_after: Duration,
     pub synchronizes: bool,
     pub adopted: Vec<String>,
     pub adopts_one_in: u64,
@@ -105,6 +119,9 @@ pub struct Timing {
     synchronizes: bool,
     aggregator: Arc<Aggregator>,
     directory: Arc<Directory>,
+    /// The layers whose spans are exported by us, and by the application.
+    own_layer: Mutex<Option<LayerSpans>>,
+    listed_layers: Arc<Mutex<Vec<LayerSpans>>>,
     polling: Polling,
 }
 
@@ -119,7 +136,12 @@ impl Timing {
     ) -> Self {
         let notices = Arc::<Notices>::default();
         let recorder = Recorder::new(statistics, notices.clone(), slices);
-        let aggregator = Aggregator::new(recorder, options.max_pending, options.pending_timeout);
+        let aggregator = Aggregator::new(
+            recorder,
+            options.max_pending,
+            options.pending_timeout,
+            options.stall_after,
+        );
         Self {
             spans,
             allocators: Arc::new(Allocators::new(notices.clone())),
@@ -128,6 +150,8 @@ impl Timing {
             synchronizes: options.synchronizes,
             directory: Arc::new(Directory::new(aggregator.inbox.clone(), notices)),
             aggregator,
+            own_layer: Mutex::default(),
+            listed_layers: Arc::default(),
             polling: Polling::new(),
         }
     }
@@ -136,6 +160,7 @@ impl Timing {
     pub fn start(&self, has_own_processor: bool) -> Result<(), Error> {
         self.polling.begin();
         self.notices().start()?;
+        self.statistics().activity.start()?;
         if has_own_processor {
             self.aggregator.output.start_delivery()?;
         }
@@ -166,15 +191,22 @@ impl Timing {
 
     fn bare_layer(&self, hand_over: HandOver) -> TimingLayer {
         let is_own = !matches!(hand_over, HandOver::Listed(_));
+        let spans = if is_own { self.open_spans.clone() } else { OpenSpans::new() };
+        let layer = LayerSpans { spans, subscriber: Arc::default() };
+        match hand_over {
+            HandOver::Nothing => {}
+            HandOver::Direct => *lock(&self.own_layer) = Some(layer.clone()),
+            HandOver::Listed(_) => lock(&self.listed_layers).push(layer.clone()),
+        }
         TimingLayer {
-            spans: if is_own { self.open_spans.clone() } else { OpenSpans::new() },
+            spans: layer.spans,
             recorder: self.aggregator.recorder.clone(),
             inbox: self.aggregator.inbox.clone(),
             allocators: self.allocators.clone(),
             adopted: self.selection.adopted().clone(),
             synchronizes: self.synchronizes,
             hand_over,
-            subscriber: Default::default(),
+            subscriber: layer.subscriber,
         }
     }
 
@@ -192,6 +224,7 @@ impl Timing {
     pub fn wrap_processor(&self, inner: impl SpanProcessor + 'static) -> WrappedProcessor {
         WrappedProcessor {
             inner: Arc::new(inner),
+            layers: self.listed_layers.clone(),
             directory: self.directory.clone(),
             aggregator: self.aggregator.clone(),
             adds_step_roots: self.spans == SpanExport::WithStepRoots,
@@ -215,6 +248,32 @@ impl Timing {
                 }
             })
             .build();
+        let aggregator = Arc::downgrade(&self.aggregator);
+        meter
+            .f64_observable_gauge("gpu.stall.age")
+            .with_unit("s")
+            .with_description("For how long a stream with unfinished work has made no progress")
+            .with_callback(move |gauge| {
+                let mut streams = aggregator.upgrade().map(|own| own.streams()).unwrap_or_default();
+                // Of two streams with the same labels, the one that is observed last counts.
+                streams.sort_by(|a, b| a.quiet_for.total_cmp(&b.quiet_for));
+                for stream in streams.into_iter().filter(|stream| stream.is_stalled) {
+                    let labels = [
+                        KeyValue::new(HW_ID, stream.device_id),
+                        KeyValue::new(TIMER_NAME, stream.span),
+                    ];
+                    gauge.observe(stream.quiet_for, &labels);
+                }
+            })
+            .build();
+    }
+
+    /// It waits for the driver and the application's allocators only for a moment.
+    pub fn status(&self) -> Status {
+        const PATIENCE: Duration = Duration::from_millis(500);
+        let memory = self.allocators.all_memory_by(Deadline::after(PATIENCE));
+        let streams = self.aggregator.fresh_streams(Deadline::after(PATIENCE));
+        Status { rank: self.statistics().rank, streams, memory }
     }
 
     pub fn notices(&self) -> &Arc<Notices> {
@@ -223,6 +282,11 @@ impl Timing {
 
     pub fn statistics(&self) -> &Arc<Statistics> {
         &self.aggregator.recorder.statistics
+    }
+
+    /// Whether no GPU span is open or waiting for the device.
+    pub fn is_gpu_quiet(&self) -> bool {
+        self.aggregator.inbox.pending() == 0
     }
 
     pub fn add_bytes(&self, name: &str, sent: u64, received: u64) {
@@ -248,7 +312,14 @@ impl Timing {
     pub fn close(&self, deadline: Deadline) {
         self.selection.adopted().report_unmatched(self.notices());
         self.aggregator.close(deadline);
+        if let Some(layer) = lock(&self.own_layer).take().filter(|layer| !layer.spans.is_empty()) {
+            finish_by(
+                deadline.within(UNFINISHED_WITHIN.min(deadline.remaining() / 4)),
+                move || layer.end_all(),
+            );
+        }
         self.polling.end();
+        self.statistics().activity.stop(deadline);
         self.aggregator.recorder.stop(deadline);
     }
 
@@ -266,6 +337,7 @@ impl Drop for Timing {
     fn drop(&mut self) {
         let now = Deadline::after(Duration::ZERO);
         self.aggregator.close(now);
+        self.statistics().activity.stop(now);
         self.aggregator.recorder.stop(now);
         self.aggregator.output.stop(now);
         self.notices().stop(now);

@@ -52,6 +52,21 @@ impl OpenSpans {
         }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.shards.all().all(|shard| lock(shard).is_empty())
+    }
+
+    /// `access` runs under the lock of the span's shard.
+    pub fn for_each_timer(&self, mut access: impl FnMut(&Id, &SpanState)) {
+        for shard in self.shards.all() {
+            let ids = Vec::from_iter(lock(shard).keys().copied());
+            // The lock is let go between spans, so that other threads are not held up for long.
+            for id in ids.into_iter().map(Id::from_u64) {
+                self.with_timer(&id, |state| access(&id, state));
+            }
+        }
+    }
+
     pub fn with_stored<T>(&self, id: &Id, access: impl FnOnce(&Arc<Stored>) -> T) -> Option<T> {
         match lock(self.shards.at(shard_of(id))).get(&id.into_u64())? {
             OpenSpan::Timer(_) => None,

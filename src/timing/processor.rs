@@ -4,7 +4,7 @@
 //! span open stretches it and all its ancestors.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use opentelemetry::Context;
@@ -19,8 +19,9 @@ use super::inbox::MAX_HELD_MIB;
 use super::message::Ended;
 use super::source::Source;
 use super::step_root::root_of;
+use super::unfinished::{LayerSpans, UNFINISHED_WITHIN};
 use super::weight::weight;
-use crate::base::{Deadline, Untimed};
+use crate::base::{Deadline, Untimed, finish_by, lock};
 
 /// `force_flush` has no timeout of its own; this is the batch processor's.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
@@ -118,6 +119,7 @@ impl<Q> fmt::Debug for OwnProcessor<Q> {
 /// Wraps the application's processor.
 pub struct WrappedProcessor {
     pub(super) inner: Arc<dyn SpanProcessor>,
+    pub(super) layers: Arc<Mutex<Vec<LayerSpans>>>,
     pub(super) directory: Arc<Directory>,
     pub(super) aggregator: Arc<Aggregator>,
     pub(super) adds_step_roots: bool,
@@ -151,6 +153,12 @@ impl SpanProcessor for WrappedProcessor {
         let (deadline, aggregator) = (Deadline::after(timeout), &self.aggregator);
         if !aggregator.inbox.origin.is_inherited() {
             aggregator.give_up_by(deadline);
+            let layers = std::mem::take(&mut *lock(&self.layers));
+            let copy_all = move || Vec::from_iter(layers.iter().flat_map(LayerSpans::copies));
+            for span in finish_by(deadline.within(UNFINISHED_WITHIN), copy_all).unwrap_or_default()
+            {
+                aggregator.output.deliver(&*self.inner, [span]);
+            }
             aggregator.output.flush(deadline.leaving(Duration::from_secs(1)));
             aggregator.output.discard();
         }

@@ -4,8 +4,9 @@
 //! GPU time counts that, which is the aggregator unless no entry could be recorded.
 
 use std::cell::RefCell;
+use std::fmt::Display;
 use std::ptr;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -19,7 +20,7 @@ use super::slices::SliceSink;
 use crate::base::names::{ERROR_TYPE, IO_DIRECTION, TIMER_CLOCK, TIMER_NAME};
 use crate::base::{Deadline, JobThread, Notices, UniqueId, Untimed};
 use crate::summary::{
-    Clock, Figures, Finished, Generation, MAX_NAMES, OTHER_NAMES, OnDevice, Row, Statistics,
+    Clock, Figures, Finished, Generation, MAX_NAMES, OTHER_NAMES, Row, Statistics,
 };
 use crate::sys::Fault;
 
@@ -41,6 +42,7 @@ pub struct Recorder {
     io: OnceLock<Counter<u64>>,
     untimed: Arc<[AtomicU64; Untimed::ALL.len()]>,
     missing_from_histogram: AtomicU64,
+    has_failed: AtomicBool,
 }
 
 /// 1, 2, 5 × 10ⁿ from 1 µs to 500 s. The SDK's default bounds are meant for milliseconds.
@@ -66,6 +68,7 @@ impl Recorder {
             io,
             untimed,
             missing_from_histogram,
+            has_failed: AtomicBool::new(false),
         }
     }
 
@@ -191,21 +194,8 @@ impl Recorder {
             }
         }
         let Some(step) = &host.step else { return };
-        step.add(Finished {
-            name: row.name.clone(),
-            is_the_step: host.is_the_step,
-            host_seconds: host.seconds,
-            on_host: host.interval,
-            expects_gpu: *is_on_a_stream,
-            gpu_seconds,
-            on_device: gpu.placement().map(|placed| OnDevice {
-                stream: placed.stream,
-                queued: placed.entered,
-                start: placed.start.instant,
-                end: placed.end.instant,
-            }),
-            throttle: gpu.throttle,
-        });
+        let (name, expects_gpu) = (row.name.clone(), *is_on_a_stream);
+        step.add(Finished { name, host_seconds: host.seconds, expects_gpu, gpu_seconds });
     }
 
     pub fn count_untimed(&self, reason: Untimed) {
@@ -230,14 +220,25 @@ impl Recorder {
     }
 
     /// Warns, the first time, that spans go untimed for `reason`, which it returns.
-    pub fn explain(&self, reason: Untimed, detail: impl std::fmt::Display) -> Untimed {
-        let name = reason.as_str();
-        self.notices.once(
-            "untimed",
-            name,
-            format_args!("spans have no GPU time ({name}): {detail}"),
-        );
+    pub fn explain(&self, reason: Untimed, detail: impl Display) -> Untimed {
+        self.explain_as(reason.as_str(), reason, detail)
+    }
+
+    /// Likewise, the first time for this `cause`.
+    pub fn explain_as(
+        &self,
+        cause: &'static str,
+        reason: Untimed,
+        detail: impl Display,
+    ) -> Untimed {
+        let message = format_args!("spans have no GPU time ({}): {detail}", reason.as_str());
+        self.notices.once("untimed", cause, message);
         reason
+    }
+
+    /// Returns true only once, for whoever is to report a sticky error.
+    pub fn is_first_failure(&self) -> bool {
+        !self.has_failed.swap(true, Ordering::Relaxed)
     }
 
     pub fn explain_fault(&self, fault: Fault) -> Untimed {

@@ -4,14 +4,16 @@
 //! where a kernel goes is the code that is running, not where its span was made.
 
 use std::cell::RefCell;
-use std::sync::Weak;
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use tracing::span::Id;
 
 use super::entry::OpenEntry;
 use super::fields::Place;
-use crate::summary::StepRecord;
+use super::position::{ENCLOSING_KEPT, Position};
+use crate::base::own_shard;
+use crate::summary::{Lane, NameId, StepRecord, StepWork};
 
 /// A span, and the layer that saw it: two subscribers on one thread reuse each other's ids.
 #[derive(Clone, PartialEq)]
@@ -25,21 +27,35 @@ pub struct Key {
 pub struct InStep {
     pub number: i64,
     pub epoch: Option<i64>,
-    /// This is weak, so that a span which outlives its step does not keep it from being complete.
+    /// These are weak, so that a span which outlives its step does not keep it from being complete.
     pub record: Weak<StepRecord>,
+    pub work: Weak<StepWork>,
 }
 
 /// One enter of a span. Those that are entered inside it inherit its place and its step.
 pub struct Frame {
     pub key: Key,
+    pub name: NameId,
     pub place: Place,
+    pub has_own_stream: bool,
     pub step: Option<InStep>,
+    /// It is a step's own span, or it is inside one on this thread.
+    pub is_the_step: bool,
+    pub is_in_loop: bool,
     /// Only the outermost frame of a span has one, so that recursion counts time once.
     pub entry: Option<OpenEntry>,
     /// Only a timeline needs to know when the frame began.
     pub entered: Option<Instant>,
+    /// Likewise for the verdict, unless an entry tells it.
+    pub timed_on_host: Option<Instant>,
     #[cfg(feature = "nvtx")]
     pub _range: crate::sys::nvtx::Range,
+}
+
+impl Frame {
+    pub fn lane(&self) -> Lane {
+        if self.is_in_loop { Lane::Loop } else { Lane::Thread(own_shard()) }
+    }
 }
 
 pub struct SpanStack(pub Vec<Frame>);
@@ -56,6 +72,32 @@ impl SpanStack {
 
     pub fn innermost(&self, layer: usize) -> Option<&Frame> {
         self.0.iter().rfind(|frame| frame.key.layer == layer)
+    }
+
+    /// That of the frame at index `at`.
+    #[inline]
+    pub fn position(&self, at: usize) -> Position {
+        let (frame, mut enclosing) = (&self.0[at], [NameId::default(); ENCLOSING_KEPT]);
+        let (mut depth, mut step) = (0u16, frame.step.as_ref());
+        for outer in self.0[..at].iter().rev().filter(|outer| outer.key.layer == frame.key.layer) {
+            if let Some(name) = enclosing.get_mut(usize::from(depth)) {
+                *name = outer.name;
+            }
+            depth = depth.saturating_add(1);
+            // A span that is kept and entered again still has the number of its first step.
+            step = outer.step.as_ref().filter(|_| outer.is_the_step).or(step);
+        }
+        let Frame { name, has_own_stream, .. } = *frame;
+        let step = step.map(|step| step.number);
+        Position { name, thread: frame.lane(), depth, enclosing, step, has_own_stream }
+    }
+
+    /// The step that this thread is working for, if it is not complete yet.
+    #[inline]
+    pub fn step_work(&self, layer: usize) -> Option<Arc<StepWork>> {
+        let frames = || self.0.iter().filter(|frame| frame.key.layer == layer);
+        let own = frames().rfind(|frame| frame.is_the_step);
+        own.into_iter().chain(frames()).find_map(|frame| frame.step.as_ref()?.work.upgrade())
     }
 
     /// The span's frames, outermost first.

@@ -1,6 +1,6 @@
 //! What the application's threads keep of an open span.
 //!
-//! None of our threads ever sees it. When the span closes, it becomes a message and a ticket.
+//! None of our threads sees it before shutdown. When the span closes, it becomes a message and a ticket.
 
 use std::sync::{Arc, Weak};
 use std::time::Instant;
@@ -12,26 +12,27 @@ use super::annotations::Annotations;
 use super::fields::{Fields, Place, UnsignedFields};
 use super::hand_over::{Listing, Ticket};
 use super::message::{Closed, HostTime, Requests};
+use super::position::Position;
 use super::recorder::Recorder;
 use super::slices::SliceLabel;
 use super::span_stack::{Frame, InStep, Key, SpanStack};
 use crate::base::names::{STEP, TARGET};
 use crate::base::{UniqueId, Untimed, Values};
-use crate::summary::{Row, StepRecord};
+use crate::summary::{Entry, Lane, Row, StepRecord, StepWork};
 
 pub struct SpanState {
     pub row: Arc<Row>,
     /// A span that began during a pause is in the metrics but not in the summary.
     pub is_counted: bool,
-    created: Instant,
-    /// Only a step's verdict needs the first entry's time.
-    first_entry: Option<Instant>,
+    pub created: Instant,
+    /// When it first left a step's thread only to be entered again, as a future is, and how deep.
+    suspended: Option<(Instant, u16)>,
     pub last_exit: Option<Instant>,
-    was_entered: bool,
+    pub was_entered: bool,
     /// The span's own `gpu.stream`. Without one, it inherits.
     place: Option<Place>,
     pub step: Option<InStep>,
-    /// A step's own span keeps the step incomplete from its start.
+    /// A step's own span keeps the step's totals open from its start.
     own_step: Option<Arc<StepRecord>>,
     bytes: [u64; 2],
     tracks_memory: bool,
@@ -72,13 +73,13 @@ impl SpanState {
         let own_step = number.filter(|_| is_counted).map(begin);
         if let Some(number) = number {
             let record = own_step.as_ref().map_or_else(Weak::new, Arc::downgrade);
-            step = Some(InStep { number, epoch: None, record });
+            step = Some(InStep { number, epoch: None, record, work: StepWork::claim() });
         }
         let mut state = Box::new(Self {
             row,
             is_counted,
             created,
-            first_entry: None,
+            suspended: None,
             last_exit: None,
             was_entered: false,
             place: None,
@@ -146,18 +147,25 @@ impl SpanState {
         if self.step.is_none() {
             self.step = outer.and_then(|outer| outer.step.clone());
         }
-        if self.step.is_some() {
-            self.first_entry.get_or_insert_with(Instant::now);
+        let is_the_step = self.own_step.is_some();
+        let is_in_loop = is_the_step || outer.is_some_and(|outer| outer.is_in_loop);
+        if is_in_loop && let Some(exited) = self.last_exit {
+            self.suspended.get_or_insert((exited, stack.0.len() as u16));
         }
         let place =
             self.place.as_ref().or(outer.map(|outer| &outer.place)).cloned().unwrap_or_default();
         let id = if is_recursion { None } else { self.add_entry(&place) };
         stack.0.push(Frame {
             key,
+            name: self.row.id,
             place,
+            has_own_stream: self.place.is_some(),
             step: self.step.clone(),
+            is_the_step,
+            is_in_loop,
             entry: None,
             entered: None,
+            timed_on_host: None,
             #[cfg(feature = "nvtx")]
             _range: crate::sys::nvtx::Range::start(&self.row.name, &self.style),
         });
@@ -229,6 +237,12 @@ impl SpanState {
         Ticket { annotations, awaited_as: self.awaited_as() }
     }
 
+    /// This is for a span that is exported although it is still open, and so has no GPU time.
+    pub fn unfinished_annotations(&self) -> Annotations {
+        let annotations = self.ticket(self.annotations.clone()).annotations;
+        Annotations { untimed: annotations.untimed.or(Some(Untimed::Timeout)), ..annotations }
+    }
+
     /// This is for a span that is closing.
     #[inline]
     pub fn take_ticket(&mut self) -> Ticket {
@@ -245,6 +259,25 @@ impl SpanState {
         is_empty || self.listing.as_mut().is_none_or(|listing| listing.update(exported, ticket))
     }
 
+    /// An async step waits for a future between that future's polls too.
+    fn record_suspension(&self, recorder: &Recorder) -> Option<()> {
+        let ((since, depth), until) = self.suspended.zip(self.last_exit)?;
+        self.step
+            .as_ref()?
+            .work
+            .upgrade()
+            .filter(|step| step.is_async && self.own_step.is_none())?;
+        let clock = &recorder.statistics.clock;
+        recorder.statistics.activity.add_entry(Entry {
+            name: self.row.id,
+            thread: Lane::Loop,
+            depth: Position::verdict_depth(depth) - 1,
+            host: clock.wall_time_at(since)..clock.wall_time_at(until),
+            device: None,
+        });
+        Some(())
+    }
+
     /// Counts the span's host time, and returns what is needed to count the rest.
     #[inline]
     pub fn close(self: Box<Self>, recorder: &Recorder, is_exported: bool) -> Closed {
@@ -253,13 +286,14 @@ impl SpanState {
         let is_on_a_stream = self.annotations.entries > 0;
         let opened = self.is_counted.then_some(self.created);
         recorder.record_bytes(&self.row, self.bytes, self.is_counted);
+        if self.suspended.is_some() {
+            self.record_suspension(recorder);
+        }
         let host = HostTime {
             generation: recorder.record_host(&self.row, opened, seconds, is_on_a_stream),
             untimed: self.untimed(),
             row: self.row,
             seconds,
-            interval: self.first_entry.zip(self.last_exit),
-            is_the_step: self.own_step.is_some(),
             step: self.own_step.or(self.step.and_then(|step| step.record.upgrade())),
             is_on_a_stream,
         };

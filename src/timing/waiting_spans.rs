@@ -61,12 +61,11 @@ impl WaitingSpans {
     pub fn add_entry(
         &mut self,
         id: UniqueId,
-        stream: i64,
         outcome: Result<Measurement, Untimed>,
         throttle: Option<Throttle>,
     ) {
         self.update(id, |Span { gpu, .. }| {
-            gpu.add(stream, outcome);
+            gpu.add(outcome);
             gpu.throttle = throttle.into_iter().chain(gpu.throttle).reduce(|a, b| a | b);
         });
     }
@@ -202,17 +201,14 @@ mod tests {
             let closed = |name, entries, requests: Option<Requests>| {
                 let row = recorder.row(name);
                 let generation = recorder.record_host(&row, Some(now), 0.0, entries > 0);
-                let (interval, step, is_the_step, untimed) = Default::default();
                 let is_on_a_stream = entries > 0;
                 let host = HostTime {
                     row,
                     generation,
                     seconds: 0.0,
-                    interval,
-                    step,
-                    is_the_step,
+                    step: None,
                     is_on_a_stream,
-                    untimed,
+                    untimed: None,
                 };
                 let (shares, requests) = (requests.is_none().into(), requests.map(Box::new));
                 Closed { host, entries, shares, lacks_a_share: false, requests, is_exported: true }
@@ -229,7 +225,6 @@ mod tests {
                     3 => spans.skip_export(request),
                     _ => spans.add_entry(
                         batch,
-                        0,
                         Ok(Measurement { seconds: 1.5, entered: now, ran: None }),
                         None,
                     ),

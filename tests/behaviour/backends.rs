@@ -50,8 +50,10 @@ fn check_prometheus(backends: &Backends, service: &str) {
 
 /// Gives every metric a value, bar those of a cgroup with a limit, which the caller arranges.
 fn report_everything() {
-    let (telemetry, gpu) =
-        (tracing_gpu::builder().system_gauges(true).warm_up(0).init().unwrap(), Gpu::new());
+    let (telemetry, gpu) = (
+        tracing_gpu::builder().system_gauges(true).warm_up(0).stall_after(ms(100)).init().unwrap(),
+        Gpu::new(),
+    );
     await_gauge(&telemetry, "cuda0/hw.errors/xid", Some(0.0));
     sim::set("xid.0", 79);
     let step = telemetry.step(1);
@@ -59,7 +61,10 @@ fn report_everything() {
     telemetry.add_items(1);
     telemetry.add_bytes("work", 1, 1);
     eventually("CPU figures", || gauge(&telemetry, "system.cpu.active.utilization"));
-    drop((step, telemetry));
+    drop(step);
+    gpu.span("stuck").in_scope(|| gpu.hold());
+    eventually("a stall", || telemetry.status().streams.first()?.is_stalled.then_some(()));
+    drop(telemetry);
 }
 
 /// Both ways: nothing is observed that the reference lacks, and nothing is there unobserved.

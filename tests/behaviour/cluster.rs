@@ -17,14 +17,16 @@ static RANKS: LazyLock<PathBuf> =
     LazyLock::new(|| build(&["--example", "ranks", "--features", "mpi"]).remove("ranks").unwrap());
 
 fn mpirun(program: Program, flags: &[&str]) -> String {
+    launch(program, flags).stdout.split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+fn launch(program: Program, flags: &[&str]) -> Outcome {
     let on_loopback = "--mca btl self,vader --mca oob_tcp_if_include lo";
     let launch = format!(
         "-n 4 --oversubscribe --allow-run-as-root --mca mpi_yield_when_idle 1 {on_loopback}"
     );
     let arguments = launch.split(' ').chain([RANKS.to_str().unwrap()]).chain(flags.iter().copied());
-    let outcome =
-        program.sim("devices=4").run_binary(Path::new("mpirun"), &arguments.collect::<Vec<_>>());
-    outcome.stdout.split_whitespace().collect::<Vec<_>>().join(" ")
+    program.sim("devices=4").run_binary(Path::new("mpirun"), &arguments.collect::<Vec<_>>())
 }
 
 fn sending_to(backends: &Backends, service: &str) -> Program {
@@ -77,6 +79,49 @@ fn the_report_a_rule_and_one_trace_all_show_the_rank_that_loads_late() {
         backends.get("JAEGER_PORT", "/api/traces", &query).unwrap()["data"][0]["traceID"],
         trace["traceID"]
     );
+}
+
+#[test]
+#[ignore = "needs Open MPI and the real backends; .ci/run runs it"]
+fn the_warnings_and_prometheus_tell_a_stuck_rank_from_those_that_wait_for_it() {
+    let (backends, _) = (Backends::start(), &*RANKS);
+    for (service, flags, its_own_span) in
+        [("loader", &[][..], None), ("kernel", &["--on-gpu"], Some("compute"))]
+    {
+        let spans = ["all_reduce"; 4].map(Some);
+        let spans = [spans[0], spans[1], its_own_span, spans[3]];
+        let stalled =
+            BTreeSet::from_iter((0..4).filter_map(|r| Some(format!("{r} {}", spans[r]?))));
+        let alerts = |name: &str| {
+            let found = backends.query(&format!("ALERTS{{alertname={name:?},job={service:?}}}"));
+            let label = |alert: &Value, key| alert["metric"][key].as_str().unwrap_or("").to_owned();
+            BTreeSet::from_iter(
+                found.iter().map(|a| label(a, "dl_rank") + " " + &label(a, "timer_name")),
+            )
+        };
+        let outcome = std::thread::scope(|threads| {
+            let job = threads.spawn(|| {
+                let program = sending_to(&backends, service).env("TRACING_GPU_STALL_AFTER", "2");
+                launch(program, &[&["--stuck=2", "--steps=5"], flags].concat())
+            });
+            eventually("the stalled ranks", || (alerts("GpuStalled") == stalled).then_some(()));
+            eventually("the stuck one", || {
+                (alerts("RankStuck") == ["2 ".into()].into()).then_some(())
+            });
+            job.join().unwrap()
+        });
+        for (rank, span) in spans.into_iter().enumerate() {
+            let mut own = outcome.warnings();
+            own.retain(|warning| warning.contains(&format!(" of rank {rank}")));
+            let Some(span) = span else {
+                assert_eq!(own, [""; 0]);
+                continue;
+            };
+            let [stall, resumed] = own[..] else { panic!("{own:?}") };
+            assert!(stall.contains(&format!("has begun `{span}` (inside `step`, step 3)")));
+            assert!(resumed.starts_with("progress again"));
+        }
+    }
 }
 
 #[test]

@@ -153,9 +153,10 @@ fn a_rank_that_waits_is_not_blamed() {
         merged(merger, loads.iter().enumerate().map(rank))
     };
     let declared = || Merger::new().waiting_phase("sync");
-    let one_is_quick = [55.0, 5.0, 55.0, 55.0];
-    assert_eq!(named(&job(Merger::new(), "grad AllReduce", &one_is_quick)), []);
-    assert_eq!(named(&job(declared(), "sync", &one_is_quick)), []);
+    let (one_is_quick, the_rest) = ([55.0, 5.0, 55.0, 55.0], [0, 2, 3].map(|rank| (rank, "load")));
+    assert_eq!(named(&job(Merger::new(), "grad AllReduce", &one_is_quick)), the_rest);
+    assert_eq!(named(&job(declared(), "sync", &one_is_quick)), the_rest);
+    assert_eq!(named(&job(Merger::new(), "sync", &one_is_quick)), []);
     assert_eq!(named(&job(declared(), "sync", &[5.0, 55.0])), [(1, "load")]);
     assert_eq!(
         named(&job(declared(), "sync", &[5.0, 55.0, 5.0, 45.0])),

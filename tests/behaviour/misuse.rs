@@ -50,7 +50,9 @@ fn leaked_guards_cost_only_their_own_spans() {
         assert!(telemetry.flush(AMPLE));
         assert!(telemetry.shutdown(AMPLE).summary.timer("leaked").unwrap().running.is_some());
     });
-    let after = outcome.child(outcome.span("step"), "after");
+    let steps = outcome.named("step");
+    assert!(steps.iter().map(|step| step.flag("timer.unfinished")).eq([true, true, false]));
+    let after = outcome.child(steps[2], "after");
     assert!(after.has("gpu.duration") && after.int("step.number") == 2);
 }
 

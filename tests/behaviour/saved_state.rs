@@ -4,7 +4,7 @@ use std::fs;
 use std::io::ErrorKind;
 use std::path::PathBuf;
 
-use tracing_gpu::{Error, Handle, Summary};
+use tracing_gpu::{Bound, Error, Handle, Summary};
 
 use crate::support::*;
 
@@ -16,6 +16,11 @@ fn version_1() -> PathBuf {
 /// Likewise. It is version 1's file, loaded by rank 1 of 2 on a throttled GPU and saved again.
 fn version_2() -> PathBuf {
     repository().join("tests/fixtures/state-v2.json")
+}
+
+/// Likewise. It has 12 steps of 6 ms in `forward` and 2 ms in `backward`, all queued at once.
+fn version_3() -> PathBuf {
+    repository().join("tests/fixtures/state-v3.json")
 }
 
 /// Paused and with no sampler's figures, so that two summaries can be compared.
@@ -101,13 +106,40 @@ fn a_version_2_file_opens_whole() {
 }
 
 #[test]
+fn a_version_3_file_opens_whole_and_its_verdict_carries_on() {
+    Program::new().without_export().run(|| {
+        let telemetry = init();
+        telemetry.load_state(version_3()).unwrap();
+        let Summary { verdict: Some(verdict), step_time: Some(step), .. } = telemetry.summary()
+        else {
+            panic!()
+        };
+        assert_eq!(
+            (verdict.bound, verdict.span.as_deref(), verdict.steps),
+            (Bound::Gpu, Some("forward"), 10)
+        );
+        assert_near(verdict.shares[0].gpu, 0.75, 0.001);
+        assert!(step.count == 10 && (step.mean - 0.008).abs() < 1e-5);
+
+        (1..=12)
+            .for_each(|n| _ = (telemetry.step(n), info_span!("load").in_scope(|| sleep(ms(50)))));
+        let verdict = telemetry.summary().verdict.unwrap();
+        assert_eq!(
+            (verdict.bound, verdict.span.as_deref(), verdict.steps),
+            (Bound::Host, Some("load"), 20)
+        );
+        assert_near(verdict.shares[1].gpu * verdict.seconds, 0.06, 1e-4);
+    });
+}
+
+#[test]
 fn totals_and_run_time_carry_on_without_the_time_in_between() {
     let state = scratch().join("state.json");
     for case in ["first", "second"] {
         Program::new().without_export().env("STATE", &state).run_case(case, |case| {
             let (began, state) = (std::time::Instant::now(), std::env::var("STATE").unwrap());
             let (telemetry, gpu) = (init(), Gpu::new());
-            gpu.hold();
+            (case == "first").then(|| gpu.hold());
             for n in 1..=3 {
                 let _step = telemetry.step(n);
                 telemetry.add_items(10);
@@ -120,7 +152,6 @@ fn totals_and_run_time_carry_on_without_the_time_in_between() {
             let saved: serde_json::Value =
                 serde_json::from_slice(&fs::read(&state).unwrap()).unwrap();
             (0..2).for_each(|_| telemetry.load_state(&state).unwrap());
-            sim::release();
             let summary = telemetry.shutdown(AMPLE).summary;
             let own_time = summary.run_time - saved["totals"]["run_time"].as_f64().unwrap();
             assert!((0.3..=began.elapsed().as_secs_f64()).contains(&own_time));
@@ -189,7 +220,7 @@ fn a_bad_file_is_refused_by_cause_and_changes_nothing() {
             (b"[1, 2, 3]".to_vec(), "not a state file"),
             (b"\x80\x04\x95pickle".to_vec(), "not a state file"),
             (changed("tracing-gpu-state", "other"), "not a state file"),
-            (changed("\"version\":1", "\"version\":3"), "version 3, which is newer"),
+            (changed("\"version\":1", "\"version\":4"), "version 4, which is newer"),
             (br#"{"totals": 5, "format": "tracing-gpu-state", "version": 9}"#.to_vec(), "version 9, which is newer"),
             ([text.as_bytes(), &vec![b' '; 64 << 20]].concat(), "limit of 64 MiB"),
             (changed("\"run_time\":", "\"run_time\":-"), "damaged"),
@@ -283,7 +314,7 @@ fn a_huge_file_of_any_shape_is_refused_in_little_memory() {
 fn no_change_to_a_digit_makes_loading_or_printing_panic() {
     Program::new().without_export().run(|| {
         let (telemetry, texts) =
-            (still(), [version_1(), version_2()].map(|file| fs::read(file).unwrap()));
+            (still(), [version_1(), version_2(), version_3()].map(|file| fs::read(file).unwrap()));
         let (mut random, mut accepted) = (fastrand::Rng::with_seed(11), 0);
         for text in texts.iter().cycle().take(1000) {
             let digits: Vec<usize> =

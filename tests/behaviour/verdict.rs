@@ -1,7 +1,9 @@
 //! Simulated loops whose cause is known.
 
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
+use tracing::Instrument;
 use tracing_gpu::{Bound, Telemetry, Verdict};
 
 use crate::support::*;
@@ -40,6 +42,12 @@ impl Loop {
         assert!(self.telemetry.flush(AMPLE));
         let summary = self.telemetry.summary();
         println!("{summary}");
+        let rate = summary.throughput.and_then(|throughput| throughput.steps_per_second);
+        if let Some((rate, verdict)) =
+            rate.zip(summary.verdict.as_ref().filter(|v| v.left_out == 0.0))
+        {
+            assert_near(rate * verdict.seconds, verdict.steps as f64, 1e-3);
+        }
         summary.verdict.unwrap()
     }
 
@@ -71,6 +79,9 @@ fn simulate(settings: &str, body: impl FnOnce(Loop)) {
 fn assert_verdict(verdict: &Verdict, bound: Bound, span: Option<&str>, words: &str) {
     assert_eq!((verdict.bound, verdict.span.as_deref()), (bound, span));
     assert!(verdict.to_string().contains(words), "{verdict}");
+    let shares: f64 =
+        verdict.shares.iter().map(|share| share.gpu + share.host + share.either).sum();
+    assert_near(shares + verdict.left_out, 1.0, 1e-6);
 }
 
 #[test]
@@ -114,13 +125,13 @@ fn a_slow_loader_that_the_gpu_hides_is_not_blamed() {
 }
 
 #[test]
-fn time_between_steps_is_found_unless_the_gpu_worked_or_recording_was_paused() {
+fn time_between_steps_is_found_unless_recording_was_paused() {
     for case in ["loader", "evaluation", "pause"] {
         Program::new().without_export().run_case(case, |case| {
             let run = Loop::new();
             for n in 1..=8 {
                 match case {
-                    "evaluation" => run.gpu.timed("evaluate", ms(100)),
+                    "evaluation" => run.gpu.timed("evaluate", ms(250)),
                     "pause" => run.telemetry.pause(),
                     _ => {}
                 }
@@ -133,6 +144,9 @@ fn time_between_steps_is_found_unless_the_gpu_worked_or_recording_was_paused() {
             match case {
                 "loader" => {
                     assert_verdict(&run.verdict(), Bound::Host, None, "host-bound, between steps")
+                }
+                "evaluation" => {
+                    assert_verdict(&run.verdict(), Bound::Gpu, Some("evaluate"), "GPU-bound")
                 }
                 _ => assert_verdict(&run.verdict(), Bound::Gpu, Some("forward"), "GPU-bound"),
             }
@@ -229,12 +243,10 @@ fn gpu_work_outside_any_span_is_not_taken_for_idle_time() {
 #[test]
 fn steps_that_cannot_be_judged_say_so() {
     simulate("", |run| {
-        let stored = run.gpu.span("stored");
-        let bodies: [&dyn Fn(); 3] = [
-            &|| drop(info_span!("lost", gpu.stream = 5).entered()),
-            &|| stored.in_scope(|| run.gpu.launch(ms(5))),
-            &|| (0..3).for_each(|n| drop(run.telemetry.step(n))),
-        ];
+        let bodies: [&dyn Fn(); 2] =
+            [&|| drop(info_span!("lost", gpu.stream = 5).entered()), &|| {
+                (0..3).for_each(|n| drop(run.telemetry.step(n)))
+            }];
         for body in bodies {
             run.telemetry.reset();
             assert_verdict(&run.steps(10, body), Bound::Unclear, None, "steps overlap another, or");
@@ -252,6 +264,225 @@ fn there_is_no_verdict_during_the_warm_up_and_a_leaked_span_does_not_stop_it() {
         drop(step);
         let verdict = run.steps(100, || load(2));
         assert_verdict(&verdict, Bound::Host, Some("load"), "no span is on a GPU stream");
-        assert_eq!((verdict.steps, verdict.gpu_busy), (100, None));
+        assert_eq!((verdict.steps, verdict.gpu_busy), (101, None));
     });
+}
+
+fn seconds_each(verdict: &Verdict) -> f64 {
+    verdict.seconds / verdict.steps as f64
+}
+
+#[test]
+fn a_timed_copy_on_the_loaders_thread_does_not_hide_the_loader() {
+    for case in ["in a span", "in no span"] {
+        Program::new().without_export().run_case(case, |case| {
+            let (run, (batches, loaded)) = (Loop::new(), mpsc::sync_channel(2));
+            let (copies, is_in_a_span) = (Gpu::new(), case == "in a span");
+            std::thread::spawn(move || {
+                for _ in 0..30 {
+                    if is_in_a_span {
+                        load(50)
+                    } else {
+                        sleep(ms(50))
+                    }
+                    copies.timed("copy_in", ms(1));
+                    batches.send(()).unwrap();
+                }
+            });
+            for (n, ()) in (1..).zip(loaded) {
+                let _step = run.telemetry.step(n);
+                run.gpu.timed("forward", ms(10));
+                run.gpu.cuda.synchronize().unwrap();
+            }
+            let verdict = run.verdict();
+            assert_verdict(&verdict, Bound::Host, is_in_a_span.then_some("load"), "host-bound");
+            assert!(
+                (0.049..0.07).contains(&seconds_each(&verdict)) && verdict.gpu_idle.unwrap() > 0.7
+            );
+        });
+    }
+}
+
+#[test]
+fn a_timed_copy_between_steps_does_not_hide_the_loader() {
+    simulate("", |run| {
+        for n in 1..=20 {
+            load(50);
+            run.gpu.timed("copy_in", ms(1));
+            let _step = run.telemetry.step(n);
+            run.gpu.timed("forward", ms(10));
+        }
+        let verdict = run.verdict();
+        assert_verdict(&verdict, Bound::Host, Some("load"), "host-bound, in `load`");
+        assert!((0.049..0.07).contains(&seconds_each(&verdict)));
+    });
+}
+
+#[test]
+fn a_side_stream_that_only_waits_is_not_blamed_and_hidden_work_is_not_either() {
+    for case in ["awaited", "run-ahead", "service", "hidden"] {
+        Program::new().without_export().run_case(case, |case| {
+            let (run, side) = (Loop::new(), Gpu::new());
+            for n in 1..=20 {
+                let _step = (case != "service").then(|| run.telemetry.step(n));
+                if case == "hidden" {
+                    // Together these take longer than `backward`, but on streams that nothing needs yet.
+                    side.timed("prefetch", ms(32 + n % 3));
+                }
+                run.gpu.timed("forward", ms(8));
+                run.gpu.timed("backward", ms(30));
+                if case != "hidden" {
+                    side.span("copy_out")
+                        .in_scope(|| (side.cuda.join(&run.gpu.cuda).unwrap(), side.launch(ms(2))));
+                }
+                if case != "run-ahead" {
+                    [&run.gpu, &side].iter().for_each(|gpu| gpu.cuda.synchronize().unwrap());
+                }
+            }
+            let verdict = run.verdict();
+            assert_verdict(&verdict, Bound::Gpu, Some("backward"), "in `backward`");
+            assert!((0.55..0.82).contains(&verdict.shares[0].gpu), "{verdict:?}");
+        });
+    }
+}
+
+#[test]
+fn a_step_that_waits_for_a_workers_gpu_span_is_gpu_bound_in_it() {
+    for case in ["kept", "spawned"] {
+        Program::new().without_export().run_case(case, |case| {
+            let (run, (jobs, inbox), (results, outbox)) =
+                (Loop::new(), mpsc::channel(), mpsc::channel());
+            let gpu = run.gpu.clone();
+            let work = move || (gpu.timed("infer", ms(30)), gpu.cuda.synchronize().unwrap()).0;
+            let own_work = work.clone();
+            std::thread::spawn(move || {
+                inbox.into_iter().try_for_each(|()| (own_work(), results.send(())).1)
+            });
+            let verdict = run.steps(20, || {
+                match case {
+                    "kept" => jobs.send(()).map(|()| outbox.recv().unwrap()).unwrap(),
+                    _ => std::thread::spawn(work.clone()).join().unwrap(),
+                }
+                sleep(ms(1));
+            });
+            assert_verdict(&verdict, Bound::Gpu, Some("infer"), "GPU-bound, in `infer`");
+        });
+    }
+}
+
+#[test]
+fn steps_that_are_queued_at_once_count_when_the_gpu_completes_them() {
+    simulate("", |run| {
+        run.gpu.hold();
+        for n in 1..=200 {
+            let _step = run.telemetry.step(n);
+            run.telemetry.add_items(2);
+            run.gpu.timed("forward", ms(20));
+        }
+        let queued = run.telemetry.summary().throughput.unwrap();
+        assert_eq!((queued.steps, queued.steps_per_second), (200, None));
+        sim::release();
+        assert_verdict(&run.verdict(), Bound::Gpu, Some("forward"), "Over 198 steps: 20.0ms each");
+        let done = run.telemetry.summary().throughput.unwrap();
+        assert_near(done.steps_per_second.unwrap(), 50.0, 0.1);
+        assert_near(done.recent_items_per_second.unwrap(), 100.0, 0.2);
+    });
+}
+
+#[test]
+fn steps_that_the_gpu_never_finishes_are_in_no_rate() {
+    simulate("", |run| {
+        run.gpu.hold();
+        (1..=20).for_each(|n| {
+            _ = (run.telemetry.step(n), run.gpu.timed("forward", ms(1)), sleep(ms(1)))
+        });
+        let summary = run.telemetry.shutdown(ms(500)).summary;
+        assert_eq!(summary.throughput.unwrap().steps_per_second, None);
+        assert_verdict(&summary.verdict.unwrap(), Bound::Unclear, None, "18 of 18 steps");
+    });
+}
+
+#[test]
+fn a_span_that_is_kept_and_entered_in_every_step_is_judged_like_any() {
+    simulate("", |run| {
+        let stored = run.gpu.span("stored");
+        let verdict = run.steps(12, || stored.in_scope(|| run.gpu.launch(ms(20))));
+        assert_verdict(&verdict, Bound::Gpu, Some("stored"), "GPU-bound");
+        assert_near(seconds_each(&verdict), 0.02, 0.005);
+    });
+}
+
+#[test]
+fn what_is_left_out_is_named_with_its_size() {
+    simulate("", |run| {
+        for n in 1..=42 {
+            let _step = run.telemetry.step(n);
+            if n % 20 == 0 {
+                drop(info_span!("lost", gpu.stream = 5).entered());
+            }
+            load(20);
+        }
+        let verdict = run.verdict();
+        assert_verdict(&verdict, Bound::Host, Some("load"), ", not judged ");
+        assert!(verdict.steps == 36 && (0.05..0.2).contains(&verdict.left_out), "{verdict:?}");
+    });
+}
+
+#[test]
+fn an_async_step_is_held_up_by_the_future_that_it_awaits() {
+    simulate("", |run| {
+        let (runtime, steps) = (tokio::runtime::Runtime::new().unwrap(), run.telemetry.handle());
+        let gpu = run.gpu.clone();
+        let all = runtime.spawn(async move {
+            for n in 1..=15 {
+                let fetch =
+                    async { tokio::time::sleep(ms(40)).instrument(info_span!("read")).await };
+                let work = async {
+                    (fetch.instrument(info_span!("fetch")).await, gpu.timed("forward", ms(2)))
+                };
+                steps.in_step(n, work).await;
+            }
+        });
+        runtime.block_on(all).unwrap();
+        assert_verdict(&run.verdict(), Bound::Host, Some("read"), "host-bound, in `read`");
+    });
+}
+
+#[test]
+fn a_service_with_no_steps_is_saturated_and_then_idle() {
+    simulate("devices=2", |run| {
+        let other_card = Gpu::on_device(1);
+        assert_eq!(run.telemetry.summary().verdict, None);
+        for _ in 0..20 {
+            run.gpu
+                .span("batch")
+                .in_scope(|| (run.gpu.timed("prefill", ms(10)), run.gpu.timed("decode", ms(30))));
+            other_card.timed("embed", ms(5));
+        }
+        let busy = run.verdict();
+        assert_verdict(&busy, Bound::Gpu, Some("decode"), "The GPU is saturated");
+        assert_near(busy.shares[0].gpu * busy.seconds, 0.6, 0.02);
+        sleep(ms(1500));
+        let idle = run.verdict();
+        assert_verdict(&idle, Bound::Host, Some("decode"), "The GPU is mostly idle");
+        assert!(idle.steps == 0 && idle.shares[0].span.is_none() && idle.shares[0].host > 0.6);
+    });
+}
+
+#[test]
+fn a_long_run_is_weighed_in_parts_that_add_up() {
+    for case in ["steps", "service"] {
+        Program::new().without_export().run_case(case, |case| {
+            let run = Loop::new();
+            for n in 1..=400 {
+                let _step = (case == "steps").then(|| run.telemetry.step(n));
+                (0..30).for_each(|_| run.gpu.timed("layer", Duration::from_micros(200)));
+                run.gpu.timed("head", ms(2));
+            }
+            let verdict = run.verdict();
+            assert_verdict(&verdict, Bound::Gpu, Some("layer"), "in `layer`");
+            let head = verdict.shares.iter().find(|share| share.span.as_deref() == Some("head"));
+            assert_near(head.unwrap().gpu * verdict.seconds, 0.8, 0.05);
+        });
+    }
 }

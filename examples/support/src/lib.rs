@@ -4,6 +4,8 @@ mod backend;
 mod cpu;
 mod cuda;
 mod driver;
+pub mod jobs;
+pub mod loops;
 pub mod made_up;
 mod network;
 mod paced;

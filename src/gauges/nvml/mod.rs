@@ -13,6 +13,7 @@ use nvml_wrapper::error::NvmlError;
 use super::Sources;
 use super::metrics::Point;
 use crate::base::Notices;
+use crate::summary::Record;
 use crate::sys::{Device, contexts_in_use};
 use card::Card;
 
@@ -39,7 +40,10 @@ pub fn reader(sources: Sources) -> impl FnMut(bool) -> Vec<Point> {
             let utilization = card.read(is_thorough, &in_use, &sources, &mut points);
             busiest = utilization.into_iter().chain(busiest).reduce(f64::max);
         }
-        busiest.inspect(|&fraction| sources.statistics.steps.add_utilization(fraction));
+        if let Some(fraction) = busiest {
+            let at = sources.statistics.clock.wall_time();
+            sources.statistics.activity.add(Record::Utilization { at, fraction });
+        }
         points
     }
 }

@@ -1,14 +1,18 @@
 //! What was missing from a merge, or did not fit.
 
-use crate::base::printable;
 use std::fmt;
 use std::ops::RangeInclusive;
+
+use serde::Serialize;
+
+use crate::base::printable;
 
 const RANGES_SHOWN: usize = 8;
 
 /// Something that a [`Job`](crate::Job) lacks. A `source` is a file's path, or `state N` for the
 /// Nth that was added, from 0.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Gap {
     /// A state was left out.
@@ -47,8 +51,8 @@ pub enum Gap {
         /// The ranks that have it.
         ranks: Vec<RangeInclusive<u32>>,
     },
-    /// More than half of the ranks are slow in one of these phases, so none is named. Either they
-    /// do different work, or one of the phases is a [wait](crate::Merger::waiting_phase).
+    /// Some ranks spend longer in one of these phases and the rest in another, and nothing says which
+    /// is the [wait](crate::Merger::waiting_phase), so none is named. Or they do different work.
     Ambiguous(Vec<String>),
 }
 
@@ -64,7 +68,7 @@ pub fn ranges(ranks: impl Iterator<Item = u32>) -> Vec<RangeInclusive<u32>> {
     ranges
 }
 
-fn listed(ranges: &[RangeInclusive<u32>]) -> String {
+pub fn listed(ranges: &[RangeInclusive<u32>]) -> String {
     let part = |range: &RangeInclusive<u32>| match (range.start(), range.end()) {
         (first, last) if first == last => first.to_string(),
         (first, last) => format!("{first}-{last}"),
@@ -89,8 +93,8 @@ impl fmt::Display for Gap {
             Self::MissingRanks(ranks) => format!("there is no state of {}", listed(ranks)),
             Self::PartialTimer { name, ranks } => format!("`{name}` is only on {}", listed(ranks)),
             Self::Ambiguous(phases) => format!(
-                "most ranks are slow in one of `{}`: they do different work, or one of these is a \
-                 wait for other ranks that has to be declared",
+                "ranks differ in `{}`, and nothing says which of them are slow and which wait, or \
+                 whether they do different work; give the wait a timer and declare it a waiting phase",
                 phases.join("`, `")
             ),
         }))

@@ -5,8 +5,11 @@ use std::path::Path;
 use std::{fmt, io};
 
 use super::gap::{Gap, ranges};
-use super::stragglers::{self, Column};
-use super::{Job, JobTimer, RankSummary, Spread};
+use super::phases::{Column, Phase, medians};
+use super::stragglers::Lineup;
+use super::{Job, JobTimer, RankSummary, Spread, Waiting};
+use crate::base::names::STEP;
+use crate::summary::noise::step_length;
 use crate::summary::saved::State;
 use crate::summary::totals::TimerTotals;
 use crate::summary::{Distribution, Summary, TimerSummary};
@@ -46,7 +49,7 @@ impl Merger {
     }
 
     /// Declares that ranks wait for each other in the timer `name`, so that nobody is blamed for a
-    /// long time there. Names that contain that of a collective, such as `grad_all_reduce`, need not be.
+    /// long time there. A collective's name, such as `grad_all_reduce`, need not be declared.
     #[must_use]
     pub fn waiting_phase(mut self, name: &str) -> Self {
         self.waiting_phases.push(name.into());
@@ -109,29 +112,39 @@ impl Merger {
         let ranks: Vec<_> =
             self.ranks.into_iter().map(|(rank, summary)| RankSummary { rank, summary }).collect();
         let mut columns: BTreeMap<&str, Column<'_>> = BTreeMap::new();
-        for rank in &ranks {
+        for (index, rank) in ranks.iter().enumerate() {
             for timer in &rank.summary.timers {
-                columns.entry(&timer.name).or_default().push((rank, timer));
+                columns.entry(&timer.name).or_default().push((index, timer));
             }
         }
         let mut timers = Vec::new();
         for (&name, column) in &columns {
             if column.len() < ranks.len() {
-                let ranks = ranges(column.iter().map(|(rank, _)| rank.rank));
+                let ranks = ranges(column.iter().map(|&(index, _)| ranks[index].rank));
                 self.gaps.push(Gap::PartialTimer { name: name.into(), ranks });
             }
-            timers.push(job_timer(name, column, self.pooled.get(name)));
+            timers.push(job_timer(name, column, &ranks, self.pooled.get(name)));
         }
         let longest = |t: &JobTimer| t.host.iter().chain(&t.gpu).map(|s| s.sum).fold(0.0, f64::max);
         timers.sort_by(|a, b| longest(b).total_cmp(&longest(a)));
-        let stragglers =
-            stragglers::find(&ranks, &columns, &self.waiting_phases).unwrap_or_else(|gap| {
-                self.gaps.push(gap);
-                Vec::new()
-            });
+        let phase = |(&name, column): (&_, _)| {
+            Phase::new(name, column, &ranks, self.waiting_phases.iter().any(|wait| wait == name))
+        };
+        let phases =
+            Vec::from_iter(columns.iter().filter(|(name, _)| **name != STEP).filter_map(phase));
+        let (mut stragglers, mut waiting) = (Vec::new(), None);
+        let steps = medians(ranks.iter().map(|rank| step_length(&rank.summary)));
+        if let Some([step, _]) = steps.filter(|[step, _]| step.is_normal()) {
+            let lineup = Lineup { ranks: &ranks, phases: &phases, step };
+            match lineup.stragglers() {
+                Ok(found) => stragglers = found,
+                Err(gap) => self.gaps.push(gap),
+            }
+            waiting = Waiting::of(&lineup, &stragglers);
+        }
         let rates = ranks.iter().filter_map(|rank| rank.summary.throughput?.items_per_second);
         let items_per_second = rates.reduce(|a, b| a + b);
-        Job { ranks, timers, items_per_second, stragglers, gaps: self.gaps }
+        Job { ranks, timers, items_per_second, stragglers, waiting, gaps: self.gaps }
     }
 
     fn missing_ranks(&self) -> Option<Gap> {
@@ -144,9 +157,16 @@ impl Merger {
     }
 }
 
-fn job_timer(name: &str, column: &Column<'_>, pooled: Option<&TimerTotals>) -> JobTimer {
+fn job_timer(
+    name: &str,
+    column: &Column<'_>,
+    ranks: &[RankSummary],
+    pooled: Option<&TimerTotals>,
+) -> JobTimer {
     let totals = |clock: fn(&TimerSummary) -> Option<Distribution>| {
-        Spread::of(column.iter().filter_map(|(rank, timer)| Some((rank.rank, clock(timer)?.total))))
+        Spread::of(
+            column.iter().filter_map(|&(i, timer)| Some((ranks[i].rank, clock(timer)?.total))),
+        )
     };
     JobTimer {
         name: name.into(),

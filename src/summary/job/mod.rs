@@ -2,19 +2,24 @@
 
 mod gap;
 mod merger;
+mod phases;
 mod report;
 mod spread;
 mod stragglers;
+mod waiting;
 
 pub use gap::Gap;
 pub use merger::Merger;
 pub use spread::Spread;
 pub use stragglers::Straggler;
+pub use waiting::Waiting;
+
+use serde::Serialize;
 
 use super::{Distribution, Summary};
 
 /// A job's ranks, merged by timer name; from [`Merger::finish`]. `Display` prints a report.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Job {
     /// The ranks that were there, in order.
@@ -25,22 +30,24 @@ pub struct Job {
     pub items_per_second: Option<f64>,
     /// The ranks that hold the others up, the worst first. It is empty for a healthy job.
     pub stragglers: Vec<Straggler>,
+    /// How long ranks wait for each other, if that is 5% of a step or more.
+    pub waiting: Option<Waiting>,
     /// Whatever was missing or did not fit together.
     pub gaps: Vec<Gap>,
 }
 
 /// One rank of a [`Job`].
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct RankSummary {
     /// Its number in the job.
     pub rank: u32,
-    /// Its statistics, with no verdict or recent rate.
+    /// Its statistics, with no recent rate.
     pub summary: Summary,
 }
 
 /// The spans of one name, on all the ranks that have any.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct JobTimer {
     /// The spans' name.

@@ -1,8 +1,10 @@
 //! A job as text.
 
+use std::collections::BTreeSet;
 use std::fmt;
 
-use super::{Gap, Job, Spread, Straggler};
+use super::gap::{listed, ranges};
+use super::{Gap, Job, Spread, Straggler, Waiting};
 use crate::base::printable;
 use crate::summary::DeviceSummary;
 use crate::summary::table::{by_clock, table, wrapped};
@@ -11,6 +13,8 @@ use crate::summary::text::{duration, percent, rate};
 const HEADINGS: [&str; 8] = ["clock", "ranks", "mean", "min", "rank", "median", "max", "rank"];
 /// Of the gaps and of the stragglers.
 const SHOWN: usize = 20;
+/// Less waiting than this, as a fraction of a step, is what any job's noise gives.
+const NOTABLE: f64 = 0.1;
 
 fn cells(clock: &str, totals: &Spread) -> [String; HEADINGS.len()] {
     [
@@ -47,13 +51,13 @@ impl fmt::Display for Job {
         gaps.sort_by_key(|gap| !matches!(gap, Gap::WorldSizes(_) | Gap::MissingRanks(_)));
         let ambiguity = gaps.pop_if(|gap| matches!(gap, Gap::Ambiguous(_)));
         notes.extend(lines(&gaps));
+        let mut verdict = lines(&self.stragglers).collect::<Vec<_>>();
+        verdict.extend(ambiguity.map(|why| format!("No rank is named, since {why}.")));
+        verdict.extend(self.waiting.as_ref().map(|waiting| self.explain(waiting)));
         let verdict = match self.ranks.len() {
             0 | 1 => "There are too few ranks to compare.".into(),
-            _ if self.stragglers.is_empty() => ambiguity
-                .map_or("No rank stands out.".into(), |why| {
-                    format!("No rank is named, since {why}.")
-                }),
-            _ => lines(&self.stragglers).collect::<Vec<_>>().join("\n"),
+            _ if verdict.is_empty() => "No rank stands out.".into(),
+            _ => verdict.join("\n"),
         };
         write!(
             f,
@@ -62,6 +66,44 @@ impl fmt::Display for Job {
             wrapped(&notes.join("\n")),
             wrapped(&verdict)
         )
+    }
+}
+
+impl Job {
+    fn explain(&self, waiting: &Waiting) -> String {
+        let Waiting { phases, seconds, unexplained, step, last_rank } = waiting;
+        let amount = |seconds: f64| {
+            format!("{} ({} of the job's time)", duration(seconds), percent(seconds / step))
+        };
+        let place = match phases[..] {
+            [] => "outside any timer".into(),
+            _ => format!("in `{}`", printable(&phases.join("`, `"))),
+        };
+        let slow = BTreeSet::from_iter(self.stragglers.iter().map(|slow| slow.rank));
+        let is_notable = *unexplained >= NOTABLE * step;
+        let suspect = last_rank.filter(|rank| !slow.contains(rank));
+        let advice = match suspect {
+            Some(rank) => format!(
+                "Rank {rank} waits least, so look at its time outside any timer, and at its longest spans"
+            ),
+            None => "A different rank may be last in each step, or the wait itself may vary".into(),
+        };
+        let waits = format!("wait up to {} {place}", amount(*seconds));
+        if !slow.is_empty() {
+            let rest = is_notable
+                .then(|| format!(" Of that, {} is not explained. {advice}.", amount(*unexplained)));
+            format!(
+                "The others {waits}, for {}.{}",
+                listed(&ranges(slow.into_iter())),
+                rest.unwrap_or_default()
+            )
+        } else if is_notable || suspect.is_some() {
+            format!("Ranks {waits}, which is not explained. {advice}.")
+        } else if self.gaps.iter().any(|gap| matches!(gap, Gap::Ambiguous(_))) {
+            format!("Ranks {waits}.")
+        } else {
+            format!("No rank stands out. They {waits}.")
+        }
     }
 }
 

@@ -2,8 +2,10 @@
 
 use std::fmt;
 
+use serde::Serialize;
+
 /// One figure across the ranks that have it. Everything in it is exact.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Spread {
     /// How many ranks have it; at least 1.
@@ -22,6 +24,7 @@ pub struct Spread {
     pub max: f64,
     /// The lowest rank that has the largest.
     pub max_rank: u32,
+    #[serde(skip)]
     sorted: Vec<f64>,
 }
 

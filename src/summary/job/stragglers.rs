@@ -1,34 +1,27 @@
 //! Finds the ranks that the others wait for. docs/ranks.md has the method and its error rates.
 //!
-//! Steps are equally long on all ranks, so only phases can tell. Each is compared with its typical
-//! rank, not with its mean: where most ranks wait, the typical rank waits too and none stands out.
+//! Steps are equally long on all ranks, so a rank that spends longer in one phase spends less in
+//! another: one of the two is work and the other a wait. The figures alone do not say which. That
+//! is decided by the phases' names and by which ranks are the fewer, or else left open.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
+use serde::Serialize;
+
+use super::phases::{Phase, SMALLEST_SHARE, medians};
 use super::{Gap, RankSummary};
-use crate::base::names::STEP;
-use crate::summary::{DeviceSummary, Distribution, Summary, TimerSummary};
+use crate::base::WaitHint;
+use crate::summary::DeviceSummary;
+use crate::summary::noise::step_length;
 
-/// A smaller delay is within what healthy cards and hosts differ by.
-const SMALLEST_SHARE: f64 = 0.05;
-/// In standard deviations, both among the ranks and of the rank's own mean.
-const SIGNIFICANCE: f64 = 4.0;
-/// Fewer spans say nothing about their own noise.
-const FEWEST_SPANS: u64 = 5;
-/// The standard deviation of a normal distribution whose median absolute deviation is 1.
-const SIGMA_PER_MAD: f64 = 1.4826;
 /// A phase inside another explains it if it has this much of its delay.
 const EXPLAINS: f64 = 0.8;
-/// Also in collector-config/rules.yaml.
-const COLLECTIVES: [&str; 7] =
-    ["allreduce", "allgather", "reducescatter", "alltoall", "broadcast", "barrier", "recv"];
-
-/// The ranks that have one timer, in order.
-pub type Column<'a> = Vec<(&'a RankSummary, &'a TimerSummary)>;
+/// Another phase mirrors a delay if it differs the other way by this much of it.
+const MIRRORS: f64 = 0.5;
 
 /// A rank that holds up its [`Job`](crate::Job). Times are seconds for each step, or for the whole
 /// run if it has no steps.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Straggler {
     /// Its number in the job.
@@ -39,7 +32,7 @@ pub struct Straggler {
     pub is_gpu_time: bool,
     /// Its time in that phase.
     pub seconds: f64,
-    /// The median rank's.
+    /// The median rank's or, if most ranks are slow, that of the ranks which wait for them.
     pub typical: f64,
     /// The difference between the two, as a fraction of a step.
     pub score: f64,
@@ -49,99 +42,185 @@ pub struct Straggler {
     pub devices: Vec<DeviceSummary>,
 }
 
-/// The lower of two middle values, so that it is a healthy rank's while half are healthy.
-fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
-    let mut values: Vec<_> = values.collect();
-    let middle = values.len().checked_sub(1)? / 2;
-    Some(*values.select_nth_unstable_by(middle, f64::total_cmp).1)
+pub struct Lineup<'a> {
+    pub ranks: &'a [RankSummary],
+    pub phases: &'a [Phase<'a>],
+    /// The median rank's.
+    pub step: f64,
 }
 
-fn steps(summary: &Summary) -> f64 {
-    summary.throughput.map_or(1.0, |throughput| throughput.steps as f64)
+/// One rank's time in a phase, beyond what is typical.
+#[derive(Clone, Copy)]
+struct Delay<'a> {
+    phase: &'a Phase<'a>,
+    typical: f64,
+    seconds: f64,
 }
 
-fn step_length(summary: &Summary) -> f64 {
-    let rate = summary.throughput.and_then(|throughput| throughput.steps_per_second);
-    rate.map_or_else(|| summary.run_time / steps(summary), f64::recip)
+/// What a rank that stands out is doing.
+enum Role<'a> {
+    Slow(Delay<'a>),
+    /// It is quicker than most, and waits for them.
+    Waiting,
+    /// It is slow in the first phase and the others wait in the second, or the other way round.
+    Either(&'a str, &'a str),
 }
 
-fn is_collective(name: &str) -> bool {
-    let letters: String = name.chars().filter(char::is_ascii_alphabetic).collect();
-    let letters = letters.to_ascii_lowercase();
-    COLLECTIVES.iter().any(|collective| letters.contains(collective))
-}
-
-pub fn find(
-    ranks: &[RankSummary],
-    columns: &BTreeMap<&str, Column<'_>>,
-    waiting_phases: &[String],
-) -> Result<Vec<Straggler>, Gap> {
-    let Some(step) =
-        median(ranks.iter().map(|r| step_length(&r.summary))).filter(|s| s.is_normal())
-    else {
-        return Ok(Vec::new());
-    };
-    let mut by_rank: BTreeMap<u32, Vec<Straggler>> = BTreeMap::new();
-    for (&name, column) in columns {
-        if name != STEP && !is_collective(name) && waiting_phases.iter().all(|wait| wait != name) {
-            for slow in slow_in(column, step).unwrap_or_default() {
-                by_rank.entry(slow.rank).or_default().push(slow);
+impl<'a> Lineup<'a> {
+    pub fn stragglers(&self) -> Result<Vec<Straggler>, Gap> {
+        let work = || self.phases.iter().map(|phase| (phase, phase.lower_median));
+        let delays = Vec::from_iter((0..self.ranks.len()).map(|index| self.delays(index, work())));
+        let standing_out = delays.iter().filter(|delays| !delays.is_empty()).count();
+        let (mut slow, mut waiting, mut in_doubt) = (Vec::new(), Vec::new(), BTreeSet::new());
+        for (index, delays) in delays.iter().enumerate() {
+            match self.role(index, delays, standing_out) {
+                Some(Role::Slow(delay)) => slow.push((index, delay)),
+                Some(Role::Waiting) => waiting.push(index),
+                Some(Role::Either(own, other)) => in_doubt.extend([own, other]),
+                None => {}
             }
         }
+        if !waiting.is_empty() {
+            slow.extend(self.slow_beside(&waiting, &slow));
+        } else if slow.len() * 2 > self.ranks.len() {
+            in_doubt.extend(slow.iter().map(|(_, delay)| delay.phase.name));
+        }
+        if slow.is_empty() && in_doubt.is_empty() {
+            in_doubt.extend(self.phases_with_quick_ranks());
+        }
+        if !in_doubt.is_empty() && (slow.is_empty() || standing_out * 2 > self.ranks.len()) {
+            return Err(Gap::Ambiguous(in_doubt.into_iter().map(String::from).collect()));
+        }
+        let mut stragglers =
+            Vec::from_iter(slow.into_iter().map(|(i, delay)| self.straggler(i, delay)));
+        stragglers.sort_by(|a, b| b.score.total_cmp(&a.score));
+        Ok(stragglers)
     }
-    let mut stragglers: Vec<_> = by_rank.into_values().filter_map(innermost).collect();
-    if stragglers.len() * 2 > ranks.len() {
-        let phases: BTreeSet<_> = stragglers.into_iter().map(|slow| slow.phase).collect();
-        return Err(Gap::Ambiguous(phases.into_iter().collect()));
-    }
-    stragglers.sort_by(|a, b| b.score.total_cmp(&a.score));
-    Ok(stragglers)
-}
 
-/// Without the longest span, which is often a warm-up, and whose error would hide a real delay.
-/// Any other single stall adds as much error as time, so it never counts.
-fn mean_and_error(spans: Distribution) -> Option<[f64; 2]> {
-    let rest = spans.count.checked_sub(1).filter(|_| spans.count >= FEWEST_SPANS)? as f64;
-    let mean = (spans.total - spans.max) / rest;
-    let squares = spans.std_dev?.powi(2) * rest - (spans.max - spans.mean) * (spans.max - mean);
-    Some([mean, (squares.max(0.0) / (rest - 1.0) / rest).sqrt()])
-}
-
-fn slow_in(column: &Column<'_>, step: f64) -> Option<Vec<Straggler>> {
-    // The host time of a span on a stream is only that of its launches.
-    let is_gpu_time = column.iter().filter(|(_, t)| t.gpu.is_some()).count() * 2 > column.len();
-    // A rank's time for each step, and the standard error of that.
-    let per_step = |&(rank, timer): &(&RankSummary, &TimerSummary)| {
-        let span = mean_and_error(if is_gpu_time { timer.gpu } else { timer.host }?)?;
-        let calls = timer.host?.count as f64 * timer.sampled_one_in.unwrap_or(1) as f64;
-        Some(span.map(|seconds| seconds * calls / steps(&rank.summary)))
-    };
-    let times: Vec<_> = column.iter().filter_map(|cell| Some((cell, per_step(cell)?))).collect();
-    let typical = median(times.iter().map(|(_, [seconds, _])| *seconds))?;
-    let scatter = median(times.iter().map(|(_, [seconds, _])| (seconds - typical).abs()))?;
-    let slow = times.into_iter().filter(|(_, [seconds, error])| {
-        seconds - typical
-            > (SIGNIFICANCE * error.max(scatter * SIGMA_PER_MAD)).max(SMALLEST_SHARE * step)
-    });
-    let straggler =
-        |((rank, timer), [seconds, _]): (&(&RankSummary, &TimerSummary), [f64; 2])| Straggler {
-            rank: rank.rank,
-            phase: timer.name.clone(),
-            is_gpu_time,
-            seconds,
-            typical,
-            score: (seconds - typical) / step,
-            host_name: rank.summary.host_name.clone(),
-            devices: rank.summary.devices.clone(),
+    /// The rank's delays in those of `phases` where it has any, each phase with its typical time.
+    fn delays(
+        &self,
+        index: usize,
+        phases: impl Iterator<Item = (&'a Phase<'a>, f64)>,
+    ) -> Vec<Delay<'a>> {
+        let delay = |(phase, typical): (&'a Phase<'a>, f64)| {
+            Some(Delay { phase, typical, seconds: phase.excess(index, typical, self.step)? })
         };
-    Some(slow.map(straggler).collect())
+        phases.filter_map(delay).collect()
+    }
+
+    fn role(&self, index: usize, delays: &[Delay<'a>], standing_out: usize) -> Option<Role<'a>> {
+        let worst = delays.iter().map(|delay| delay.seconds).reduce(f64::max)?;
+        let main = || delays.iter().filter(|delay| delay.seconds >= MIRRORS * worst);
+        let mirrors = self.phases.iter().filter(|phase| phase.shortfall(index) >= MIRRORS * worst);
+        let mirror = mirrors.max_by_key(|phase| (phase.hint, phase.is_declared));
+        let others_wait = mirror.is_some_and(|mirror| mirror.hint == WaitHint::Collective);
+
+        if let Some(wait) = main().find(|delay| delay.phase.hint == WaitHint::Collective) {
+            // Ranks may wait in different collectives, as the stages of a pipeline do.
+            return Some(match mirror.filter(|_| others_wait && !wait.phase.is_declared) {
+                Some(mirror) if mirror.is_declared => Role::Slow(*wait),
+                Some(mirror) => Role::Either(wait.phase.name, mirror.name),
+                None => Role::Waiting,
+            });
+        }
+        // A slow GPU makes its host slow too, in a timer that is often named for that wait.
+        let plain = innermost(main().filter(|delay| delay.phase.hint == WaitHint::None));
+        let delay = plain.or_else(|| innermost(main()))?;
+        let are_few =
+            standing_out * 4 <= self.ranks.len() || standing_out == 1 && self.ranks.len() > 2;
+        let Some(mirror) = mirror else {
+            return match delay.phase.hint {
+                WaitHint::None => self.may_be_waited_for(index, delay).then_some(Role::Slow(delay)),
+                _ => (self.step_excess(index) >= MIRRORS * worst).then_some(Role::Slow(delay)),
+            };
+        };
+        // A wait varies as much as the work that it waits for, and as the waiter's own work besides.
+        let error = delay.phase.times[index].map_or(0.0, |time| time.error);
+        let could_be_awaited = error <= 1.2 * mirror.usual_error + 1e-4 * self.step;
+        let is_slow = mirror.hint > delay.phase.hint
+            || mirror.hint == delay.phase.hint && are_few && could_be_awaited;
+        Some(if is_slow { Role::Slow(delay) } else { Role::Either(delay.phase.name, mirror.name) })
+    }
+
+    /// The phases in which a few ranks spend far less than most, with steps as long. Either most are
+    /// slow there and those few wait outside any timer, or the other way round.
+    fn phases_with_quick_ranks(&self) -> impl Iterator<Item = &'a str> {
+        let is_quick = |phase: &Phase<'_>, index: usize| {
+            phase.is_far_below(index, self.step)
+                && self.step_excess(index) > -phase.shortfall(index) * MIRRORS
+        };
+        let work = self.phases.iter().filter(|phase| phase.hint == WaitHint::None);
+        let odd =
+            work.filter(move |phase| (0..self.ranks.len()).any(|index| is_quick(phase, index)));
+        odd.map(|phase| phase.name)
+    }
+
+    fn step_excess(&self, index: usize) -> f64 {
+        step_length(&self.ranks[index].summary) - self.step
+    }
+
+    /// For a delay that no timer mirrors. Work on a background thread, or in timers that only some
+    /// ranks have inside a common one, costs the other ranks nothing.
+    fn may_be_waited_for(&self, index: usize, delay: Delay<'_>) -> bool {
+        let waits = || self.phases.iter().filter(|phase| phase.hint == WaitHint::Collective);
+        let timed: f64 = self.phases.iter().map(|phase| phase.upper_median).sum();
+        let least = (SMALLEST_SHARE * self.step).max(delay.seconds / 4.0);
+        let is_partly_mirrored = waits().any(|wait| wait.shortfall(index) >= least);
+        let fits_between_timers = self.step - timed >= EXPLAINS * delay.seconds;
+        is_partly_mirrored
+            || fits_between_timers
+            || self.step_excess(index) >= MIRRORS * delay.seconds
+            || !delay.phase.is_partial && waits().next().is_none()
+    }
+
+    /// The further ranks that are slow beside those which are `waiting`, and not beside the median.
+    fn slow_beside(
+        &self,
+        waiting: &[usize],
+        known: &[(usize, Delay<'a>)],
+    ) -> Vec<(usize, Delay<'a>)> {
+        let typical = |phase: &'a Phase<'a>| {
+            let times = waiting.iter().filter_map(|&index| Some(phase.times[index]?.seconds));
+            Some((phase, medians(times)?[1]))
+        };
+        let (waits, work): (Vec<_>, Vec<_>) = (self.phases.iter().filter_map(typical))
+            .partition(|(phase, _)| phase.hint == WaitHint::Collective);
+        let waited: f64 = waits.iter().map(|&(_, typical)| typical).sum();
+        let slow = |index: usize| {
+            let own: f64 =
+                waits.iter().filter_map(|(wait, _)| Some(wait.times[index]?.seconds)).sum();
+            let delay = innermost(self.delays(index, work.iter().copied()).iter())?;
+            (waited - own >= MIRRORS * delay.seconds).then_some((index, delay))
+        };
+        let is_new = |index: &usize| {
+            waiting.binary_search(index).is_err()
+                && known.binary_search_by_key(index, |k| k.0).is_err()
+        };
+        (0..self.ranks.len()).filter(is_new).filter_map(slow).collect()
+    }
+
+    fn straggler(&self, index: usize, Delay { phase, typical, seconds }: Delay<'_>) -> Straggler {
+        let RankSummary { rank, summary } = &self.ranks[index];
+        Straggler {
+            rank: *rank,
+            phase: phase.name.into(),
+            is_gpu_time: phase.is_gpu_time,
+            seconds: typical + seconds,
+            typical,
+            score: seconds / self.step,
+            host_name: summary.host_name.clone(),
+            devices: summary.devices.clone(),
+        }
+    }
 }
 
 /// Statistics do not say what is nested, but a phase is shorter than one around it. And where a
 /// GPU is slow, its host is too, wherever it waits for that GPU.
-fn innermost(phases: Vec<Straggler>) -> Option<Straggler> {
-    let worst = phases.iter().map(|phase| phase.score).fold(0.0, f64::max);
-    let candidates = phases.into_iter().filter(|phase| phase.score >= EXPLAINS * worst);
-    candidates
-        .min_by(|a, b| b.is_gpu_time.cmp(&a.is_gpu_time).then(a.typical.total_cmp(&b.typical)))
+fn innermost<'a: 'b, 'b>(delays: impl Iterator<Item = &'b Delay<'a>> + Clone) -> Option<Delay<'a>> {
+    let worst = delays.clone().map(|delay| delay.seconds).fold(0.0, f64::max);
+    let order = |a: &&Delay<'_>, b: &&Delay<'_>| {
+        b.phase.is_gpu_time.cmp(&a.phase.is_gpu_time).then(a.typical.total_cmp(&b.typical))
+    };
+    delays.filter(|delay| delay.seconds >= EXPLAINS * worst).min_by(order).copied()
 }

@@ -1,13 +1,12 @@
-//! Arithmetic on stretches of time.
+//! Arithmetic on stretches of time, in seconds since telemetry started.
 
 use std::ops::Range;
-use std::time::Instant;
 
-pub type Interval = Range<Instant>;
+pub type Interval = Range<f64>;
 
-/// 0 if it ends before it starts.
-pub fn seconds(interval: &Interval) -> f64 {
-    interval.end.saturating_duration_since(interval.start).as_secs_f64()
+/// This is 0 if the interval ends before it starts.
+pub fn length(interval: &Interval) -> f64 {
+    (interval.end - interval.start).max(0.0)
 }
 
 pub fn clip(interval: &Interval, to: &Interval) -> Interval {
@@ -15,61 +14,61 @@ pub fn clip(interval: &Interval, to: &Interval) -> Interval {
 }
 
 /// A set of moments, as intervals that are in order and apart.
-#[derive(Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Union(Vec<Interval>);
 
-impl Union {
-    pub fn extend(&mut self, more: impl Iterator<Item = Interval>) {
-        self.0.extend(more.filter(|interval| !interval.is_empty()));
-        self.0.sort_unstable_by_key(|interval| interval.start);
-        self.0.dedup_by(|next, kept| {
+impl FromIterator<Interval> for Union {
+    fn from_iter<I: IntoIterator<Item = Interval>>(intervals: I) -> Self {
+        let mut all = Vec::from_iter(intervals.into_iter().filter(|i| i.start < i.end));
+        all.sort_by(|a, b| a.start.total_cmp(&b.start));
+        all.dedup_by(|next, kept| {
             let touches = next.start <= kept.end;
             if touches {
                 kept.end = kept.end.max(next.end);
             }
             touches
         });
-    }
-
-    /// The intervals that reach into `window`, whole.
-    pub fn touching(&self, window: &Interval) -> impl Iterator<Item = &Interval> {
-        let (first, end) = (self.0.partition_point(|i| i.end <= window.start), window.end);
-        self.0[first..].iter().take_while(move |interval| interval.start < end)
-    }
-
-    pub fn seconds_within(&self, window: &Interval) -> f64 {
-        self.touching(window).map(|interval| seconds(&clip(interval, window))).sum()
-    }
-
-    pub fn forget_before(&mut self, moment: Instant) {
-        self.0.retain(|interval| interval.end > moment);
-    }
-
-    pub fn end(&self) -> Option<Instant> {
-        self.0.last().map(|interval| interval.end)
+        Self(all)
     }
 }
 
-/// Cuts `window` into pieces, and gives each to the last of `items` that covers it, or to none.
-/// The items come in the order in which they began.
-pub fn innermost<T: Copy>(
-    window: &Interval,
-    items: impl Iterator<Item = (Interval, T)>,
-    mut visit: impl FnMut(Interval, Option<T>),
-) {
-    let mut now = window.start;
-    let mut advance = |to: Instant, open: &mut Vec<(Instant, T)>| {
-        while now < to {
-            while open.pop_if(|(end, _)| *end <= now).is_some() {}
-            let until = open.last().map_or(to, |&(end, _)| end.min(to));
-            visit(now..until, open.last().map(|&(_, item)| item));
-            now = until;
-        }
-    };
-    let mut open = Vec::new();
-    for (interval, item) in items {
-        advance(interval.start.min(window.end), &mut open);
-        open.push((interval.end, item));
+impl Union {
+    pub fn intervals(&self) -> impl DoubleEndedIterator<Item = Interval> {
+        self.0.iter().cloned()
     }
-    advance(window.end, &mut open);
+
+    /// The parts that lie in `window`.
+    pub fn within(&self, window: Interval) -> impl Iterator<Item = Interval> {
+        let first = self.0.partition_point(|interval| interval.end <= window.start);
+        let parts = self.0[first..].iter().map(move |interval| clip(interval, &window));
+        parts.take_while(|part| part.start < part.end)
+    }
+
+    /// The parts of `window` that are not in this set.
+    pub fn gaps(&self, window: Interval) -> impl Iterator<Item = Interval> {
+        let mut from = window.start;
+        let parts = self.within(window.clone()).chain(std::iter::once(window.end..window.end));
+        let gaps = parts.map(move |part| std::mem::replace(&mut from, part.end)..part.start);
+        gaps.filter(|gap| gap.start < gap.end)
+    }
+
+    pub fn seconds_within(&self, window: Interval) -> f64 {
+        self.within(window).map(|part| length(&part)).sum()
+    }
+
+    pub fn seconds_shared_with(&self, other: &Self) -> f64 {
+        other.intervals().map(|window| self.seconds_within(window)).sum()
+    }
+
+    pub fn seconds(&self) -> f64 {
+        self.0.iter().map(length).sum()
+    }
+}
+
+#[test]
+fn a_window_is_its_parts_and_its_gaps() {
+    let union = Union::from_iter([4.0..6.0, 1.0..2.0, 5.0..7.0, 9.0..9.0]);
+    assert!(union.within(1.5..5.0).eq([1.5..2.0, 4.0..5.0]));
+    assert!(union.gaps(1.5..8.0).eq([2.0..4.0, 7.0..8.0]));
+    assert_eq!((union.seconds(), union.seconds_within(6.0..5.0)), (4.0, 0.0));
 }

@@ -1,152 +1,289 @@
-//! Lays complete steps end to end, and adds up the evidence.
+//! Keeps the latest records, and from time to time turns the older ones into evidence.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
 
-use super::decide::{Verdict, decide};
-use super::evidence::Evidence;
-use super::intervals::{Interval, Union, clip, innermost, seconds};
-use super::timeline::{OnDevice, Span, Timeline};
+use foldhash::HashMap;
 
-/// The error of a device time on the host's clock: half the widest bracket of an anchor.
-const PLACEMENT_ERROR: Duration = Duration::from_micros(100);
-/// How many complete steps wait for an earlier one, which a leaked span may hold open for ever.
-const MAX_WAITING: usize = 64;
-/// A shorter wait for the device cannot be told from chance.
-const SHORTEST_WAIT: f64 = 500e-6;
+use super::evidence::{Evidence, Spent};
+use super::intervals::{Interval, Union, clip, length};
+use super::lanes::{Edge, Lanes};
+use super::occupancy;
+use super::path::{Path, Side, Spot};
+use super::records::{CompletedStep, Entry, Record};
+use super::waits::{self, Experience, Wait};
+
+/// Records are weighed once there are this many new ones. Waits show only across many steps.
+const WEIGHED_TOGETHER: usize = 4096;
+const FEWEST_STEPS: usize = 16;
+/// With more entries than this, whatever cannot be weighed yet is left out.
+pub const MAX_ENTRIES: usize = 1 << 17;
+/// The path is picked up afresh for every few steps, so that one mistaken wait does not send all of
+/// it along a background thread. It starts some steps later, because the last work of a step is
+/// often hidden behind the next.
+const STEPS_PER_WALK: usize = 4;
+const STEPS_OF_LEAD: usize = 2;
+/// Another thread's entries may come this much later than a step that they ended before.
+const LATENESS: f64 = 0.1;
 /// NVML's utilisation is over a period of up to a second, which may have ended a second ago.
-const UTILIZATION_LAG: Duration = Duration::from_secs(2);
+const UTILIZATION_LAG: f64 = 2.0;
 
 #[derive(Default)]
 pub struct Judge {
-    next_turn: u64,
-    waiting: BTreeMap<u64, Timeline>,
-    /// The steps up to the last, for as long as they and their gaps have all been counted.
-    counted: Option<Interval>,
-    last_end: Option<Instant>,
-    /// These three hold what earlier steps left unfinished.
-    busy: Union,
-    not_idle: Union,
-    late_spans: Vec<Span>,
-    utilization: VecDeque<(Instant, f64)>,
+    /// Until a step has begun, the program is taken for a service.
+    has_steps: bool,
+    entries: Vec<Entry>,
+    steps: Vec<CompletedStep>,
+    blind: Vec<Interval>,
+    utilization: Vec<(f64, f64)>,
     evidence: Evidence,
+    experience: Experience,
+    /// The last unbroken stretch of the time that is in the evidence, which ends where that does.
+    weighed: Option<Interval>,
+    /// Nothing before this counts.
+    began: f64,
+    /// How many records were kept from the last weighing.
+    kept: usize,
 }
 
+/// The time of each spot in one weighing.
+#[derive(Default)]
+struct Tally(HashMap<Spot, Spent>);
+
 impl Judge {
-    pub fn new(first_turn: u64) -> Self {
-        Self { next_turn: first_turn, ..Self::default() }
+    pub fn starting_at(began: f64) -> Self {
+        Self { began, ..Self::default() }
     }
 
-    pub fn hear(&mut self, turn: u64, timeline: Timeline) {
-        if turn < self.next_turn {
-            return;
-        }
-        self.waiting.insert(turn, timeline);
-        loop {
-            let is_full = self.waiting.len() > MAX_WAITING;
-            let next = self.waiting.first_entry().filter(|e| is_full || *e.key() == self.next_turn);
-            let Some((turn, timeline)) = next.map(|entry| entry.remove_entry()) else { return };
-            if turn != std::mem::replace(&mut self.next_turn, turn + 1) {
-                self.counted = None;
-            }
-            self.weigh(timeline);
+    /// From now on the verdict is about steps, and any reading of a service is dropped.
+    pub fn expect_steps(&mut self) {
+        if !std::mem::replace(&mut self.has_steps, true) {
+            (self.evidence, self.weighed) = Default::default();
         }
     }
 
-    #[cfg(feature = "nvml")]
-    pub fn add_utilization(&mut self, fraction: f64) {
-        const READINGS_KEPT: usize = 1024;
-        if self.utilization.len() == READINGS_KEPT {
-            self.utilization.pop_front();
-        }
-        self.utilization.push_back((Instant::now(), fraction));
-    }
-
-    pub fn verdict(&self) -> Option<Verdict> {
-        let mut evidence = self.evidence.clone();
-        // A host that has run ahead has left part of its steps' time to the device.
-        if let (Some(counted), Some(end)) = (&self.counted, self.busy.end()) {
-            let backlog = self.busy.seconds_within(&(counted.end..end));
-            evidence.seconds += backlog;
-            evidence.busy += backlog;
-        }
-        decide(&evidence)
-    }
-
-    fn weigh(&mut self, timeline: Timeline) {
-        let Timeline { mut spans, step, counts_gap, is_spoilt, throttle } = timeline;
-        let overlaps = step.as_ref().is_some_and(|step| self.last_end > Some(step.start));
-        self.last_end = self.last_end.max(step.as_ref().map(|step| step.end));
-        let Some(step) = step.filter(|_| !is_spoilt && !overlaps) else {
-            self.evidence.steps_left_out += 1;
-            self.counted = None;
-            return;
-        };
-        let before = self.counted.take().filter(|_| counts_gap).unwrap_or(step.start..step.start);
-        let window = before.end..step.end;
-        self.counted = Some(before.start..step.end);
-
-        self.weigh_device(&mut spans);
-        spans.append(&mut self.late_spans);
-        self.weigh_host(&mut spans, &window);
-        while let Some((at, fraction)) = self.utilization.pop_front_if(|(at, _)| *at <= step.end) {
-            if at >= before.start + UTILIZATION_LAG {
-                self.evidence.utilization.add(fraction);
-            }
-        }
-        let (evidence, length) = (&mut self.evidence, seconds(&window));
-        evidence.steps += 1;
-        evidence.seconds += length;
-        evidence.busy += self.busy.seconds_within(&window);
-        evidence.idle += length - self.not_idle.seconds_within(&window);
-        if let Some(throttle) = throttle {
-            evidence.watched += length;
-            evidence.throttled += if throttle.is_empty() { 0.0 } else { length };
-            evidence.throttle = evidence.throttle | throttle;
-        }
-
-        self.busy.forget_before(step.end);
-        self.not_idle.forget_before(step.end);
-        self.late_spans = spans.extract_if(.., |span| span.host.end > step.end).collect();
-    }
-
-    fn weigh_device(&mut self, spans: &mut [Span]) {
-        spans.sort_unstable_by_key(|span| span.device.map(|device| (device.stream, device.queued)));
-        let timed: Vec<(&Span, OnDevice)> =
-            spans.iter().filter_map(|span| Some((span, span.device?))).collect();
-        let surely = |reached: Instant| reached.checked_sub(PLACEMENT_ERROR).unwrap_or(reached);
-        self.busy.extend(timed.iter().flat_map(|(span, device)| {
-            [device.queued..surely(device.start), span.host.end..surely(device.end)]
-        }));
-        self.not_idle.extend(timed.iter().map(|(_, d)| d.queued..d.end + PLACEMENT_ERROR));
-
-        for stream in timed.chunk_by(|a, b| a.1.stream == b.1.stream) {
-            let mut whole = stream[0].1.start..stream[0].1.end;
-            for (_, device) in stream {
-                whole.end = whole.end.max(device.end);
-                self.evidence.queue_delay.add(seconds(&(device.queued..device.start)));
-            }
-            let runs = stream.iter().map(|(span, device)| (device.start..device.end, &span.name));
-            innermost(&whole, runs, |piece, name| {
-                name.inspect(|_| self.evidence.shares(name).on_device += seconds(&piece));
-            });
-        }
-    }
-
-    fn weigh_host(&mut self, spans: &mut [Span], window: &Interval) {
-        spans.sort_unstable_by_key(|span| span.host.start);
-        let entries = spans.iter().map(|span| (span.host.clone(), &span.name));
-        innermost(window, entries, |piece, name| {
-            let shares = self.evidence.shares(name);
-            shares.without_backlog += seconds(&piece) - self.busy.seconds_within(&piece);
-            if let Some(backlog) = self.busy.touching(&piece).last().filter(|b| b.end <= piece.end)
-            {
-                let (waited, after) =
-                    (seconds(&clip(backlog, &piece)), seconds(&(backlog.end..piece.end)));
-                if waited >= SHORTEST_WAIT && after <= SHORTEST_WAIT.max(waited / 10.0) {
-                    shares.waiting += waited;
+    pub fn add(&mut self, record: Record) {
+        match record {
+            Record::Entry(entry) => self.entries.push(entry),
+            Record::Step(step) if step.is_unfinished => self.evidence.steps_unfinished += 1,
+            Record::Step(step) => self.steps.push(step),
+            // Untimed spans come in floods.
+            Record::Blind(blind) => match self.blind.last_mut() {
+                Some(last) if blind.start < last.end + LATENESS / 100.0 => {
+                    *last = last.start.min(blind.start)..last.end.max(blind.end);
                 }
+                _ => self.blind.push(blind),
+            },
+            Record::Utilization { at, fraction } => self.utilization.push((at, fraction)),
+        }
+    }
+
+    fn records(&self) -> usize {
+        self.entries.len() + self.steps.len() + self.blind.len() + self.utilization.len()
+    }
+
+    /// Weighs the older records for good, if there are enough. `names` is by name id.
+    pub fn weigh_if_due(&mut self, now: f64, paused: &Union, names: &[Arc<str>]) {
+        let is_full = self.records() > MAX_ENTRIES;
+        if self.records() < self.kept + WEIGHED_TOGETHER.max(self.kept) && !is_full {
+            return;
+        }
+        let has_gpu_work = self.entries.iter().any(|entry| entry.device.is_some());
+        let horizon = if has_gpu_work && !is_full { now - LATENESS } else { now };
+        let mut sums = (std::mem::take(&mut self.evidence), std::mem::take(&mut self.experience));
+        if self.has_steps {
+            self.steps.sort_by(|a, b| a.completed.total_cmp(&b.completed));
+            let known = self.steps.partition_point(|step| step.completed <= horizon);
+            let count = if is_full { known } else { known.saturating_sub(STEPS_OF_LEAD) };
+            if count >= if is_full { 1 } else { FEWEST_STEPS } {
+                let judged = self.weigh_steps(&self.steps[..known], count, names, &mut sums);
+                // The step before is kept in sight, since the next one's first pieces begin in it.
+                let (kept_from, until) = (
+                    self.steps[count.saturating_sub(2)].completed,
+                    self.steps[count - 1].completed,
+                );
+                self.steps.drain(..count);
+                self.forget(&judged, if is_full { until } else { kept_from }, until);
             }
-        });
+        } else {
+            let ends = self.entries.iter().map(Entry::end).filter(|&end| end <= horizon);
+            let until = ends.reduce(f64::max).unwrap_or(horizon - LATENESS);
+            let judged = self.weigh_service(until, paused, names, &mut sums);
+            self.forget(&judged, until, until);
+        }
+        (self.evidence, self.experience) = sums;
+        if self.records() > MAX_ENTRIES / 4 * 3 && is_full {
+            let since = self.entries.iter().map(|entry| entry.host.start).fold(now, f64::min);
+            (self.entries, self.utilization) = Default::default();
+            let since = self.blind.drain(..).map(|blind| blind.start).fold(since, f64::min);
+            self.blind.push(since..now);
+        }
+        self.kept = self.records();
+        self.entries.shrink_to(2 * (self.kept + WEIGHED_TOGETHER));
+    }
+
+    fn forget(&mut self, judged: &Union, entries_before: f64, until: f64) {
+        self.weighed = match self.with_earlier(judged).intervals().next_back() {
+            Some(last) if last.end >= until => Some(last),
+            last => last.map(|_| until..until).or(self.weighed.take().map(|_| until..until)),
+        };
+        self.entries.retain(|entry| entry.end() > entries_before);
+        self.blind.retain(|blind| blind.end > entries_before);
+        self.utilization.retain(|&(at, _)| at > until);
+    }
+
+    fn with_earlier(&self, judged: &Union) -> Union {
+        self.weighed.clone().into_iter().chain(judged.intervals()).collect()
+    }
+
+    /// All that is known. A service's GPU is known to have had no other timed work before `quiet_at`.
+    pub fn evidence(
+        &mut self,
+        quiet_at: Option<f64>,
+        paused: &Union,
+        names: &[Arc<str>],
+    ) -> Evidence {
+        let mut sums = (self.evidence.clone(), self.experience.clone());
+        if self.has_steps {
+            self.steps.sort_by(|a, b| a.completed.total_cmp(&b.completed));
+            self.weigh_steps(&self.steps, self.steps.len(), names, &mut sums);
+        } else if let Some(end) =
+            self.entries.iter().map(Entry::end).chain(quiet_at).reduce(f64::max)
+        {
+            self.weigh_service(end, paused, names, &mut sums);
+        }
+        sums.0
+    }
+
+    /// Adds the first `count` of `steps` to the evidence, and returns the time that was judged.
+    fn weigh_steps(
+        &self,
+        steps: &[CompletedStep],
+        count: usize,
+        names: &[Arc<str>],
+        (evidence, experience): &mut (Evidence, Experience),
+    ) -> Union {
+        let Some(last) = steps.last() else { return Union::default() };
+        let (blind, mut windows) = (Union::from_iter(self.blind.iter().cloned()), Vec::new());
+        let mut follows_blind_step = false;
+        for step in &steps[..count] {
+            let is_blind = step.windows.iter().any(|w| blind.within(w.clone()).next().is_some());
+            // Work that was queued in one step may still be running in the next.
+            if std::mem::replace(&mut follows_blind_step, is_blind) || is_blind || step.overlaps {
+                evidence.steps_left_out += 1;
+                evidence.seconds_left_out += step.windows.iter().map(length).sum::<f64>();
+            } else {
+                evidence.steps += 1;
+                windows.extend(step.windows.iter().cloned());
+            }
+        }
+        let judged = Union::from_iter(windows);
+        let (Some(start), Some(end)) = (judged.intervals().next(), judged.intervals().next_back())
+        else {
+            return judged;
+        };
+
+        let mut loop_threads = Vec::from_iter(steps.iter().map(|step| step.thread));
+        loop_threads.sort_unstable();
+        loop_threads.dedup();
+        let entries =
+            Vec::from_iter(self.entries.iter().filter(|e| e.host.start <= last.completed));
+        let lanes = Lanes::new(&entries, &loop_threads);
+        let (waits, mut tally) = (waits::find(&lanes, |_| true, experience), Tally::default());
+        for reading in 0..2 {
+            let path = Path { lanes: &lanes, waits: &waits, follows_doubtful_waits: reading == 1 };
+            let mut from = start.start;
+            for next in (STEPS_PER_WALK..count + STEPS_PER_WALK).step_by(STEPS_PER_WALK) {
+                let until = if next < count { steps[next - 1].completed } else { end.end };
+                let (own, lead) =
+                    (from..until, &steps[(next + STEPS_OF_LEAD).min(steps.len()) - 1]);
+                path.walk(lead.last_lane, from..lead.completed.max(until), |piece, spot, side| {
+                    tally.add(reading, judged.seconds_within(clip(&piece, &own)), spot, side);
+                });
+                from = from.max(until);
+            }
+            if reading == 0 {
+                path.synchronisations(|waited, spot| {
+                    tally.0.entry(spot).or_default().waiting += judged.seconds_within(waited);
+                });
+            }
+        }
+        self.add_rest(&entries, &lanes, &judged, evidence);
+        tally.add_to(evidence, names);
+        judged
+    }
+
+    /// Adds the busiest GPU's time up to `until` to the evidence, and returns the time that was judged.
+    fn weigh_service(
+        &self,
+        until: f64,
+        paused: &Union,
+        names: &[Arc<str>],
+        (evidence, experience): &mut (Evidence, Experience),
+    ) -> Union {
+        let mut entries = Vec::from_iter(self.entries.iter().filter(|e| e.host.start <= until));
+        let first = entries.iter().map(|entry| entry.host.start).reduce(f64::min);
+        let Some(from) = self.weighed.as_ref().map(|weighed| weighed.end).or(first) else {
+            return Union::default();
+        };
+        let window = from.max(self.began)..until;
+        let busiest = occupancy::busiest_device(&entries, &window);
+        entries.retain(|entry| entry.device.as_ref().is_some_and(|d| Some(d.ordinal) == busiest));
+
+        let counted = Union::from_iter(paused.gaps(window));
+        let blind = Union::from_iter(self.blind.iter().cloned());
+        let judged = Union::from_iter(counted.intervals().flat_map(|part| blind.gaps(part)));
+        evidence.seconds_left_out += blind.seconds_shared_with(&counted);
+
+        let lanes = Lanes::new(&entries, &[]);
+        let (waits, mut tally) =
+            (waits::find(&lanes, Edge::is_on_stream, experience), Tally::default());
+        for reading in 0..2 {
+            let wait = |index: usize| waits[index].filter(|w: &Wait| w.is_certain || reading == 1);
+            let idle = occupancy::divide(&lanes, wait, &judged, |seconds, spot, side| {
+                tally.add(reading, seconds, spot, side);
+            });
+            tally.add(reading, idle, Spot::BetweenSteps, Side::Host);
+        }
+        self.add_rest(&entries, &lanes, &judged, evidence);
+        tally.add_to(evidence, names);
+        judged
+    }
+
+    /// Adds the figures that steps and services have in common.
+    fn add_rest(&self, entries: &[&Entry], lanes: &Lanes, judged: &Union, evidence: &mut Evidence) {
+        evidence.seconds += judged.seconds();
+        occupancy::add_figures(entries, lanes, judged, evidence);
+        let so_far = self.with_earlier(judged);
+        for &(at, fraction) in &self.utilization {
+            if so_far.gaps(at - UTILIZATION_LAG..at).next().is_none() {
+                evidence.utilization.add(fraction);
+            }
+        }
+    }
+}
+
+impl Tally {
+    fn add(&mut self, reading: usize, seconds: f64, spot: Spot, side: Side) {
+        if seconds > 0.0 {
+            let sides = &mut self.0.entry(spot).or_default().path[reading];
+            match side {
+                Side::Gpu => sides.gpu += seconds,
+                Side::Host => sides.host += seconds,
+                Side::Paced => sides.paced += seconds,
+            }
+        }
+    }
+
+    fn add_to(self, evidence: &mut Evidence, names: &[Arc<str>]) {
+        for (spot, spent) in self.0 {
+            let sum = match spot {
+                Spot::Timer(id) => {
+                    evidence.timers.entry(names[id.index()].to_string()).or_default()
+                }
+                Spot::BetweenSteps => &mut evidence.between_steps,
+                Spot::OutsideSpans => &mut evidence.outside_spans,
+            };
+            sum.merge(&spent);
+        }
     }
 }

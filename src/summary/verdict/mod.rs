@@ -1,16 +1,35 @@
-//! Why steps are slow.
+//! Why steps are slow, or how busy a service's GPU is. docs/verdict.md has the method.
 //!
-//! An event that the host records at one time and the device reaches at a later one proves that
-//! the stream had work in between. So each moment of a step is *busy* (there was such a backlog),
-//! *idle* (no GPU span was open or unfinished), or neither: inside a GPU span whose stream kept up
-//! with the host, where events cannot tell small launches from a synchronise.
+//! Each thread and each stream is a lane of span edges. From the completion of a step we walk back
+//! in time, always to whatever the current edge had to wait for. That is the critical path: it
+//! covers each moment once, and only the spans on it can shorten a step.
+//!
+//! Nothing here reads a clock, so tests can feed it in virtual time. Each file imports only those
+//! above it.
 
-mod decide;
-mod evidence;
 mod intervals;
-mod judge;
-mod timeline;
 
-pub use decide::{Bound, Verdict};
+mod evidence;
+mod records;
+
+mod lanes;
+
+mod waits;
+
+mod occupancy;
+mod path;
+
+mod judge;
+
+mod finding;
+
+mod report;
+
+#[cfg(test)]
+mod known_truth;
+
+pub use evidence::Evidence;
+pub use intervals::{Interval, Union};
 pub use judge::Judge;
-pub use timeline::{OnDevice, Timeline};
+pub use records::{CompletedStep, Entry, Lane, OnDevice, Record};
+pub use report::{Bound, Share, Verdict};

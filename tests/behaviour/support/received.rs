@@ -73,23 +73,19 @@ impl Received {
     }
 
     pub fn points(&self, name: &str) -> &[NumberDataPoint] {
-        match self.metric(name).and_then(|metric| metric.data.as_ref()) {
-            Some(Data::Gauge(gauge)) => &gauge.data_points,
-            Some(Data::Sum(sum)) => &sum.data_points,
-            _ => &[],
-        }
+        points_of(self.metric(name))
     }
 
     /// The value of the one series that has all these labels.
     #[track_caller]
     pub fn value(&self, name: &str, labels: &[(&str, &str)]) -> Option<f64> {
-        let found: Vec<_> =
-            self.points(name).iter().filter(|point| point.has_all(labels)).collect();
-        assert!(found.len() <= 1, "several series of {name} have {labels:?}");
-        Some(match found.first()?.value? {
-            number_data_point::Value::AsDouble(value) => value,
-            number_data_point::Value::AsInt(value) => value as f64,
-        })
+        value_of(self.metric(name), labels)
+    }
+
+    /// Likewise, in each collection.
+    pub fn history(&self, name: &str, labels: &[(&str, &str)]) -> Vec<Option<f64>> {
+        let value = |all: &Vec<Metric>| value_of(all.iter().find(|m| m.name == name), labels);
+        self.collections.iter().map(value).collect()
     }
 
     /// That of the die.
@@ -121,6 +117,24 @@ impl Received {
     }
 }
 
+fn points_of(metric: Option<&Metric>) -> &[NumberDataPoint] {
+    match metric.and_then(|metric| metric.data.as_ref()) {
+        Some(Data::Gauge(gauge)) => &gauge.data_points,
+        Some(Data::Sum(sum)) => &sum.data_points,
+        _ => &[],
+    }
+}
+
+#[track_caller]
+fn value_of(metric: Option<&Metric>, labels: &[(&str, &str)]) -> Option<f64> {
+    let found: Vec<_> = points_of(metric).iter().filter(|point| point.has_all(labels)).collect();
+    assert!(found.len() <= 1, "several series of {} have {labels:?}", metric?.name);
+    Some(match found.first()?.value? {
+        number_data_point::Value::AsDouble(value) => value,
+        number_data_point::Value::AsInt(value) => value as f64,
+    })
+}
+
 /// Each getter insists on its own wire type.
 pub trait Attributes {
     fn pairs(&self) -> &[KeyValue];
@@ -139,6 +153,10 @@ pub trait Attributes {
 
     fn has_all(&self, labels: &[(&str, &str)]) -> bool {
         labels.iter().all(|&(key, value)| self.has(key) && self.text(key) == value)
+    }
+
+    fn flag(&self, key: &str) -> bool {
+        self.get(key) == Some(&Value::BoolValue(true))
     }
 
     #[track_caller]

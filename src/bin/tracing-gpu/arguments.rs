@@ -1,0 +1,110 @@
+//! The command line.
+//!
+//! It is read by hand because this command shares the library's package, so that `cargo install
+//! tracing-gpu` works, and any crate for it would be built by every user of the library.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+pub const USAGE: &str = "\
+Reads the state files that tracing-gpu's save_state writes.
+
+usage: tracing-gpu show FILE
+       tracing-gpu compare OLD NEW [--threshold PERCENT] [--memory-threshold PERCENT]
+       tracing-gpu ranks FILE_OR_FOLDER... [--waiting-phase NAME]...
+
+  show      prints a run's summary and verdict
+  compare   prints what changed between two runs
+  ranks     merges the ranks of a job, and says which of them the others wait for
+
+  --json                      prints JSON in place of text
+  --threshold PERCENT         compare fails if NEW is slower by more than this; the default is 5
+  --memory-threshold PERCENT  it also fails if a peak of this process's memory grew by more
+  --waiting-phase NAME        a timer in which ranks wait for each other
+  --help, --version
+
+The exit code is 1 if compare finds a regression, 2 for an error, and otherwise 0.";
+
+const DEFAULT_THRESHOLD: f64 = 0.05;
+
+pub enum Command {
+    Help,
+    Version,
+    Show(PathBuf),
+    /// The thresholds are fractions.
+    Compare {
+        old: PathBuf,
+        new: PathBuf,
+        threshold: f64,
+        memory_threshold: Option<f64>,
+    },
+    Ranks {
+        paths: Vec<PathBuf>,
+        waiting_phases: Vec<String>,
+    },
+}
+
+pub struct Arguments {
+    pub command: Command,
+    pub is_json: bool,
+}
+
+fn percentage(option: &str, value: &str) -> Result<f64, String> {
+    let number = value.trim().trim_end_matches('%').trim_end().parse::<f64>().ok();
+    let fraction = number.filter(|number| (0.0..f64::INFINITY).contains(number)).map(|n| n / 100.0);
+    fraction.ok_or_else(|| format!("{option} {value:?} is no percentage; write it as in 5 or 2.5%"))
+}
+
+pub fn parse(mut arguments: impl Iterator<Item = OsString>) -> Result<Arguments, String> {
+    let (mut words, mut is_json, mut waiting_phases) = (Vec::new(), false, Vec::new());
+    let (mut threshold, mut memory_threshold) = (None, None);
+    while let Some(argument) = arguments.next() {
+        let text = argument.to_str().unwrap_or_default();
+        let (option, attached) = text.split_once('=').map_or((text, None), |(o, v)| (o, Some(v)));
+        let mut value = || {
+            let next = || Some(arguments.next()?.to_string_lossy().into_owned());
+            attached
+                .map(String::from)
+                .or_else(next)
+                .ok_or_else(|| format!("{option} needs a value"))
+        };
+        match option {
+            "--help" | "-h" => return Ok(Arguments { command: Command::Help, is_json }),
+            "--version" | "-V" => return Ok(Arguments { command: Command::Version, is_json }),
+            "--json" if attached.is_none() => is_json = true,
+            "--threshold" => threshold = Some(percentage(option, &value()?)?),
+            "--memory-threshold" => memory_threshold = Some(percentage(option, &value()?)?),
+            "--waiting-phase" => waiting_phases.push(value()?),
+            "--" => words.extend(arguments.by_ref().map(PathBuf::from)),
+            _ if option.starts_with('-') => return Err(format!("there is no option {text:?}")),
+            _ => words.push(PathBuf::from(argument)),
+        }
+    }
+
+    let (name, paths) = words.split_first().ok_or("say what to do: show, compare or ranks")?;
+    let name = name.to_string_lossy();
+    let command = match (&*name, paths) {
+        ("help", _) => Command::Help,
+        ("show", [file]) => Command::Show(file.clone()),
+        ("show", _) => return Err("show takes one file".into()),
+        ("compare", [old, new]) => Command::Compare {
+            old: old.clone(),
+            new: new.clone(),
+            threshold: threshold.take().unwrap_or(DEFAULT_THRESHOLD),
+            memory_threshold: memory_threshold.take(),
+        },
+        ("compare", _) => return Err("compare takes two files, the old and the new".into()),
+        ("ranks", []) => return Err("ranks takes the ranks' files, or their folder".into()),
+        ("ranks", paths) => Command::Ranks {
+            paths: paths.to_vec(),
+            waiting_phases: std::mem::take(&mut waiting_phases),
+        },
+        _ => return Err(format!("there is no command {name:?}; use show, compare or ranks")),
+    };
+    if threshold.or(memory_threshold).is_some() {
+        return Err("only compare takes a threshold".into());
+    } else if !waiting_phases.is_empty() {
+        return Err("only ranks takes --waiting-phase".into());
+    }
+    Ok(Arguments { command, is_json })
+}

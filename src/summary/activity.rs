@@ -1,0 +1,124 @@
+//! Collects what every thread and stream did, for the judge.
+//!
+//! Any thread leaves records in an inbox of its own. A thread of ours weighs them once there are
+//! enough, so the application's threads never do.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use super::clock::RunClock;
+use super::rows::Rows;
+use super::verdict::{Entry, Evidence, Interval, Judge, Record};
+use crate::base::{Deadline, Error, Inboxes, JobThread, lock};
+
+/// An inbox wakes the thread at the first size, and drops records at the second.
+const WAKE_AT: usize = 1024;
+const MAX_WAITING: usize = 64 * WAKE_AT;
+
+pub struct Activity {
+    records: Inboxes<Record>,
+    has_dropped: AtomicBool,
+    has_steps: AtomicBool,
+    thread: Arc<JobThread>,
+    state: Mutex<State>,
+    clock: Arc<RunClock>,
+    rows: Arc<Rows>,
+}
+
+#[derive(Default)]
+struct State {
+    judge: Judge,
+    collected_at: f64,
+    stopped_at: Option<f64>,
+}
+
+impl Activity {
+    pub fn new(clock: Arc<RunClock>, rows: Arc<Rows>) -> Self {
+        let (records, has_dropped, has_steps, thread, state) = Default::default();
+        Self { records, has_dropped, has_steps, thread, state, clock, rows }
+    }
+
+    pub fn start(self: &Arc<Self>) -> Result<(), Error> {
+        let own = self.clone();
+        self.thread.start("tgpu-verdict", move || {
+            let mut state = own.collect();
+            let now = state.collected_at;
+            state.judge.weigh_if_due(now, &own.clock.pauses_since(0.0), &own.rows.names());
+            None
+        })
+    }
+
+    /// The evidence is as it stands now from here on.
+    pub fn stop(&self, deadline: Deadline) {
+        self.records.close();
+        self.thread.stop(deadline);
+        lock(&self.state).stopped_at.get_or_insert(self.clock.wall_time());
+    }
+
+    /// Spans that are on no stream matter only to steps, and cost nothing more until there is one.
+    #[inline]
+    pub fn has_steps(&self) -> bool {
+        self.has_steps.load(Ordering::Relaxed)
+    }
+
+    pub fn expect_steps(&self) {
+        if !self.has_steps() {
+            self.has_steps.store(true, Ordering::Relaxed);
+        }
+    }
+
+    #[inline]
+    pub fn add_entry(&self, entry: Entry) {
+        self.add(Record::Entry(entry));
+    }
+
+    /// The host gave the GPU work in this time, and we will not learn when that ran.
+    pub fn add_blind(&self, host: Interval) {
+        const SHORTEST: f64 = 1e-6;
+        self.add(Record::Blind(host.start..host.end.max(host.start + SHORTEST)));
+    }
+
+    #[inline]
+    pub fn add(&self, record: Record) {
+        let mut waiting = 0;
+        self.records.add(|inbox| {
+            waiting = inbox.len();
+            if waiting < MAX_WAITING {
+                inbox.push(record);
+            }
+        });
+        match waiting {
+            WAKE_AT => self.thread.wake(),
+            MAX_WAITING => self.has_dropped.store(true, Ordering::Relaxed),
+            _ => {}
+        }
+    }
+
+    fn collect(&self) -> MutexGuard<'_, State> {
+        let mut state = lock(&self.state);
+        let since = std::mem::replace(&mut state.collected_at, self.clock.wall_time());
+        if self.has_steps() {
+            state.judge.expect_steps();
+        }
+        self.records.collect(|record| state.judge.add(record));
+        if self.has_dropped.swap(false, Ordering::Relaxed) {
+            state.judge.add(Record::Blind(since..self.clock.wall_time()));
+        }
+        state
+    }
+
+    /// With `is_gpu_quiet`, no GPU span is open or unfinished, so a service has been idle until now.
+    pub fn evidence(&self, is_gpu_quiet: bool) -> Evidence {
+        let mut state = self.collect();
+        let quiet_at = is_gpu_quiet.then_some(state.stopped_at.unwrap_or(state.collected_at));
+        let (now, paused, names) =
+            (state.collected_at, self.clock.pauses_since(0.0), self.rows.names());
+        // A program that asks often keeps the inboxes from ever waking the thread.
+        state.judge.weigh_if_due(now, &paused, &names);
+        state.judge.evidence(quiet_at, &paused, &names)
+    }
+
+    pub fn reset(&self) {
+        self.collect().judge = Judge::starting_at(self.clock.wall_time());
+    }
+}

@@ -1,0 +1,268 @@
+//! Watches the streams for the aggregator, and reports those that stop. docs/stalls.md has the rules.
+//!
+//! It learns only from the marks that spans have recorded anyway. A query of the stream, or a mark
+//! of our own on it, could break a graph capture that the application begins at the same moment.
+
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+
+use super::lane_watch::{Front, LaneWatch, Marks};
+use super::pending_entry::PendingEntry;
+use super::recorder::Recorder;
+use super::status::{SpanProgress, StreamStatus};
+use crate::base::names::TARGET;
+use crate::base::{UniqueId, Untimed, WaitHint};
+use crate::summary::{NameId, duration};
+use crate::sys::{DeviceStream, Fault, LaneKey, Sign};
+
+/// The streams are looked at this many times in `stall_after`, within these limits.
+const LOOKS: u32 = 16;
+const LOOK_EVERY: std::ops::RangeInclusive<Duration> =
+    Duration::from_millis(10)..=Duration::from_secs(1);
+/// A look that is later than this means that the process was stopped, which is no stall.
+const LATE_BY: Duration = Duration::from_millis(500);
+/// After shutdown the last look stands for this long, as any gauge's last reading does.
+const LAST_VALID_FOR: Duration = Duration::from_secs(5);
+/// How many starts one question asks about, and how many spans a device error names.
+const STARTS_ASKED: usize = 64;
+const SPANS_NAMED: usize = 8;
+
+pub type Entries = HashMap<UniqueId, PendingEntry>;
+
+pub struct Stalls {
+    stall_after: Duration,
+    pub look_every: Duration,
+    looked_at: Instant,
+    lanes: HashMap<LaneKey, LaneWatch>,
+    /// The longest that the host has been inside a GPU span of each name.
+    longest: HashMap<NameId, Duration>,
+    /// When the latest entry began that has been mentioned for staying open.
+    mentioned: Option<Instant>,
+    /// The streams at shutdown, for the last export of metrics.
+    last: Option<(Instant, Vec<StreamStatus>)>,
+    reply: Sender<Sign>,
+    signs: Receiver<Sign>,
+    recorder: Arc<Recorder>,
+}
+
+impl Stalls {
+    /// With a `stall_after` of zero, nothing is reported.
+    pub fn new(stall_after: Duration, recorder: Arc<Recorder>) -> Self {
+        let stall_after = if stall_after.is_zero() { Duration::MAX } else { stall_after };
+        let look_every = (stall_after / LOOKS).clamp(*LOOK_EVERY.start(), *LOOK_EVERY.end());
+        let ((reply, signs), (lanes, longest, mentioned, last)) =
+            (mpsc::channel(), Default::default());
+        let looked_at = Instant::now();
+        Self {
+            stall_after,
+            look_every,
+            looked_at,
+            lanes,
+            longest,
+            mentioned,
+            last,
+            reply,
+            signs,
+            recorder,
+        }
+    }
+
+    pub fn is_watching(&self) -> bool {
+        !self.lanes.is_empty()
+    }
+
+    #[inline]
+    pub fn note_outcome(&mut self, entry: &PendingEntry, failure: Option<Untimed>) {
+        let Some(exited) = entry.exited() else { return };
+        let longest = self.longest.entry(entry.position.name).or_default();
+        *longest = (*longest).max(exited - entry.entered);
+        match (failure, self.lanes.get_mut(&entry.lane)) {
+            (None, Some(watch)) => watch.advance(exited),
+            (Some(Untimed::Timeout), _) => {
+                let watch = self.lanes.entry(entry.lane).or_insert_with(|| LaneWatch::new(entry));
+                watch.remember(Marks::of(entry));
+            }
+            _ => {}
+        }
+    }
+
+    /// Call this before taking the pollers' answers, so that none is older than a sign.
+    pub fn hear_signs(&mut self) {
+        while let Ok(sign) = self.signs.try_recv() {
+            if let Some(watch) = self.lanes.get_mut(&sign.lane) {
+                watch.hear(sign);
+            }
+        }
+    }
+
+    pub fn look_if_due(&mut self, entries: &Entries, now: Instant) {
+        if now - self.looked_at >= self.look_every {
+            self.look(entries, now);
+        }
+    }
+
+    /// Brings each stream's front up to date, reports what has changed, and asks the pollers again.
+    pub fn look(&mut self, entries: &Entries, now: Instant) {
+        let passed =
+            (now - std::mem::replace(&mut self.looked_at, now)).min(self.look_every + LATE_BY);
+        let mut by_lane = HashMap::<LaneKey, Vec<(UniqueId, Marks)>>::default();
+        for (&id, entry) in entries {
+            self.lanes.entry(entry.lane).or_insert_with(|| LaneWatch::new(entry));
+            by_lane.entry(entry.lane).or_default().push((id, Marks::of(entry)));
+        }
+        let mut lanes = std::mem::take(&mut self.lanes);
+        lanes.retain(|lane, watch| {
+            let pending = by_lane.remove(lane).unwrap_or_default();
+            let was_waiting = watch.front.is_some_and(|front| front.unreached.is_some());
+            let had_front = watch.front.is_some();
+            watch.find_front(pending.iter().map(|&(_, entry)| entry));
+            let is_waiting = watch.front.is_some_and(|front| front.unreached.is_some());
+            let is_new_work = is_waiting && !was_waiting && watch.stall.is_none();
+            if std::mem::take(&mut watch.has_moved) {
+                self.report_progress(watch);
+                watch.quiet = Duration::ZERO;
+            } else if watch.front.is_none() || !had_front || is_new_work {
+                (watch.stall, watch.quiet) = (None, Duration::ZERO);
+            } else {
+                watch.quiet += passed;
+                self.report_if_stalled(watch, &pending);
+            }
+            if (is_waiting || watch.has_marks_held) && watch.asked.is_none() {
+                self.ask(watch, pending, now);
+            }
+            (watch.front.is_some() || watch.has_marks_held) && !watch.probe.is_gone()
+        });
+        self.lanes = lanes;
+    }
+
+    fn ask(&self, watch: &mut LaneWatch, mut pending: Vec<(UniqueId, Marks)>, now: Instant) {
+        pending.retain(|(_, entry)| !watch.has_reached(entry.entered));
+        if pending.len() > STARTS_ASKED {
+            pending.select_nth_unstable_by_key(STARTS_ASKED, |(_, entry)| entry.entered);
+        }
+        let starts = pending.into_iter().take(STARTS_ASKED).map(|(id, _)| id).collect();
+        watch.asked = Some(now);
+        watch.probe.ask(starts, now, self.reply.clone());
+    }
+
+    pub fn has_open_questions(&self) -> bool {
+        self.lanes.values().any(|watch| watch.asked.is_some())
+    }
+
+    fn report_if_stalled(&mut self, watch: &mut LaneWatch, pending: &[(UniqueId, Marks)]) {
+        let Some(front) = watch.front.filter(|_| watch.quiet >= self.stall_after) else { return };
+        let names = self.recorder.statistics.rows.names();
+        let Some(status) = watch.describe(&names) else { return };
+        if watch.stall.is_some() {
+            watch.stall = Some(status);
+            return;
+        }
+        if status.progress == SpanProgress::Unknown && !watch.is_unanswered() {
+            return;
+        }
+        let what = format!(
+            "{} for {}: {}",
+            self.subject(&status),
+            duration(status.quiet_for),
+            status.progress_words()
+        );
+        if front.unreached.is_some() || self.should_have_ended(front, pending, watch.quiet, &names)
+        {
+            let warn =
+                move || tracing::warn!(target: TARGET, parent: None, "no progress on {what}");
+            watch.stall = self.recorder.notices.repeatable(warn).then_some(status);
+        } else if self.mentioned < Some(front.entry.entered) {
+            self.mentioned = Some(front.entry.entered);
+            let note =
+                move || tracing::info!(target: TARGET, parent: None, "nothing new on {what}");
+            self.recorder.notices.repeatable(note);
+        }
+    }
+
+    /// Whether the open entries are work that ends, and not a span around a whole run or a wait for
+    /// requests, under which an idle stream is ordinary.
+    fn should_have_ended(
+        &self,
+        front: Front,
+        open: &[(UniqueId, Marks)],
+        quiet: Duration,
+        names: &[Arc<str>],
+    ) -> bool {
+        let is_bounded = |Marks { position, .. }: &Marks| {
+            let is_far_longer =
+                self.longest.get(&position.name).is_some_and(|&longest| quiet > 2 * longest);
+            position.has_own_stream && (position.step.is_some() || is_far_longer)
+        };
+        WaitHint::of(&names[front.entry.position.name.index()]) == WaitHint::Collective
+            || open.iter().any(|(_, entry)| entry.exited.is_none() && is_bounded(entry))
+    }
+
+    fn report_progress(&self, watch: &mut LaneWatch) {
+        let Some(stall) = watch.stall.take() else { return };
+        let (subject, after) = (self.subject(&stall), duration(watch.quiet.as_secs_f64()));
+        let message =
+            format!("progress again on {subject}, after {after} at {}", stall.span_words());
+        // This is a warning so that no filter shows the stall without its end.
+        self.recorder
+            .notices
+            .repeatable(move || tracing::warn!(target: TARGET, parent: None, "{message}"));
+    }
+
+    fn subject(&self, status: &StreamStatus) -> String {
+        let rank = self.recorder.statistics.rank.map(|place| format!(" of rank {}", place.rank));
+        status.stream_words() + &rank.unwrap_or_default()
+    }
+
+    /// The streams as they were at the last look.
+    pub fn streams(&self) -> Vec<StreamStatus> {
+        if let Some((stopped, streams)) = &self.last {
+            return if stopped.elapsed() < LAST_VALID_FOR { streams.clone() } else { Vec::new() };
+        }
+        let names = self.recorder.statistics.rows.names();
+        let mut streams =
+            Vec::from_iter(self.lanes.values().filter_map(|watch| watch.describe(&names)));
+        streams.sort_by_key(|stream| (stream.device, stream.stream));
+        streams
+    }
+
+    pub fn stop(&mut self) {
+        self.last = Some((Instant::now(), self.streams()));
+        self.lanes.clear();
+    }
+
+    /// Warns of an error that has ended the context of `stream`, with the spans that it came from.
+    pub fn report_failure(&self, fault: Fault, stream: &DeviceStream, entries: &Entries) {
+        let mut suspects =
+            Vec::from_iter(entries.values().filter(|e| e.stream.shares_poller_with(stream)));
+        // A span is finished after those inside it, and an open one last of all.
+        suspects.sort_by_key(|entry| {
+            (entry.exited().is_none(), entry.exited(), std::cmp::Reverse(entry.entered))
+        });
+        let names = self.recorder.statistics.rows.names();
+        let words = |entry: &&PendingEntry| {
+            let status =
+                Marks::of(entry).describe(&entry.stream.label, SpanProgress::Unknown, &names)?;
+            Some(format!("{} on {}", status.span_words(), self.subject(&status)))
+        };
+        let mut named = Vec::from_iter(suspects.iter().filter_map(words).take(SPANS_NAMED));
+        named.extend(
+            (suspects.len() > SPANS_NAMED)
+                .then(|| format!("and {} more", suspects.len() - SPANS_NAMED)),
+        );
+        let cause = match named.is_empty() {
+            true => "No GPU span was unfinished, so it came from work outside them".into(),
+            false => format!(
+                "These spans were on the device, or had only just finished: {}",
+                named.join("; ")
+            ),
+        };
+        self.recorder.explain_as(
+            "sticky",
+            fault.reason(),
+            format_args!("{fault}, which ends the context. {cause}"),
+        );
+    }
+}
