@@ -325,6 +325,8 @@ tests:
         values: 1x12
       - series: 'gpu_stall_age_seconds{job="j", dl_rank="0", host_name="n", hw_id="GPU-0", timer_name="all_reduce"}'
         values: _ _ 30+60x3 stale
+      - series: 'gpu_stall_age_seconds{job="j", dl_rank="1", host_name="n", hw_id="GPU-1", timer_name="all_reduce", gpu_stall_queued="true"}'
+        values: _ _ _ _ 30 stale
     alert_rule_test:
       - eval_time: 2m
         alertname: GpuStalled

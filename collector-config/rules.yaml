@@ -25,12 +25,13 @@ groups:
       - record: job_timer:is_collective
         expr: |
           group by (job, timer_name) (
-            timer_duration_seconds_count{dl_rank!="", timer_name=~"(?i).*(all.?reduce|all.?gather|reduce.?scatter|all.?to.?all).*|.*(broadcast|barrier|recv)([^a-z]*|.*(grad|param|weight|buffer|activation|forward|backward).*)"}
+            timer_duration_seconds_count{dl_rank!="", timer_name=~"(?i:(.*[^a-z])?(nccl|rccl|mpi)?((all.?reduce|all.?gather|reduce.?scatter|all.?to.?all).*|(broadcast|barrier|recv)[^a-z]*((grad|param|weight|buffer|activation|forward|backward).*)?))|.*(All.?(Reduce|Gather|To.?All)|ReduceScatter).*"}
           )
 
+      # The longest of them counts, since one may be inside another.
       - record: rank:waiting_per_step:rate2m
         expr: |
-          sum by (job, dl_rank, host_name) (
+          max by (job, dl_rank, host_name) (
             rank_timer:seconds_per_step:rate2m and on (job, timer_name) job_timer:is_collective
           )
 
@@ -78,7 +79,7 @@ groups:
 
       - record: rank:waiting:rate30m
         expr: |
-          sum by (job, dl_rank, host_name) (
+          max by (job, dl_rank, host_name) (
             (
               sum by (job, dl_rank, host_name, timer_name) (rate(timer_duration_seconds_sum{timer_clock="gpu"}[30m]))
               or
@@ -112,7 +113,7 @@ groups:
       - record: rank:stalled_in_collective
         expr: |
           group by (job, dl_rank, host_name) (
-            gpu_stall_age_seconds{dl_rank!="", timer_name=~"(?i).*(all.?reduce|all.?gather|reduce.?scatter|all.?to.?all).*|.*(broadcast|barrier|recv)([^a-z]*|.*(grad|param|weight|buffer|activation|forward|backward).*)"}
+            gpu_stall_age_seconds{dl_rank!="", gpu_stall_queued!="true", timer_name=~"(?i:(.*[^a-z])?(nccl|rccl|mpi)?((all.?reduce|all.?gather|reduce.?scatter|all.?to.?all).*|(broadcast|barrier|recv)[^a-z]*((grad|param|weight|buffer|activation|forward|backward).*)?))|.*(All.?(Reduce|Gather|To.?All)|ReduceScatter).*"}
           )
 
       - alert: RankStuck

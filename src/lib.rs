@@ -29,6 +29,8 @@
 //! - [`Stream`] names the CUDA stream that a span runs on.
 //! - [`Handle`] has steps, reclaim, memory figures, saved state, flushing and the [`Summary`],
 //!   whose [`Verdict`] says why steps are slow.
+//! - [`Handle::status`] says which span each stream is at, and [`Summary::compare`] what changed
+//!   between two runs.
 //! - [`Builder::adopt`] times the layers of a model that you did not instrument, and
 //!   [`share_batch`] divides a batch's GPU time among its requests.
 //! - [`Merger`] compares the ranks of a job, and names its [`Straggler`]s.
@@ -99,6 +101,8 @@ mod manual {
     struct Timers;
     #[doc = include_str!("../docs/summary.md")]
     struct Summary;
+    #[doc = include_str!("../docs/stalls.md")]
+    struct Stalls;
     #[doc = include_str!("../docs/memory.md")]
     struct Memory;
     #[doc = include_str!("../docs/migrating.md")]

@@ -2,14 +2,15 @@
 //!
 //! `collector-config/rules.yaml` has the same names, as a pattern.
 
-/// These mean a collective wherever they stand in a name.
+/// These mean a collective wherever they start a word, or follow a library's name.
 const COLLECTIVES: [&str; 4] = ["allreduce", "allgather", "reducescatter", "alltoall"];
-/// These mean one only as the last word, or with what is sent: `broadcast_matmul` is arithmetic.
+const LIBRARIES: [&str; 3] = ["nccl", "rccl", "mpi"];
+/// These mean one only as the last word, or before what is sent: `broadcast_matmul` is arithmetic.
 const SHORT_COLLECTIVES: [&str; 3] = ["broadcast", "barrier", "recv"];
 const PAYLOADS: [&str; 7] =
     ["grad", "param", "weight", "buffer", "activation", "forward", "backward"];
 /// A word that starts with one of these often means a wait, though not always for another rank.
-const WAITS: [&str; 6] = ["sync", "wait", "comm", "nccl", "gather", "exchange"];
+const WAITS: [&str; 7] = ["sync", "wait", "communic", "nccl", "gather", "exchange", "recv"];
 
 /// How strongly a name suggests a wait for other ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -21,36 +22,67 @@ pub enum WaitHint {
 
 impl WaitHint {
     pub fn of(name: &str) -> Self {
-        let name = name.to_ascii_lowercase();
-        let letters: String = name.chars().filter(char::is_ascii_alphabetic).collect();
-        let has_any = |parts: &[&str]| parts.iter().any(|part| letters.contains(part));
-        let mut words = name.split(|c: char| !c.is_ascii_alphabetic());
-        if has_any(&COLLECTIVES)
-            || SHORT_COLLECTIVES.iter().any(|last| letters.ends_with(last))
-            || has_any(&SHORT_COLLECTIVES) && has_any(&PAYLOADS)
-        {
-            Self::Collective
-        } else if words
-            .any(|word| WAITS.iter().any(|wait| word.starts_with(wait)) || word == "recv")
-        {
-            Self::Weak
-        } else {
-            Self::None
-        }
+        let starts_with_any =
+            |text: &str, starts: &[&str]| starts.iter().any(|s| text.starts_with(s));
+        let hint = |rest: &str| {
+            let rest_of_call = LIBRARIES.iter().find_map(|l| rest.strip_prefix(l)).unwrap_or(rest);
+            let sent = SHORT_COLLECTIVES.iter().find_map(|short| rest_of_call.strip_prefix(short));
+            if starts_with_any(rest_of_call, &COLLECTIVES)
+                || sent.is_some_and(|sent| sent.is_empty() || starts_with_any(sent, &PAYLOADS))
+            {
+                Self::Collective
+            } else if starts_with_any(rest, &WAITS) || ["comm", "comms"].contains(&rest) {
+                Self::Weak
+            } else {
+                Self::None
+            }
+        };
+        let (letters, word_starts) = letters_of(name);
+        word_starts.into_iter().map(|start| hint(&letters[start..])).max().unwrap_or(Self::None)
     }
+}
+
+/// The name's letters in lower case, and where each of its words starts among them.
+fn letters_of(name: &str) -> (String, Vec<usize>) {
+    let (mut letters, mut word_starts, mut before) = (String::new(), Vec::new(), ' ');
+    for c in name.chars() {
+        if c.is_ascii_alphabetic() {
+            if !before.is_ascii_alphabetic()
+                || c.is_ascii_uppercase() && before.is_ascii_lowercase()
+            {
+                word_starts.push(letters.len());
+            }
+            letters.push(c.to_ascii_lowercase());
+        }
+        before = c;
+    }
+    (letters, word_starts)
 }
 
 #[test]
 fn a_name_that_only_resembles_a_collectives_is_none() {
-    for name in
-        ["grad AllReduce", "all-to-all.2", "mpi_barrier", "broadcast_weights", "recv_forward"]
-    {
+    for name in [
+        "gradAllReduce",
+        "ncclallgather",
+        "all-to-all.2",
+        "mpi_barrier",
+        "broadcast_weights",
+        "recv_forward",
+    ] {
         assert_eq!(WaitHint::of(name), WaitHint::Collective, "{name}");
     }
     for name in ["optimizer_sync", "wait_for_data", "recv_batch"] {
         assert_eq!(WaitHint::of(name), WaitHint::Weak, "{name}");
     }
-    for name in ["broadcast_matmul", "barrier_option_price", "async_load", "forward"] {
+    for name in [
+        "broadcast_matmul",
+        "barrier_option_price",
+        "async_load",
+        "small_reduce",
+        "broadcast_add_backward",
+        "commit",
+        "forward",
+    ] {
         assert_eq!(WaitHint::of(name), WaitHint::None, "{name}");
     }
 }

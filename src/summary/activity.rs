@@ -1,10 +1,10 @@
 //! Collects what every thread and stream did, for the judge.
 //!
 //! Any thread leaves records in an inbox of its own. A thread of ours weighs them once there are
-//! enough, so the application's threads never do.
+//! enough. Whoever asks for a summary weighs the rest, without keeping the result.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use super::clock::RunClock;
 use super::rows::Rows;
@@ -21,6 +21,9 @@ pub struct Activity {
     has_steps: AtomicBool,
     thread: Arc<JobThread>,
     state: Mutex<State>,
+    /// These two are set by threads that must not wait for a weighing.
+    unseen_since: Mutex<Option<f64>>,
+    stopped_at: OnceLock<f64>,
     clock: Arc<RunClock>,
     rows: Arc<Rows>,
 }
@@ -29,13 +32,23 @@ pub struct Activity {
 struct State {
     judge: Judge,
     collected_at: f64,
-    stopped_at: Option<f64>,
 }
 
 impl Activity {
     pub fn new(clock: Arc<RunClock>, rows: Arc<Rows>) -> Self {
-        let (records, has_dropped, has_steps, thread, state) = Default::default();
-        Self { records, has_dropped, has_steps, thread, state, clock, rows }
+        let (records, has_dropped, has_steps, thread, state, unseen_since, stopped_at) =
+            Default::default();
+        Self {
+            records,
+            has_dropped,
+            has_steps,
+            thread,
+            state,
+            unseen_since,
+            stopped_at,
+            clock,
+            rows,
+        }
     }
 
     pub fn start(self: &Arc<Self>) -> Result<(), Error> {
@@ -52,13 +65,18 @@ impl Activity {
     pub fn stop(&self, deadline: Deadline) {
         self.records.close();
         self.thread.stop(deadline);
-        lock(&self.state).stopped_at.get_or_insert(self.clock.wall_time());
+        self.stopped_at.get_or_init(|| self.clock.wall_time());
     }
 
     /// Spans that are on no stream matter only to steps, and cost nothing more until there is one.
     #[inline]
     pub fn has_steps(&self) -> bool {
         self.has_steps.load(Ordering::Relaxed)
+    }
+
+    /// A stream has been in one piece of work for this long, or none has.
+    pub fn set_unseen_for(&self, seconds: Option<f64>) {
+        *lock(&self.unseen_since) = seconds.map(|seconds| self.clock.wall_time() - seconds);
     }
 
     pub fn expect_steps(&self) {
@@ -100,6 +118,7 @@ impl Activity {
         if self.has_steps() {
             state.judge.expect_steps();
         }
+        state.judge.unseen_since = *lock(&self.unseen_since);
         self.records.collect(|record| state.judge.add(record));
         if self.has_dropped.swap(false, Ordering::Relaxed) {
             state.judge.add(Record::Blind(since..self.clock.wall_time()));
@@ -107,10 +126,11 @@ impl Activity {
         state
     }
 
-    /// With `is_gpu_quiet`, no GPU span is open or unfinished, so a service has been idle until now.
+    /// With `is_gpu_quiet`, no GPU span is unfinished, so a service has been idle until now.
     pub fn evidence(&self, is_gpu_quiet: bool) -> Evidence {
         let mut state = self.collect();
-        let quiet_at = is_gpu_quiet.then_some(state.stopped_at.unwrap_or(state.collected_at));
+        let quiet_at =
+            is_gpu_quiet.then_some(*self.stopped_at.get().unwrap_or(&state.collected_at));
         let (now, paused, names) =
             (state.collected_at, self.clock.pauses_since(0.0), self.rows.names());
         // A program that asks often keeps the inboxes from ever waking the thread.

@@ -44,17 +44,9 @@ impl Estimate {
     pub fn times(self, factor: f64) -> Self {
         Self { seconds: self.seconds * factor, error: self.error * factor }
     }
-
-    pub fn minus(self, other: Self) -> Self {
-        Self { seconds: self.seconds - other.seconds, error: self.error.hypot(other.error) }
-    }
-
-    pub fn is_significant(self) -> bool {
-        self.seconds.abs() > SIGNIFICANCE * self.error
-    }
 }
 
-fn steps(run: &Summary) -> f64 {
+pub fn steps(run: &Summary) -> f64 {
     run.throughput.map_or(1.0, |throughput| throughput.steps as f64)
 }
 

@@ -73,6 +73,8 @@ pub struct Pace {
     /// This one is on the run's clock, so that a pause does not make the recent rate stale.
     last_counted_at: Option<f64>,
     recent: VecDeque<Stretch>,
+    /// The steps that the GPU was not seen to finish, and when the last of them began.
+    unconfirmed: (Stretch, f64),
 }
 
 impl Pace {
@@ -85,6 +87,7 @@ impl Pace {
             last_completed: None,
             last_counted_at: None,
             recent: VecDeque::new(),
+            unconfirmed: Default::default(),
         }
     }
 
@@ -118,16 +121,29 @@ impl Pace {
         (step.began >= self.reset_at).then(|| pauses.gaps(from..until).collect())
     }
 
-    /// Adds a complete step to the rates. `now` is on the run's clock.
-    pub fn count_step(&mut self, items: u64, seconds: f64, now: f64) {
-        let step = Stretch { steps: 1, items, seconds };
+    /// Adds a step to the rates. One that `is_unfinished` waits for a later step to be complete, which
+    /// shows that it is too. `now` is on the run's clock.
+    pub fn count_step(&mut self, step: Stretch, began: f64, is_unfinished: bool, now: f64) {
+        let (earlier, last_began) = self.unconfirmed;
+        if is_unfinished {
+            self.unconfirmed = (earlier.and(step), last_began.max(began));
+            return;
+        }
+        if earlier.steps > 0 && began > last_began {
+            self.unconfirmed = Default::default();
+            self.add(earlier);
+        }
+        self.add(step);
+        self.last_counted_at = Some(now);
+    }
+
+    fn add(&mut self, steps: Stretch) {
         if self.recent.len() == RECENT_STEPS {
             self.recent.pop_front();
         }
-        self.recent.push_back(step);
-        self.work.after_warm_up = self.work.after_warm_up.and(step);
-        self.step_times.add(seconds);
-        self.last_counted_at = Some(now);
+        self.recent.push_back(steps);
+        self.work.after_warm_up = self.work.after_warm_up.and(steps);
+        self.step_times.add(steps.seconds / steps.steps as f64);
     }
 
     pub fn recent(&self, now: f64) -> Stretch {

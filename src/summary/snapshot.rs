@@ -188,7 +188,7 @@ impl TimerSummary {
     }
 
     /// It is never negative, so its bits are in its order.
-    pub(super) fn longest_total(&self) -> f64 {
+    fn longest_total(&self) -> f64 {
         self.host.iter().chain(&self.gpu).map(|clock| clock.total).fold(0.0, f64::max)
     }
 }

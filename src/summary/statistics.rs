@@ -16,7 +16,7 @@ use super::rows::{InFlight, Reading, Rows};
 use super::saved::{State, random_id};
 use super::snapshot::{self, Summary, TimerSummary};
 use super::steps::Steps;
-use super::totals::Totals;
+use super::totals::{Stretch, Totals};
 use super::verdict::Interval;
 use crate::base::{Error, Rank, Throttle, lock, read, write};
 use crate::sys::Device;
@@ -72,12 +72,14 @@ impl Statistics {
         &self,
         step: &StepTimes,
         counted_items: Option<u64>,
+        is_unfinished: bool,
     ) -> Option<SmallVec<[Interval; 1]>> {
         let mut pace = lock(&self.pace);
         let windows = pace.complete_step(step, |since| self.clock.pauses_since(since))?;
         if let Some(items) = counted_items {
             let seconds = windows.iter().map(|window| window.end - window.start).sum();
-            pace.count_step(items, seconds, self.clock.now());
+            let counted = Stretch { steps: 1, items, seconds };
+            pace.count_step(counted, step.began, is_unfinished, self.clock.now());
         }
         Some(windows)
     }
@@ -144,7 +146,7 @@ impl Statistics {
         Throughput::of(&work, pace.recent(self.clock.now()))
     }
 
-    /// With `is_gpu_quiet`, here and below, no GPU span is open or unfinished.
+    /// With `is_gpu_quiet`, here and below, no GPU span is known to be unfinished.
     pub fn summary(&self, is_gpu_quiet: bool) -> Summary {
         let (totals, in_flight) = self.totals(is_gpu_quiet);
         let in_flight = |name: &str| in_flight.get(name).copied().unwrap_or_default();

@@ -108,11 +108,11 @@ impl Drop for StepWork {
         let last = last_on_device.filter(|&(at, _)| at > ended);
         let (completed, last_lane) = last.unwrap_or((ended, Lane::Loop));
         let times = StepTimes { began: self.began, ended, completed };
-        let counted_items = (self.is_warm && !is_unfinished).then_some(items);
-        if let Some(windows) = self.statistics.complete_step(&times, counted_items)
+        let counted_items = self.is_warm.then_some(items);
+        if let Some(windows) = self.statistics.complete_step(&times, counted_items, is_unfinished)
             && self.is_warm
         {
-            let Self { thread, overlaps, .. } = *self;
+            let (thread, overlaps) = ((!self.is_async).then_some(self.thread), self.overlaps);
             let step =
                 CompletedStep { thread, last_lane, completed, windows, overlaps, is_unfinished };
             self.statistics.activity.add(Record::Step(step));

@@ -6,20 +6,18 @@ use std::time::Instant;
 use super::events::{Event, EventStore, Mark};
 use super::fault::Fault;
 
-/// Past this many, every second mark is let go. The rest still show progress through a long backlog.
-const MAX_MARKS: usize = 256;
+/// This is several times what a stream holds before its launches block.
+const MAX_MARKS: usize = 8192;
 
 /// The marks of one lane, in the order in which its stream will reach them.
 #[derive(Default)]
 pub struct Overdue(VecDeque<Mark>);
 
 impl Overdue {
-    /// Any event that is no longer needed goes to `unused`.
+    /// If there is no room, the mark's event goes to `unused`.
     pub fn add(&mut self, mark: Mark, unused: &mut Vec<Event>) {
         if self.0.len() == MAX_MARKS {
-            for (index, mark) in std::mem::take(&mut self.0).into_iter().enumerate() {
-                if index % 2 == 0 { self.0.push_back(mark) } else { unused.push(mark.event) }
-            }
+            return unused.push(mark.event);
         }
         self.0.insert(self.0.partition_point(|other| other.recorded <= mark.recorded), mark);
     }

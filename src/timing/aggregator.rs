@@ -120,6 +120,11 @@ impl Aggregator {
         is_settled
     }
 
+    pub fn is_quiet(&self) -> bool {
+        let state = lock(&self.state);
+        state.awaited == 0 && !state.stalls.has_stall()
+    }
+
     /// The streams as they were when last looked at.
     pub fn streams(&self) -> Vec<StreamStatus> {
         lock(&self.state).stalls.streams()
@@ -193,7 +198,7 @@ impl State {
             self.take(message);
         });
         self.submit_requests();
-        self.stalls.hear_signs();
+        self.stalls.hear_signs(&self.entries);
         let mut answers = 0;
         while answers < ANSWERS_PER_ROUND
             && let Ok((entry, outcome)) = self.answers.try_recv()
@@ -227,7 +232,7 @@ impl State {
             return self.recorder.explain_fault(fault);
         }
         if let Some(entry) = self.entries.get(&entry).filter(|_| self.recorder.is_first_failure()) {
-            self.stalls.report_failure(fault, &entry.stream, &self.entries);
+            self.stalls.report_failure(fault, &entry.stream.label, &self.entries);
         }
         fault.reason()
     }

@@ -62,7 +62,7 @@ impl OpenEntry {
     #[inline]
     pub fn end(
         mut self,
-        stream: &Arc<DeviceStream>,
+        stream: &DeviceStream,
         name: NameId,
         step: Option<Arc<StepWork>>,
         slice: Option<SliceLabel>,
@@ -81,17 +81,12 @@ impl OpenEntry {
 
 /// Only the aggregator knows which spans a sticky error may have come from, so it warns of those.
 #[cold]
-fn explain(
-    fault: Fault,
-    stream: &Arc<DeviceStream>,
-    inbox: &Inbox,
-    recorder: &Recorder,
-) -> Untimed {
+fn explain(fault: Fault, stream: &DeviceStream, inbox: &Inbox, recorder: &Recorder) -> Untimed {
     if !fault.is_sticky() {
         return recorder.explain_fault(fault);
     }
     if recorder.is_first_failure() {
-        inbox.send(Message::Failed { stream: stream.clone(), fault });
+        inbox.send(Message::Failed { stream: stream.label.clone(), fault });
     }
     fault.reason()
 }

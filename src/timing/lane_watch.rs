@@ -104,6 +104,15 @@ impl LaneWatch {
         }
     }
 
+    /// Whether the stream has a mark that it has not been seen to reach.
+    pub fn is_waiting(&self) -> bool {
+        self.front.is_some_and(|front| front.unreached.is_some())
+    }
+
+    pub fn given_up(&self) -> impl Iterator<Item = Marks> {
+        self.given_up.iter().map(|&(entry, _)| entry)
+    }
+
     pub fn is_unanswered(&self) -> bool {
         self.asked.is_some_and(|asked| asked.elapsed() > ANSWER_WITHIN)
     }
@@ -141,7 +150,7 @@ impl LaneWatch {
     pub fn find_front(&mut self, pending: impl Iterator<Item = Marks>) {
         let reached = self.reached;
         self.given_up.retain(|(entry, _)| entry.exited > reached);
-        let all = pending.chain(self.given_up.iter().map(|&(entry, _)| entry));
+        let all = pending.chain(self.given_up());
         let fronts = all.filter_map(|entry| {
             let mut marks = [entry.entered].into_iter().chain(entry.exited);
             let unreached = marks.find(|&recorded| !self.has_reached(recorded));

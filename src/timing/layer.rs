@@ -169,12 +169,11 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
         let had_frame = SpanStack::with(|stack| {
             let at = stack.0.iter().rposition(|frame| frame.key == key)?;
             let outcome = self.end_frame(stack, at);
-            let left = self.spans.with_timer(id, |state| {
-                (state.exit(outcome), state.last_exit, state.annotations.untimed)
-            });
-            if let Some((wants_memory, Some(exited), untimed)) = left {
-                if stack.0[at].timed_on_host.is_some() || matches!(outcome, Some(Err(_))) {
-                    self.record_on_host(stack, at, exited, untimed);
+            let left = self.spans.with_timer(id, |state| (state.exit(outcome), state.last_exit));
+            if let Some((wants_memory, Some(exited))) = left {
+                let failure = outcome.and_then(Result::err).or(stack.0[at].failure);
+                if failure.is_some() || outcome.is_none() && stack.0[at].timed_on_host.is_some() {
+                    self.record_on_host(stack, at, exited, failure);
                 }
                 wants_memory_of = wants_memory.then(|| stack.0[at].place.clone());
             }
@@ -251,7 +250,10 @@ impl TimingLayer {
         let (position, frame) = (stack.position(at), &mut stack.0[at]);
         match OpenEntry::begin(span, &frame.place, position, &self.inbox, &self.recorder) {
             Ok(entry) => frame.entry = Some(entry),
-            Err(reason) => _ = self.spans.with_timer(&frame.key.span, |s| s.fail_entry(reason)),
+            Err(reason) => {
+                frame.failure = Some(reason);
+                self.spans.with_timer(&frame.key.span, |state| state.fail_entry(reason));
+            }
         }
     }
 
@@ -288,15 +290,15 @@ impl TimingLayer {
         stack: &SpanStack,
         at: usize,
         exited: Instant,
-        untimed: Option<Untimed>,
+        failure: Option<Untimed>,
     ) {
         let (Statistics { clock, activity, .. }, frame) =
             (&*self.recorder.statistics, &stack.0[at]);
         let host =
             clock.wall_time_at(frame.timed_on_host.unwrap_or(exited))..clock.wall_time_at(exited);
         // While a graph is being captured, nothing runs on the GPU.
-        if let Some(reason) = untimed.filter(|&reason| reason != Untimed::Capturing) {
-            if reason == Untimed::Overflow
+        if !matches!(frame.place, Place::Host) && failure != Some(Untimed::Capturing) {
+            if failure == Some(Untimed::Overflow)
                 && let Some(step) = stack.step_work(frame.key.layer)
             {
                 step.mark_unfinished();

@@ -13,7 +13,7 @@ use super::position::Position;
 use super::slices::SliceLabel;
 use crate::base::{UniqueId, Untimed};
 use crate::summary::{Generation, NameId, Row, StepRecord, StepWork};
-use crate::sys::{DeviceStream, Fault, Mark};
+use crate::sys::{DeviceStream, Fault, Mark, StreamLabel};
 
 pub enum Message {
     Entered {
@@ -33,7 +33,7 @@ pub enum Message {
     },
     /// A mark could not be recorded, since earlier work has failed and ended the stream's context.
     Failed {
-        stream: Arc<DeviceStream>,
+        stream: Arc<StreamLabel>,
         fault: Fault,
     },
     Closed {

@@ -258,10 +258,13 @@ impl Timing {
                 // Of two streams with the same labels, the one that is observed last counts.
                 streams.sort_by(|a, b| a.quiet_for.total_cmp(&b.quiet_for));
                 for stream in streams.into_iter().filter(|stream| stream.is_stalled) {
-                    let labels = [
+                    let mut labels = vec![
                         KeyValue::new(HW_ID, stream.device_id),
                         KeyValue::new(TIMER_NAME, stream.span),
                     ];
+                    // A rank that is stuck before a collective must not pass for one that waits in it.
+                    let is_queued = stream.progress == SpanProgress::Queued;
+                    labels.extend(is_queued.then(|| KeyValue::new("gpu.stall.queued", true)));
                     gauge.observe(stream.quiet_for, &labels);
                 }
             })
@@ -284,9 +287,9 @@ impl Timing {
         &self.aggregator.recorder.statistics
     }
 
-    /// Whether no GPU span is open or waiting for the device.
+    /// Whether no GPU span is known to be unfinished. One that is merely open may be around a whole run.
     pub fn is_gpu_quiet(&self) -> bool {
-        self.aggregator.inbox.pending() == 0
+        self.aggregator.is_quiet()
     }
 
     pub fn add_bytes(&self, name: &str, sent: u64, received: u64) {

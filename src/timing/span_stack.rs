@@ -12,7 +12,7 @@ use tracing::span::Id;
 use super::entry::OpenEntry;
 use super::fields::Place;
 use super::position::{ENCLOSING_KEPT, Position};
-use crate::base::own_shard;
+use crate::base::{Untimed, own_shard};
 use crate::summary::{Lane, NameId, StepRecord, StepWork};
 
 /// A span, and the layer that saw it: two subscribers on one thread reuse each other's ids.
@@ -48,6 +48,8 @@ pub struct Frame {
     pub entered: Option<Instant>,
     /// Likewise for the verdict, unless an entry tells it.
     pub timed_on_host: Option<Instant>,
+    /// Why its own entry could not be recorded.
+    pub failure: Option<Untimed>,
     #[cfg(feature = "nvtx")]
     pub _range: crate::sys::nvtx::Range,
 }

@@ -166,6 +166,7 @@ impl SpanState {
             entry: None,
             entered: None,
             timed_on_host: None,
+            failure: None,
             #[cfg(feature = "nvtx")]
             _range: crate::sys::nvtx::Range::start(&self.row.name, &self.style),
         });

@@ -3,6 +3,7 @@
 //! It learns only from the marks that spans have recorded anyway. A query of the stream, or a mark
 //! of our own on it, could break a graph capture that the application begins at the same moment.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
@@ -11,12 +12,13 @@ use foldhash::HashMap;
 
 use super::lane_watch::{Front, LaneWatch, Marks};
 use super::pending_entry::PendingEntry;
+use super::position::Position;
 use super::recorder::Recorder;
 use super::status::{SpanProgress, StreamStatus};
 use crate::base::names::TARGET;
 use crate::base::{UniqueId, Untimed, WaitHint};
 use crate::summary::{NameId, duration};
-use crate::sys::{DeviceStream, Fault, LaneKey, Sign};
+use crate::sys::{Fault, LaneKey, Sign, StreamLabel};
 
 /// The streams are looked at this many times in `stall_after`, within these limits.
 const LOOKS: u32 = 16;
@@ -70,6 +72,10 @@ impl Stalls {
         }
     }
 
+    pub fn has_stall(&self) -> bool {
+        self.lanes.values().any(|watch| watch.stall.is_some())
+    }
+
     pub fn is_watching(&self) -> bool {
         !self.lanes.is_empty()
     }
@@ -90,8 +96,14 @@ impl Stalls {
     }
 
     /// Call this before taking the pollers' answers, so that none is older than a sign.
-    pub fn hear_signs(&mut self) {
+    pub fn hear_signs(&mut self, entries: &Entries) {
         while let Ok(sign) = self.signs.try_recv() {
+            if let (Err(fault), Some(watch)) = (sign.outcome, self.lanes.get(&sign.lane))
+                && fault.is_sticky()
+                && self.recorder.is_first_failure()
+            {
+                self.report_failure(fault, &watch.label, entries);
+            }
             if let Some(watch) = self.lanes.get_mut(&sign.lane) {
                 watch.hear(sign);
             }
@@ -116,10 +128,10 @@ impl Stalls {
         let mut lanes = std::mem::take(&mut self.lanes);
         lanes.retain(|lane, watch| {
             let pending = by_lane.remove(lane).unwrap_or_default();
-            let was_waiting = watch.front.is_some_and(|front| front.unreached.is_some());
+            let was_waiting = watch.is_waiting();
             let had_front = watch.front.is_some();
             watch.find_front(pending.iter().map(|&(_, entry)| entry));
-            let is_waiting = watch.front.is_some_and(|front| front.unreached.is_some());
+            let is_waiting = watch.is_waiting();
             let is_new_work = is_waiting && !was_waiting && watch.stall.is_none();
             if std::mem::take(&mut watch.has_moved) {
                 self.report_progress(watch);
@@ -135,6 +147,10 @@ impl Stalls {
             }
             (watch.front.is_some() || watch.has_marks_held) && !watch.probe.is_gone()
         });
+        let is_in_long_work = |watch: &&LaneWatch| !watch.quiet.is_zero() && watch.is_waiting();
+        let longest = lanes.values().filter(is_in_long_work).map(|watch| watch.quiet).max();
+        let unseen_for = longest.map(|quiet| (quiet + 2 * self.look_every).as_secs_f64());
+        self.recorder.statistics.activity.set_unseen_for(unseen_for);
         self.lanes = lanes;
     }
 
@@ -191,12 +207,18 @@ impl Stalls {
         quiet: Duration,
         names: &[Arc<str>],
     ) -> bool {
-        let is_bounded = |Marks { position, .. }: &Marks| {
-            let is_far_longer =
-                self.longest.get(&position.name).is_some_and(|&longest| quiet > 2 * longest);
-            position.has_own_stream && (position.step.is_some() || is_far_longer)
+        let is_far_longer = |position: &Position| {
+            self.longest.get(&position.name).is_some_and(|&longest| quiet > 2 * longest)
         };
-        WaitHint::of(&names[front.entry.position.name.index()]) == WaitHint::Collective
+        let is_bounded = |Marks { position, .. }: &Marks| {
+            position.has_own_stream && (position.step.is_some() || is_far_longer(position))
+        };
+        let own = &front.entry.position;
+        // A lone server's `recv` waits for a request, and not for another rank.
+        let may_be_collective =
+            own.has_own_stream || own.step.is_some() || self.recorder.statistics.rank.is_some();
+        may_be_collective && WaitHint::of(&names[own.name.index()]) == WaitHint::Collective
+            || own.step.is_some() && is_far_longer(own)
             || open.iter().any(|(_, entry)| entry.exited.is_none() && is_bounded(entry))
     }
 
@@ -231,20 +253,24 @@ impl Stalls {
     pub fn stop(&mut self) {
         self.last = Some((Instant::now(), self.streams()));
         self.lanes.clear();
+        self.recorder.statistics.activity.set_unseen_for(None);
     }
 
     /// Warns of an error that has ended the context of `stream`, with the spans that it came from.
-    pub fn report_failure(&self, fault: Fault, stream: &DeviceStream, entries: &Entries) {
+    pub fn report_failure(&self, fault: Fault, stream: &StreamLabel, entries: &Entries) {
+        let pending = entries.values().map(|entry| (&*entry.stream.label, Marks::of(entry)));
+        let timed_out =
+            self.lanes.values().flat_map(|w| w.given_up().map(|entry| (&*w.label, entry)));
+        let device = |stream: &StreamLabel| stream.device().map(|device| device.number());
         let mut suspects =
-            Vec::from_iter(entries.values().filter(|e| e.stream.shares_poller_with(stream)));
+            Vec::from_iter(pending.chain(timed_out).filter(|s| device(s.0) == device(stream)));
         // A span is finished after those inside it, and an open one last of all.
-        suspects.sort_by_key(|entry| {
-            (entry.exited().is_none(), entry.exited(), std::cmp::Reverse(entry.entered))
+        suspects.sort_by_key(|(_, entry)| {
+            (entry.exited.is_none(), entry.exited, Reverse(entry.entered))
         });
         let names = self.recorder.statistics.rows.names();
-        let words = |entry: &&PendingEntry| {
-            let status =
-                Marks::of(entry).describe(&entry.stream.label, SpanProgress::Unknown, &names)?;
+        let words = |(stream, entry): &(&StreamLabel, Marks)| {
+            let status = entry.describe(stream, SpanProgress::Unknown, &names)?;
             Some(format!("{} on {}", status.span_words(), self.subject(&status)))
         };
         let mut named = Vec::from_iter(suspects.iter().filter_map(words).take(SPANS_NAMED));

@@ -115,6 +115,27 @@ fn a_service_is_compared_by_the_call_and_runs_with_nothing_in_common_do_not_pass
     assert!(other.status.code() == Some(2) && other.stderr.contains("no timer in common"));
 }
 
+#[test]
+fn a_few_long_stalls_or_steps_that_never_complete_do_not_pass() {
+    let run = |stall: f64| {
+        let host = Vec::from_iter((0..1000).map(|n| if n % 100 == 99 { stall } else { 0.1 }));
+        let timers = ["step", "load"].map(|name| Timer {
+            name: name.into(),
+            host: host.clone(),
+            gpu: vec![],
+        });
+        state(0, 1, &totals(1000, host.iter().sum(), &timers))
+    };
+    let (old, stalling) = (saved(run(0.1)), saved(run(60.0)));
+    assert_near(compared(&old, &stalling).slowdown().unwrap(), 5.99, 0.01);
+    assert!(compared(&old, &stalling).timers.iter().any(|timer| timer.name == "load"));
+    let hung = saved(run(0.1).replacen("\"seconds\":", "\"seconds\":0,\"was\":", 1));
+    let outcome = command(&["compare", &old, &hung]);
+    assert!(
+        outcome.status.code() == Some(2) && outcome.stderr.contains("no rate of steps in common")
+    );
+}
+
 /// Runs a GPU-bound loop, and returns its saved state.
 fn real_run(kernel: u64, mebibytes: usize) -> PathBuf {
     let path = scratch().join("run.json");

@@ -82,7 +82,7 @@ fn a_stall_says_whether_the_span_has_begun_outlasts_the_timeout_and_ends() {
             gpu.timed("first", ms(1));
             (case == "before").then(|| gpu.hold());
             gpu.span("second").in_scope(|| (case == "inside").then(|| gpu.hold()));
-            gpu.timed("third", ms(1));
+            (0..300).for_each(|_| gpu.timed("later", ms(0)));
             assert_eq!(await_stall(&telemetry).span, "second");
             sleep(ms(1000));
             sim::release();
@@ -94,6 +94,8 @@ fn a_stall_says_whether_the_span_has_begun_outlasts_the_timeout_and_ends() {
         let [stalled, resumed] = warnings[..] else { panic!("{warnings:?}") };
         assert_says(stalled, &["no progress on", words]);
         assert_says(resumed, &["progress again on stream", "at `second`"]);
+        let is_queued = |metric| format!("{metric:?}").contains("gpu.stall.queued");
+        assert_eq!(outcome.collections.iter().any(is_queued), case == "before");
         let ages = ages(&outcome, "second");
         assert!(ages.iter().any(|age| *age > Some(1.0)) && ages.last() == Some(&None), "{ages:?}");
     }
@@ -121,7 +123,7 @@ fn a_run_long_span_on_an_idle_server_raises_no_alert_but_a_request_that_hangs_do
             sleep(ms(1200));
             for wait in [1, 1, 1500] {
                 gpu.timed("forward", ms(1));
-                info_span!("next_request").in_scope(|| sleep(ms(wait)));
+                info_span!("recv").in_scope(|| sleep(ms(wait)));
             }
             assert!(
                 telemetry
@@ -321,4 +323,30 @@ fn the_patience_is_read_as_people_write_it_and_the_builder_wins() {
             outcome.stdout.contains(&format!("TRACING_GPU_STALL_AFTER={value:?}: write seconds"))
         );
     }
+}
+
+#[test]
+fn a_hang_in_a_step_is_reported_although_its_span_only_inherits_the_stream() {
+    let outcome = quick().run(|| {
+        let (telemetry, gpu) = (init(), Gpu::new());
+        let _train = gpu.span("train").entered();
+        for n in 1..=3 {
+            let (_step, _forward) = (telemetry.step(n), info_span!("forward").entered());
+            (n == 3).then(|| (gpu.hold(), await_stall(&telemetry), sim::release()));
+        }
+    });
+    assert_says(outcome.warnings()[0], &["`forward` (inside `train` > `step`, step 3)"]);
+}
+
+#[test]
+fn a_sticky_error_names_a_span_that_had_timed_out_before_it() {
+    let outcome = Program::new().run(|| {
+        let telemetry = tracing_gpu::builder().pending_timeout(ms(100)).init().unwrap();
+        let gpu = Gpu::new();
+        gpu.span("attention").in_scope(|| gpu.hold());
+        assert!(telemetry.flush(AMPLE));
+        sim::set("sticky", 702);
+        eventually("the end of the watch", || telemetry.status().streams.is_empty().then_some(()));
+    });
+    assert_says(outcome.warnings()[1], &["CUDA error 702", "`attention` on stream"]);
 }

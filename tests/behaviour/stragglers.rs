@@ -133,6 +133,16 @@ fn waiting_for_time_outside_any_timer_is_reported_with_its_size() {
 }
 
 #[test]
+fn one_checkpoint_that_doubles_the_job_is_reported_as_waiting() {
+    let job = job("all_reduce", |rank, step| {
+        [usual(10.0), Vec::from_iter((rank == 0 && step == 500).then_some(("save", 100_000.0)))]
+            .concat()
+    });
+    assert_eq!(job.waiting.as_ref().unwrap().last_rank, Some(0));
+    assert!(text(&job).contains("which is not explained. Rank 0 waits least"));
+}
+
+#[test]
 fn a_healthy_job_has_nothing_to_explain() {
     let job = job("all_reduce", |_, _| usual(10.0));
     assert!(job.waiting.is_none() && text(&job).ends_with(" No rank stands out."));

@@ -486,3 +486,47 @@ fn a_long_run_is_weighed_in_parts_that_add_up() {
         });
     }
 }
+
+#[test]
+fn the_time_of_a_step_that_timed_out_is_in_the_rate_once_a_later_one_is_complete() {
+    Program::new().without_export().run(|| {
+        let telemetry = tracing_gpu::builder().pending_timeout(ms(300)).init().unwrap();
+        let run = Loop { telemetry, gpu: Gpu::new() };
+        for n in 1..=22 {
+            let _step = run.telemetry.step(n);
+            run.gpu.timed("forward", ms(if n == 10 { 1000 } else { 10 }));
+            run.gpu.cuda.synchronize().unwrap();
+        }
+        let verdict = run.verdict();
+        assert!(verdict.bound == Bound::Unclear && verdict.left_out > 0.5);
+        assert_near(
+            run.telemetry.summary().throughput.unwrap().steps_per_second.unwrap(),
+            20.0 / verdict.seconds,
+            1e-3,
+        );
+    });
+}
+
+#[test]
+fn a_server_under_a_run_long_span_is_idle_after_its_burst() {
+    simulate("", |run| {
+        let _serve = run.gpu.span("serve").entered();
+        (0..10).for_each(|_| run.gpu.timed("forward", ms(20)));
+        sleep(ms(1000));
+        assert_verdict(&run.verdict(), Bound::Host, Some("forward"), "The GPU is mostly idle");
+    });
+}
+
+#[test]
+fn replays_in_a_span_that_was_first_entered_to_capture_do_not_pass_for_the_hosts_work() {
+    simulate("", |run| {
+        let decode = run.gpu.span("decode");
+        run.gpu.begin_capture();
+        decode.in_scope(|| run.gpu.launch(ms(20)));
+        let graph = run.gpu.end_capture().unwrap();
+        let verdict = run.steps(10, || {
+            decode.in_scope(|| graph.launch().and_then(|()| run.gpu.cuda.synchronize()).unwrap())
+        });
+        assert_verdict(&verdict, Bound::Unclear, None, "could not be placed");
+    });
+}

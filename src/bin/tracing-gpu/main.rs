@@ -85,7 +85,8 @@ fn compare(
 
     // A check that could not be made must not pass.
     if slowdown.is_none() {
-        return Err(format!("{old:?} and {new:?} have no timer in common").into());
+        let lacking = if comparison.lacks_a_rate { "rate of steps" } else { "timer" };
+        return Err(format!("{old:?} and {new:?} have no {lacking} in common").into());
     } else if memory_threshold.is_some() && memory_growth.is_none() {
         return Err(format!("{old:?} and {new:?} have no peak of memory in common").into());
     }

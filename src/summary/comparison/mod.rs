@@ -3,10 +3,11 @@
 mod report;
 
 use std::collections::BTreeSet;
+use std::f64::consts::SQRT_2;
 
 use serde::Serialize;
 
-use super::noise::{Estimate, step_length};
+use super::noise::{Estimate, SIGNIFICANCE, step_length, steps};
 use super::snapshot::{DeviceSummary, Summary, TimerSummary};
 use super::verdict::Verdict;
 use crate::base::names::STEP;
@@ -16,6 +17,10 @@ const RUN_TO_RUN: f64 = 0.02;
 /// A smaller fraction of a step, or of a service's time, is not worth a line.
 const SMALLEST_SHARE: f64 = 0.005;
 
+/// From this fraction on, a change is held only against the noise of the steadier run. A few long
+/// stalls would otherwise hide behind the noise that they make themselves.
+const LARGE_SHARE: f64 = 0.05;
+
 /// What changed from one run to another; from [`Summary::compare`]. `Display` prints a report.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
@@ -24,6 +29,8 @@ pub struct Comparison {
     pub step: Option<Change>,
     /// Whether that change is beyond the noise of the steps, or is borne out by a timer's.
     pub is_step_beyond_noise: bool,
+    /// Whether only one of the runs has a rate, as when the other's GPU never finished a step.
+    pub lacks_a_rate: bool,
     /// Whether the timers' times are for each step. If either run has none, they are for each call.
     pub is_per_step: bool,
     /// The timers that changed beyond their noise, the largest change first.
@@ -66,8 +73,8 @@ pub struct TimerChange {
     pub is_gpu_time: bool,
     /// Its seconds for each step or call, without its longest span. They are 0 in a run that lacks it.
     pub seconds: Change,
-    /// The difference as a fraction of the old step. With no steps, it is of the time that the old
-    /// run's timers took, going by the longest.
+    /// The difference as a fraction of the old step. With no steps, it is of the total of the old
+    /// run's longest timer on that clock or the GPU's.
     pub share: f64,
 }
 
@@ -96,11 +103,13 @@ impl Summary {
         let peak = |of: fn(&DeviceSummary) -> Option<u64>| {
             both(&|run| Some(run.devices.iter().filter_map(of).max()? as f64))
         };
-        let step = both(&|run| Some(run.throughput?.steps_per_second?.recip()));
+        let step_of = |run: &Self| Some(run.throughput?.steps_per_second?.recip());
+        let step = both(&step_of);
         let is_per_step = runs.iter().all(|run| run.throughput.is_some());
         let timers = changed_timers(runs, is_per_step);
         Comparison {
             is_step_beyond_noise: step.is_some_and(|step| is_beyond_noise(step, runs, &timers)),
+            lacks_a_rate: runs.iter().filter(|run| step_of(run).is_some()).count() == 1,
             timers_in_common: self.timers.iter().filter(|t| new.timer(&t.name).is_some()).count(),
             items_per_second: both(&|run| run.throughput?.items_per_second),
             peak_host_memory: both(&|run| Some(run.peak_host_memory? as f64)),
@@ -118,7 +127,7 @@ impl Summary {
 
 impl Comparison {
     /// How much slower the new run is beyond its noise, as a fraction: 0 for no change, and negative
-    /// if it is faster. It is absent if the runs have neither rates nor a timer in common.
+    /// if it is faster. It is absent if only one run has a rate, or they have neither that nor a timer in common.
     ///
     /// It goes by the time of a step, since a timer can grow only because another has shrunk, as
     /// a wait does. With no steps, it is the largest [share](TimerChange::share) of any timer that
@@ -129,7 +138,7 @@ impl Comparison {
         }
         let in_both = self.timers.iter().filter(|t| t.seconds.old > 0.0 && t.seconds.new > 0.0);
         let most = in_both.map(|timer| timer.share).reduce(f64::max);
-        (self.timers_in_common > 0).then_some(most.unwrap_or(0.0))
+        (self.timers_in_common > 0 && !self.lacks_a_rate).then_some(most.unwrap_or(0.0))
     }
 }
 
@@ -140,11 +149,17 @@ fn is_beyond_noise(step: Change, runs: [&Summary; 2], timers: &[TimerChange]) ->
         Some(times.std_dev? / (times.count as f64).sqrt())
     };
     let seconds = step.new - step.old;
-    let error = error(runs[0]).zip(error(runs[1])).map(|(old, new)| old.hypot(new));
-    let explains = |timer: &TimerChange| (timer.seconds.new - timer.seconds.old) / seconds >= 0.5;
+    let errors = error(runs[0]).zip(error(runs[1]));
+    let explains =
+        |t: &TimerChange| (0.5..=2.0).contains(&((t.seconds.new - t.seconds.old) / seconds));
     seconds.abs() > RUN_TO_RUN * step.old
-        && (error.is_some_and(|error| Estimate { seconds, error }.is_significant())
+        && (errors.is_some_and(|errors| is_significant(seconds, seconds / step.old, errors.into()))
             || timers.iter().any(explains))
+}
+
+fn is_significant(difference: f64, share: f64, [old, new]: [f64; 2]) -> bool {
+    let error = if share.abs() >= LARGE_SHARE { old.min(new) * SQRT_2 } else { old.hypot(new) };
+    difference.abs() > SIGNIFICANCE * error
 }
 
 fn changed_timers(runs: [&Summary; 2], is_per_step: bool) -> Vec<TimerChange> {
@@ -170,15 +185,26 @@ fn change(
         Some(timer) if is_per_step => Estimate::per_step(run, timer, is_gpu_time),
         Some(timer) => clock(timer).map(Estimate::of_mean),
     });
-    let (difference, seconds) = (new?.minus(old?), Change { old: old?.seconds, new: new?.seconds });
+    let (old, mut new) = (old?, new?);
+    let counts = runs.map(|run| Some(clock(run.timer(name)?)?.count));
+    if is_per_step && counts[0] == counts[1] {
+        // Work at the start comes as often in a run of any length.
+        new = new.times(steps(runs[1]) / steps(runs[0]));
+    }
+    let (difference, seconds) =
+        (new.seconds - old.seconds, Change { old: old.seconds, new: new.seconds });
     let share = if is_per_step {
-        difference.seconds / step_length(runs[0])
+        difference / step_length(runs[0])
     } else {
-        let calls = runs.iter().find_map(|run| Some(clock(run.timer(name)?)?.count))?;
-        difference.seconds * calls as f64 / runs[0].timers.first()?.longest_total()
+        // A span around the whole run says only how long that was.
+        let clocks =
+            runs[0].timers.iter().flat_map(|timer| clock(timer).into_iter().chain(timer.gpu));
+        let repeated = clocks.filter(|spans| spans.count > 2);
+        let longest = repeated.map(|spans| spans.total).reduce(f64::max)?;
+        difference * counts[0].or(counts[1]).filter(|&calls| calls > 2)? as f64 / longest
     };
-    let has_changed = difference.is_significant()
-        && difference.seconds.abs() > RUN_TO_RUN * seconds.old
+    let has_changed = is_significant(difference, share, [old.error, new.error])
+        && difference.abs() > RUN_TO_RUN * seconds.old
         && (SMALLEST_SHARE..f64::INFINITY).contains(&share.abs());
     has_changed.then(|| TimerChange { name: name.into(), is_gpu_time, seconds, share })
 }

@@ -30,7 +30,12 @@ fn row(TimerChange { name, is_gpu_time, seconds, share }: &TimerChange) -> (Stri
 impl Comparison {
     fn conclusion(&self) -> String {
         let Some(slowdown) = self.slowdown() else {
-            return "The runs cannot be compared: they have no timer in common.".into();
+            let why = if self.lacks_a_rate {
+                "only one has completed steps"
+            } else {
+                "they have no timer in common"
+            };
+            return format!("The runs cannot be compared: {why}.");
         };
         let way = if slowdown > 0.0 { "longer" } else { "less" };
         let size = format!("{:.1}%", slowdown.abs() * 100.0);

@@ -29,7 +29,10 @@ pub struct Phase<'a> {
     /// The two middle ranks' figures.
     pub lower_median: f64,
     pub upper_median: f64,
-    /// The least time that a step can spend in it, from its shortest span on any rank.
+    /// By rank index, the time for each step that its longest span adds to that.
+    pub longest: Vec<f64>,
+    /// The least time that a step can spend in it: its shortest span on any rank or, if a step has
+    /// several, which may differ in size, the least time of any rank.
     pub floor: f64,
     /// The standard deviation among the ranks, and the root mean square of their errors.
     scatter: f64,
@@ -53,12 +56,16 @@ impl<'a> Phase<'a> {
         // The host time of a span on a stream is only that of its launches.
         let is_gpu_time = column.iter().filter(|(_, t)| t.gpu.is_some()).count() * 2 > column.len();
         let (mut times, mut floor) = (vec![Some(Estimate::default()); ranks.len()], f64::INFINITY);
+        let mut longest = vec![0.0; ranks.len()];
         for &(index, timer) in column {
-            times[index] = Estimate::per_step(&ranks[index].summary, timer, is_gpu_time);
+            let run = &ranks[index].summary;
+            times[index] = Estimate::per_step(run, timer, is_gpu_time);
             let spans = if is_gpu_time { timer.gpu } else { timer.host };
             if let Some((time, spans)) = times[index].zip(spans) {
-                floor = floor
-                    .min(time.seconds * spans.min / Estimate::of_mean(spans).seconds.max(1e-12));
+                let usual = Estimate::of_mean(spans).seconds.max(1e-12);
+                let calls = time.seconds / usual;
+                floor = floor.min(if calls < 1.5 { calls * spans.min } else { time.seconds });
+                longest[index] = calls * (spans.mean - usual).max(0.0);
             }
         }
         let known = || times.iter().flatten();
@@ -73,6 +80,7 @@ impl<'a> Phase<'a> {
             is_partial: column.len() * 2 <= ranks.len(),
             lower_median,
             upper_median,
+            longest,
             floor,
             scatter: deviation * SIGMA_PER_MAD,
             usual_error: (squares / known().count() as f64).sqrt(),

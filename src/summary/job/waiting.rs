@@ -6,6 +6,10 @@ use super::phases::{Phase, SMALLEST_SHARE};
 use super::stragglers::{Lineup, Straggler};
 use crate::base::WaitHint;
 
+/// A rank's longest wait is often that for the others to start, so it counts only from this
+/// fraction of the job's time.
+const ONE_LONG_WAIT: f64 = 0.25;
+
 /// The time that a [`Job`](crate::Job)'s ranks spend waiting for each other. Times are seconds for
 /// each step, or for the whole run if it has no steps.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -32,9 +36,12 @@ impl Waiting {
             stragglers.first().and_then(|s| lineup.ranks.iter().position(|r| r.rank == s.rank));
         let phases = waiting_phases(lineup, worst, explained);
 
+        let longest = |index: usize| phases.iter().map(|p| p.longest[index]).fold(0.0, f64::max);
+        let counts_longest = ranks.clone().any(|index| longest(index) >= ONE_LONG_WAIT * step);
         let waited = |index: usize| -> f64 {
             let beyond_floor = |phase: &&Phase<'_>| Some(phase.times[index]?.seconds - phase.floor);
-            phases.iter().filter_map(beyond_floor).map(|seconds| seconds.max(0.0)).sum()
+            let usual: f64 = phases.iter().filter_map(beyond_floor).map(|s| s.max(0.0)).sum();
+            usual + if counts_longest { longest(index) } else { 0.0 }
         };
         let mut by_wait = Vec::from_iter(ranks.map(|index| (waited(index), index)));
         by_wait.sort_by(|a, b| a.0.total_cmp(&b.0));
@@ -55,9 +62,18 @@ impl Waiting {
 /// timers whose names suggest it.
 fn waiting_phases<'a>(lineup: &Lineup<'a>, worst: Option<usize>, delay: f64) -> Vec<&'a Phase<'a>> {
     let named = |hint| lineup.phases.iter().filter(move |phase| phase.hint == hint);
-    let collectives = Vec::from_iter(named(WaitHint::Collective).filter(|phase| {
-        phase.times.iter().flatten().any(|time| time.seconds - phase.floor >= lineup.step / 100.0)
-    }));
+    let has_waiting = |phase: &&Phase<'_>| {
+        let mut times = phase.times.iter().zip(&phase.longest);
+        times.any(|(time, longest)| {
+            time.is_some_and(|t| t.seconds + longest - phase.floor >= lineup.step / 100.0)
+        })
+    };
+    let mut collectives: Vec<&Phase<'_>> = Vec::new();
+    for phase in named(WaitHint::Collective).filter(has_waiting) {
+        if !collectives.iter().any(|other| hold_the_same_wait(phase, other, lineup.step)) {
+            collectives.push(phase);
+        }
+    }
     if let Some(worst) = worst {
         let is_mirrored = |shortfall: f64| shortfall >= delay / 2.0;
         let most_of =
@@ -76,4 +92,13 @@ fn waiting_phases<'a>(lineup: &Lineup<'a>, worst: Option<usize>, delay: f64) -> 
     // A wait for this rank's own GPU is as long in every step, and so is all floor.
     let beyond_floor = |phase: &Phase<'_>| phase.upper_median - phase.floor;
     Vec::from_iter(named(WaitHint::Weak).max_by(|a, b| beyond_floor(a).total_cmp(&beyond_floor(b))))
+}
+
+/// One phase is inside the other if, on every rank, they are as far above their floors.
+fn hold_the_same_wait(one: &Phase<'_>, other: &Phase<'_>, step: f64) -> bool {
+    one.times.iter().zip(&other.times).all(|(own, theirs)| {
+        let difference =
+            own.zip(*theirs).map(|(a, b)| (a.seconds - one.floor) - (b.seconds - other.floor));
+        difference.is_none_or(|difference| difference.abs() < step / 200.0)
+    })
 }

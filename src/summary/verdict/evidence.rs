@@ -13,7 +13,7 @@ pub struct Evidence {
     pub steps: u64,
     /// Steps that overlapped another, or in whose time the GPU had work that was not placed.
     pub steps_left_out: u64,
-    /// Steps that the GPU was never seen to finish, and which therefore have no time.
+    /// Steps that the GPU was not seen to finish. Their time is left out too.
     pub steps_unfinished: u64,
     /// The time that was judged, and that of the steps which were left out.
     pub seconds: f64,

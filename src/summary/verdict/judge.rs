@@ -39,6 +39,8 @@ pub struct Judge {
     experience: Experience,
     /// The last unbroken stretch of the time that is in the evidence, which ends where that does.
     weighed: Option<Interval>,
+    /// Since then a stream has been in work that has no record yet.
+    pub unseen_since: Option<f64>,
     /// Nothing before this counts.
     began: f64,
     /// How many records were kept from the last weighing.
@@ -64,11 +66,16 @@ impl Judge {
     pub fn add(&mut self, record: Record) {
         match record {
             Record::Entry(entry) => self.entries.push(entry),
-            Record::Step(step) if step.is_unfinished => self.evidence.steps_unfinished += 1,
+            Record::Step(step) if step.is_unfinished => {
+                self.evidence.steps_unfinished += 1;
+                self.evidence.seconds_left_out += step.windows.iter().map(length).sum::<f64>();
+            }
             Record::Step(step) => self.steps.push(step),
             // Untimed spans come in floods.
             Record::Blind(blind) => match self.blind.last_mut() {
-                Some(last) if blind.start < last.end + LATENESS / 100.0 => {
+                Some(last)
+                    if blind.start.max(last.start) < blind.end.min(last.end) + LATENESS / 100.0 =>
+                {
                     *last = last.start.min(blind.start)..last.end.max(blind.end);
                 }
                 _ => self.blind.push(blind),
@@ -105,8 +112,12 @@ impl Judge {
                 self.forget(&judged, if is_full { until } else { kept_from }, until);
             }
         } else {
+            let unseen = self.unseen_since.unwrap_or(now)..now;
+            let horizon = if is_full { horizon } else { horizon.min(unseen.start) };
+            self.blind.extend((is_full && !unseen.is_empty()).then_some(unseen));
             let ends = self.entries.iter().map(Entry::end).filter(|&end| end <= horizon);
             let until = ends.reduce(f64::max).unwrap_or(horizon - LATENESS);
+            let until = until.max(self.weighed.as_ref().map_or(0.0, |weighed| weighed.end));
             let judged = self.weigh_service(until, paused, names, &mut sums);
             self.forget(&judged, until, until);
         }
@@ -149,7 +160,7 @@ impl Judge {
         } else if let Some(end) =
             self.entries.iter().map(Entry::end).chain(quiet_at).reduce(f64::max)
         {
-            self.weigh_service(end, paused, names, &mut sums);
+            self.weigh_service(end.min(self.unseen_since.unwrap_or(end)), paused, names, &mut sums);
         }
         sums.0
     }
@@ -182,7 +193,7 @@ impl Judge {
             return judged;
         };
 
-        let mut loop_threads = Vec::from_iter(steps.iter().map(|step| step.thread));
+        let mut loop_threads = Vec::from_iter(steps.iter().filter_map(|step| step.thread));
         loop_threads.sort_unstable();
         loop_threads.dedup();
         let entries =

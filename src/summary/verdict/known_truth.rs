@@ -49,8 +49,14 @@ fn observe(run: &Run, random: &mut Rng, names: &mut Vec<Arc<str>>) -> Vec<(f64, 
         let times = StepTimes { began: host.start, ended: host.end, completed };
         let windows = pace.complete_step(&times, |_| Union::default()).unwrap();
         let (overlaps, is_unfinished) = (false, false);
-        let step =
-            CompletedStep { thread: 0, last_lane, completed, windows, overlaps, is_unfinished };
+        let step = CompletedStep {
+            thread: Some(0),
+            last_lane,
+            completed,
+            windows,
+            overlaps,
+            is_unfinished,
+        };
         records.extend((number >= WARM_UP).then_some((completed + 0.02, Record::Step(step))));
     }
     records.extend(entries.into_iter().map(|entry| (entry.end() + 0.02, Record::Entry(entry))));

@@ -54,8 +54,9 @@ pub struct OnDevice {
 /// A step that has ended on the host, and whose work has finished on the GPU.
 #[derive(Clone)]
 pub struct CompletedStep {
-    /// The thread that began it. What that thread does between steps is part of the loop.
-    pub thread: usize,
+    /// Its thread, whose spans between steps are part of the loop. An async step shares its threads
+    /// with other tasks, and has none.
+    pub thread: Option<usize>,
     /// Where and when the last of its work ended.
     pub last_lane: Lane,
     pub completed: f64,
@@ -63,7 +64,7 @@ pub struct CompletedStep {
     pub windows: SmallVec<[Interval; 1]>,
     /// It began while another step was open.
     pub overlaps: bool,
-    /// The GPU was never seen to finish it, so it has no windows.
+    /// The GPU was never seen to finish it.
     pub is_unfinished: bool,
 }
 

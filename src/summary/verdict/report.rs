@@ -301,7 +301,8 @@ impl Verdict {
     }
 
     fn figures(&self, evidence: &Evidence) -> String {
-        let steps = self.steps.saturating_add(evidence.steps_left_out);
+        let lost = evidence.steps_left_out.saturating_add(evidence.steps_unfinished);
+        let steps = self.steps.saturating_add(lost);
         let (over, mut figures) = match steps {
             0 => (duration(self.seconds), Vec::new()),
             _ => {
@@ -313,11 +314,7 @@ impl Verdict {
         figures.extend(self.gpu_idle.map(|share| format!("idle {}", percent(share))));
         figures.extend(self.gpu_utilization.map(|share| format!("utilisation {}", percent(share))));
         figures.extend(self.queue_delay.map(|delay| format!("queue delay {}", duration(delay))));
-        let unfinished = match evidence.steps_unfinished {
-            0 => String::new(),
-            count => format!(" The GPU was not seen to finish {count} more."),
-        };
-        format!("Over {over}: {}.{unfinished}", figures.join(", "))
+        format!("Over {over}: {}.", figures.join(", "))
     }
 }
 

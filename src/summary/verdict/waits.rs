@@ -77,6 +77,10 @@ impl Kind {
 }
 
 impl Sighting {
+    fn is_near(&self) -> bool {
+        self.tail <= self.spacing / 3.0
+    }
+
     fn is_close(&self) -> bool {
         self.tail <= self.spacing / 10.0
     }
@@ -259,6 +263,7 @@ struct Pattern {
     /// The natural logarithm of the odds for a wait, from the scatter.
     log_odds: f64,
     is_usually_close: bool,
+    is_usually_near: bool,
     is_often_immediate: bool,
 }
 
@@ -271,7 +276,8 @@ impl Pattern {
         };
         Self {
             log_odds,
-            is_usually_close: holds(Sighting::is_close, 3),
+            is_usually_close: holds(Sighting::is_close, 2) && holds(Sighting::is_near, 3),
+            is_usually_near: holds(Sighting::is_near, 3),
             is_often_immediate: holds(Sighting::is_immediate, 1),
         }
     }
@@ -284,14 +290,16 @@ impl Pattern {
         let is_one_off = sighting.drains_stream && sighting.is_own_work
             || sighting.tail <= WAKING.min(sighting.spacing / 200.0) && !is_refuted;
         if sighting.is_immediate() && (self.is_often_immediate || is_one_off)
-            || sighting.is_close() && self.is_usually_close && !is_refuted
+            || sighting.is_near() && self.is_usually_close && !is_refuted
             || self.log_odds >= DECISIVE
         {
             return Some(true);
         }
         // Some other thread is nearly always doing something, so that alone is no ground for doubt.
-        let is_plausible =
-            sighting.is_own_work || is_idle_worker(edge) || self.log_odds >= DECISIVE / 2.0;
+        let is_plausible = sighting.is_own_work
+            || is_idle_worker(edge)
+            || self.is_usually_near
+            || self.log_odds >= DECISIVE / 2.0;
         (is_plausible && !is_refuted).then_some(false)
     }
 }
