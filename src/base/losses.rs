@@ -29,6 +29,14 @@ impl Loss {
     }
 }
 
+/// What a count of losses is of.
+#[cfg_attr(not(feature = "_otlp"), expect(dead_code))]
+pub enum LostMetric {
+    Spans,
+    Logs,
+    DataPoints,
+}
+
 #[derive(Default)]
 pub struct Losses([AtomicU64; Loss::ALL.len()]);
 
@@ -41,12 +49,17 @@ impl Losses {
         self.0.iter().map(|count| count.load(Ordering::Relaxed)).sum()
     }
 
-    pub fn register_as_spans_lost(self: &Arc<Self>, meter: &Meter) {
+    pub fn register(self: &Arc<Self>, meter: &Meter, metric: LostMetric) {
+        let (name, unit, what) = match metric {
+            LostMetric::Spans => ("tracing_gpu.spans_lost", "{span}", "Sampled spans"),
+            LostMetric::Logs => ("tracing_gpu.logs_lost", "{log_record}", "Log records"),
+            LostMetric::DataPoints => ("tracing_gpu.metrics_lost", "{data_point}", "Data points"),
+        };
         let own = self.clone();
         meter
-            .u64_observable_counter("tracing_gpu.spans_lost")
-            .with_unit("{span}")
-            .with_description("Sampled spans that the receiver did not acknowledge")
+            .u64_observable_counter(name)
+            .with_unit(unit)
+            .with_description(format!("{what} that the receiver did not acknowledge"))
             .with_callback(move |counter| {
                 for loss in Loss::ALL {
                     let count = own.0[loss as usize].load(Ordering::Relaxed);

@@ -26,7 +26,7 @@ pub use collectives::WaitHint;
 pub use error::Error;
 pub use inboxes::Inboxes;
 pub use job_thread::JobThread;
-pub use losses::{Loss, Losses};
+pub use losses::{Loss, Losses, LostMetric};
 pub use notices::Notices;
 pub use printable::printable;
 pub use rank::{Rank, Ranks};

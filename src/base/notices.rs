@@ -3,6 +3,7 @@
 //! Most arise inside a subscriber callback, where `tracing` drops events, or on a thread that must
 //! not wait. Logging runs the application's layers, and can wait for standard error for ever.
 
+use std::borrow::Cow;
 use std::collections::HashSet;
 use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -34,7 +35,7 @@ pub struct Notices {
 #[derive(Default)]
 struct State {
     /// The topics and causes that have had their warning.
-    causes: HashSet<(&'static str, &'static str)>,
+    causes: HashSet<(&'static str, Cow<'static, str>)>,
     waiting: Vec<Warning>,
 }
 
@@ -50,9 +51,14 @@ impl Notices {
     }
 
     /// Queues `message`, unless this topic has already reported this cause.
-    pub fn once(&self, topic: &'static str, cause: &'static str, message: impl Display) {
+    pub fn once(
+        &self,
+        topic: &'static str,
+        cause: impl Into<Cow<'static, str>>,
+        message: impl Display,
+    ) {
         let mut state = lock(&self.state);
-        if !state.causes.insert((topic, cause)) {
+        if !state.causes.insert((topic, cause.into())) {
             return;
         }
         let message = message.to_string();
@@ -64,6 +70,17 @@ impl Notices {
             tracing::warn!(target: TARGET, parent: None, "{message}");
         }));
         self.thread.wake();
+    }
+
+    /// Says, once for each variable, that we go on as if it were not set.
+    pub fn ignore(&self, error: &Error) {
+        if let Error::Setting { name, value, remedy } = error {
+            self.once(
+                "settings",
+                name.clone(),
+                format_args!("{name}={value:?} is ignored: {remedy}"),
+            );
+        }
     }
 
     /// Queues a warning that may come again. Returns false, for the caller to try later, if there

@@ -2,7 +2,7 @@
 
 use std::env::{self, VarError};
 
-use super::Error;
+use super::{Error, Notices};
 
 /// A variable that is set and not empty. It has no `Debug`, as its value may be a secret.
 pub struct Setting {
@@ -31,6 +31,17 @@ impl Setting {
         };
         let value = bare(&raw);
         Ok((!value.is_empty()).then(|| Self { name: name.to_owned(), value: value.to_owned() }))
+    }
+
+    /// Reads a variable that the cluster or another program may have set for its own ends. A value
+    /// that we cannot use gets one warning and counts as unset, since it must not stop the program.
+    pub fn shared<T>(
+        name: &str,
+        notices: &Notices,
+        parse: impl FnOnce(&Self) -> Result<T, Error>,
+    ) -> Option<T> {
+        let value = Self::read(name).and_then(|setting| setting.as_ref().map(parse).transpose());
+        value.inspect_err(|error| notices.ignore(error)).ok().flatten()
     }
 
     /// Those of a list with commas.
@@ -65,6 +76,12 @@ impl Setting {
             let words: Vec<&str> = choices.iter().map(|&(word, _)| word).collect();
             self.reject(format!("use one of: {}", words.join(", ")))
         })
+    }
+
+    #[cfg(feature = "_otlp")]
+    pub fn positive(&self, unit: &str) -> Result<u32, Error> {
+        let number = self.value.parse().ok().filter(|&number| number > 0);
+        number.ok_or_else(|| self.reject(format!("write a whole number of {unit} above 0")))
     }
 
     pub fn boolean(&self) -> Result<bool, Error> {

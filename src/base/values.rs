@@ -1,4 +1,4 @@
-//! A span's fields, kept for the console.
+//! A span's fields, kept for the console, and for export if the SDK runs out of room.
 //!
 //! Every span pays for this and few are ever shown, so it avoids the heap and formats late.
 
@@ -10,6 +10,7 @@ use tracing::field::{Field, Visit};
 
 #[derive(Clone)]
 enum Value {
+    Flag(bool),
     Signed(i64),
     Unsigned(u64),
     Float(f64),
@@ -22,17 +23,36 @@ enum Value {
 pub struct Values(SmallVec<[(&'static str, Value); 3]>);
 
 impl Values {
-    /// A field that is recorded again keeps only its last value.
-    pub fn update(&mut self, later: &mut Self) {
+    /// A field that is recorded again keeps only its last value. Returns whether there was one.
+    pub fn update(&mut self, later: &mut Self) -> bool {
         if later.is_empty() {
-            return;
+            return false;
         }
+        let all = self.0.len() + later.0.len();
         for (name, value) in later.0.drain(..) {
             match self.0.iter_mut().find(|(known, _)| *known == name) {
                 Some((_, old)) => *old = value,
                 None => self.0.push((name, value)),
             }
         }
+        self.0.len() < all
+    }
+
+    #[cfg(feature = "_otlp")]
+    pub fn attributes(&self) -> impl Iterator<Item = opentelemetry::KeyValue> {
+        use opentelemetry::KeyValue;
+        self.0.iter().map(|(name, value)| match *value {
+            Value::Flag(flag) => KeyValue::new(*name, flag),
+            Value::Signed(number) => KeyValue::new(*name, number),
+            Value::Unsigned(number) => match i64::try_from(number) {
+                Ok(number) => KeyValue::new(*name, number),
+                Err(_) => KeyValue::new(*name, number.to_string()),
+            },
+            Value::Float(number) => KeyValue::new(*name, number),
+            Value::Text(ref text) | Value::Formatted(ref text) => {
+                KeyValue::new(*name, text.to_string())
+            }
+        })
     }
 
     pub fn is_empty(&self) -> bool {
@@ -45,6 +65,7 @@ impl fmt::Display for Values {
         for (index, (name, value)) in self.0.iter().enumerate() {
             write!(f, "{}{name}=", if index == 0 { "" } else { " " })?;
             match value {
+                Value::Flag(flag) => write!(f, "{flag}"),
                 Value::Signed(number) => write!(f, "{number}"),
                 Value::Unsigned(number) => write!(f, "{number}"),
                 Value::Float(number) => write!(f, "{number:?}"),
@@ -57,6 +78,10 @@ impl fmt::Display for Values {
 }
 
 impl Visit for Values {
+    fn record_bool(&mut self, field: &Field, value: bool) {
+        self.0.push((field.name(), Value::Flag(value)));
+    }
+
     fn record_i64(&mut self, field: &Field, value: i64) {
         self.0.push((field.name(), Value::Signed(value)));
     }

@@ -1,8 +1,7 @@
 //! The ways out: the OTLP pipeline behind `init`, and the timeline file.
 //!
-//! The pipeline has its own queues, client and runtime in place of `opentelemetry-otlp`'s. Those
-//! panic without a tokio runtime, hang on a single-threaded one, ignore shutdown's timeout and do
-//! not say how many spans were lost.
+//! The pipeline has its own queues and runtime in place of the SDK's batch processors. Those drop
+//! what a second's outage leaves over, ignore shutdown's timeout and do not say how much was lost.
 
 pub mod propagators;
 pub mod sampler;
@@ -12,12 +11,14 @@ pub mod timeline;
 #[cfg(feature = "_otlp")]
 mod otlp;
 #[cfg(feature = "_otlp")]
-pub use otlp::Pipeline;
+mod pipeline;
+#[cfg(feature = "_otlp")]
+pub use pipeline::{OwnExporter, Pipeline};
 
 #[cfg(not(feature = "_otlp"))]
 mod unavailable;
 #[cfg(not(feature = "_otlp"))]
-pub use unavailable::Pipeline;
+pub use unavailable::{OwnExporter, Pipeline};
 
 /// What was never acknowledged.
 #[derive(Default)]

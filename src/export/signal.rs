@@ -1,6 +1,6 @@
 //! The three signals, and whether the environment asks for each.
 
-use crate::base::{Error, Setting};
+use crate::base::{Error, Notices, Setting};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Signal {
@@ -24,30 +24,63 @@ impl Signal {
         format!("OTEL_{}_EXPORTER", self.name().to_uppercase())
     }
 
-    /// This signal's own `OTEL_EXPORTER_OTLP_…` variable.
+    #[cfg(feature = "_otlp")]
+    pub fn lost_metric(self) -> crate::base::LostMetric {
+        match self {
+            Self::Traces => crate::base::LostMetric::Spans,
+            Self::Metrics => crate::base::LostMetric::DataPoints,
+            Self::Logs => crate::base::LostMetric::Logs,
+        }
+    }
+
+    /// This signal's own `OTEL_EXPORTER_OTLP_…` variable, and the one for all signals.
+    fn variables(self, suffix: &str) -> [String; 2] {
+        let own = format!("OTEL_EXPORTER_OTLP_{}_{suffix}", self.name().to_uppercase());
+        [own, format!("OTEL_EXPORTER_OTLP_{suffix}")]
+    }
+
     pub fn own_setting(self, suffix: &str) -> Result<Option<Setting>, Error> {
-        Setting::read(&format!("OTEL_EXPORTER_OTLP_{}_{suffix}", self.name().to_uppercase()))
+        Setting::read(&self.variables(suffix)[0])
     }
 
     /// This signal's own variable, or else the one for all signals.
     pub fn setting(self, suffix: &str) -> Result<Option<Setting>, Error> {
         match self.own_setting(suffix)? {
-            None => Setting::read(&format!("OTEL_EXPORTER_OTLP_{suffix}")),
+            None => Setting::read(&self.variables(suffix)[1]),
             own => Ok(own),
         }
     }
 
-    /// The name of the variable that asks for this signal, if one does. The specification exports
-    /// to localhost unasked, which would make every run without a collector a failure.
-    pub fn requested_by(self) -> Result<Option<String>, Error> {
-        if Setting::read("OTEL_SDK_DISABLED")?.map(|s| s.boolean()).transpose()? == Some(true) {
-            return Ok(None);
-        }
-        Ok(match Setting::read(&self.exporter_variable())? {
-            Some(choice) => {
-                choice.one_of(&[("otlp", true), ("none", false)])?.then_some(choice.name)
-            }
-            None => self.setting("ENDPOINT")?.map(|endpoint| endpoint.name),
-        })
+    /// Likewise for a [shared](Setting::shared) variable.
+    #[cfg(feature = "_otlp")]
+    pub fn shared<T>(
+        self,
+        suffix: &str,
+        notices: &Notices,
+        parse: impl Fn(&Setting) -> Result<T, Error>,
+    ) -> Option<T> {
+        self.variables(suffix).iter().find_map(|name| Setting::shared(name, notices, &parse))
     }
+
+    /// The specification exports to localhost unasked, which would make every run without a
+    /// collector a failure.
+    pub fn is_requested(self, notices: &Notices) -> Result<bool, Error> {
+        let chosen = Setting::shared(&self.exporter_variable(), notices, |setting| {
+            let lists = |word| setting.items().any(|item| item.eq_ignore_ascii_case(word));
+            let unknown = setting.reject("only otlp and none are known here");
+            if !lists("otlp") && !lists("none") {
+                return Err(unknown);
+            }
+            if setting.items().count() > 1 {
+                let message = format_args!("{unknown}; the rest of the list is ignored");
+                notices.once("settings", setting.name.clone(), message);
+            }
+            Ok(lists("otlp"))
+        });
+        chosen.map_or_else(|| Ok(self.setting("ENDPOINT")?.is_some()), Ok)
+    }
+}
+
+pub fn is_sdk_disabled(notices: &Notices) -> bool {
+    Setting::shared("OTEL_SDK_DISABLED", notices, Setting::boolean) == Some(true)
 }

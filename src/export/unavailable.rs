@@ -3,19 +3,26 @@
 use opentelemetry::metrics::Meter;
 
 use super::Lost;
-use super::signal::Signal;
+use super::signal::{Signal, is_sdk_disabled};
 use crate::base::{Deadline, Error};
 use crate::timing::{BoxedLayer, Selection, Timing};
+
+pub enum OwnExporter {}
 
 pub enum Pipeline {}
 
 impl Pipeline {
-    pub fn from_env(_: &Timing) -> Result<Option<Self>, Error> {
+    pub fn start(timing: &Timing, _: Option<OwnExporter>) -> Result<Option<Self>, Error> {
+        let remedy = "this build cannot export; enable tracing-gpu's `http` or `grpc` feature";
+        let notices = timing.notices();
         for signal in Signal::ALL {
-            if let Some(name) = signal.requested_by()? {
-                let remedy =
-                    "this build cannot export; enable tracing-gpu's `http` or `grpc` feature";
-                return Err(Error::setting(name, "…", remedy));
+            if !is_sdk_disabled(notices) && signal.is_requested(notices)? {
+                match signal.setting("ENDPOINT")? {
+                    Some(endpoint) => return Err(Error::setting(endpoint.name, "…", remedy)),
+                    None => {
+                        notices.ignore(&Error::setting(signal.exporter_variable(), "otlp", remedy))
+                    }
+                }
             }
         }
         Ok(None)

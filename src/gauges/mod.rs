@@ -2,6 +2,8 @@
 //! GPU may hang; the metric callbacks only copy the latest readings.
 
 mod allocators;
+#[cfg(feature = "_otlp")]
+mod counter_starts;
 #[cfg(feature = "host")]
 mod host;
 mod memory;
@@ -19,6 +21,8 @@ use std::time::Duration;
 use opentelemetry::metrics::Meter;
 
 pub use allocators::Allocators;
+#[cfg(feature = "_otlp")]
+pub use counter_starts::CounterStarts;
 pub use memory::{Memory, MemoryUnit};
 pub use options::Options;
 pub use resources::Resources;

@@ -9,9 +9,9 @@ use super::options::Options;
 use super::role::Role;
 use super::running::Running;
 use super::{Parts, Telemetry, spelling, subscriber};
-use crate::base::Error;
+use crate::base::{Error, Notices};
 use crate::export::timeline::Timeline;
-use crate::export::{Pipeline, propagators};
+use crate::export::{OwnExporter, Pipeline, propagators};
 use crate::summary::Statistics;
 use crate::timing::{BoxedLayer, Selection, SpanExport, Timing};
 
@@ -26,7 +26,7 @@ pub fn init() -> Result<Telemetry, Error> {
 
 /// The default options, to be changed.
 pub fn builder() -> Builder {
-    Builder { options: Options::default(), layers: Vec::new() }
+    Builder { options: Options::default(), layers: Vec::new(), exporter: None }
 }
 
 /// Options for telemetry; from [`builder`]. Where it goes is set by the `OTEL_*` variables.
@@ -34,6 +34,7 @@ pub fn builder() -> Builder {
 pub struct Builder {
     pub(super) options: Options,
     layers: Vec<BoxedLayer>,
+    exporter: Option<OwnExporter>,
 }
 
 impl Builder {
@@ -41,6 +42,21 @@ impl Builder {
     /// filter of its own, it receives every span and event.
     pub fn layer(mut self, layer: impl Layer<Registry> + Send + Sync) -> Self {
         self.layers.push(layer.boxed());
+        self
+    }
+
+    /// Gives the spans to an exporter of your own, in the place of OTLP and even with no endpoint.
+    /// Metrics and logs still go where the environment says.
+    ///
+    /// It is called on a thread of its own with one batch at a time, behind the same bounded queue.
+    /// It may block, or use tokio. A batch at which it fails or panics is not tried again, and is in
+    /// [`Report::spans_lost`](crate::Report::spans_lost).
+    #[cfg(feature = "_otlp")]
+    pub fn span_exporter(
+        mut self,
+        exporter: impl opentelemetry_sdk::trace::SpanExporter + 'static,
+    ) -> Self {
+        self.exporter = Some(OwnExporter::new(exporter));
         self
     }
 
@@ -53,15 +69,15 @@ impl Builder {
     ///
     /// # Errors
     ///
-    /// If an option or a variable has a value that cannot be used, or a global subscriber is
-    /// already set. A missing GPU or an unreachable receiver is not an error.
+    /// If an option, a `TRACING_GPU_*` variable, or an endpoint, header or certificate cannot be
+    /// used, or a global subscriber is already set. Any other variable that cannot be used gets a
+    /// warning and its default. A missing GPU or an unreachable receiver is not an error.
     pub fn init(self) -> Result<Telemetry, Error> {
-        let role = Role::new(&self.options.role)?;
-        let (timing, timeline) = self.start_timing(&role, true)?;
-        let pipeline = Pipeline::from_env(&timing)?;
+        let (role, timing, timeline) = self.start_timing(true)?;
+        let pipeline = Pipeline::start(&timing, self.exporter)?;
 
-        let propagator = propagators::from_env(pipeline.is_some(), timing.notices())?;
-        let subscriber = subscriber::compose(&timing, pipeline.as_ref(), self.layers)?;
+        let propagator = propagators::from_env(pipeline.is_some(), timing.notices());
+        let subscriber = subscriber::compose(&timing, pipeline.as_ref(), self.layers);
         tracing::dispatcher::set_global_default(subscriber)
             .map_err(|_| Error::SubscriberAlreadySet)?;
 
@@ -85,8 +101,11 @@ impl Builder {
             let remedy = "build_parts makes no subscriber; add the layer to your own";
             return Err(Error::setting("Builder::layer", "…", remedy));
         }
-        let role = Role::new(&self.options.role)?;
-        let (timing, timeline) = self.start_timing(&role, false)?;
+        if self.exporter.is_some() {
+            let remedy = "build_parts exports nothing; give the exporter to your own provider";
+            return Err(Error::setting("Builder::span_exporter", "…", remedy));
+        }
+        let (role, timing, timeline) = self.start_timing(false)?;
         let telemetry =
             Telemetry::new(Running::start(timing, None, timeline, role, &self.options)?);
         let parts = Parts { handle: telemetry.handle() };
@@ -95,9 +114,10 @@ impl Builder {
 
     fn start_timing(
         &self,
-        role: &Role,
         is_own_subscriber: bool,
-    ) -> Result<(Timing, Option<Timeline>), Error> {
+    ) -> Result<(Role, Timing, Option<Timeline>), Error> {
+        let notices = Arc::<Notices>::default();
+        let role = Role::new(&self.options.role, &notices)?;
         self.options.check()?;
         let options = &self.options.for_timing()?;
         let exports_spans = role.spans != SpanExport::None;
@@ -107,10 +127,10 @@ impl Builder {
             Timeline::open(&self.options.timeline, role.rank.map_or(0, |place| place.rank))?;
         let statistics = Arc::new(Statistics::new(self.options.warm_up, role.rank));
         let slices = timeline.as_ref().map(Timeline::sink);
-        let timing = Timing::new(options, selection, role.spans, statistics, slices);
+        let timing = Timing::new(options, selection, role.spans, statistics, slices, notices);
         timing.start(!is_own_subscriber)?;
         spelling::warn_of_unknown_variables(timing.notices());
-        Ok((timing, timeline))
+        Ok((role, timing, timeline))
     }
 }
 

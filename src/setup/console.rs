@@ -18,7 +18,7 @@ use tracing_subscriber::layer::Context;
 use tracing_subscriber::{EnvFilter, Layer, Registry};
 
 use crate::base::names::TARGET;
-use crate::base::{Error, Setting, Values, printable};
+use crate::base::{Notices, Setting, Values, printable};
 use crate::sys::Origin;
 use crate::timing::{BoxedLayer, OpenSpans, Selection};
 
@@ -59,7 +59,7 @@ impl Printer {
         record(&mut fields);
         let mut extensions = span.extensions_mut();
         match extensions.get_mut::<Values>() {
-            Some(earlier) => earlier.update(&mut fields),
+            Some(earlier) => _ = earlier.update(&mut fields),
             None => extensions.insert(fields),
         }
     }
@@ -134,27 +134,25 @@ fn colour(level: Level) -> u8 {
     }
 }
 
-pub fn layer(selection: &Selection, timers: Arc<OpenSpans>) -> Result<Console, Error> {
-    let filter = match Setting::read("RUST_LOG")? {
-        None => EnvFilter::new("info"),
-        Some(setting) => {
-            let directives: Vec<&str> = setting.value.split(',').map(str::trim).collect();
-            EnvFilter::builder().parse(directives.join(",")).map_err(|error| {
-                setting.reject(format!("{error}; write it as in warn,my_crate=debug"))
-            })?
-        }
-    };
+pub fn layer(selection: &Selection, timers: Arc<OpenSpans>, notices: &Notices) -> Console {
+    let filter = Setting::shared("RUST_LOG", notices, |setting| {
+        let directives: Vec<&str> = setting.value.split(',').map(str::trim).collect();
+        EnvFilter::builder()
+            .parse(directives.join(","))
+            .map_err(|error| setting.reject(format!("{error}; write it as in warn,my_crate=debug")))
+    });
+    let filter = filter.unwrap_or_else(|| EnvFilter::new("info"));
     let has_colour =
         stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|v| v.is_empty());
     // `EnvFilter` takes a shared lock at each enter and exit, which only span directives need.
     let directives = Some(filter.to_string()).filter(|directives| !directives.contains('['));
     let printer = |shown| Printer { timers, has_colour, shown, origin: Origin::here() };
     let all = Shown::All(selection.clone());
-    Ok(match directives.and_then(|directives| directives.parse::<Targets>().ok()) {
+    match directives.and_then(|directives| directives.parse::<Targets>().ok()) {
         Some(targets) if selection.covers(&targets) => {
             Console::WithinSelection(printer(Shown::Events(targets)).boxed())
         }
         Some(targets) => Console::Filtered(printer(all).with_filter(targets).boxed()),
         None => Console::Filtered(printer(all).with_filter(filter).boxed()),
-    })
+    }
 }

@@ -1,6 +1,6 @@
 //! What the program that started this process says about the job.
 
-use crate::base::{Error, Rank, Setting};
+use crate::base::{Error, Notices, Rank, Setting};
 
 pub struct Launcher {
     rank: &'static str,
@@ -48,14 +48,14 @@ const LAUNCHERS: [Launcher; 4] = [
     },
 ];
 
-fn value(name: &str) -> Result<Option<String>, Error> {
-    Ok(Setting::read(name)?.map(|setting| setting.value))
+fn value(name: &str) -> Option<String> {
+    Setting::read(name).ok().flatten().map(|setting| setting.value)
 }
 
-/// The first of `names` that is set, with its number.
+/// The first of `names` that is set, with its number. Scripts write -1 for a process on its own.
 fn number(names: &[&'static str]) -> Result<(&'static str, Option<u32>), Error> {
     for name in names {
-        if let Some(setting) = Setting::read(name)? {
+        if let Some(setting) = Setting::read(name)?.filter(|setting| setting.value != "-1") {
             let remedy = "write a whole number from 0, or unset it";
             return Ok((name, Some(setting.value.parse().map_err(|_| setting.reject(remedy))?)));
         }
@@ -64,37 +64,45 @@ fn number(names: &[&'static str]) -> Result<(&'static str, Option<u32>), Error> 
 }
 
 impl Launcher {
-    /// Only a rank makes one present: scripts often set `WORLD_SIZE` or `LOCAL_RANK=-1` alone.
-    pub fn find() -> Result<Option<&'static Self>, Error> {
-        for launcher in &LAUNCHERS {
-            if value(launcher.rank)?.is_some() {
-                return Ok(Some(launcher));
-            }
-        }
-        Ok(None)
+    /// The first that gives this process a rank. Its variables are shared with other programs, so
+    /// ones that make no sense are passed over with a warning.
+    pub fn find(notices: &Notices) -> Option<(&'static Self, Rank)> {
+        LAUNCHERS.iter().find_map(|launcher| {
+            let rank = launcher.rank().inspect_err(|error| notices.ignore(error));
+            Some((launcher, rank.ok()??))
+        })
     }
 
-    pub fn rank(&self) -> Result<Rank, Error> {
-        let (name, rank) = number(&[self.rank])?;
+    /// Only a rank makes one present: scripts often set `WORLD_SIZE` or `LOCAL_RANK` alone.
+    fn rank(&self) -> Result<Option<Rank>, Error> {
+        let (name, Some(rank)) = number(&[self.rank])? else { return Ok(None) };
         let (local_name, local_rank) = number(self.local_rank)?;
         let (size_name, world_size) = number(self.world_size)?;
-        Rank { rank: rank.unwrap_or(0), local_rank, world_size }
-            .checked([name, local_name, size_name])
+        let has_peers = world_size.is_some_and(|size| size > 1);
+        // `sbatch` gives its script task 0's number, and so everything that it starts without `srun`.
+        let is_batch_script = (name, size_name) == ("SLURM_PROCID", "SLURM_NTASKS")
+            && has_peers
+            && value("SLURM_JOB_ID").is_some()
+            && value(SLURM_STEP).is_none();
+        let says_alone = !has_peers && value("LOCAL_RANK").is_some_and(|number| number == "-1");
+        if rank == 0 && (is_batch_script || says_alone) {
+            return Ok(None);
+        }
+        Rank { rank, local_rank, world_size }.checked([name, local_name, size_name]).map(Some)
     }
 
     /// Empty if it gives the job no name.
-    pub fn job(&self) -> Result<Vec<String>, Error> {
-        let values = self.job.iter().filter_map(|name| value(name).transpose());
-        // torchrun's default.
-        values.filter(|value| !value.as_ref().is_ok_and(|value| value == "none")).collect()
+    pub fn job(&self) -> Vec<String> {
+        // "none" is torchrun's default.
+        self.job.iter().filter_map(|name| value(name)).filter(|value| value != "none").collect()
     }
 
-    pub fn attempt(&self) -> Result<Vec<String>, Error> {
+    pub fn attempt(&self) -> Vec<String> {
         // A script that calls `srun` once for each node gives each node a step of its own.
         let is_one_step = self.rank != "RANK"
-            || value("SLURM_STEP_NUM_NODES")?.is_none()
-            || value("SLURM_STEP_NUM_NODES")? == value("SLURM_JOB_NUM_NODES")?;
+            || value("SLURM_STEP_NUM_NODES").is_none()
+            || value("SLURM_STEP_NUM_NODES") == value("SLURM_JOB_NUM_NODES");
         let names = self.attempt.iter().filter(|&&name| name != SLURM_STEP || is_one_step);
-        names.map(|name| Ok(value(name)?.unwrap_or_default())).collect()
+        names.map(|name| value(name).unwrap_or_default()).collect()
     }
 }

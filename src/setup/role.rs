@@ -1,7 +1,7 @@
 //! What this process does for its job, given its rank.
 
 use super::launcher::Launcher;
-use crate::base::{Error, Rank, Ranks, Setting};
+use crate::base::{Error, Notices, Rank, Ranks, Setting};
 use crate::export::sampler;
 use crate::step::SharedSteps;
 use crate::timing::SpanExport;
@@ -39,20 +39,20 @@ fn choose(
 }
 
 impl Role {
-    pub fn new(options: &Options) -> Result<Self, Error> {
-        let launcher = Launcher::find()?;
-        let rank = match options.rank {
-            Some(rank) => {
-                Some(rank.checked(["Builder::rank", "Builder::rank's local_rank", "world_size"])?)
-            }
-            None => launcher.map(Launcher::rank).transpose()?,
-        };
+    pub fn new(options: &Options, notices: &Notices) -> Result<Self, Error> {
+        // What the builder is told makes the launcher's numbers unimportant, and its mistakes too.
+        let unheard = Notices::default();
+        let launched = Launcher::find(if options.rank.is_some() { &unheard } else { notices });
+        let names = ["Builder::rank", "Builder::rank's local_rank", "world_size"];
+        let rank = options.rank.map(|rank| rank.checked(names)).transpose()?;
+        let (launcher, rank) =
+            (launched.map(|found| found.0), rank.or(launched.map(|found| found.1)));
         let place = rank.unwrap_or(Rank::ALONE);
         let option = ("Builder::span_ranks", &options.span_ranks);
         let (exporters, exports) = choose(place, option, "TRACING_GPU_SPAN_RANKS", Ranks::All)?;
         let option = ("Builder::log_ranks", &options.log_ranks);
         let (_, logs) = choose(place, option, "TRACING_GPU_LOG_RANKS", Ranks::Zero)?;
-        let shared_steps = shared_steps(options, launcher, rank.is_some())?;
+        let shared_steps = shared_steps(options, launcher, rank.is_some(), notices)?;
         let spans = match exports {
             false => SpanExport::None,
             true if shared_steps.is_some() && exporters.lowest() == Some(place.rank) => {
@@ -68,6 +68,7 @@ fn shared_steps(
     options: &Options,
     launcher: Option<&Launcher>,
     is_in_a_job: bool,
+    notices: &Notices,
 ) -> Result<Option<SharedSteps>, Error> {
     let from_variable =
         || Setting::read("TRACING_GPU_SHARED_STEPS")?.map_or(Ok(false), |s| s.boolean());
@@ -77,12 +78,12 @@ fn shared_steps(
     }
     let own = options.run_id.clone().filter(|id| !id.is_empty());
     let mut run = Vec::from_iter(own.or(Setting::read("TRACING_GPU_RUN_ID")?.map(|id| id.value)));
-    run.extend(launcher.map(Launcher::job).transpose()?.unwrap_or_default());
+    run.extend(launcher.map(Launcher::job).unwrap_or_default());
     if run.is_empty() {
         let remedy = "shared steps need it, since no launcher names this job; give all ranks the \
                       same value, and a new one for each launch";
         return Err(Error::setting("TRACING_GPU_RUN_ID", "", remedy));
     }
-    run.extend(launcher.map(Launcher::attempt).transpose()?.unwrap_or_default());
-    Ok(Some(SharedSteps::new(&run, sampler::from_env()?)))
+    run.extend(launcher.map(Launcher::attempt).unwrap_or_default());
+    Ok(Some(SharedSteps::new(&run, sampler::from_env(notices))))
 }

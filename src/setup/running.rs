@@ -92,8 +92,14 @@ impl Running {
             let options = Options::default();
             let statistics = Arc::new(Statistics::new(0, self.timing.statistics().rank));
             let selection = self.timing.selection.clone();
-            let timing =
-                Timing::new(&options.timing, selection, SpanExport::None, statistics.clone(), None);
+            let timing = Timing::new(
+                &options.timing,
+                selection,
+                SpanExport::None,
+                statistics.clone(),
+                None,
+                Arc::default(),
+            );
             let reclaim = reclaim::Options { every: 0, ..self.progress.reclaimer.options };
             let reclaimer = Arc::new(Reclaimer::new(reclaim, timing.notices().clone()));
             let gauges = Arc::new(Gauges::none(options.gauges));

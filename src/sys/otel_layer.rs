@@ -37,14 +37,14 @@ macro_rules! pass_on_to {
 }
 
 /// Keeps the layer from aborting the process. A span that is made as its thread ends is counted as lost.
-pub struct UntilThreadEnds<L> {
+pub struct UntilThreadEnds<L, E> {
     pub for_spans: L,
     /// The same layer with other options, which adds events to the spans of the first.
-    pub for_events: L,
+    pub for_events: E,
     pub lost: Arc<Losses>,
 }
 
-impl<S: Subscriber, L: Layer<S>> Layer<S> for UntilThreadEnds<L> {
+impl<S: Subscriber, L: Layer<S>, E: Layer<S>> Layer<S> for UntilThreadEnds<L, E> {
     pass_on_to!(for_spans);
 
     fn on_new_span(&self, attributes: &Attributes<'_>, id: &Id, context: Context<'_, S>) {

@@ -162,6 +162,6 @@ fn device_child(parent: &SpanData, placement: Placement, attributes: Vec<KeyValu
 
 /// A device child is queued straight after its parent, and the two must be sent or lost together.
 #[cfg(feature = "_otlp")]
-pub fn is_device_child(span: &SpanData) -> bool {
-    span.name.ends_with(CHILD_SUFFIX)
+pub fn is_device_child(name: &str) -> bool {
+    name.ends_with(CHILD_SUFFIX)
 }

@@ -70,17 +70,21 @@ impl UnsignedFields {
             |at: usize| self.bits.get(at / 64).is_some_and(|w| w >> (at % 64) & 1 == 1);
         for field in names.iter().filter(|field| is_unsigned(field.index())) {
             for KeyValue { key, value, .. } in &mut *attributes {
-                // The field may also have held text, and "007" is no number of ours.
-                if let Value::String(text) = value
-                    && key.as_str() == field.name()
-                    && let (Ok(number), digits) = (text.as_str().parse::<i64>(), text.as_str())
-                    && (digits == "0" || !digits.starts_with(['0', '+']))
+                if key.as_str() == field.name()
+                    && let Some(number) = as_integer(value)
                 {
                     *value = Value::I64(number);
                 }
             }
         }
     }
+}
+
+/// The number of which `value` is the text. A field may also have held text, and "007" is no number.
+pub fn as_integer(value: &Value) -> Option<i64> {
+    let Value::String(text) = value else { return None };
+    let digits = Some(text.as_str()).filter(|&text| text == "0" || !text.starts_with(['0', '+']));
+    digits?.parse().ok()
 }
 
 /// What one creation or `record` of a span said.

@@ -71,8 +71,8 @@ pub use status::{SpanProgress, Status, StreamStatus};
 pub use step_root::step_root_id;
 #[cfg(feature = "_otlp")]
 pub use {
-    adoption::was_stored, annotations::is_device_child, output::SpanQueue, source::Source,
-    weight::weight,
+    adoption::was_stored, annotations::is_device_child, fields::as_integer, output::SpanQueue,
+    source::Source, weight::weight,
 };
 
 use crate::base::names::{HW_ID, TIMER_NAME};
@@ -133,8 +133,8 @@ impl Timing {
         spans: SpanExport,
         statistics: Arc<Statistics>,
         slices: Option<Arc<dyn SliceSink>>,
+        notices: Arc<Notices>,
     ) -> Self {
-        let notices = Arc::<Notices>::default();
         let recorder = Recorder::new(statistics, notices.clone(), slices);
         let aggregator = Aggregator::new(
             recorder,

@@ -14,7 +14,7 @@ use opentelemetry_sdk::trace::{SpanData, SpanProcessor};
 
 use super::source::Source;
 use super::weight::weight;
-use crate::base::{Deadline, Error, JobThread, Loss, Losses, Notices, Setting, lock};
+use crate::base::{Deadline, Error, JobThread, Loss, Losses, LostMetric, Notices, Setting, lock};
 
 /// This many is every entry that may be pending by default, with its child.
 const MAX_SPANS: usize = 131_072;
@@ -84,7 +84,7 @@ impl Output {
 
     pub fn register_metrics(&self, meter: &Meter) {
         if let Some(lost) = self.lost.get() {
-            lost.register_as_spans_lost(meter);
+            lost.register(meter, LostMetric::Spans);
         }
     }
 

@@ -1,4 +1,4 @@
-//! Where in the program a span was made.
+//! Where in the program a span was made, and what else only `init`'s export takes with a span.
 //!
 //! The OpenTelemetry layer would add these six attributes on the span's own thread, for a tenth of
 //! all that the span costs there. In `init`'s subscriber we add them as the span is encoded.
@@ -7,12 +7,16 @@ use std::sync::Arc;
 
 use tracing::Metadata;
 
+use crate::base::Values;
+
 #[derive(Clone)]
 #[cfg_attr(not(feature = "_otlp"), expect(dead_code))]
 pub struct Source {
     metadata: &'static Metadata<'static>,
     thread_id: Option<i64>,
     thread_name: Option<Arc<str>>,
+    /// The span's fields, if one of them was recorded more than once.
+    pub latest: Option<Box<Values>>,
 }
 
 impl Source {
@@ -27,14 +31,23 @@ impl Source {
         thread_local!(static THREAD: (Option<i64>, Option<Arc<str>>) = this_thread());
         let (thread_id, thread_name) =
             THREAD.try_with(Clone::clone).unwrap_or_else(|_| this_thread());
-        Self { metadata, thread_id, thread_name }
+        Self { metadata, thread_id, thread_name, latest: None }
+    }
+
+    /// Those of `latest` that are exported as they were recorded.
+    #[cfg(feature = "_otlp")]
+    pub fn latest_fields(&self) -> impl Iterator<Item = opentelemetry::KeyValue> {
+        let is_plain =
+            |key: &str| !key.starts_with("otel.") && key != crate::base::names::GPU_STREAM;
+        let all = self.latest.iter().flat_map(|values| values.attributes());
+        all.filter(move |pair| is_plain(pair.key.as_str()))
     }
 
     /// The names are those that `tracing-opentelemetry` gives them.
     #[cfg(feature = "_otlp")]
     pub fn attributes(self) -> impl Iterator<Item = opentelemetry::KeyValue> {
         use opentelemetry::KeyValue;
-        let Self { metadata, thread_id, thread_name } = self;
+        let Self { metadata, thread_id, thread_name, .. } = self;
         let all = [
             metadata.file().map(|file| KeyValue::new("code.file.path", file)),
             metadata.module_path().map(|module| KeyValue::new("code.module.name", module)),

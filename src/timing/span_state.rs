@@ -40,6 +40,7 @@ pub struct SpanState {
     style: crate::sys::nvtx::Style,
     /// The span's fields, for our own console.
     pub values: Values,
+    has_repeated_a_field: bool,
     pub annotations: Annotations,
     /// The span gets an id once it has anything to tell the aggregator.
     id: Option<UniqueId>,
@@ -90,6 +91,7 @@ impl SpanState {
             #[cfg(feature = "nvtx")]
             style: Default::default(),
             values: std::mem::take(&mut fields.values),
+            has_repeated_a_field: false,
             annotations: Annotations::default(),
             id: None,
             entries_sent: 0,
@@ -123,7 +125,7 @@ impl SpanState {
         if let Some(step) = &mut self.step {
             step.epoch = fields.epoch.or(step.epoch);
         }
-        self.values.update(&mut fields.values);
+        self.has_repeated_a_field |= self.values.update(&mut fields.values);
         self.bytes = [0, 1].map(|way| fields.bytes[way].unwrap_or(self.bytes[way]));
         self.tracks_memory = fields.tracks_memory.unwrap_or(self.tracks_memory);
         self.annotations.unsigned.include(fields.unsigned);
@@ -240,7 +242,10 @@ impl SpanState {
 
     /// This is for a span that is exported although it is still open, and so has no GPU time.
     pub fn unfinished_annotations(&self) -> Annotations {
-        let annotations = self.ticket(self.annotations.clone()).annotations;
+        let mut annotations = self.ticket(self.annotations.clone()).annotations;
+        if let Some(source) = &mut annotations.source {
+            source.latest = Some(self.values.clone().into());
+        }
         Annotations { untimed: annotations.untimed.or(Some(Untimed::Timeout)), ..annotations }
     }
 
@@ -248,7 +253,12 @@ impl SpanState {
     #[inline]
     pub fn take_ticket(&mut self) -> Ticket {
         let (stream, memory) = (self.annotations.stream.take(), self.annotations.memory.take());
-        let source = self.annotations.source.take();
+        let mut source = self.annotations.source.take();
+        if self.has_repeated_a_field
+            && let Some(source) = &mut source
+        {
+            source.latest = Some(std::mem::take(&mut self.values).into());
+        }
         self.ticket(Annotations { source, stream, memory, ..self.annotations })
     }
 

@@ -117,12 +117,14 @@ fn the_reference_spells_every_metric_as_prometheus_does() {
 #[ignore = "builds and starts the real Collector, Jaeger and Prometheus; .ci/run runs it"]
 fn jaeger_and_prometheus_show_trains_spans_and_gauges() {
     let backends = Backends::start();
-    for (service, protocol, port) in
-        [("over-http", "http/protobuf", "OTLP_HTTP_PORT"), ("over-grpc", "grpc", "OTLP_GRPC_PORT")]
-    {
+    for (service, protocol, port, compression) in [
+        ("over-http", "http/protobuf", "OTLP_HTTP_PORT", "gzip"),
+        ("over-grpc", "grpc", "OTLP_GRPC_PORT", "gzip"),
+        ("over-json", "http/json", "OTLP_HTTP_PORT", "none"),
+    ] {
         let outcome = (Program::new().protocol(protocol).sim("temperature.0=63"))
             .env("OTEL_EXPORTER_OTLP_ENDPOINT", backends.url(port))
-            .env("OTEL_EXPORTER_OTLP_COMPRESSION", "gzip")
+            .env("OTEL_EXPORTER_OTLP_COMPRESSION", compression)
             .env("OTEL_SERVICE_NAME", service)
             .run_binary(example("train"), &["--device=sim", "--steps=160"]);
         assert!(outcome.warnings().is_empty() && !outcome.stdout.contains("not delivered"));
@@ -131,4 +133,47 @@ fn jaeger_and_prometheus_show_trains_spans_and_gauges() {
     }
     assert!(backends.script("stop"));
     assert!(backends.ports.values().all(|&port| TcpStream::connect(("127.0.0.1", port)).is_err()));
+}
+
+#[test]
+#[ignore = "builds and starts the real Collector and Jaeger; .ci/run runs it, with zstd"]
+fn the_collector_takes_every_signal_with_zstd_and_jaeger_takes_traces_by_itself() {
+    let body = || {
+        let telemetry = init();
+        let span = info_span!("work", loss = f64::NAN, gain = f64::INFINITY, bytes = &b"ab"[..]);
+        span.in_scope(|| tracing::info!(loss = f64::NAN, "hello"));
+        drop(span);
+        let report = telemetry.shutdown(AMPLE);
+        assert_eq!((report.spans_lost, report.logs_lost), (0, 0));
+    };
+    if is_the_program() {
+        Program::new().run(body);
+    }
+    let backends = Backends::start();
+    for (service, protocol, port) in [
+        ("protobuf", "http/protobuf", "OTLP_HTTP_PORT"),
+        ("json", "http/json", "OTLP_HTTP_PORT"),
+        ("grpc", "grpc", "OTLP_GRPC_PORT"),
+        ("jaeger", "grpc", "JAEGER_OTLP_PORT"),
+    ] {
+        let endpoint = match service {
+            "jaeger" => "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT",
+            _ => "OTEL_EXPORTER_OTLP_ENDPOINT",
+        };
+        let outcome = (Program::new().without_export().protocol(protocol))
+            .env(endpoint, backends.url(port))
+            .env("OTEL_EXPORTER_OTLP_COMPRESSION", "zstd")
+            .env(
+                "OTEL_EXPORTER_OTLP_METRICS_DEFAULT_HISTOGRAM_AGGREGATION",
+                "base2_exponential_bucket_histogram",
+            )
+            .env("OTEL_SERVICE_NAME", service)
+            .run(body);
+        assert_eq!(outcome.warnings(), [""; 0], "this test needs --features zstd");
+        let span = eventually("the span", || {
+            let found = backends.get("JAEGER_PORT", "/api/traces", &[("service", service)])?;
+            found["data"][0]["spans"].get(0).cloned()
+        });
+        assert_eq!([tag(&span, "loss"), tag(&span, "gain")], ["NaN", "+Inf"]);
+    }
 }

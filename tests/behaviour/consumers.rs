@@ -135,7 +135,7 @@ fn another_release_of_cudarc_passes_a_raw_stream() {
 fn features_that_the_application_turns_on_elsewhere_change_nothing() {
     let dependencies = format!(
         r#"tracing-gpu = {{ path = {:?} }}
-        opentelemetry-otlp = {{ version = "0.33", features = ["reqwest-client", "internal-logs"] }}
+        opentelemetry-otlp = {{ version = "0.33", features = ["reqwest-client", "internal-logs", "http-json", "tls-ring", "grpc-tonic"] }}
         rustls = {{ version = "0.23", features = ["aws_lc_rs", "ring"] }}"#,
         repository()
     );

@@ -27,16 +27,7 @@ fn lost(outcome: &Outcome) -> usize {
 }
 
 fn on_both(test: impl Fn(&'static str) + Sync) {
-    let name = std::thread::current().name().unwrap().to_owned();
-    if is_the_program() {
-        return test("");
-    }
-    std::thread::scope(|threads| {
-        for protocol in PROTOCOLS {
-            let (thread, test) = (std::thread::Builder::new().name(name.clone()), &test);
-            thread.spawn_scoped(threads, move || test(protocol)).unwrap();
-        }
-    });
+    side_by_side(&PROTOCOLS, test);
 }
 
 #[test]

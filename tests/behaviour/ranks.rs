@@ -49,15 +49,28 @@ fn the_rank_comes_whole_from_the_first_source_that_has_one() {
 }
 
 #[test]
-fn malformed_or_contradictory_values_fail_at_init_by_name() {
+fn a_launchers_values_that_make_no_sense_make_a_lone_process() {
     for (variables, named) in [
-        ("RANK=first", &[r#"RANK="first""#][..]),
-        ("RANK=-1", &[r#"RANK="-1""#]),
+        ("RANK=gold", &[r#"RANK="gold""#][..]),
         ("RANK=4 WORLD_SIZE=4", &[r#"RANK="4""#, "WORLD_SIZE=4"]),
         ("RANK=0 LOCAL_RANK=9 WORLD_SIZE=4", &[r#"LOCAL_RANK="9""#, "WORLD_SIZE=4"]),
         ("PMI_RANK=0 PMI_SIZE=0", &["PMI_RANK", "PMI_SIZE=0"]),
         ("SLURM_PROCID=0 SLURM_NTASKS=2.5", &[r#"SLURM_NTASKS="2.5""#]),
-        ("RANK=1 TRACING_GPU_SPAN_RANKS=node", &["SPAN_RANKS", "no local rank"]),
+        // These are usual ways to say that there is no job, and a batch script that has no `srun`.
+        ("RANK=-1", &[]),
+        ("RANK=0 LOCAL_RANK=-1", &[]),
+        ("SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NTASKS=8 SLURM_JOB_ID=7", &[]),
+    ] {
+        let outcome = launched(variables).run(|| assert_eq!(init().rank(), None));
+        assert_eq!(outcome.warnings().len(), usize::from(!named.is_empty()), "{variables}");
+        assert!(named.iter().all(|part| outcome.stderr.contains(part)), "{variables}");
+    }
+}
+
+#[test]
+fn our_own_malformed_or_contradictory_values_fail_at_init_by_name() {
+    for (variables, named) in [
+        ("RANK=1 TRACING_GPU_SPAN_RANKS=node", &["SPAN_RANKS", "no local rank"][..]),
         ("TRACING_GPU_SPAN_RANKS=3-1", &["SPAN_RANKS", "0,4,8-11"]),
         ("TRACING_GPU_LOG_RANKS=0-4000000000", &["LOG_RANKS", "up to"]),
         ("RANK=1 WORLD_SIZE=2 TRACING_GPU_SPAN_RANKS=2,3", &["none of these ranks"]),

@@ -13,16 +13,8 @@ fn a_bad_value_fails_at_init_with_its_name_and_a_remedy_and_without_secrets() {
             "OTEL_EXPORTER_OTLP_HEADERS",
         ),
         ("OTEL_EXPORTER_OTLP_HEADERS", "Bearer hunter2", "name=value"),
-        ("OTEL_EXPORTER_OTLP_PROTOCOL", "http/json", "http/protobuf"),
-        ("OTEL_EXPORTER_OTLP_COMPRESSION", "brotli", "gzip"),
-        ("OTEL_EXPORTER_OTLP_TIMEOUT", "5s", "milliseconds"),
-        ("OTEL_TRACES_SAMPLER", "sometimes", "traceidratio"),
-        ("OTEL_TRACES_EXPORTER", "zipkin", "otlp"),
+        ("OTEL_EXPORTER_OTLP_ENDPOINT", "unix://", "name a socket"),
         ("TRACING_GPU_FILTER", "app=loud", "target=level"),
-        ("OTEL_PROPAGATORS", "w3c", "tracecontext"),
-        ("OTEL_RESOURCE_ATTRIBUTES", "a=1,hunter2", "item 2"),
-        ("OTEL_ATTRIBUTE_COUNT_LIMIT", "-1", "whole number"),
-        ("RUST_LOG", "app=loud", "my_crate=debug"),
     ];
     for (name, value, remedy) in cases {
         let outcome = Program::new()
@@ -36,6 +28,40 @@ fn a_bad_value_fails_at_init_with_its_name_and_a_remedy_and_without_secrets() {
             message.contains(value)
         });
     }
+}
+
+#[test]
+fn a_clusters_setting_that_we_cannot_use_gets_one_warning_and_the_default() {
+    let cases = [
+        ("OTEL_EXPORTER_OTLP_PROTOCOL", "http/thrift", "http/protobuf"),
+        ("OTEL_EXPORTER_OTLP_COMPRESSION", "brotli", "gzip"),
+        ("OTEL_EXPORTER_OTLP_TIMEOUT", "5s", "milliseconds"),
+        ("OTEL_EXPORTER_OTLP_INSECURE", "perhaps", "true"),
+        ("OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE", "both", "delta"),
+        ("OTEL_BSP_SCHEDULE_DELAY", "5s", "milliseconds"),
+        ("OTEL_BLRP_MAX_QUEUE_SIZE", "0", "above 0"),
+        ("OTEL_METRIC_EXPORT_INTERVAL", "1m", "milliseconds"),
+        ("OTEL_SDK_DISABLED", "no", "false"),
+        ("OTEL_TRACES_SAMPLER", "xray", "traceidratio"),
+        ("OTEL_METRICS_EXPORTER", "prometheus", "otlp"),
+        ("OTEL_TRACES_EXPORTER", "otlp,console", "otlp"),
+        ("OTEL_PROPAGATORS", "datadog", "tracecontext"),
+        ("OTEL_RESOURCE_ATTRIBUTES", "team=a,hunter2", "item 2"),
+        ("OTEL_ATTRIBUTE_COUNT_LIMIT", "-1", "whole number"),
+        ("RUST_LOG", "app=loud", "my_crate=debug"),
+        #[cfg(not(feature = "zstd"))]
+        ("OTEL_EXPORTER_OTLP_COMPRESSION", "zstd", "`zstd` feature"),
+    ];
+    for (name, value, remedy) in cases {
+        let outcome = Program::new().env(name, value).run(one_of_each);
+        outcome.assert_one_warning(name);
+        assert!(outcome.warnings()[0].contains(remedy) && !outcome.stderr.contains("hunter2"));
+        assert!(value.contains("hunter2") || outcome.warnings()[0].contains(value));
+        assert!(outcome.span("work").has("c") && outcome.histogram("work", "host").is_some());
+        assert!(outcome.logs.len() >= 3 && !outcome.resources[0].has("team"));
+    }
+    let all = with(&cases.map(|(name, value, _)| (name, value)));
+    assert!(all.env("OTEL_SDK_DISABLED", "true").run(one_of_each).requests.is_empty());
 }
 
 #[test]

@@ -1,128 +1,193 @@
-//! Items that are encoded already, from which a request can be made of any run of them.
-//!
-//! The requests of all three signals have one shape: a resource, with scopes, with items.
+//! A request that waits as protobuf, which is a third of the size of the SDK's data.
 
+use std::io::{self, Read};
 use std::ops::Range;
 
 use bytes::Bytes;
-use opentelemetry_proto::tonic::common::v1::InstrumentationScope;
-use prost::encoding::{WireType, encode_key, encode_varint, message, string};
+use flate2::read::{GzDecoder, GzEncoder};
+pub use opentelemetry_proto::tonic::collector::{
+    logs::v1::ExportLogsServiceRequest as Logs,
+    metrics::v1::ExportMetricsServiceRequest as Metrics,
+    trace::v1::ExportTraceServiceRequest as Spans,
+};
+use opentelemetry_proto::tonic::metrics::v1::{Metric, metric::Data};
+use opentelemetry_proto::tonic::{logs::v1::LogRecord, trace::v1::Span};
 
-/// The field of a resource or a scope within its group, of what the group holds, and of its schema.
-const HEAD: u32 = 1;
-const CONTENTS: u32 = 2;
-const SCHEMA: u32 = 3;
+use crate::export::signal::Signal;
+use crate::timing::is_device_child;
 
-/// The fields of a group of scopes or of items, less what it holds.
-pub fn header(head: &impl prost::Message, schema_url: Option<&str>) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    message::encode(HEAD, head, &mut bytes);
-    schema_url
-        .filter(|url| !url.is_empty())
-        .inspect(|&url| string::encode(SCHEMA, &url.into(), &mut bytes));
-    bytes
+#[derive(Clone, Copy, PartialEq)]
+pub enum Compression {
+    None,
+    Gzip,
+    Zstd,
 }
 
-/// Appends field `tag`, a message whose own fields `write` appends.
-pub fn nested(tag: u32, bytes: &mut Vec<u8>, write: impl FnOnce(&mut Vec<u8>)) {
-    encode_key(tag, WireType::LengthDelimited, bytes);
-    let at = bytes.len();
-    bytes.push(0);
-    write(bytes);
-    match bytes.len() - at - 1 {
-        short @ ..128 => bytes[at] = short as u8,
-        length => {
-            let mut prefix = [0; 10];
-            encode_varint(length as u64, &mut &mut prefix[..]);
-            bytes.splice(at..=at, prefix[..prost::length_delimiter_len(length)].iter().copied());
+impl Compression {
+    pub const NAMES: [(&str, Self); 3] =
+        [("none", Self::None), ("gzip", Self::Gzip), ("zstd", Self::Zstd)];
+
+    pub fn compress(self, plain: Vec<u8>) -> io::Result<Bytes> {
+        match self {
+            Self::None => Ok(plain.into()),
+            Self::Gzip => read_all(GzEncoder::new(&plain[..], flate2::Compression::fast())),
+            #[cfg(feature = "zstd")]
+            Self::Zstd => zstd::encode_all(&plain[..], 0).map(Bytes::from),
+            #[cfg(not(feature = "zstd"))]
+            Self::Zstd => Err(io::ErrorKind::Unsupported.into()),
+        }
+    }
+
+    fn decompress(self, body: &Bytes) -> io::Result<Bytes> {
+        match self {
+            Self::None => Ok(body.clone()),
+            Self::Gzip => read_all(GzDecoder::new(&body[..])),
+            #[cfg(feature = "zstd")]
+            Self::Zstd => zstd::decode_all(&body[..]).map(Bytes::from),
+            #[cfg(not(feature = "zstd"))]
+            Self::Zstd => Err(io::ErrorKind::Unsupported.into()),
         }
     }
 }
 
-#[derive(Default)]
+fn read_all(mut reader: impl Read) -> io::Result<Bytes> {
+    let mut bytes = Vec::new();
+    reader.read_to_end(&mut bytes)?;
+    bytes.shrink_to_fit();
+    Ok(bytes.into())
+}
+
+/// What the requests of the three signals have in common.
+pub trait Request: prost::Message + Clone + Default {
+    const SIGNAL: Signal;
+    type Item;
+
+    /// The items of each scope.
+    fn lists(&mut self) -> impl Iterator<Item = &mut Vec<Self::Item>>;
+
+    /// How many of what a receiver counts the item holds.
+    fn count(_: &Self::Item) -> usize {
+        1
+    }
+
+    /// Whether the item must be in one request with the item before it.
+    fn follows_the_last(_: &Self::Item) -> bool {
+        false
+    }
+}
+
+impl Request for Spans {
+    const SIGNAL: Signal = Signal::Traces;
+    type Item = Span;
+
+    fn lists(&mut self) -> impl Iterator<Item = &mut Vec<Span>> {
+        self.resource_spans.iter_mut().flat_map(|all| &mut all.scope_spans).map(|s| &mut s.spans)
+    }
+
+    fn follows_the_last(span: &Span) -> bool {
+        is_device_child(&span.name)
+    }
+}
+
+impl Request for Logs {
+    const SIGNAL: Signal = Signal::Logs;
+    type Item = LogRecord;
+
+    fn lists(&mut self) -> impl Iterator<Item = &mut Vec<LogRecord>> {
+        let scopes = self.resource_logs.iter_mut().flat_map(|all| &mut all.scope_logs);
+        scopes.map(|scope| &mut scope.log_records)
+    }
+}
+
+impl Request for Metrics {
+    const SIGNAL: Signal = Signal::Metrics;
+    type Item = Metric;
+
+    fn lists(&mut self) -> impl Iterator<Item = &mut Vec<Metric>> {
+        let scopes = self.resource_metrics.iter_mut().flat_map(|all| &mut all.scope_metrics);
+        scopes.map(|scope| &mut scope.metrics)
+    }
+
+    fn count(metric: &Metric) -> usize {
+        data_points(metric)
+    }
+}
+
+pub fn data_points(metric: &Metric) -> usize {
+    match &metric.data {
+        Some(Data::Gauge(data)) => data.data_points.len(),
+        Some(Data::Sum(data)) => data.data_points.len(),
+        Some(Data::Histogram(data)) => data.data_points.len(),
+        Some(Data::ExponentialHistogram(data)) => data.data_points.len(),
+        Some(Data::Summary(data)) => data.data_points.len(),
+        None => 0,
+    }
+}
+
 pub struct Batch {
-    bytes: Vec<u8>,
-    /// Each item's scope, and its place in `bytes`.
-    items: Vec<(usize, Range<usize>)>,
-    scopes: Vec<Vec<u8>>,
-    /// The items that must be in one request with the item before them, in order.
-    followers: Vec<usize>,
+    pub signal: Signal,
+    pub body: Bytes,
+    pub compression: Compression,
+    /// In spans, log records or data points.
+    pub count: usize,
 }
 
 impl Batch {
-    /// For the items that are added from now on.
-    pub fn begin_scope(&mut self, scope: &InstrumentationScope, schema_url: Option<&str>) {
-        self.scopes.push(header(scope, schema_url));
+    pub fn of<R: Request>(mut request: R, compression: Compression) -> io::Result<Self> {
+        let count = request.lists().flatten().map(|item| R::count(item)).sum();
+        let body = compression.compress(request.encode_to_vec())?;
+        Ok(Self { signal: R::SIGNAL, body, compression, count })
     }
 
-    pub fn add(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
-        let start = self.bytes.len();
-        nested(CONTENTS, &mut self.bytes, write);
-        self.items.push((self.scopes.len() - 1, start..self.bytes.len()));
+    pub fn decode<R: Request>(&self) -> io::Result<R> {
+        R::decode(self.compression.decompress(&self.body)?).map_err(io::Error::other)
     }
 
-    /// Keeps the next item in one request with the last.
-    pub fn attach_next(&mut self) {
-        self.followers.push(self.items.len());
-    }
-
-    /// Gives back its spare memory, and returns how much it keeps.
-    pub fn seal(&mut self) -> usize {
-        self.bytes.shrink_to_fit();
-        self.bytes.len()
-            + size_of_val(&self.items[..])
-            + size_of_val(&self.followers[..])
-            + self.scopes.iter().map(Vec::len).sum::<usize>()
-    }
-
-    pub fn len(&self) -> usize {
-        self.items.len()
-    }
-
-    pub fn size(&self, items: Range<usize>) -> usize {
-        self.items[items].iter().map(|(_, place)| place.len()).sum()
-    }
-
-    /// How many of `items`, from the first on, fit into `bytes`. That is at least one, with its
-    /// follower.
-    pub fn fitting(&self, items: Range<usize>, bytes: usize) -> usize {
-        let end = self.items[items.start].1.start.saturating_add(bytes);
-        let count = self.items[items.clone()].partition_point(|(_, place)| place.end <= end).max(1);
-        match self.followers.binary_search(&(items.start + count)) {
-            Ok(_) if count == items.len() => count,
-            Ok(_) if count == 1 => 2,
-            Ok(_) => count - 1,
-            Err(_) => count,
+    /// Returns `None` if the batch is one item, or one span with its device child.
+    pub fn halves(&self) -> Option<[Self; 2]> {
+        match self.signal {
+            Signal::Traces => self.halves_of::<Spans>(),
+            Signal::Metrics => self.halves_of::<Metrics>(),
+            Signal::Logs => self.halves_of::<Logs>(),
         }
     }
 
-    /// `resource` is a [`header`].
-    pub fn request(&self, resource: &[u8], items: Range<usize>) -> Bytes {
-        let mut request = Vec::with_capacity(self.size(items.clone()) + resource.len() + 256);
-        nested(1, &mut request, |group| {
-            group.extend_from_slice(resource);
-            for run in self.items[items].chunk_by(|a, b| a.0 == b.0) {
-                nested(CONTENTS, group, |scope| {
-                    scope.extend_from_slice(&self.scopes[run[0].0]);
-                    scope.extend_from_slice(&self.bytes[run[0].1.start..run[run.len() - 1].1.end]);
-                });
+    fn halves_of<R: Request>(&self) -> Option<[Self; 2]> {
+        let mut whole: R = self.decode().ok()?;
+        let follows = Vec::from_iter(whole.lists().flatten().map(|item| R::follows_the_last(item)));
+        let cuts = (1..follows.len()).filter(|&at| !follows[at]);
+        let middle = cuts.min_by_key(|at| at.abs_diff(follows.len() / 2))?;
+        let part = |mut request: R, kept: Range<usize>| {
+            let mut numbers = 0..;
+            for list in request.lists() {
+                list.retain(|_| numbers.next().is_some_and(|number| kept.contains(&number)));
             }
-        });
-        request.into()
+            Self::of(request, self.compression).ok()
+        };
+        Some([part(whole.clone(), 0..middle)?, part(whole, middle..follows.len())?])
     }
 }
 
 #[test]
-fn a_request_never_ends_between_an_item_and_its_follower() {
-    let mut batch = Batch::default();
-    batch.begin_scope(&InstrumentationScope::default(), None);
-    for is_follower in [false, true, false, true, false] {
-        if is_follower {
-            batch.attach_next();
-        }
-        // Each takes 10 bytes, with its key and its length.
-        batch.add(|bytes| bytes.extend([0; 8]));
+fn halving_keeps_every_span_in_order_and_each_child_with_its_parent() {
+    use opentelemetry_proto::tonic::trace::v1::{ResourceSpans, ScopeSpans};
+
+    fn smallest_parts(batch: Batch) -> Vec<String> {
+        let Some(halves) = batch.halves() else {
+            let mut request: Spans = batch.decode().unwrap();
+            let names = Vec::from_iter(request.lists().flatten().map(|span| span.name.clone()));
+            assert_eq!(names.len(), batch.count);
+            return vec![names.join(", ")];
+        };
+        halves.into_iter().flat_map(smallest_parts).collect()
     }
-    assert_eq!([0, 10, 20, 30, 40, 50].map(|bytes| batch.fitting(0..5, bytes)), [2, 2, 2, 2, 4, 5]);
-    assert_eq!(batch.fitting(4..5, 0), 1);
+    let scope = |names: &[&str]| ScopeSpans {
+        spans: names.iter().map(|&name| Span { name: name.into(), ..Span::default() }).collect(),
+        ..ScopeSpans::default()
+    };
+    let scope_spans = vec![scope(&["a", "a [gpu]", "b", "b [gpu]"]), scope(&["c"])];
+    let request =
+        Spans { resource_spans: vec![ResourceSpans { scope_spans, ..Default::default() }] };
+    let batch = Batch::of(request, Compression::Gzip).unwrap();
+    assert_eq!(smallest_parts(batch), ["a, a [gpu]", "b, b [gpu]", "c"]);
 }

@@ -1,126 +1,166 @@
-//! OTLP over gRPC.
+//! OTLP over gRPC, through tonic's channel and the generated clients.
+//!
+//! `opentelemetry-otlp`'s gRPC exporter takes a partial success for a whole one and hides why a
+//! request failed, so with it losses could not be counted, nor large batches split.
 
 use std::error::Error;
+use std::time::Duration;
 
-use bytes::{Buf, BufMut, Bytes};
-use http::HeaderMap;
-use http::header::{self, HeaderValue};
-use http::uri::PathAndQuery;
-use hyper_util::client::legacy::Client;
-use hyper_util::client::legacy::connect::Connect;
-use tonic::codec::{Codec, CompressionEncoding, DecodeBuf, Decoder, EncodeBuf, Encoder};
+use http::{Response, Uri, header};
+use hyper_util::client::legacy::connect::proxy::Tunnel;
+use hyper_util::client::legacy::connect::{Connection, HttpConnector, dns::Name};
+use opentelemetry_proto::tonic::collector::logs::v1::logs_service_client::LogsServiceClient;
+use opentelemetry_proto::tonic::collector::metrics::v1::metrics_service_client::MetricsServiceClient;
+use opentelemetry_proto::tonic::collector::trace::v1::trace_service_client::TraceServiceClient;
+use tonic::codec::CompressionEncoding;
 use tonic::metadata::MetadataMap;
+use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Request, Status};
 use tonic_types::StatusExt;
+use tower::{BoxError, Service, ServiceExt, service_fn};
 
-use super::client::{self, Failure, MAX_RESPONSE_BYTES, Reply, Transport, USER_AGENT};
+use super::batch::{Batch, Compression};
 use super::destination::Destination;
+use super::dns::look_up;
+use super::endpoint::Route;
+use super::reply::{Failure, Kind, MAX_RESPONSE_BYTES, Receipt};
 use crate::export::signal::Signal;
 
-pub struct Grpc<C> {
-    client: tonic::client::Grpc<Client<C, tonic::body::Body>>,
-    method: PathAndQuery,
-    headers: HeaderMap,
-}
+/// A connection that is silent for this long while a request waits is pinged, and after as long
+/// again it is closed. An idle one is left to TCP, since servers hang up on clients that ping then.
+const KEEP_ALIVE: Duration = Duration::from_secs(10);
 
-impl<C: Connect + Clone> Grpc<C> {
-    pub fn new(destination: &Destination, connector: C) -> Self {
-        let http2 = client::builder().http2_only(true).build(connector);
-        let mut client = tonic::client::Grpc::with_origin(http2, destination.uri.clone())
-            .max_decoding_message_size(MAX_RESPONSE_BYTES);
-        if destination.gzip {
-            client = client.send_compressed(CompressionEncoding::Gzip);
-            client = client.accept_compressed(CompressionEncoding::Gzip);
-        }
-        let mut headers = destination.headers.clone();
-        headers.entry(header::USER_AGENT).or_insert(HeaderValue::from_static(USER_AGENT));
-        let method = PathAndQuery::from_static(match destination.signal {
-            Signal::Traces => "/opentelemetry.proto.collector.trace.v1.TraceService/Export",
-            Signal::Metrics => "/opentelemetry.proto.collector.metrics.v1.MetricsService/Export",
-            Signal::Logs => "/opentelemetry.proto.collector.logs.v1.LogsService/Export",
-        });
-        Self { client, method, headers }
+#[derive(Clone)]
+pub struct Client(Channel);
+
+impl Client {
+    /// This must be called inside the runtime. It connects when the first request is sent.
+    pub fn new(destination: &Destination) -> Self {
+        let mut tcp =
+            HttpConnector::new_with_resolver(service_fn(|name: Name| look_up(name.to_string())));
+        tcp.enforce_http(false);
+        tcp.set_nodelay(true);
+        tcp.set_keepalive(Some(KEEP_ALIVE));
+        Self(match &destination.endpoint.route {
+            Route::Proxy(proxy) => {
+                let tunnel = Tunnel::new(proxy.uri().clone(), tcp);
+                let tunnel =
+                    proxy.basic_auth().into_iter().cloned().fold(tunnel, Tunnel::with_auth);
+                channel_with_tls_if_asked(destination, tunnel)
+            }
+            #[cfg(unix)]
+            Route::Socket(path) => {
+                let path = path.clone();
+                let socket = service_fn(move |_| tokio::net::UnixStream::connect(path.clone()));
+                channel(destination, socket.map_response(hyper_util::rt::TokioIo::new))
+            }
+            _ => channel_with_tls_if_asked(destination, tcp),
+        })
     }
-}
 
-impl<C: Connect + Clone + Send + Sync + 'static> Transport for Grpc<C> {
-    fn send(&self, message: Bytes) -> Reply<'_> {
-        Box::pin(async move {
-            let mut request = Request::new(message);
-            *request.metadata_mut() = MetadataMap::from_headers(self.headers.clone());
-            let mut client = self.client.clone();
-            client.ready().await.map_err(|error| Failure::of_connection(&error))?;
-            let response = client.unary(request, self.method.clone(), Encoded).await;
-            response.map(tonic::Response::into_inner).map_err(|status| classify(&status))
+    pub async fn send(&self, to: &Destination, batch: &Batch) -> Result<Receipt, Failure> {
+        let channel = self.0.clone().map_result(insist_on_grpc);
+        let metadata = MetadataMap::from_headers(to.request_headers());
+        let encoding = match to.compression {
+            Compression::Gzip => Some(CompressionEncoding::Gzip),
+            #[cfg(feature = "zstd")]
+            Compression::Zstd => Some(CompressionEncoding::Zstd),
+            _ => None,
+        };
+        macro_rules! export {
+            ($client:ident, $rejected:ident) => {{
+                let mut client = $client::with_origin(channel, to.endpoint.uri.clone())
+                    .max_decoding_message_size(MAX_RESPONSE_BYTES);
+                if let Some(encoding) = encoding {
+                    client = client.send_compressed(encoding).accept_compressed(encoding);
+                }
+                let request = Request::from_parts(metadata, Default::default(), batch.decode()?);
+                let response = client.export(request).await.map_err(|status| classify(&status))?;
+                let partial = response.into_inner().partial_success.unwrap_or_default();
+                Receipt { rejected: partial.$rejected, words: partial.error_message }
+            }};
+        }
+        Ok(match batch.signal {
+            Signal::Traces => export!(TraceServiceClient, rejected_spans),
+            Signal::Metrics => export!(MetricsServiceClient, rejected_data_points),
+            Signal::Logs => export!(LogsServiceClient, rejected_log_records),
         })
     }
 }
 
+fn channel_with_tls_if_asked<C>(destination: &Destination, connector: C) -> Channel
+where
+    C: Service<Uri, Error: Into<BoxError>, Future: Send> + Clone + Send + 'static,
+    C::Response: Connection + hyper::rt::Read + hyper::rt::Write + Send + Unpin,
+{
+    #[cfg(feature = "tls")]
+    if let Some(tls) = &destination.tls {
+        let secure = hyper_rustls::HttpsConnectorBuilder::new().with_tls_config(tls.config());
+        return channel(destination, secure.https_only().enable_http2().wrap_connector(connector));
+    }
+    channel(destination, connector)
+}
+
+fn channel<C>(destination: &Destination, connector: C) -> Channel
+where
+    C: Service<Uri, Error: Into<BoxError>, Future: Send> + Clone + Send + 'static,
+    C::Response: hyper::rt::Read + hyper::rt::Write + Send + Unpin,
+{
+    // tonic is not told the real address. If the application has turned its TLS on, it would insist
+    // on doing that itself for https, and it cannot be given our configuration.
+    let uri = destination.endpoint.uri.clone();
+    let endpoint = (Endpoint::from(Uri::from_static("http://unused")).origin(uri.clone()))
+        .http2_keep_alive_interval(KEEP_ALIVE)
+        .keep_alive_timeout(KEEP_ALIVE);
+    let connect = move |_| connector.clone().map_err(Into::into).oneshot(uri.clone());
+    endpoint.connect_with_connector_lazy(service_fn(connect))
+}
+
+/// tonic would read an ingress's error page as a damaged message, which is not worth a retry.
+fn insist_on_grpc<B>(
+    result: Result<Response<B>, tonic::transport::Error>,
+) -> Result<Response<B>, Failure> {
+    let response = result?;
+    let (status, headers) = (response.status(), response.headers());
+    let content_type = headers.get(header::CONTENT_TYPE).map_or(&[][..], |value| value.as_bytes());
+    let is_grpc = status == 200 && content_type.starts_with(b"application/grpc");
+    if is_grpc || headers.contains_key("grpc-status") {
+        return Ok(response);
+    }
+    Err(Failure::of_http(status, headers, String::new()))
+}
+
+impl From<tonic::transport::Error> for Failure {
+    fn from(error: tonic::transport::Error) -> Self {
+        Self::of_connection(&error)
+    }
+}
+
 fn classify(status: &Status) -> Failure {
-    // A status has a source only if it was made here, from a failed connection.
+    // A status has a source only if it was made on our side.
     if let Some(cause) = status.source() {
         return Failure::of_connection(cause);
     }
-    // The receiver's own message is left out: some repeat the token that they refuse.
-    let answer = format!("gRPC status {:?}", status.code());
     let retry_after =
         status.get_details_retry_info().map(|info| info.retry_delay.unwrap_or_default());
-    match status.code() {
+    let kind = match status.code() {
         // With a hint the receiver is busy. Without, this is how gRPC refuses a large message.
-        Code::ResourceExhausted if retry_after.is_some() => {
-            Failure::Transient { why: answer, retry_after }
-        }
+        Code::ResourceExhausted if retry_after.is_some() => Kind::Transient { retry_after },
         // Go's, Java's and tonic's words. A spent quota has the same code, and splitting will not help.
         Code::ResourceExhausted | Code::OutOfRange
             if ["large", "size"].iter().any(|word| status.message().contains(word)) =>
         {
-            Failure::TooLarge
+            Kind::TooLarge
         }
         Code::Cancelled
         | Code::DeadlineExceeded
         | Code::Aborted
         | Code::OutOfRange
         | Code::Unavailable
-        | Code::DataLoss => Failure::Transient { why: answer, retry_after },
-        Code::Unimplemented => Failure::Unsupported(answer),
-        _ => Failure::Rejected(answer),
-    }
-}
-
-/// Passes messages through, so that one encoding serves both protocols and every retry.
-#[derive(Clone, Copy)]
-struct Encoded;
-
-impl Codec for Encoded {
-    type Encode = Bytes;
-    type Decode = Bytes;
-    type Encoder = Self;
-    type Decoder = Self;
-
-    fn encoder(&mut self) -> Self {
-        *self
-    }
-
-    fn decoder(&mut self) -> Self {
-        *self
-    }
-}
-
-impl Encoder for Encoded {
-    type Item = Bytes;
-    type Error = Status;
-
-    fn encode(&mut self, message: Bytes, buffer: &mut EncodeBuf<'_>) -> Result<(), Status> {
-        buffer.put(message);
-        Ok(())
-    }
-}
-
-impl Decoder for Encoded {
-    type Item = Bytes;
-    type Error = Status;
-
-    fn decode(&mut self, buffer: &mut DecodeBuf<'_>) -> Result<Option<Bytes>, Status> {
-        Ok(Some(buffer.copy_to_bytes(buffer.remaining())))
-    }
+        | Code::DataLoss => Kind::Transient { retry_after },
+        Code::Unimplemented => Kind::Unsupported,
+        _ => Kind::Rejected,
+    };
+    let words = status.message().into();
+    Failure { kind, status: Some(format!("gRPC status {:?}", status.code())), words }
 }

@@ -4,18 +4,14 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
-use hyper_util::client::legacy::connect::Connect;
-use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceResponse;
-use prost::Message;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use super::batch::Batch;
-use super::client::{self, Failure, Transport};
-use super::destination::{Destination, Protocol};
-use super::queue::{Closing, Finished};
-use crate::base::{Error, Loss, Notices, lock};
+use super::complaints::Complaints;
+use super::destination::Destination;
+use super::reply::{Failure, Kind, Receipt};
+use crate::base::{Deadline, Loss, Notices, lock};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
@@ -25,84 +21,108 @@ const RETRY_WHILE_CLOSING_FOR: Duration = Duration::from_secs(1);
 /// Below the 4 MiB that gRPC servers take by default.
 const LARGEST_REQUEST: usize = 3 << 20;
 
+/// When shutdown began, and when it will end.
+pub type Closing = Option<(Instant, Deadline)>;
+
+/// What became of some of a batch's items.
+pub struct Finished {
+    pub count: usize,
+    pub lost: u64,
+    pub loss: Loss,
+}
+
+#[derive(Clone)]
+enum Client {
+    #[cfg(feature = "http")]
+    Http(super::http::Client),
+    #[cfg(feature = "grpc")]
+    Grpc(super::grpc::Client),
+}
+
 pub struct Sender {
     destination: Destination,
-    transport: Box<dyn Transport>,
-    /// As from `batch::header`.
-    resource: Vec<u8>,
-    /// It halves when a request is refused for its size, and grows back with each that is taken.
+    /// Taking it away makes the next attempt connect anew.
+    client: Mutex<Option<Client>>,
+    /// It shrinks when a request is refused for its size, and grows back with each that is taken.
     largest_request: AtomicUsize,
     /// A receiver's hint holds back every request, not only the one that got it.
     not_before: Mutex<Instant>,
-    notices: Arc<Notices>,
+    complaints: Complaints,
 }
 
 impl Sender {
-    pub fn new(
-        destination: Destination,
-        resource: Vec<u8>,
-        notices: Arc<Notices>,
-    ) -> Result<Self, Error> {
-        let transport = match destination.is_secure() {
-            #[cfg(feature = "tls")]
-            true => transport(&destination, super::tls::connector(&destination)?),
-            // Without the feature `Destination` refuses https, and so would this connector.
-            _ => transport(&destination, client::tcp()),
-        };
-        let (largest_request, not_before) = (LARGEST_REQUEST.into(), Instant::now().into());
-        Ok(Self { destination, transport, resource, largest_request, not_before, notices })
+    pub fn new(destination: Destination, notices: Arc<Notices>) -> Self {
+        Self {
+            complaints: Complaints::new(&destination, notices),
+            destination,
+            client: Mutex::default(),
+            largest_request: LARGEST_REQUEST.into(),
+            not_before: Instant::now().into(),
+        }
     }
 
     /// Reports each request as it ends, since shutdown may come before the next one does.
     pub async fn send(
         &self,
-        batch: &Batch,
+        batch: Batch,
         mut closing: watch::Receiver<Closing>,
         finish: impl Fn(Finished),
     ) {
-        let mut next = 0;
-        while next < batch.len() {
-            let count =
-                batch.fitting(next..batch.len(), self.largest_request.load(Ordering::Relaxed));
-            let request = batch.request(&self.resource, next..next + count);
-            let (loss, lost) = match self.send_with_retries(request, &mut closing).await {
-                Ok(response) => {
+        let mut parts = vec![batch];
+        while let Some(part) = parts.pop() {
+            let (count, size) = (part.count, part.body.len());
+            if size > self.largest_request.load(Ordering::Relaxed)
+                && let Some([first, second]) = part.halves()
+            {
+                parts.extend([second, first]);
+                continue;
+            }
+            let (loss, lost) = match self.send_with_retries(&part, &mut closing).await {
+                Ok(receipt) => {
                     let grown = |size: usize| LARGEST_REQUEST.min(size + size.div_ceil(16));
                     self.largest_request.update(Ordering::Relaxed, Ordering::Relaxed, grown);
-                    (Loss::Rejected, self.partly_rejected(response).min(count as u64))
+                    self.complaints.of_receipt(&receipt);
+                    (Loss::Rejected, receipt.rejected.clamp(0, count as i64) as u64)
                 }
-                Err(Failure::TooLarge) if batch.fitting(next..next + count, 0) < count => {
-                    self.largest_request
-                        .fetch_min(batch.size(next..next + count) / 2, Ordering::Relaxed);
+                Err(Failure { kind: Kind::TooLarge, .. })
+                    if let Some([first, second]) = part.halves() =>
+                {
+                    // A little over half, so that two unequal halves are not both halved again.
+                    self.largest_request.fetch_min(size / 5 * 3, Ordering::Relaxed);
+                    parts.extend([second, first]);
                     continue;
                 }
-                Err(Failure::Transient { .. }) => (Loss::Unreachable, count as u64),
+                Err(Failure { kind: Kind::Transient { .. }, .. }) => {
+                    (Loss::Unreachable, count as u64)
+                }
                 Err(failure) => {
-                    self.explain(&failure);
+                    self.complaints.of_failure(&failure);
                     (Loss::Rejected, count as u64)
                 }
             };
             finish(Finished { count, lost, loss });
-            next += count;
         }
     }
 
     async fn send_with_retries(
         &self,
-        request: Bytes,
+        batch: &Batch,
         closing: &mut watch::Receiver<Closing>,
-    ) -> Result<Bytes, Failure> {
+    ) -> Result<Receipt, Failure> {
         let (began, mut pause) = (Instant::now(), FIRST_PAUSE);
         loop {
             self.wait_as_hinted(closing).await?;
             let limit = self.destination.timeout;
-            let result = timeout(limit, self.transport.send(request.clone())).await;
-            let result = result
-                .unwrap_or_else(|_| Err(Failure::transient(format!("no answer in {limit:?}"))));
-            let Err(failure @ Failure::Transient { retry_after, .. }) = &result else {
+            let result = timeout(limit, self.attempt(batch)).await.unwrap_or_else(|_| {
+                // A balancer may have forgotten the connection, and then nothing will ever close it.
+                lock(&self.client).take();
+                Err(Failure::transient(format!("no answer in {limit:?}")))
+            });
+            let Err(failure @ Failure { kind: Kind::Transient { retry_after }, .. }) = &result
+            else {
                 return result;
             };
-            self.explain(failure);
+            self.complaints.of_failure(failure);
             // The jitter keeps a thousand ranks from returning to a restarted collector at once.
             if let Some(hint) = retry_after {
                 let wait = (*hint).min(LONGEST_HINT).mul_f64(1.0 + fastrand::f64() / 5.0);
@@ -124,6 +144,39 @@ impl Sender {
         }
     }
 
+    async fn attempt(&self, batch: &Batch) -> Result<Receipt, Failure> {
+        match self.client()? {
+            #[cfg(feature = "http")]
+            Client::Http(client) => client.send(&self.destination, batch).await,
+            #[cfg(feature = "grpc")]
+            Client::Grpc(client) => client.send(&self.destination, batch).await,
+        }
+    }
+
+    fn client(&self) -> Result<Client, Failure> {
+        let mut client = lock(&self.client);
+        #[cfg(feature = "tls")]
+        match self.destination.tls.as_ref().map_or(Ok(false), |tls| tls.renew()) {
+            Ok(is_renewed) => drop(client.take_if(|_| is_renewed)),
+            Err(error) => self.complaints.of_renewal(&error),
+        }
+        if let Some(client) = &*client {
+            return Ok(client.clone());
+        }
+        // `Destination` takes only the protocols that are built in.
+        let new = match self.destination.protocol {
+            #[cfg(all(feature = "grpc", feature = "http"))]
+            super::destination::Protocol::Grpc => {
+                Client::Grpc(super::grpc::Client::new(&self.destination))
+            }
+            #[cfg(feature = "http")]
+            _ => Client::Http(super::http::Client::new(&self.destination)?),
+            #[cfg(not(feature = "http"))]
+            _ => Client::Grpc(super::grpc::Client::new(&self.destination)),
+        };
+        Ok(client.insert(new).clone())
+    }
+
     /// Fails at once if shutdown would end before the wait.
     async fn wait_as_hinted(&self, closing: &mut watch::Receiver<Closing>) -> Result<(), Failure> {
         loop {
@@ -138,68 +191,5 @@ impl Sender {
                 None => _ = timeout(wait, closing.changed()).await,
             }
         }
-    }
-
-    fn partly_rejected(&self, response: Bytes) -> u64 {
-        // The responses of all three signals have this shape.
-        let response = ExportTraceServiceResponse::decode(response).unwrap_or_default();
-        let partial = response.partial_success.unwrap_or_default();
-        let count = u64::try_from(partial.rejected_spans).unwrap_or(0);
-        let (name, words) =
-            (self.destination.signal.name(), self.destination.censor(&partial.error_message));
-        if count > 0 {
-            self.explain(&Failure::Rejected(format!("{count} of a batch: {words:?}")));
-        } else if !words.is_empty() {
-            let receiver = self.destination.shown();
-            self.notices.once(
-                name,
-                "remark",
-                format_args!("{receiver} took the {name}, but says {words:?}"),
-            );
-        }
-        count
-    }
-
-    fn explain(&self, failure: &Failure) {
-        let Destination { signal, protocol, uri, .. } = &self.destination;
-        let (name, receiver) = (signal.name(), self.destination.shown());
-        let (cause, message) = match failure {
-            Failure::Transient { why, .. } => {
-                let hint = match (protocol.is_grpc(), uri.port_u16()) {
-                    (false, Some(4317)) => {
-                        "; port 4317 is usually OTEL_EXPORTER_OTLP_PROTOCOL=grpc"
-                    }
-                    (true, Some(4318)) => "; gRPC is usually on port 4317",
-                    _ => "",
-                };
-                ("unreachable", format!("cannot send {name} to {receiver} ({why}), retrying{hint}"))
-            }
-            Failure::Unsupported(why) => {
-                let switch = signal.exporter_variable();
-                let remedy = format!("check the endpoint, or set {switch}=none");
-                ("unsupported", format!("{receiver} does not take {name} ({why}); {remedy}"))
-            }
-            Failure::TooLarge => {
-                let remedy = "shorten its fields, or set OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT";
-                (
-                    "too large",
-                    format!("{receiver} refused an item of the {name} for its size; {remedy}"),
-                )
-            }
-            Failure::Rejected(why) => ("rejected", format!("{receiver} rejected {name} ({why})")),
-        };
-        self.notices.once(name, cause, message);
-    }
-}
-
-fn transport<C>(destination: &Destination, connector: C) -> Box<dyn Transport>
-where
-    C: Connect + Clone + Send + Sync + 'static,
-{
-    match destination.protocol {
-        #[cfg(feature = "http")]
-        Protocol::Http => Box::new(super::http::Http::new(destination, connector)),
-        #[cfg(feature = "grpc")]
-        Protocol::Grpc => Box::new(super::grpc::Grpc::new(destination, connector)),
     }
 }

@@ -1,32 +1,58 @@
-//! TLS for `https` endpoints.
+//! TLS for `https` endpoints, with certificate files that may be replaced while we run.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
+use std::time::SystemTime;
 
-use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::client::legacy::connect::HttpConnector;
 use rustls::crypto::{CryptoProvider, ring};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ClientConfig, RootCertStore};
 
-use super::client;
-use super::destination::Destination;
-use crate::base::{Error, Setting};
+use crate::base::{Error, Setting, lock};
 use crate::export::signal::Signal;
 
-pub fn connector(destination: &Destination) -> Result<HttpsConnector<HttpConnector>, Error> {
-    let mut tcp = client::tcp();
-    tcp.enforce_http(false);
-    let builder =
-        HttpsConnectorBuilder::new().with_tls_config(config(destination.signal)?).https_only();
-    Ok(if destination.protocol.is_grpc() {
-        builder.enable_http2().wrap_connector(tcp)
-    } else {
-        builder.enable_http1().wrap_connector(tcp)
+/// The authorities, the client's certificate and its key.
+type Files = [Option<Setting>; 3];
+/// When each file was written, and its size.
+type Versions = [Option<(SystemTime, u64)>; 3];
+
+pub struct Tls {
+    files: Files,
+    loaded: Mutex<(Versions, ClientConfig)>,
+}
+
+impl Tls {
+    pub fn from_env(signal: Signal) -> Result<Self, Error> {
+        let [roots, chain, key] =
+            ["CERTIFICATE", "CLIENT_CERTIFICATE", "CLIENT_KEY"].map(|name| signal.setting(name));
+        let files = [roots?, chain?, key?];
+        Ok(Self { loaded: Mutex::new((versions(&files), config(&files)?)), files })
+    }
+
+    pub fn config(&self) -> ClientConfig {
+        lock(&self.loaded).1.clone()
+    }
+
+    /// Reads the files again if one has changed, and returns whether it did. After an error, as
+    /// when only the key has been replaced so far, the earlier ones stay in use.
+    pub fn renew(&self) -> Result<bool, Error> {
+        let (now, mut loaded) = (versions(&self.files), lock(&self.loaded));
+        let has_changed = now != loaded.0;
+        if has_changed {
+            *loaded = (now, config(&self.files)?);
+        }
+        Ok(has_changed)
+    }
+}
+
+fn versions(files: &Files) -> Versions {
+    files.each_ref().map(|file| {
+        let metadata = std::fs::metadata(&file.as_ref()?.value).ok()?;
+        Some((metadata.modified().ok()?, metadata.len()))
     })
 }
 
-fn config(signal: Signal) -> Result<ClientConfig, Error> {
+fn config([authorities, chain, key]: &Files) -> Result<ClientConfig, Error> {
     // Named outright, since rustls panics when it has to choose between two that are compiled in.
     let provider = CryptoProvider::get_default().cloned();
     // ring lacks post-quantum key exchange, but builds with nothing beyond a C compiler. Older
@@ -36,28 +62,28 @@ fn config(signal: Signal) -> Result<ClientConfig, Error> {
     let builder = ClientConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()
         .map_err(|error| Error::setting("the default rustls provider", "…", error.to_string()))?
-        .with_root_certificates(roots(signal)?);
-    match (signal.setting("CLIENT_CERTIFICATE")?, signal.setting("CLIENT_KEY")?) {
+        .with_root_certificates(roots(authorities.as_ref())?);
+    match (chain, key) {
         (None, None) => Ok(builder.with_no_client_auth()),
         (Some(chain), Some(key)) => {
             let secret =
-                PrivateKeyDer::from_pem_file(&key.value).map_err(|e| unreadable(&key, e))?;
-            (builder.with_client_auth_cert(certificates(&chain)?, secret))
+                PrivateKeyDer::from_pem_file(&key.value).map_err(|e| unreadable(key, e))?;
+            (builder.with_client_auth_cert(certificates(chain)?, secret))
                 .map_err(|error| key.reject(format!("name the key of {} ({error})", chain.name)))
         }
         (Some(half), None) | (None, Some(half)) => Err(Error::setting(
-            half.name,
+            &half.name,
             "…",
             "set OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE and OTEL_EXPORTER_OTLP_CLIENT_KEY together",
         )),
     }
 }
 
-fn roots(signal: Signal) -> Result<RootCertStore, Error> {
+fn roots(file: Option<&Setting>) -> Result<RootCertStore, Error> {
     let mut roots = RootCertStore::empty();
-    if let Some(file) = signal.setting("CERTIFICATE")? {
-        for certificate in certificates(&file)? {
-            roots.add(certificate).map_err(|error| unreadable(&file, error))?;
+    if let Some(file) = file {
+        for certificate in certificates(file)? {
+            roots.add(certificate).map_err(|error| unreadable(file, error))?;
         }
         return Ok(roots);
     }

@@ -5,6 +5,7 @@ mod own_pipeline;
 mod program;
 mod received;
 mod receiver;
+mod relay;
 pub mod sim;
 
 use std::time::{Duration, Instant};
@@ -16,6 +17,7 @@ pub use own_pipeline::{Kept, install, provider_of};
 pub use program::{Outcome, Program, is_the_program};
 pub use received::{Attributes, SpanTimes};
 pub use receiver::{Answer, Receiver, Seen};
+pub use relay::Relay;
 pub use sim::Gpu;
 pub use std::thread::sleep;
 pub use tracing::info_span;
@@ -26,6 +28,8 @@ pub const AMPLE: Duration = Duration::from_secs(30);
 
 pub const PROTOCOLS: [&str; 2] = ["http/protobuf", "grpc"];
 
+pub const WITH_JSON: [&str; 3] = ["http/protobuf", "grpc", "http/json"];
+
 pub const MIB: f64 = (1 << 20) as f64;
 
 pub fn ms(milliseconds: u64) -> Duration {
@@ -34,6 +38,20 @@ pub fn ms(milliseconds: u64) -> Duration {
 
 pub fn init() -> tracing_gpu::Telemetry {
     tracing_gpu::init().unwrap()
+}
+
+/// Runs a slow test for all `cases` at once.
+pub fn side_by_side(cases: &[&'static str], test: impl Fn(&'static str) + Sync) {
+    let name = std::thread::current().name().unwrap().to_owned();
+    if is_the_program() {
+        return test("");
+    }
+    std::thread::scope(|threads| {
+        for case in cases {
+            let (thread, test) = (std::thread::Builder::new().name(name.clone()), &test);
+            thread.spawn_scoped(threads, move || test(case)).unwrap();
+        }
+    });
 }
 
 /// A whole program. Its stream is still alive for the last sample.

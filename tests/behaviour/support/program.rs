@@ -185,6 +185,9 @@ impl Program {
             "PMI_",
             "SLURM_",
         ];
+        for proxy in ["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY"] {
+            command.env_remove(proxy).env_remove(proxy.to_lowercase());
+        }
         for (name, _) in
             std::env::vars().filter(|(name, _)| ours.iter().any(|p| name.starts_with(p)))
         {

@@ -10,13 +10,14 @@ use opentelemetry_proto::tonic::metrics::v1::{
 };
 use opentelemetry_proto::tonic::resource::v1::Resource;
 use opentelemetry_proto::tonic::trace::v1::Span;
-use opentelemetry_proto::tonic::trace::v1::span::Link;
+use opentelemetry_proto::tonic::trace::v1::span::{Event, Link};
 
 #[derive(Default)]
 pub struct Received {
     /// The path and headers of each.
     pub requests: Vec<(String, HeaderMap)>,
     pub resources: Vec<Resource>,
+    pub schema_urls: Vec<String>,
     pub spans: Vec<Span>,
     /// Spans that were only counted, and spans that are kept though they were rejected.
     pub counted: usize,
@@ -211,7 +212,7 @@ macro_rules! have_attributes {
     )*};
 }
 
-have_attributes!(Span, Link, LogRecord, Resource, NumberDataPoint, HistogramDataPoint);
+have_attributes!(Span, Event, Link, LogRecord, Resource, NumberDataPoint, HistogramDataPoint);
 
 pub trait SpanTimes {
     fn seconds(&self) -> f64;

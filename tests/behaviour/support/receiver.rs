@@ -19,6 +19,7 @@ use opentelemetry_proto::tonic::collector::trace::v1::{
     ExportTracePartialSuccess, ExportTraceServiceRequest, ExportTraceServiceResponse,
 };
 use prost::Message;
+use serde_json::json;
 use tokio::net::TcpSocket;
 use tokio::runtime::Runtime;
 use tokio_rustls::TlsAcceptor;
@@ -54,6 +55,13 @@ pub enum Answer {
     },
     /// A partial success, whose message repeats the request's token.
     AllBut(usize),
+    /// An ingress's web page with this status, whatever the protocol.
+    Page(u16),
+    /// A `Status` with these words and the request's token. In gRPC, 400 is RESOURCE_EXHAUSTED and
+    /// 401 UNAUTHENTICATED.
+    Because(u16, &'static str),
+    /// A redirect to this place.
+    Moved(u16, &'static str),
 }
 
 /// A request, and how many came before it for its signal.
@@ -61,6 +69,7 @@ pub struct Seen {
     pub signal: &'static str,
     pub earlier: usize,
     pub bytes: usize,
+    pub path: String,
 }
 
 impl Seen {
@@ -100,6 +109,21 @@ impl Receiver {
 
     pub fn on_ipv6() -> Self {
         Self::accepting_on(None, "[::1]:0", Duration::ZERO)
+    }
+
+    /// It also listens on a Unix socket at `path`.
+    pub fn on_socket(path: &std::path::Path) -> Self {
+        let (receiver, _runtime) = (Self::accepting(), RUNTIME.enter());
+        let (listener, port) = (tokio::net::UnixListener::bind(path).unwrap(), receiver.address);
+        RUNTIME.spawn(async move {
+            while let Ok((mut near, _)) = listener.accept().await {
+                let mut far = tokio::net::TcpStream::connect(port).await.unwrap();
+                tokio::spawn(
+                    async move { tokio::io::copy_bidirectional(&mut near, &mut far).await },
+                );
+            }
+        });
+        receiver
     }
 
     /// Until then it holds its port, and connections are refused.
@@ -166,8 +190,9 @@ async fn answer(
     let (head, body) = request.into_parts();
     let (body, path) = (body.collect().await?.to_bytes(), head.uri.path());
     let is_grpc = head.headers["content-type"].as_bytes().starts_with(b"application/grpc");
+    let is_json = head.headers["content-type"] == "application/json";
     let signal = match path.trim_start_matches("/opentelemetry.proto.collector.") {
-        "/v1/traces" | "trace.v1.TraceService/Export" => "traces",
+        "/v1/traces" | "/otlp/traces/" | "trace.v1.TraceService/Export" => "traces",
         "/v1/metrics" | "metrics.v1.MetricsService/Export" => "metrics",
         "/v1/logs" | "logs.v1.LogsService/Export" => "logs",
         _ => "",
@@ -176,13 +201,31 @@ async fn answer(
         let mut received = received.lock().unwrap();
         let earlier = received.requests.iter().filter(|(other, _)| other == path).count();
         received.requests.push((path.into(), head.headers.clone()));
-        let seen = Seen { signal, earlier, bytes: body.len() };
+        let seen = Seen { signal, earlier, bytes: body.len(), path: path.into() };
         let decision = if signal.is_empty() { Answer::Refuse } else { policy(&seen) };
-        take_in(&mut received, decision, signal, || payload(&head.headers, &body, is_grpc));
+        take_in(&mut received, decision, signal, || {
+            let payload = payload(&head.headers, &body, is_grpc);
+            if is_json { from_json(signal, &payload) } else { payload }
+        });
         decision
     };
     let (mut reply, mut retry_after) = (ExportTraceServiceResponse::default(), None);
+    let token = || head.headers["authorization"].to_str().unwrap().trim_start_matches("Bearer ");
+    let (mut sender, body) = Channel::new(2);
+    let mut message = String::new();
     let (http_status, code) = match decision {
+        Answer::Page(status) | Answer::Moved(status, _) => {
+            sender.send_data("<html><h1>Sign in</h1></html>".into()).await.unwrap();
+            let mut page = Response::builder().status(status).header("content-type", "text/html");
+            if let Answer::Moved(_, place) = decision {
+                page = page.header("location", place);
+            }
+            return Ok(page.body(body).unwrap());
+        }
+        Answer::Because(status, words) => {
+            message = format!("{words} (request {} of {})", fastrand::u32(..), token());
+            (status, if status == 401 { Code::Unauthenticated } else { Code::ResourceExhausted })
+        }
         Answer::Accept | Answer::Count => (200, Code::Ok),
         Answer::Busy => (503, Code::Unavailable),
         Answer::Refuse => (404, Code::Unimplemented),
@@ -198,18 +241,30 @@ async fn answer(
             (status, if status == 429 { Code::ResourceExhausted } else { Code::Unavailable })
         }
         Answer::AllBut(count) => {
-            let token =
-                head.headers["authorization"].to_str().unwrap().trim_start_matches("Bearer ");
-            let error_message = format!("too old, for {token}");
+            let error_message = format!("too old, for {}", token());
             reply.partial_success =
                 Some(ExportTracePartialSuccess { rejected_spans: count as i64, error_message });
             (200, Code::Ok)
         }
     };
 
-    let (mut sender, body) = Channel::new(2);
     let mut response = Response::builder().header("content-type", &head.headers["content-type"]);
-    let reply = reply.encode_to_vec();
+    let reply = match (is_json, message.is_empty()) {
+        (false, true) => reply.encode_to_vec(),
+        (false, false) => {
+            tonic_types::Status { code: code.into(), message: message.clone(), details: Vec::new() }
+                .encode_to_vec()
+        }
+        // As the specification has it, a count is text.
+        (true, true) => {
+            let ExportTracePartialSuccess { rejected_spans, error_message } =
+                reply.partial_success.unwrap_or_default();
+            let partial =
+                json!({"rejectedSpans": rejected_spans.to_string(), "errorMessage": error_message});
+            json!({"partialSuccess": partial}).to_string().into()
+        }
+        (true, false) => json!({"code": i32::from(code), "message": message}).to_string().into(),
+    };
     if is_grpc {
         if code == Code::Ok {
             sender
@@ -220,7 +275,7 @@ async fn answer(
         let message = if decision == Answer::TooLarge {
             "grpc: received message larger than max"
         } else {
-            ""
+            &message
         };
         let details = retry_after
             .map_or_else(ErrorDetails::new, |wait| ErrorDetails::with_retry_info(Some(wait)));
@@ -272,17 +327,30 @@ fn payload(headers: &HeaderMap, body: &[u8], is_grpc: bool) -> Vec<u8> {
     plain
 }
 
+fn from_json(signal: &str, text: &[u8]) -> Vec<u8> {
+    fn convert<R: Message + serde::de::DeserializeOwned>(text: &[u8]) -> Vec<u8> {
+        serde_json::from_slice::<R>(text).unwrap().encode_to_vec()
+    }
+    match signal {
+        "traces" => convert::<ExportTraceServiceRequest>(text),
+        "metrics" => convert::<ExportMetricsServiceRequest>(text),
+        _ => convert::<ExportLogsServiceRequest>(text),
+    }
+}
+
 fn keep(received: &mut Received, signal: &str, payload: &[u8]) {
     match signal {
         "traces" => {
             for group in ExportTraceServiceRequest::decode(payload).unwrap().resource_spans {
                 received.resources.extend(group.resource);
+                received.schema_urls.push(group.schema_url);
                 received.spans.extend(group.scope_spans.into_iter().flat_map(|scope| scope.spans));
             }
         }
         "metrics" => {
             for group in ExportMetricsServiceRequest::decode(payload).unwrap().resource_metrics {
                 received.resources.extend(group.resource);
+                received.schema_urls.push(group.schema_url);
                 let metrics = group.scope_metrics.into_iter().flat_map(|scope| scope.metrics);
                 received.collections.push(metrics.collect());
             }
@@ -290,6 +358,7 @@ fn keep(received: &mut Received, signal: &str, payload: &[u8]) {
         _ => {
             for group in ExportLogsServiceRequest::decode(payload).unwrap().resource_logs {
                 received.resources.extend(group.resource);
+                received.schema_urls.push(group.schema_url);
                 received
                     .logs
                     .extend(group.scope_logs.into_iter().flat_map(|scope| scope.log_records));

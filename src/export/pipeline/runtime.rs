@@ -3,6 +3,7 @@
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 
+use tokio::runtime::Handle;
 use tokio::sync::Notify;
 
 use crate::base::{Deadline, Error, Worker, lock, mark_export_thread};
@@ -10,11 +11,12 @@ use crate::base::{Deadline, Error, Worker, lock, mark_export_thread};
 pub type Task = Pin<Box<dyn Future<Output = ()> + Send>>;
 
 pub struct Runtime {
+    handle: Handle,
     stop: Arc<Notify>,
     worker: Mutex<Option<Worker>>,
 }
 
-/// Dropping a tokio runtime waits for name lookups, and panics inside another runtime.
+/// Dropping a tokio runtime waits for its blocking tasks, and panics inside another runtime.
 struct NeverBlocks(Option<tokio::runtime::Runtime>);
 
 impl Drop for NeverBlocks {
@@ -29,12 +31,12 @@ impl Runtime {
     pub fn start(tasks: Vec<Task>) -> Result<Self, Error> {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
-            .thread_name("tgpu-dns")
+            .thread_name("tgpu-blocking")
             .on_thread_start(mark_export_thread)
             .build()
             .map_err(Error::Thread)?;
         tasks.into_iter().for_each(|task| drop(runtime.spawn(task)));
-        let runtime = NeverBlocks(Some(runtime));
+        let (handle, runtime) = (runtime.handle().clone(), NeverBlocks(Some(runtime)));
         let stop = Arc::new(Notify::new());
         let stopped = stop.clone();
         let worker = Worker::spawn("tgpu-export", move || {
@@ -42,7 +44,11 @@ impl Runtime {
             runtime.0.as_ref().inspect(|runtime| runtime.block_on(stopped.notified()));
             drop(runtime);
         })?;
-        Ok(Self { stop, worker: Mutex::new(Some(worker)) })
+        Ok(Self { handle, stop, worker: Mutex::new(Some(worker)) })
+    }
+
+    pub fn handle(&self) -> &Handle {
+        &self.handle
     }
 
     pub fn stop(&self, deadline: Deadline) {

@@ -10,6 +10,7 @@ use tokio::time::timeout;
 
 use super::weight::Weigh;
 use crate::base::{Deadline, Inboxes, Loss, Losses, Notices, lock};
+use crate::export::otlp::{Closing, Finished};
 use crate::export::signal::Signal;
 use crate::sys::Origin;
 
@@ -29,21 +30,11 @@ pub struct Limits {
     pub requests_at_once: usize,
 }
 
-/// What became of some of a batch's items.
-pub struct Finished {
-    pub count: usize,
-    pub lost: u64,
-    pub loss: Loss,
-}
-
 /// Stands for a batch until it is finished.
 pub struct Ticket {
     first: u64,
     pub count: usize,
 }
-
-/// When shutdown began, and when it will end.
-pub type Closing = Option<(Instant, Deadline)>;
 
 pub struct Queue<T> {
     signal: Signal,
@@ -107,13 +98,14 @@ impl<T: Weigh> Queue<T> {
         let count = 1 + usize::from(follower.is_some());
         let more = |held| Some(held + count).filter(|&held| held <= self.limits.capacity);
         let weight = item.weight() + follower.as_ref().map_or(0, T::weight);
+        let if_lost = item.losses() + u64::from(follower.is_some());
         let is_too_heavy =
             weight > 0 && self.unbatched_weight.load(Ordering::Relaxed) > self.limits.bytes / 2;
         if is_too_heavy
             || self.held.fetch_update(Ordering::Relaxed, Ordering::Relaxed, more).is_err()
         {
             let loss = if self.inboxes.is_closed() { Loss::Shutdown } else { Loss::QueueFull };
-            return self.lose(loss, count as u64);
+            return self.lose(loss, if_lost);
         }
         let before = self.unbatched.fetch_add(count, Ordering::Relaxed);
         let fills_a_batch = (before + 1..=before + count).contains(&self.limits.batch);
@@ -126,7 +118,7 @@ impl<T: Weigh> Queue<T> {
             }
         };
         if !self.inboxes.add(add) {
-            self.lose(Loss::Shutdown, count as u64);
+            self.lose(Loss::Shutdown, if_lost);
         } else if fills_a_batch || is_heavy || self.inboxes.must_wake() {
             self.batch_ready.notify_one();
         }
@@ -151,10 +143,10 @@ impl<T: Weigh> Queue<T> {
         state
     }
 
-    /// Fills `batch`, which must be empty.
-    pub async fn next_batch(&self, batch: &mut Vec<T>) -> Ticket {
+    /// Fills `batch`, which must be empty. Returns `None` once the queue is closed.
+    pub async fn next_batch(&self, batch: &mut Vec<T>) -> Option<Ticket> {
         let mut waited = false;
-        loop {
+        while !self.inboxes.is_closed() {
             // After a whole delay with nothing, it sleeps until there is something.
             self.inboxes.set_dozing(waited);
             {
@@ -169,7 +161,7 @@ impl<T: Weigh> Queue<T> {
                     state.batched += count as u64;
                     state.unfinished.insert(first, count);
                     self.unbatched.fetch_sub(count, Ordering::Relaxed);
-                    return Ticket { first, count };
+                    return Some(Ticket { first, count });
                 }
                 // Gives back the memory of a burst.
                 state.items.shrink_to(4 * self.limits.batch);
@@ -183,6 +175,7 @@ impl<T: Weigh> Queue<T> {
             let delay = if is_nearly_full { Duration::from_millis(1) } else { self.limits.delay };
             waited = timeout(delay, self.batch_ready.notified()).await.is_err();
         }
+        None
     }
 
     pub fn finish_part(&self, ticket: &Ticket, part: Finished) {
@@ -256,6 +249,7 @@ impl<T: Send + Weigh> Progress for Queue<T> {
         self.lose(Loss::Shutdown, (waiting + being_sent) as u64);
         state.batched += waiting as u64;
         self.progressed.notify_all();
+        self.batch_ready.notify_one();
     }
 
     fn lost(&self) -> &Arc<Losses> {

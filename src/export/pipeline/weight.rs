@@ -1,11 +1,17 @@
 //! What a queue needs to know of its items: their memory, which a count does not bound, and which
 //! belong together.
 
+use opentelemetry::InstrumentationScope;
 use opentelemetry::logs::AnyValue;
 use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceRequest;
+use opentelemetry_sdk::logs::SdkLogRecord;
+use opentelemetry_sdk::trace::SpanData;
 
-use super::encode::{Log, Span};
-use crate::timing;
+use crate::export::otlp::data_points;
+use crate::timing::{self, Source};
+
+pub type Span = (SpanData, Option<Source>);
+pub type Log = (SdkLogRecord, InstrumentationScope);
 
 /// Less text than this is within what any log record takes, and counts as nothing.
 const ORDINARY: usize = 512;
@@ -18,6 +24,11 @@ pub trait Weigh {
     fn follows_the_last(&self) -> bool {
         false
     }
+
+    /// How many spans, log records or data points are lost with it.
+    fn losses(&self) -> u64 {
+        1
+    }
 }
 
 impl Weigh for Span {
@@ -26,7 +37,7 @@ impl Weigh for Span {
     }
 
     fn follows_the_last(&self) -> bool {
-        timing::is_device_child(&self.0)
+        timing::is_device_child(&self.0.name)
     }
 }
 
@@ -46,5 +57,10 @@ impl Weigh for Log {
 impl Weigh for ExportMetricsServiceRequest {
     fn weight(&self) -> usize {
         0
+    }
+
+    fn losses(&self) -> u64 {
+        let scopes = self.resource_metrics.iter().flat_map(|all| &all.scope_metrics);
+        scopes.flat_map(|scope| &scope.metrics).map(|metric| data_points(metric) as u64).sum()
     }
 }

@@ -45,9 +45,15 @@ impl Layer<Registry> for LogLayer {
     }
 }
 
-/// For a processor: adds the place of the event that this thread is emitting.
-pub fn add_location(record: &mut SdkLogRecord) {
+/// For a processor: adds the place of the event that this thread is emitting, and leaves it a name
+/// only if it was given one.
+pub fn describe_event(record: &mut SdkLogRecord) {
     let Some(event) = EMITTING.get() else { return };
-    event.file().inspect(|&file| record.add_attribute("code.file.path", file));
-    event.line().inspect(|&line| record.add_attribute("code.line.number", line));
+    let Some((file, line)) = event.file().zip(event.line()) else { return };
+    record.add_attribute("code.file.path", file);
+    record.add_attribute("code.line.number", line);
+    // `tracing` calls an event with no name `event FILE:LINE`.
+    if event.name().strip_prefix("event ").is_some_and(|place| place.starts_with(file)) {
+        record.set_event_name("");
+    }
 }

@@ -1,7 +1,7 @@
 //! From the SDK's data into a queue.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use opentelemetry::InstrumentationScope;
@@ -13,8 +13,10 @@ use opentelemetry_sdk::metrics::data::ResourceMetrics;
 use opentelemetry_sdk::metrics::exporter::PushMetricExporter;
 use opentelemetry_sdk::trace::SpanData;
 
-use super::encode::{Log, Span};
+use super::counters::Counters;
 use super::queue::Queue;
+use super::weight::{Log, Span};
+use crate::base::lock;
 use crate::timing::{Source, SpanQueue};
 
 /// Only enqueues. The pipeline flushes and closes the queues itself, under one deadline.
@@ -49,24 +51,33 @@ impl SpanQueue for Enqueue<Span> {
 
 impl LogProcessor for Enqueue<Log> {
     fn emit(&self, record: &mut SdkLogRecord, scope: &InstrumentationScope) {
-        super::logs::add_location(record);
+        super::logs::describe_event(record);
         self.0.push((record.clone(), scope.clone()), None);
     }
 
     nothing_to_flush!();
 }
 
-#[derive(Debug)]
-pub struct EnqueueMetrics(pub Enqueue<ExportMetricsServiceRequest>, pub Temporality);
+pub struct EnqueueMetrics {
+    pub queue: Arc<Queue<ExportMetricsServiceRequest>>,
+    pub temporality: Temporality,
+    pub counters: Mutex<Counters>,
+}
 
 impl PushMetricExporter for EnqueueMetrics {
     async fn export(&self, metrics: &ResourceMetrics) -> OTelSdkResult {
-        self.0.0.push(metrics.into(), None);
+        let mut collection = metrics.into();
+        lock(&self.counters).correct(&mut collection);
+        self.queue.push(collection, None);
         Ok(())
     }
 
+    /// `LowMemory` leaves observed counters as totals, from which `counters` makes the deltas.
     fn temporality(&self) -> Temporality {
-        self.1
+        match self.temporality {
+            Temporality::Delta => Temporality::LowMemory,
+            other => other,
+        }
     }
 
     nothing_to_flush!();

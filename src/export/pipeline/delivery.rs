@@ -1,0 +1,54 @@
+//! Empties one queue: encodes its batches at once, and sends several at a time.
+//!
+//! So during an outage the backlog is bytes, which are a third of the size and can be counted.
+
+use std::io;
+use std::sync::Arc;
+
+use tokio::sync::Semaphore;
+
+use super::queue::Queue;
+use super::runtime::Task;
+use super::weight::Weigh;
+use crate::base::Loss;
+use crate::export::otlp::{Batch, Finished, Sender};
+
+pub fn task<T: Weigh + Send + 'static>(
+    queue: Arc<Queue<T>>,
+    sender: Sender,
+    encode: impl Fn(&mut Vec<T>) -> io::Result<Batch> + Send + 'static,
+) -> Task {
+    let room = Arc::new(Semaphore::new(queue.limits.bytes));
+    let (turns, sender) =
+        (Arc::new(Semaphore::new(queue.limits.requests_at_once)), Arc::new(sender));
+    Box::pin(async move {
+        let mut items = Vec::new();
+        while let Some(ticket) = queue.next_batch(&mut items).await {
+            let lost = items.iter().map(T::losses).sum();
+            let stored = encode(&mut items).map_err(|_| Loss::Rejected).and_then(|batch| {
+                // A batch that is larger than all the room may still have it to itself.
+                let size = batch.body.len().min(queue.limits.bytes) as u32;
+                Ok((room.clone().try_acquire_many_owned(size).map_err(|_| Loss::QueueFull)?, batch))
+            });
+            items.clear();
+            let (space, batch) = match stored {
+                Ok(stored) => stored,
+                Err(loss) => {
+                    queue.finish_part(&ticket, Finished { count: ticket.count, lost, loss });
+                    queue.finish(ticket);
+                    tokio::task::yield_now().await;
+                    continue;
+                }
+            };
+            let (queue, turns, sender) = (queue.clone(), turns.clone(), sender.clone());
+            tokio::spawn(async move {
+                // The semaphore is fair, so batches start in their order.
+                let (_space, _turn) = (space, turns.acquire().await);
+                let finish = |part| queue.finish_part(&ticket, part);
+                sender.send(batch, queue.closing.subscribe(), finish).await;
+                queue.finish(ticket);
+            });
+            tokio::task::yield_now().await;
+        }
+    })
+}
