@@ -38,7 +38,7 @@
 //!
 //! # Features
 //!
-//! All but `nvtx` and `mpi` are on by default, and none needs CUDA to build.
+//! All but `zstd`, `nvtx` and `mpi` are on by default, and none needs CUDA to build.
 //!
 //! | Feature | Adds |
 //! |---|---|
@@ -47,6 +47,7 @@
 //! | `host` | CPU and memory gauges of the process, its cgroup and the machine |
 //! | `http`, `grpc` | Export over OTLP/HTTP and OTLP/gRPC |
 //! | `tls` | `https` endpoints, through rustls and ring |
+//! | `zstd` | That compression, for OTLP. It needs a C compiler to build |
 //! | `nvtx` | An NVTX range for each entry of a timer. It needs libclang to build |
 //! | `mpi` | `MpiGather`, which merges the ranks through MPI. It needs an MPI and libclang to build |
 

@@ -96,6 +96,7 @@ pub fn resource(rank: Option<Rank>, notices: &Notices) -> Resource {
         .with_attributes(rank.into_iter().flat_map(Rank::attributes))
         .with_detector(Box::new(TelemetryResourceDetector))
         .with_attributes(given.unwrap_or_default())
-        .with_schema_url(name, SCHEMA_URL)
+        .with_attributes(name)
+        .with_schema_url([], SCHEMA_URL)
         .build()
 }
