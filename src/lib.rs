@@ -34,7 +34,9 @@
 //! - [`Builder::adopt`] times the layers of a model that you did not instrument, and
 //!   [`share_batch`] divides a batch's GPU time among its requests.
 //! - [`Merger`] compares the ranks of a job, and names its [`Straggler`]s.
-//! - [`Parts`] is for an application that owns its subscriber and providers.
+//! - [`Builder::build_layer`] gives one layer for a subscriber of your own, beside any release of
+//!   OpenTelemetry, and [`Builder::label`] divides GPU time by tenant.
+//! - [`Parts`] is for an application that also wants to use its own providers.
 //!
 //! # Features
 //!
@@ -78,7 +80,7 @@ pub use gauges::{Memory, MemoryUnit, Resources};
 pub use reclaim::Reclaimed;
 #[cfg(feature = "mpi")]
 pub use setup::MpiGather;
-pub use setup::{Builder, Handle, Parts, Report, Telemetry, builder, init};
+pub use setup::{Builder, Console, GpuLayer, Handle, Parts, Report, Telemetry, builder, init};
 pub use step::Step;
 pub use summary::{
     Bound, Change, Comparison, DeviceSummary, Distribution, Gap, Job, JobTimer, Merger,
@@ -86,7 +88,7 @@ pub use summary::{
     TimerSummary, Verdict, Waiting,
 };
 pub use sys::{Stream, StreamSource};
-pub use timing::{SpanProgress, Status, StreamStatus, share_batch};
+pub use timing::{ResolvedSpan, SpanProgress, Status, StreamStatus, share_batch};
 
 // The releases we were built with: types from any other would not fit ours.
 #[cfg(feature = "mpi")]
@@ -100,6 +102,8 @@ mod manual {
     struct Readme;
     #[doc = include_str!("../docs/timers.md")]
     struct Timers;
+    #[doc = include_str!("../docs/integrating.md")]
+    struct Integrating;
     #[doc = include_str!("../docs/summary.md")]
     struct Summary;
     #[doc = include_str!("../docs/stalls.md")]

@@ -47,7 +47,8 @@ impl fmt::Display for Error {
             Self::Setting { name, value, remedy } => write!(f, "{name}={value:?}: {remedy}"),
             Self::SubscriberAlreadySet => f.write_str(
                 "a global tracing subscriber is already set: call init() once and hand it your \
-                 layers with Builder::layer, or add Builder::build_parts to your own subscriber",
+                 layers with Builder::layer, or add Builder::build_layer or Builder::build_parts to \
+                 your own subscriber",
             ),
             Self::Thread(cause) => write!(f, "could not start a background thread: {cause}"),
             Self::State { path, cause } => write!(f, "state file {path:?}: {cause}"),

@@ -1,9 +1,13 @@
 //! Span and attribute names. They are public API; docs/reference.md explains each.
 
+use opentelemetry::InstrumentationScope;
+
 /// The `tracing` target of our own spans and notices.
 pub const TARGET: &str = "tracing_gpu";
 /// The OpenTelemetry instrumentation scope.
 pub const SCOPE: &str = "tracing-gpu";
+/// The release of the semantic conventions that our names follow.
+pub const SCHEMA_URL: &str = "https://opentelemetry.io/schemas/1.37.0";
 
 pub const GPU_STREAM: &str = "gpu.stream";
 pub const GPU_STREAM_NAME: &str = "gpu.stream.name";
@@ -15,10 +19,12 @@ pub const GPU_DEVICE: &str = "gpu.device";
 pub const GPU_UNTIMED: &str = "gpu.untimed";
 pub const GPU_THROTTLE_REASONS: &str = "gpu.throttle.reasons";
 pub const GPU_MEMORY_TRACK: &str = "gpu.memory.track";
+pub const GPU_TIME: &str = "gpu.time";
 pub const HW_ID: &str = "hw.id";
 
 pub const BATCH_REQUESTS: &str = "batch.requests";
 pub const BATCH_WEIGHT: &str = "batch.weight";
+pub const REQUEST_GPU_TIME: &str = "request.gpu_time";
 
 pub const STEP: &str = "step";
 pub const JOB_STEP: &str = "job step";
@@ -35,3 +41,9 @@ pub const IO_SENT: &str = "io.sent";
 pub const IO_RECEIVED: &str = "io.received";
 pub const IO_DIRECTION: &str = "network.io.direction";
 pub const ERROR_TYPE: &str = "error.type";
+
+pub fn scope() -> InstrumentationScope {
+    (InstrumentationScope::builder(SCOPE).with_version(env!("CARGO_PKG_VERSION")))
+        .with_schema_url(SCHEMA_URL)
+        .build()
+}

@@ -4,11 +4,13 @@
 //! not wait. Logging runs the application's layers, and can wait for standard error for ever.
 
 use std::borrow::Cow;
+use std::cell::Cell;
 use std::collections::HashSet;
 use std::fmt::Display;
+use std::io::{Write, stderr};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tracing::dispatcher::{self, Dispatch, WeakDispatch};
 use tracing::level_filters::LevelFilter;
@@ -29,7 +31,8 @@ type Warning = Box<dyn FnOnce() + Send>;
 pub struct Notices {
     state: Mutex<State>,
     thread: Arc<JobThread>,
-    subscriber: OnceLock<WeakDispatch>,
+    /// With when we heard of it.
+    subscriber: OnceLock<(WeakDispatch, Instant)>,
 }
 
 #[derive(Default)]
@@ -46,8 +49,12 @@ impl Notices {
     }
 
     pub fn deliver_to(&self, subscriber: &Dispatch) {
-        self.subscriber.get_or_init(|| subscriber.downgrade());
+        self.subscriber.get_or_init(|| (subscriber.downgrade(), Instant::now()));
         self.thread.wake();
+    }
+
+    pub fn has_subscriber(&self) -> bool {
+        self.subscriber.get().is_some()
     }
 
     /// Queues `message`, unless this topic has already reported this cause.
@@ -67,7 +74,16 @@ impl Notices {
             let is_about_export = ["traces", "metrics", "logs"].contains(&topic);
             let _quiet =
                 is_about_export.then(opentelemetry::Context::enter_telemetry_suppressed_scope);
-            tracing::warn!(target: TARGET, parent: None, "{message}");
+            let is_logged = Cell::new(false);
+            let text = || {
+                is_logged.set(true);
+                &message
+            };
+            tracing::warn!(target: TARGET, parent: None, "{}", text());
+            // The filter that hides our spans is likely to hide our warnings too.
+            if topic == "set-up" && !is_logged.get() {
+                warn_on_standard_error(&message);
+            }
         }));
         self.thread.wake();
     }
@@ -88,7 +104,7 @@ impl Notices {
     pub fn repeatable(&self, warn: impl FnOnce() + Send + 'static) -> bool {
         const MAX_WAITING: usize = 256;
         let mut state = lock(&self.state);
-        let has_room = self.subscriber.get().is_some() && state.waiting.len() < MAX_WAITING;
+        let has_room = self.has_subscriber() && state.waiting.len() < MAX_WAITING;
         if has_room {
             state.waiting.push(Box::new(warn));
             self.thread.wake();
@@ -100,8 +116,9 @@ impl Notices {
         if lock(&self.state).waiting.is_empty() {
             return None;
         }
+        let is_new = self.subscriber.get()?.1.elapsed() < PATIENCE;
         self.with_subscriber(|| {
-            if LevelFilter::current() < LevelFilter::WARN {
+            if is_new && LevelFilter::current() == LevelFilter::OFF {
                 return Some(RETRY);
             }
             let waiting = std::mem::take(&mut lock(&self.state).waiting);
@@ -129,7 +146,7 @@ impl Notices {
     /// Runs `work` under the subscriber that has our layer, which on our own threads need not be
     /// the default one. Returns `None` if there is no such subscriber.
     pub fn with_subscriber<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
-        Some(dispatcher::with_default(&self.subscriber.get()?.upgrade()?, work))
+        Some(dispatcher::with_default(&self.subscriber.get()?.0.upgrade()?, work))
     }
 
     /// Runs the application's callback. If it panics, that costs its result and one warning.
@@ -145,4 +162,9 @@ impl Notices {
         }
         result
     }
+}
+
+/// This is for a warning about the subscriber itself. It can block, so only our threads call it.
+pub fn warn_on_standard_error(message: &str) {
+    _ = writeln!(stderr(), "WARN {TARGET}: {message}");
 }

@@ -5,6 +5,7 @@ use std::env::{self, VarError};
 use super::{Error, Notices};
 
 /// A variable that is set and not empty. It has no `Debug`, as its value may be a secret.
+#[derive(Clone)]
 pub struct Setting {
     pub name: String,
     pub value: String,
@@ -29,8 +30,13 @@ impl Setting {
                 return Err(Error::setting(name, "…", "the value must be UTF-8 text"));
             }
         };
-        let value = bare(&raw);
-        Ok((!value.is_empty()).then(|| Self { name: name.to_owned(), value: value.to_owned() }))
+        Ok(Self::given(name, &raw))
+    }
+
+    /// A value from the builder is cleaned in the same way, since it often comes from a flag or file.
+    pub fn given(name: &str, value: &str) -> Option<Self> {
+        let value = bare(value);
+        (!value.is_empty()).then(|| Self { name: name.to_owned(), value: value.to_owned() })
     }
 
     /// Reads a variable that the cluster or another program may have set for its own ends. A value

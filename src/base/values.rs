@@ -55,6 +55,22 @@ impl Values {
         })
     }
 
+    /// JSON has no NaN or infinity, so those are text.
+    pub fn json(&self) -> serde_json::Value {
+        let pair = |(name, value): &(&'static str, Value)| {
+            let value: serde_json::Value = match *value {
+                Value::Flag(flag) => flag.into(),
+                Value::Signed(number) => number.into(),
+                Value::Unsigned(number) => number.into(),
+                Value::Float(number) if number.is_finite() => number.into(),
+                Value::Float(number) => number.to_string().into(),
+                Value::Text(ref text) | Value::Formatted(ref text) => text.as_str().into(),
+            };
+            (*name, value)
+        };
+        self.0.iter().map(pair).collect()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

@@ -1,12 +1,18 @@
-//! The ways out: the OTLP pipeline behind `init`, and the timeline file.
+//! The ways out: the OTLP pipeline behind `init` and `build_layer`, and the timeline file.
 //!
 //! The pipeline has its own queues and runtime in place of the SDK's batch processors. Those drop
 //! what a second's outage leaves over, ignore shutdown's timeout and do not say how much was lost.
 
+mod event_context;
+mod given;
 pub mod propagators;
 pub mod sampler;
 mod signal;
 pub mod timeline;
+
+pub use event_context::EventContexts;
+pub use given::Given;
+pub use signal::is_sdk_disabled;
 
 #[cfg(feature = "_otlp")]
 mod otlp;

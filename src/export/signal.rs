@@ -1,5 +1,6 @@
 //! The three signals, and whether the environment asks for each.
 
+use super::given::Given;
 use crate::base::{Error, Notices, Setting};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -64,7 +65,7 @@ impl Signal {
 
     /// The specification exports to localhost unasked, which would make every run without a
     /// collector a failure.
-    pub fn is_requested(self, notices: &Notices) -> Result<bool, Error> {
+    pub fn is_requested(self, given: &Given, notices: &Notices) -> Result<bool, Error> {
         let chosen = Setting::shared(&self.exporter_variable(), notices, |setting| {
             let lists = |word| setting.items().any(|item| item.eq_ignore_ascii_case(word));
             let unknown = setting.reject("only otlp and none are known here");
@@ -77,7 +78,11 @@ impl Signal {
             }
             Ok(lists("otlp"))
         });
-        chosen.map_or_else(|| Ok(self.setting("ENDPOINT")?.is_some()), Ok)
+        chosen.map_or_else(|| Ok(self.endpoint(given)?.is_some()), Ok)
+    }
+
+    pub fn endpoint(self, given: &Given) -> Result<Option<Setting>, Error> {
+        given.endpoint.clone().map_or_else(|| self.setting("ENDPOINT"), |given| Ok(Some(given)))
     }
 }
 

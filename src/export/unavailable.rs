@@ -2,22 +2,26 @@
 
 use opentelemetry::metrics::Meter;
 
-use super::Lost;
 use super::signal::{Signal, is_sdk_disabled};
+use super::{Given, Lost};
 use crate::base::{Deadline, Error};
-use crate::timing::{BoxedLayer, Selection, Timing};
+use crate::timing::{BoxedLayer, Timing};
 
 pub enum OwnExporter {}
 
 pub enum Pipeline {}
 
 impl Pipeline {
-    pub fn start(timing: &Timing, _: Option<OwnExporter>) -> Result<Option<Self>, Error> {
+    pub fn start(
+        timing: &Timing,
+        given: &Given,
+        _: Option<OwnExporter>,
+    ) -> Result<Option<Self>, Error> {
         let remedy = "this build cannot export; enable tracing-gpu's `http` or `grpc` feature";
         let notices = timing.notices();
         for signal in Signal::ALL {
-            if !is_sdk_disabled(notices) && signal.is_requested(notices)? {
-                match signal.setting("ENDPOINT")? {
+            if !is_sdk_disabled(notices) && signal.is_requested(given, notices)? {
+                match signal.endpoint(given)? {
                     Some(endpoint) => return Err(Error::setting(endpoint.name, "…", remedy)),
                     None => {
                         notices.ignore(&Error::setting(signal.exporter_variable(), "otlp", remedy))
@@ -28,7 +32,7 @@ impl Pipeline {
         Ok(None)
     }
 
-    pub fn layers(&self, _: &Selection) -> Vec<BoxedLayer> {
+    pub fn layers<S>(&self, _: &Timing) -> Vec<BoxedLayer<S>> {
         match *self {}
     }
 

@@ -1,19 +1,20 @@
-//! The composition behind `init`.
+//! The three ways to start, and what they share.
 
 use std::fmt;
 use std::sync::Arc;
 
+use tracing_log::{AsLog, LogTracer};
 use tracing_subscriber::{Layer, Registry};
 
 use super::options::Options;
 use super::role::Role;
 use super::running::Running;
-use super::{Parts, Telemetry, spelling, subscriber};
+use super::{Console, GpuLayer, Parts, Telemetry, spelling, subscriber};
 use crate::base::{Error, Notices};
 use crate::export::timeline::Timeline;
-use crate::export::{OwnExporter, Pipeline, propagators};
+use crate::export::{Given, OwnExporter, Pipeline, is_sdk_disabled, propagators};
 use crate::summary::Statistics;
-use crate::timing::{BoxedLayer, Selection, SpanExport, Timing};
+use crate::timing::{Adopted, BoxedLayer, Selection, SetUp, SpanExport, Timing};
 
 /// Starts telemetry with the default options: `builder().init()`.
 ///
@@ -26,13 +27,19 @@ pub fn init() -> Result<Telemetry, Error> {
 
 /// The default options, to be changed.
 pub fn builder() -> Builder {
-    Builder { options: Options::default(), layers: Vec::new(), exporter: None }
+    Builder {
+        options: Options::default(),
+        given: Given::default(),
+        layers: Vec::new(),
+        exporter: None,
+    }
 }
 
-/// Options for telemetry; from [`builder`]. Where it goes is set by the `OTEL_*` variables.
-#[must_use = "nothing starts until `init` or `build_parts`"]
+/// Options for telemetry; from [`builder`]. What it is not told comes from the `OTEL_*` variables.
+#[must_use = "nothing starts until `init`, `build_layer` or `build_parts`"]
 pub struct Builder {
     pub(super) options: Options,
+    pub(super) given: Given,
     layers: Vec<BoxedLayer>,
     exporter: Option<OwnExporter>,
 }
@@ -60,9 +67,10 @@ impl Builder {
         self
     }
 
-    /// Installs the global subscriber, with timers, a console and, if the environment asks for it,
-    /// OTLP export of traces, metrics and logs. When it exports, it also sets OpenTelemetry's
-    /// global providers and propagator. `OTEL_PROPAGATORS` sets that one even with no export.
+    /// Installs the global subscriber, with timers, a console and, if there is an endpoint, OTLP
+    /// export of traces, metrics and logs. When it exports, it also sets OpenTelemetry's global
+    /// providers and propagator. `OTEL_PROPAGATORS` sets that one even with no export. It becomes
+    /// the `log` crate's [logger](Self::log_records), unless there is one.
     ///
     /// Call it first: a span that was created earlier is never timed. It works inside any tokio
     /// runtime or none, and does not initialise CUDA.
@@ -73,62 +81,125 @@ impl Builder {
     /// used, or a global subscriber is already set. Any other variable that cannot be used gets a
     /// warning and its default. A missing GPU or an unreachable receiver is not an error.
     pub fn init(self) -> Result<Telemetry, Error> {
-        let (role, timing, timeline) = self.start_timing(true)?;
-        let pipeline = Pipeline::start(&timing, self.exporter)?;
+        let (role, timing, timeline) = self.start_timing(SetUp::Init)?;
+        let pipeline = Pipeline::start(&timing, &self.given, self.exporter)?;
 
         let propagator = propagators::from_env(pipeline.is_some(), timing.notices());
-        let subscriber = subscriber::compose(&timing, pipeline.as_ref(), self.layers);
+        let console = self.options.console.unwrap_or_default();
+        let (subscriber, most_verbose) =
+            subscriber::compose(&timing, pipeline.as_ref(), console, self.layers);
         tracing::dispatcher::set_global_default(subscriber)
             .map_err(|_| Error::SubscriberAlreadySet)?;
+        if self.options.takes_log_records {
+            // It fails if the application has a logger, which then keeps the records.
+            _ = LogTracer::init_with_filter(most_verbose.as_log());
+        }
 
         let running = Running::start(timing, pipeline, timeline, role, &self.options)?;
         propagator.into_iter().for_each(opentelemetry::global::set_text_map_propagator);
         if let Some(pipeline) = &running.pipeline {
-            pipeline.meter().inspect(|meter| running.register_metrics(meter));
             pipeline.make_global();
         }
         Ok(Telemetry::new(running))
     }
 
+    /// Starts telemetry, and returns one layer for a subscriber of your own, in any position. It
+    /// installs nothing global.
+    ///
+    /// The layer is all that [`init`](Self::init) has but the console: spans, logs and metrics go
+    /// out through us. If your subscriber has an OpenTelemetry layer, also give
+    /// [`trace_ids`](Self::trace_ids).
+    ///
+    /// ```
+    /// use tracing_gpu::tracing_subscriber::{self, prelude::*};
+    ///
+    /// let (telemetry, layer) = tracing_gpu::builder().service_name("llm").build_layer()?;
+    /// tracing_subscriber::registry().with(tracing_subscriber::fmt::layer()).with(layer).init();
+    /// # Ok::<(), tracing_gpu::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If an option, a `TRACING_GPU_*` variable, or an endpoint, header or certificate cannot be used.
+    pub fn build_layer(self) -> Result<(Telemetry, GpuLayer), Error> {
+        let (role, timing, timeline) = self.start_timing(SetUp::Layer)?;
+        let pipeline = Pipeline::start(&timing, &self.given, self.exporter)?;
+        if timing.has_trace_ids() && pipeline.is_none() && !is_sdk_disabled(timing.notices()) {
+            let message = "no [gpu] child or metric is exported: trace_ids needs an endpoint of \
+                           ours too; give Builder::endpoint or OTEL_EXPORTER_OTLP_ENDPOINT";
+            timing.notices().once("settings", "endpoint", message);
+        }
+        let running = Running::start(timing, pipeline, timeline, role, &self.options)?;
+        let telemetry = Telemetry::new(running);
+        let layer = GpuLayer::new(telemetry.handle());
+        Ok((telemetry, layer))
+    }
+
     /// Starts the timers and samplers, and returns the [`Parts`] to add to a subscriber and
-    /// providers of your own. It installs nothing, and sends nothing over OTLP.
+    /// providers of your own. It installs nothing, and sends nothing over OTLP. It needs our
+    /// release of OpenTelemetry, which [`build_layer`](Self::build_layer) does not.
     ///
     /// # Errors
     ///
     /// If an option or a `TRACING_GPU_*` variable has a value that cannot be used.
     pub fn build_parts(self) -> Result<(Telemetry, Parts), Error> {
-        if !self.layers.is_empty() {
-            let remedy = "build_parts makes no subscriber; add the layer to your own";
-            return Err(Error::setting("Builder::layer", "…", remedy));
-        }
-        if self.exporter.is_some() {
-            let remedy = "build_parts exports nothing; give the exporter to your own provider";
-            return Err(Error::setting("Builder::span_exporter", "…", remedy));
-        }
-        let (role, timing, timeline) = self.start_timing(false)?;
+        let (role, timing, timeline) = self.start_timing(SetUp::Parts)?;
         let telemetry =
             Telemetry::new(Running::start(timing, None, timeline, role, &self.options)?);
         let parts = Parts { handle: telemetry.handle() };
         Ok((telemetry, parts))
     }
 
-    fn start_timing(
-        &self,
-        is_own_subscriber: bool,
-    ) -> Result<(Role, Timing, Option<Timeline>), Error> {
+    /// Refuses an option that would be ignored.
+    fn check(&self, set_up: SetUp) -> Result<(), Error> {
+        let refuse = |call: Option<&str>, remedy: &str| {
+            call.map_or(Ok(()), |call| Err(Error::setting(call, "…", remedy)))
+        };
+        let has_ids = self.options.timing.trace_ids.is_some();
+        if set_up != SetUp::Init {
+            let layer = (!self.layers.is_empty()).then_some("Builder::layer");
+            refuse(layer, "only init makes a subscriber; add the layer to your own")?;
+            let console = self.options.console.filter(|&console| console != Console::Off);
+            refuse(
+                console.map(|_| "Builder::console"),
+                "only init has a console; add a fmt layer",
+            )?;
+        }
+        if set_up != SetUp::Layer {
+            refuse(has_ids.then_some("Builder::trace_ids"), "use it with build_layer")?;
+        }
+        if set_up == SetUp::Parts {
+            let exporter = self.exporter.as_ref().map(|_| "Builder::span_exporter");
+            let remedy = "build_parts exports nothing; give it to your own provider";
+            refuse(exporter.or(self.given.any_call()), remedy)?;
+        }
+        let remedy = "with trace_ids your own provider samples; give it to that";
+        refuse(self.given.sampling_call().filter(|_| has_ids), remedy)?;
+        let is_no_fraction = |(_, ratio): &&(String, f64)| !(0.0..=1.0).contains(ratio);
+        if let Some((_, ratio)) = self.given.named_ratios.iter().find(is_no_fraction) {
+            let remedy = "write a fraction from 0 to 1, such as 0.01";
+            return Err(Error::setting("Builder::sample_named", ratio.to_string(), remedy));
+        }
+        let has_empty_key = self.given.resource.iter().any(|(key, _)| key.is_empty());
+        refuse(has_empty_key.then_some("Builder::resource_attribute"), "the key is empty")?;
+        self.options.check()
+    }
+
+    fn start_timing(&self, set_up: SetUp) -> Result<(Role, Timing, Option<Timeline>), Error> {
         let notices = Arc::<Notices>::default();
-        let role = Role::new(&self.options.role, &notices)?;
-        self.options.check()?;
+        let role = Role::new(&self.options.role, &self.given, &notices)?;
+        self.check(set_up)?;
         let options = &self.options.for_timing()?;
         let exports_spans = role.spans != SpanExport::None;
-        let selection =
-            Selection::from_env(&options.adopted, options.adopts_one_in, exports_spans)?;
+        let adopted = Adopted::new(&options.adopted, options.adopts_one_in);
+        let (filter, labels) = (self.options.filter.as_deref(), options.labels.clone());
+        let selection = Selection::new(filter, adopted, labels, exports_spans)?;
         let timeline =
             Timeline::open(&self.options.timeline, role.rank.map_or(0, |place| place.rank))?;
         let statistics = Arc::new(Statistics::new(self.options.warm_up, role.rank));
         let slices = timeline.as_ref().map(Timeline::sink);
         let timing = Timing::new(options, selection, role.spans, statistics, slices, notices);
-        timing.start(!is_own_subscriber)?;
+        timing.start(set_up)?;
         spelling::warn_of_unknown_variables(timing.notices());
         Ok((role, timing, timeline))
     }

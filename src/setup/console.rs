@@ -1,4 +1,4 @@
-//! Log lines on standard error, in the usual format.
+//! Log lines on standard error, in the usual formats.
 //!
 //! The usual layer formats each span's fields onto the heap as the span is made, which costs more
 //! than timing it, so a timer keeps its own fields. That layer also aborts the process if an event
@@ -8,21 +8,40 @@ use std::fmt::{self, Write as _};
 use std::io::{IsTerminal, Write, stderr};
 use std::sync::Arc;
 
+use opentelemetry::trace::TraceContextExt;
+use serde_json::{Value, json};
 use tracing::span::{Attributes, Id, Record};
-use tracing::{Event, Level};
+use tracing::{Dispatch, Event, Level, Metadata};
+use tracing_log::NormalizeEvent;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::FormatFields;
 use tracing_subscriber::fmt::format::{DefaultFields, Writer};
 use tracing_subscriber::fmt::time::{FormatTime, SystemTime};
 use tracing_subscriber::layer::Context;
+use tracing_subscriber::registry::{Scope, SpanRef};
 use tracing_subscriber::{EnvFilter, Layer, Registry};
 
 use crate::base::names::TARGET;
-use crate::base::{Notices, Setting, Values, printable};
-use crate::sys::Origin;
+use crate::base::{Notices, Setting, Values, message_of, printable};
+use crate::export::EventContexts;
+use crate::sys::{Origin, unless_thread_is_ending};
 use crate::timing::{BoxedLayer, OpenSpans, Selection};
 
+/// The form of the log lines that [`init`](crate::init) writes to standard error.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Console {
+    /// One line of text for each event, as `tracing_subscriber::fmt` writes it.
+    #[default]
+    Text,
+    /// One JSON object for each, with `trace_id` and `span_id` if spans are exported.
+    Json,
+    /// None, for a program that adds a console [layer](crate::Builder::layer) of its own. Our
+    /// warnings are events like any other, so they go there.
+    Off,
+}
+
+pub enum ConsoleLayer {
     /// It shows nothing that the selection leaves out, so it can go under that filter.
     WithinSelection(BoxedLayer),
     Filtered(BoxedLayer),
@@ -30,7 +49,9 @@ pub enum Console {
 
 struct Printer {
     timers: Arc<OpenSpans>,
+    form: Console,
     has_colour: bool,
+    contexts: EventContexts,
     shown: Shown,
     origin: Origin,
 }
@@ -66,6 +87,10 @@ impl Printer {
 }
 
 impl Layer<Registry> for Printer {
+    fn on_register_dispatch(&self, subscriber: &Dispatch) {
+        self.contexts.set_subscriber(subscriber);
+    }
+
     fn on_new_span(&self, attributes: &Attributes<'_>, id: &Id, context: Context<'_, Registry>) {
         self.keep(id, context, |fields| attributes.record(fields));
     }
@@ -75,52 +100,104 @@ impl Layer<Registry> for Printer {
     }
 
     fn on_event(&self, event: &Event<'_>, context: Context<'_, Registry>) {
-        let (target, level) = (event.metadata().target(), event.metadata().level());
-        if !matches!(&self.shown, Shown::Events(targets) if !targets.would_enable(target, level)) {
-            let mut line = String::with_capacity(256);
-            if self.format(event, &context, &mut line).is_ok() {
-                // Standard error may be closed, and then there is nobody to tell.
-                _ = stderr().write_all(line.as_bytes());
-            }
+        // A record of the `log` crate has its true target and place in its fields.
+        let of_log = event.normalized_metadata();
+        let metadata = of_log.as_ref().unwrap_or(event.metadata());
+        let (target, level) = (metadata.target(), metadata.level());
+        if matches!(&self.shown, Shown::Events(targets) if !targets.would_enable(target, level)) {
+            return;
+        }
+        let mut line = String::with_capacity(256);
+        let written = match self.form {
+            Console::Json => self.write_json(event, metadata, &context, &mut line),
+            _ => self.write_text(event, metadata, &context, &mut line),
+        };
+        if written.is_ok() {
+            // Standard error may be closed, and then there is nobody to tell.
+            _ = stderr().write_all(line.as_bytes());
         }
     }
 }
 
 impl Printer {
+    /// The name and fields of each span around the event, the outermost first.
+    fn spans(&self, event: &Event<'_>, context: &Context<'_, Registry>) -> Vec<(&str, Values)> {
+        let describe = |span: SpanRef<'_, Registry>| {
+            let mut fields = self.timers.values(&span.id()).unwrap_or_default();
+            fields.update(&mut span.extensions().get::<Values>().cloned().unwrap_or_default());
+            (span.name(), fields)
+        };
+        context.event_scope(event).into_iter().flat_map(Scope::from_root).map(describe).collect()
+    }
+
     /// The line has the file and line number of every event but ours, where they would be noise.
-    fn format(
+    fn write_text(
         &self,
         event: &Event<'_>,
+        metadata: &Metadata<'_>,
         context: &Context<'_, Registry>,
         line: &mut String,
     ) -> fmt::Result {
-        let (metadata, level) = (event.metadata(), *event.metadata().level());
+        let (level, spans) = (*metadata.level(), self.spans(event, context));
         SystemTime.format_time(&mut Writer::new(line))?;
         if self.has_colour {
             write!(line, " \x1b[{}m{level:>5}\x1b[0m ", colour(level))?;
         } else {
             write!(line, " {level:>5} ")?;
         }
-        if let Some(scope) = context.event_scope(event) {
-            for span in scope.from_root() {
-                let mut fields = self.timers.values(&span.id()).unwrap_or_default();
-                fields.update(&mut span.extensions().get::<Values>().cloned().unwrap_or_default());
-                if fields.is_empty() {
-                    write!(line, "{}:", span.name())?;
-                } else {
-                    write!(line, "{}{{{}}}:", span.name(), printable(&fields.to_string()))?;
-                }
+        for (name, fields) in &spans {
+            if fields.is_empty() {
+                write!(line, "{name}:")?;
+            } else {
+                write!(line, "{name}{{{}}}:", printable(&fields.to_string()))?;
             }
-            line.write_char(' ')?;
         }
-        write!(line, "{}: ", metadata.target())?;
+        write!(line, "{}{}: ", if spans.is_empty() { "" } else { " " }, metadata.target())?;
         if let Some((file, number)) =
             metadata.file().zip(metadata.line()).filter(|_| metadata.target() != TARGET)
         {
             write!(line, "{file}:{number}: ")?;
         }
-        DefaultFields::new().format_fields(Writer::new(line), event)?;
+        if event.is_log() {
+            line.write_str(&printable(&message_of(event)))?;
+        } else {
+            DefaultFields::new().format_fields(Writer::new(line), event)?;
+        }
         writeln!(line)
+    }
+
+    /// The keys are those of `tracing_subscriber`'s JSON, but each span's fields are apart from its name.
+    fn write_json(
+        &self,
+        event: &Event<'_>,
+        metadata: &Metadata<'_>,
+        context: &Context<'_, Registry>,
+        line: &mut String,
+    ) -> fmt::Result {
+        let (mut timestamp, mut fields) = (String::new(), Values::default());
+        SystemTime.format_time(&mut Writer::new(&mut timestamp))?;
+        event.record(&mut fields);
+        let spans = self.spans(event, context).into_iter();
+        let mut object = json!({
+            "timestamp": timestamp,
+            "level": metadata.level().as_str(),
+            "target": metadata.target(),
+            "fields": if event.is_log() { json!({"message": message_of(event)}) } else { fields.json() },
+            "spans": Value::from_iter(spans.map(|(name, own)| json!({"name": name, "fields": own.json()}))),
+        });
+        if let Some((file, number)) = metadata.file().zip(metadata.line()) {
+            (object["filename"], object["line_number"]) = (file.into(), number.into());
+        }
+        let ids = || {
+            let own =
+                self.contexts.of(event, context).unwrap_or_else(opentelemetry::Context::current);
+            own.span().span_context().clone()
+        };
+        if let Some(ids) = unless_thread_is_ending(ids).filter(|ids| ids.is_valid()) {
+            object["trace_id"] = ids.trace_id().to_string().into();
+            object["span_id"] = ids.span_id().to_string().into();
+        }
+        writeln!(line, "{object}")
     }
 }
 
@@ -134,7 +211,15 @@ fn colour(level: Level) -> u8 {
     }
 }
 
-pub fn layer(selection: &Selection, timers: Arc<OpenSpans>, notices: &Notices) -> Console {
+pub fn layer(
+    form: Console,
+    selection: &Selection,
+    timers: Arc<OpenSpans>,
+    notices: &Notices,
+) -> Option<ConsoleLayer> {
+    if form == Console::Off {
+        return None;
+    }
     let filter = Setting::shared("RUST_LOG", notices, |setting| {
         let directives: Vec<&str> = setting.value.split(',').map(str::trim).collect();
         EnvFilter::builder()
@@ -146,13 +231,14 @@ pub fn layer(selection: &Selection, timers: Arc<OpenSpans>, notices: &Notices) -
         stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|v| v.is_empty());
     // `EnvFilter` takes a shared lock at each enter and exit, which only span directives need.
     let directives = Some(filter.to_string()).filter(|directives| !directives.contains('['));
-    let printer = |shown| Printer { timers, has_colour, shown, origin: Origin::here() };
+    let (contexts, origin) = (EventContexts::default(), Origin::here());
+    let printer = |shown| Printer { timers, form, has_colour, contexts, shown, origin };
     let all = Shown::All(selection.clone());
-    match directives.and_then(|directives| directives.parse::<Targets>().ok()) {
+    Some(match directives.and_then(|directives| directives.parse::<Targets>().ok()) {
         Some(targets) if selection.covers(&targets) => {
-            Console::WithinSelection(printer(Shown::Events(targets)).boxed())
+            ConsoleLayer::WithinSelection(printer(Shown::Events(targets)).boxed())
         }
-        Some(targets) => Console::Filtered(printer(all).with_filter(targets).boxed()),
-        None => Console::Filtered(printer(all).with_filter(filter).boxed()),
-    }
+        Some(targets) => ConsoleLayer::Filtered(printer(all).with_filter(targets).boxed()),
+        None => ConsoleLayer::Filtered(printer(all).with_filter(filter).boxed()),
+    })
 }

@@ -4,6 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use tracing_subscriber::layer::Filter;
+
 use super::running::Running;
 use crate::base::Deadline;
 use crate::gauges::Memory;
@@ -92,6 +94,13 @@ impl Handle {
     /// same name, and is dropped at shutdown. If it panics, the rest of the reclaim goes on.
     pub fn on_reclaim(&self, name: &str, hook: impl Fn() -> Option<u64> + Send + Sync + 'static) {
         self.running().progress.reclaimer.add_hook(name, Arc::new(hook));
+    }
+
+    /// A filter for an OpenTelemetry layer of your own, which [adoption](crate::Builder::adopt)
+    /// needs there: `.with_filter(LevelFilter::INFO.or(telemetry.span_filter()))`. It passes our
+    /// timers and no event, and for each stored span only what stands in for it.
+    pub fn span_filter<S>(&self) -> impl Filter<S> + Clone + Send + Sync + use<S> {
+        self.running().timing.selection.without_events()
     }
 
     /// Waits, for at most `deadline`, until the spans that have closed have their GPU time and have

@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::{Builder, role};
+use super::{Builder, Console, role};
+use crate::base::names::{HW_ID, TIMER_NAME};
 use crate::base::{Error, Rank, Ranks, Setting};
 use crate::export::timeline;
 use crate::{gauges, reclaim, timing};
@@ -17,6 +18,9 @@ pub struct Options {
     pub role: role::Options,
     /// If this is absent, a variable or else the default in `timing` applies.
     pub stall_after: Option<Duration>,
+    pub filter: Option<String>,
+    pub console: Option<Console>,
+    pub takes_log_records: bool,
     pub warm_up: u64,
     pub log_every: u64,
 }
@@ -31,6 +35,9 @@ impl Default for Options {
                 synchronizes: false,
                 adopted: Vec::new(),
                 adopts_one_in: 1,
+                labels: timing::LabelNames::default(),
+                on_resolved: None,
+                trace_ids: None,
             },
             reclaim: reclaim::Options {
                 every: 150,
@@ -52,6 +59,9 @@ impl Default for Options {
             timeline: timeline::Options::default(),
             role: role::Options::default(),
             stall_after: None,
+            filter: None,
+            console: None,
+            takes_log_records: true,
             warm_up: 2,
             log_every: 50,
         }
@@ -91,6 +101,14 @@ impl Options {
         if let Some(target) = self.timing.adopted.iter().find(is_no_target) {
             let remedy = "name one crate or module for each call, as in candle_transformers";
             return Err(Error::setting("Builder::adopt", target, remedy));
+        }
+        let is_no_label = |name: &str| {
+            name.is_empty() || name.contains([',', '=']) || [TIMER_NAME, HW_ID].contains(&name)
+        };
+        if let Some(name) = self.timing.labels.0.iter().find(|name| is_no_label(name)) {
+            let remedy = "name one span field for each call, as in tenant; gpu.time has timer.name \
+                          and hw.id already";
+            return Err(Error::setting("Builder::label", &**name, remedy));
         }
         if self.gauges.hot_from.is_nan() {
             let remedy = "write degrees Celsius, or f64::INFINITY for no warning";

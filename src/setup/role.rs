@@ -2,7 +2,8 @@
 
 use super::launcher::Launcher;
 use crate::base::{Error, Notices, Rank, Ranks, Setting};
-use crate::export::sampler;
+use crate::export::Given;
+use crate::export::sampler::Sampling;
 use crate::step::SharedSteps;
 use crate::timing::SpanExport;
 
@@ -39,7 +40,7 @@ fn choose(
 }
 
 impl Role {
-    pub fn new(options: &Options, notices: &Notices) -> Result<Self, Error> {
+    pub fn new(options: &Options, given: &Given, notices: &Notices) -> Result<Self, Error> {
         // What the builder is told makes the launcher's numbers unimportant, and its mistakes too.
         let unheard = Notices::default();
         let launched = Launcher::find(if options.rank.is_some() { &unheard } else { notices });
@@ -52,7 +53,7 @@ impl Role {
         let (exporters, exports) = choose(place, option, "TRACING_GPU_SPAN_RANKS", Ranks::All)?;
         let option = ("Builder::log_ranks", &options.log_ranks);
         let (_, logs) = choose(place, option, "TRACING_GPU_LOG_RANKS", Ranks::Zero)?;
-        let shared_steps = shared_steps(options, launcher, rank.is_some(), notices)?;
+        let shared_steps = shared_steps(options, launcher, rank.is_some(), given, notices)?;
         let spans = match exports {
             false => SpanExport::None,
             true if shared_steps.is_some() && exporters.lowest() == Some(place.rank) => {
@@ -68,6 +69,7 @@ fn shared_steps(
     options: &Options,
     launcher: Option<&Launcher>,
     is_in_a_job: bool,
+    given: &Given,
     notices: &Notices,
 ) -> Result<Option<SharedSteps>, Error> {
     let from_variable =
@@ -85,5 +87,5 @@ fn shared_steps(
         return Err(Error::setting("TRACING_GPU_RUN_ID", "", remedy));
     }
     run.extend(launcher.map(Launcher::attempt).unwrap_or_default());
-    Ok(Some(SharedSteps::new(&run, sampler::from_env(notices))))
+    Ok(Some(SharedSteps::new(&run, Box::new(Sampling::new(given, notices)))))
 }

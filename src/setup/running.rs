@@ -15,7 +15,7 @@ use crate::reclaim::{self, Reclaimer, Schedule};
 use crate::step::Progress;
 use crate::summary::Statistics;
 use crate::sys::Origin;
-use crate::timing::{SpanExport, Timing};
+use crate::timing::{Leftovers, SpanExport, Timing};
 
 /// What the last gauge reading, which may hang, leaves for export.
 const EXPORT_RESERVE: Duration = Duration::from_secs(4);
@@ -25,6 +25,7 @@ const EXPORT_RESERVE: Duration = Duration::from_secs(4);
 pub struct Ending {
     pub lost: Lost,
     pub slices_lost: u64,
+    pub resolved_lost: u64,
     pub holds_streams: bool,
 }
 
@@ -69,7 +70,7 @@ impl Running {
             if role.logs { options.log_every } else { 0 },
             role.shared_steps,
         ));
-        Ok(Self {
+        let running = Self {
             timing,
             pipeline,
             gauges,
@@ -80,7 +81,11 @@ impl Running {
             metrics: Once::new(),
             origin: Origin::here(),
             after_fork: OnceLock::new(),
-        })
+        };
+        if let Some(meter) = running.pipeline.as_ref().and_then(Pipeline::meter) {
+            running.register_metrics(&meter);
+        }
+        Ok(running)
     }
 
     /// In a forked child, whose copy of us may be locked for good, an empty one with no threads.
@@ -158,8 +163,8 @@ impl Running {
         self.timing.notices().flush(deadline.leaving(EXPORT_RESERVE));
         let mut lost = self.pipeline.as_ref().map(|p| p.shutdown(deadline)).unwrap_or_default();
         let slices_lost = self.timeline.as_ref().map_or(0, |timeline| timeline.join(deadline));
-        let (undelivered, has_released_streams) = self.timing.join(deadline);
-        lost.spans += undelivered;
-        Ending { lost, slices_lost, holds_streams: !has_released_streams }
+        let Leftovers { spans, resolved, holds_streams } = self.timing.join(deadline);
+        lost.spans += spans;
+        Ending { lost, slices_lost, resolved_lost: resolved, holds_streams }
     }
 }

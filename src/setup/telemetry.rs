@@ -29,11 +29,13 @@ pub struct Report {
     /// is exported. With [`Parts`](crate::Parts), it is those that your span processor was too slow
     /// to be given, or panicked at.
     pub spans_lost: u64,
-    /// Log records that the receiver of [`init`](crate::init) did not acknowledge.
+    /// Log records that the receiver did not acknowledge.
     pub logs_lost: u64,
     /// Slices that did not get into the [timeline](crate::Builder::timeline), since it was full or
     /// could not be written.
     pub slices_lost: u64,
+    /// Spans that the [callback](crate::Builder::on_resolved) was too slow to be given, or panicked at.
+    pub resolved_lost: u64,
     /// Whether every dropped stream [from a raw handle](crate::Stream::from_raw), and its context,
     /// may now be destroyed. It is false only if the driver is still blocking one of our calls.
     pub streams_released: bool,
@@ -60,13 +62,14 @@ impl Telemetry {
     /// before the deadline: a call of ours on such a stream gets up to 250 ms more to return.
     pub fn shutdown(mut self, deadline: Duration) -> Report {
         self.is_running = false;
-        let Ending { lost, slices_lost, holds_streams } =
+        let Ending { lost, slices_lost, resolved_lost, holds_streams } =
             self.handle.running().shutdown(Deadline::after(deadline));
         Report {
             summary: self.summary(),
             spans_lost: lost.spans,
             logs_lost: lost.logs,
             slices_lost,
+            resolved_lost,
             streams_released: !holds_streams,
         }
     }

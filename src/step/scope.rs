@@ -123,6 +123,7 @@ impl Progress {
     pub fn add_items(&self, count: u64) {
         let step = self.current_step();
         let items = step.as_ref().map_or(&self.loose_items, |step| &step.items);
-        items.update(Ordering::Relaxed, Ordering::Relaxed, |items| items.saturating_add(count));
+        let add = |items: u64| Some(items.saturating_add(count));
+        _ = items.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add);
     }
 }

@@ -2,7 +2,7 @@
 
 use opentelemetry::Context;
 use opentelemetry::trace::{SpanContext, SpanKind, TraceContextExt, TraceFlags, TraceId};
-use opentelemetry_sdk::trace::{Sampler, SamplingDecision, ShouldSample};
+use opentelemetry_sdk::trace::{SamplingDecision, ShouldSample};
 use siphasher::sip128::SipHasher24;
 
 use crate::base::names::JOB_STEP;
@@ -12,11 +12,11 @@ use crate::timing::step_root_id;
 #[derive(Clone)]
 pub struct SharedSteps {
     run: SipHasher24,
-    sampler: Sampler,
+    sampler: Box<dyn ShouldSample>,
 }
 
 impl SharedSteps {
-    pub fn new(run: &[String], sampler: Sampler) -> Self {
+    pub fn new(run: &[String], sampler: Box<dyn ShouldSample>) -> Self {
         let key = SipHasher24::new().hash(run.join("\0").as_bytes()).as_bytes();
         Self { run: SipHasher24::new_with_key(&key), sampler }
     }

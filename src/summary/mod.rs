@@ -36,7 +36,7 @@ pub use conditions::DeviceReading;
 pub use job::{Gap, Job, JobTimer, Merger, RankSummary, Spread, Straggler, Waiting};
 pub use names::{MAX_NAMES, NameId, OTHER_NAMES};
 pub use pace::Throughput;
-pub use rows::{Clock, Figures, Generation, Row};
+pub use rows::{Clock, Figures, Generation, Reported, Row};
 pub use samples::Distribution;
 pub use snapshot::{DeviceSummary, Summary, TimerSummary};
 pub use statistics::Statistics;

@@ -13,6 +13,7 @@ use crate::base::{Sharded, lock, read, write};
 #[derive(Default)]
 pub struct Rows {
     by_name: RwLock<HashMap<Arc<str>, Named>>,
+    by_id: RwLock<Vec<Arc<str>>>,
     by_thread: Sharded<Mutex<HashMap<Arc<str>, Arc<Row>>>>,
 }
 
@@ -61,18 +62,24 @@ impl Rows {
         let name = all.get_key_value(name).map_or_else(|| name.into(), |(name, _)| name.clone());
         let id = NameId::new(all.len());
         let add = || {
-            let named = all.entry(name.clone()).or_insert_with(|| Named { id, ..Named::default() });
-            named.rows.push_mut(Row::new(name.clone(), named.id)).clone()
+            let named = all.entry(name.clone()).or_insert_with(|| {
+                write(&self.by_id).push(name.clone());
+                Named { id, ..Named::default() }
+            });
+            let row = Row::new(name.clone(), named.id);
+            named.rows.push(row.clone());
+            row
         };
         own.entry(name.clone()).or_insert_with(add).clone()
     }
 
     /// Every name so far, in the order of their ids.
     pub fn names(&self) -> Vec<Arc<str>> {
-        let all = read(&self.by_name);
-        let mut names = Vec::from_iter(all.iter());
-        names.sort_unstable_by_key(|(_, named)| named.id.index());
-        names.into_iter().map(|(name, _)| name.clone()).collect()
+        read(&self.by_id).clone()
+    }
+
+    pub fn name(&self, id: NameId) -> Arc<str> {
+        read(&self.by_id)[id.index()].clone()
     }
 
     pub fn all(&self) -> Vec<Arc<Row>> {
@@ -133,6 +140,25 @@ impl Clock {
     }
 }
 
+/// A time that goes into a histogram.
+#[derive(Clone, Copy)]
+pub enum Reported {
+    Duration(Clock),
+    QueueDelay,
+}
+
+impl Reported {
+    pub const ALL: [Self; 3] =
+        [Self::Duration(Clock::Host), Self::Duration(Clock::Gpu), Self::QueueDelay];
+
+    fn index(self) -> usize {
+        match self {
+            Self::Duration(clock) => clock as usize,
+            Self::QueueDelay => 2,
+        }
+    }
+}
+
 pub struct Row {
     pub name: Arc<str>,
     pub id: NameId,
@@ -151,8 +177,8 @@ pub struct Figures {
     generation: Generation,
     pending: u64,
     open: OpenStarts,
-    /// The times on each [`Clock`] that the histogram does not have yet.
-    unreported: [Vec<f64>; 2],
+    /// The times that their histograms do not have yet.
+    unreported: [Vec<f64>; Reported::ALL.len()],
 }
 
 /// When the open spans began, added up, which is all that the sum of their ages needs.
@@ -241,13 +267,13 @@ impl Figures {
     }
 
     /// Returns how many there now are.
-    pub fn add_unreported(&mut self, clock: Clock, seconds: f64) -> usize {
-        self.unreported[clock as usize].push(seconds);
-        self.unreported[clock as usize].len()
+    pub fn add_unreported(&mut self, kind: Reported, seconds: f64) -> usize {
+        self.unreported[kind.index()].push(seconds);
+        self.unreported[kind.index()].len()
     }
 
-    pub fn take_unreported(&mut self, clock: Clock) -> Vec<f64> {
-        std::mem::take(&mut self.unreported[clock as usize])
+    pub fn take_unreported(&mut self, kind: Reported) -> Vec<f64> {
+        std::mem::take(&mut self.unreported[kind.index()])
     }
 
     fn add_to(&self, reading: &mut Reading) {

@@ -61,6 +61,8 @@ mod thread_end;
 
 #[cfg(feature = "_otlp")]
 mod otel_layer;
+#[cfg(feature = "_otlp")]
+mod rival_layer;
 
 pub use allocator::{resident_bytes, trim_host_allocator};
 pub use clock::Moment;
@@ -76,9 +78,12 @@ pub use pending::{Answer, LaneKey, Measurement, Request, Sign};
 pub use poller::Probe;
 pub use pollers::{contexts_in_use, hurry_pollers, on_new_context, one_context_per_device};
 pub use polling::Polling;
-pub use registry::{HOST_STREAM_ID, any_stream, find_stream};
+pub use registry::{HOST_STREAM_ID, any_stream, find_stream, has_had_a_stream};
 pub use stream::{Stream, StreamSource};
 pub use thread_end::unless_thread_is_ending;
 
 #[cfg(feature = "_otlp")]
-pub use otel_layer::{SkipHidden, UntilThreadEnds};
+pub use {
+    otel_layer::{SkipHidden, UntilThreadEnds},
+    rival_layer::UnlessRivalled,
+};

@@ -1,4 +1,4 @@
-//! Wrappers for the OpenTelemetry layer of `init`.
+//! Wrappers for our own OpenTelemetry layer.
 //!
 //! They are here because `set_parent` and `context()` find that layer by a downcast, and passing a
 //! downcast on is `unsafe`.
@@ -9,7 +9,7 @@ use std::sync::Arc;
 use tracing::level_filters::LevelFilter;
 use tracing::span::{Attributes, Id, Record};
 use tracing::subscriber::Interest;
-use tracing::{Event, Metadata, Subscriber};
+use tracing::{Dispatch, Event, Metadata, Subscriber};
 use tracing_subscriber::layer::{Context, Layer};
 
 use super::thread_end::{unless_thread_is_ending, watch_entered_spans};
@@ -90,6 +90,10 @@ impl<S: Subscriber, L: Layer<S>> Layer<S> for SkipHidden<L> {
         if !(self.is_hidden)(id) {
             self.filtered.on_exit(id, context);
         }
+    }
+
+    fn on_register_dispatch(&self, subscriber: &Dispatch) {
+        self.filtered.on_register_dispatch(subscriber);
     }
 
     fn on_layer(&mut self, subscriber: &mut S) {

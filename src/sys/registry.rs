@@ -138,3 +138,7 @@ impl Locks {
         self.0.visited.clear();
     }
 }
+
+pub fn has_had_a_stream() -> bool {
+    read(&REGISTRY).issued > 0
+}

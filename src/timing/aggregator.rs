@@ -15,6 +15,7 @@ use super::pending_entry::PendingEntry;
 use super::recorder::Recorder;
 use super::stalls::{Entries, Stalls};
 use super::status::StreamStatus;
+use super::usage::Usage;
 use super::waiting_spans::WaitingSpans;
 use crate::base::{Deadline, Error, JobThread, UniqueId, Untimed, lock};
 use crate::sys::{Answer, DeviceStream, Fault, Measurement, Request, hurry_pollers};
@@ -46,6 +47,7 @@ struct State {
     awaited: usize,
     spans: WaitingSpans,
     stalls: Stalls,
+    usage: Usage,
     /// This round's requests for each poller, with one of that poller's streams.
     requests: Vec<(Arc<DeviceStream>, Vec<Request>)>,
     reply: Sender<Answer>,
@@ -71,6 +73,7 @@ impl Aggregator {
             awaited: 0,
             spans: WaitingSpans::new(max_pending, recorder.clone(), output.clone()),
             stalls: Stalls::new(stall_after, recorder.clone()),
+            usage: Usage::new(recorder.usage.clone()),
             requests: Vec::new(),
             reply,
             answers,
@@ -215,6 +218,7 @@ impl State {
             self.next_look_for_overdue = now + LOOK_FOR_OVERDUE_EVERY;
             self.give_up_overdue(now);
         }
+        self.usage.compact_if_due(&self.entries);
         self.stalls.look_if_due(&self.entries, now);
         inbox.free(std::mem::take(&mut self.spans.freed));
         if has_news || self.awaited > 0 || self.spans.has_waiting_requests() {
@@ -277,10 +281,11 @@ impl State {
         // An entry that was given up may still be answered for.
         let Some(entry) = self.entries.remove(&id) else { return };
         self.stalls.note_outcome(&entry, outcome.err());
+        let own_seconds = outcome.ok().and_then(|measured| self.usage.add(&entry, measured));
         let Some((span, throttle)) = entry.record(outcome, &self.recorder) else { return };
         self.awaited -= 1;
         self.spans.freed.entries += 1;
-        self.spans.add_entry(span, outcome, throttle);
+        self.spans.add_entry(span, outcome, own_seconds.unwrap_or(0.0), throttle);
     }
 
     fn exited_by(&self, moment: Instant) -> impl Iterator<Item = (UniqueId, &PendingEntry)> {

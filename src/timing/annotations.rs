@@ -1,13 +1,14 @@
 //! What we add to an exported span, and its `[gpu]` child.
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use opentelemetry::trace::{SpanContext, SpanKind, Status};
-use opentelemetry::{Array, KeyValue, Value};
+use opentelemetry::{Array, InstrumentationScope, KeyValue, Value};
 use opentelemetry_sdk::trace::{IdGenerator, RandomIdGenerator, SpanData};
 
 use super::fields::UnsignedFields;
-use super::gpu_time::{GpuTime, Placement};
+use super::gpu_time::GpuTime;
 use super::source::Source;
 use crate::base::Untimed;
 use crate::base::names::*;
@@ -21,6 +22,10 @@ pub struct Annotations {
     /// Only `init`'s spans have this, and its export queue takes it with the span.
     pub source: Option<Source>,
     pub unsigned: UnsignedFields,
+    /// `tracing-opentelemetry` ignores an `otel.name` that is recorded after the span has started.
+    pub name: Option<Arc<str>>,
+    /// It is in a batch, and so lasts until it closes and not only until its last exit.
+    pub is_request: bool,
     /// Its `gpu.stream` is that of `Stream::host()`, which is no device attribute.
     pub is_host_only: bool,
     /// The number and epoch of its step.
@@ -36,7 +41,10 @@ pub struct Annotations {
 
 impl Annotations {
     pub fn is_empty(&self) -> bool {
-        self.adds_no_attribute() && self.unsigned.is_empty()
+        self.adds_no_attribute()
+            && self.unsigned.is_empty()
+            && self.name.is_none()
+            && !self.is_request
     }
 
     fn adds_no_attribute(&self) -> bool {
@@ -50,41 +58,46 @@ impl Annotations {
     /// Annotates a span that the aggregator has no results for.
     #[inline]
     pub fn write_alone(&self, span: &mut SpanData) {
-        self.unsigned.restore(&mut span.attributes);
+        self.correct(span);
         if !self.adds_no_attribute() {
-            self.add(span, GpuTime::default().or_untimed(self.untimed));
+            self.add_attributes(&mut span.attributes, GpuTime::default().or_untimed(self.untimed));
         }
     }
 
-    /// Annotates a span, and returns its device child if it has one.
-    pub fn write(
-        &self,
-        span: &mut SpanData,
-        gpu: &GpuTime,
-        share: Option<f64>,
-    ) -> Option<SpanData> {
-        self.unsigned.restore(&mut span.attributes);
-        let child = self.add(span, gpu);
-        span.attributes.extend(share.map(|seconds| KeyValue::new(GPU_SHARE, seconds)));
-        child
+    /// Annotates a span, and returns its device child if it has one. That has no `gpu.duration`, so
+    /// that summing the attribute counts each span once.
+    pub fn write(&self, span: &mut SpanData, gpu: &GpuTime) -> Option<SpanData> {
+        self.correct(span);
+        let shared = self.add_attributes(&mut span.attributes, gpu);
+        let ran = gpu.placement().map(|placement| (placement.start.wall, placement.end.wall))?;
+        let scope = span.instrumentation_scope.clone();
+        Some(device_child(&span.span_context, &span.name, scope, ran, shared))
     }
 
-    fn add(&self, span: &mut SpanData, gpu: &GpuTime) -> Option<SpanData> {
+    #[inline]
+    fn correct(&self, span: &mut SpanData) {
+        self.unsigned.restore(&mut span.attributes);
+        if let Some(name) = &self.name {
+            span.name = name.to_string().into();
+        }
+    }
+
+    /// Returns those that a device child shares with its parent.
+    pub fn add_attributes(&self, attributes: &mut Vec<KeyValue>, gpu: &GpuTime) -> Vec<KeyValue> {
         let shared = self.shared_with_child(gpu);
         let is_kept = |own: &KeyValue| {
             let is_host_id = self.is_host_only && own.key.as_str() == GPU_STREAM;
             !is_host_id && shared.iter().all(|ours| ours.key != own.key)
         };
         // Growing the list in place would take the lock of the heap of the thread that made it.
-        let room = span.attributes.len() + shared.len() + if self.entries > 0 { 2 } else { 0 };
-        let own = std::mem::replace(&mut span.attributes, Vec::with_capacity(room));
-        let attributes = &mut span.attributes;
+        let room = attributes.len() + shared.len() + if self.entries > 0 { 2 } else { 0 };
+        let own = std::mem::replace(attributes, Vec::with_capacity(room));
         attributes.extend(own.into_iter().filter(is_kept));
         attributes.extend_from_slice(&shared);
         attributes.extend(self.memory_change());
         attributes.extend(self.batch_requests.map(|n| KeyValue::new(BATCH_REQUESTS, n as i64)));
         if self.entries == 0 {
-            return None;
+            return shared;
         }
         match gpu.seconds() {
             Ok(seconds) => attributes.push(KeyValue::new(GPU_DURATION, seconds)),
@@ -93,9 +106,9 @@ impl Annotations {
         if self.entries > 1 && gpu.seconds().is_ok() {
             attributes.push(KeyValue::new(GPU_ENTRIES, self.entries as i64));
         }
-        let placement = gpu.placement()?;
-        attributes.push(KeyValue::new(GPU_QUEUE_DELAY, placement.queue_delay));
-        Some(device_child(span, placement, shared))
+        let delay = gpu.placement().map(|placement| placement.queue_delay);
+        attributes.extend(delay.map(|delay| KeyValue::new(GPU_QUEUE_DELAY, delay)));
+        shared
     }
 
     fn shared_with_child(&self, gpu: &GpuTime) -> Vec<KeyValue> {
@@ -134,29 +147,33 @@ impl Annotations {
 }
 
 /// The child is built by hand, since tracers stop working once their provider starts to shut down.
-/// It has no `gpu.duration`, so that summing that attribute counts each span once.
-fn device_child(parent: &SpanData, placement: Placement, attributes: Vec<KeyValue>) -> SpanData {
-    let context = &parent.span_context;
+pub fn device_child(
+    parent: &SpanContext,
+    name: &str,
+    instrumentation_scope: InstrumentationScope,
+    (start_time, end_time): (SystemTime, SystemTime),
+    attributes: Vec<KeyValue>,
+) -> SpanData {
     SpanData {
         span_context: SpanContext::new(
-            context.trace_id(),
+            parent.trace_id(),
             RandomIdGenerator::default().new_span_id(),
-            context.trace_flags(),
+            parent.trace_flags(),
             false,
-            context.trace_state().clone(),
+            parent.trace_state().clone(),
         ),
-        parent_span_id: context.span_id(),
+        parent_span_id: parent.span_id(),
         parent_span_is_remote: false,
         span_kind: SpanKind::Internal,
-        name: [&parent.name, CHILD_SUFFIX].concat().into(),
-        start_time: placement.start.wall,
-        end_time: placement.end.wall,
+        name: [name, CHILD_SUFFIX].concat().into(),
+        start_time,
+        end_time,
         attributes,
         dropped_attributes_count: 0,
         events: Default::default(),
         links: Default::default(),
         status: Status::Unset,
-        instrumentation_scope: parent.instrumentation_scope.clone(),
+        instrumentation_scope,
     }
 }
 

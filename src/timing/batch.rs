@@ -4,12 +4,18 @@ use std::sync::Arc;
 
 use opentelemetry::KeyValue;
 use opentelemetry::trace::{SpanContext, TraceContextExt};
-use tracing::Span;
+use tracing::span::Id;
+use tracing::{Dispatch, Span};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
+use super::hand_over::HandOver;
+use super::inbox::Inbox;
+use super::labels::LabelScope;
 use super::layer::TimingLayer;
 use super::message::MAX_LISTED_REQUESTS;
+use super::span_stack::SpanStack;
 use super::span_state::SpanState;
+use super::their_span;
 use crate::base::names::BATCH_WEIGHT;
 
 /// Links `batch` and the `requests` that it serves to each other, and divides its GPU time among
@@ -27,56 +33,128 @@ use crate::base::names::BATCH_WEIGHT;
 /// Each request gets `gpu.duration.estimated_share`, and is exported once the batch has closed and
 /// been timed. A request that is in several batches gets the sum, or nothing if any of them has no
 /// GPU time. A second call adds requests to the batch. If all weights are 0, the shares are equal.
+/// A request also gets `request.gpu_time`, which adds the GPU spans inside it, and it lasts until
+/// its last handle is dropped.
 ///
-/// Call it after any `set_parent` on these spans. A span keeps 128 links by default, so a larger
-/// batch links only to its first sampled requests; each request still links to the batch.
+/// Call it before the batch's work, so that `gpu.time` goes to the requests'
+/// [labels](crate::Builder::label), and after any `set_parent` on these spans. A span keeps 128
+/// links by default, so a larger batch links only to its first sampled requests; each request still
+/// links to the batch.
 pub fn share_batch<'a>(batch: &Span, requests: impl IntoIterator<Item = (&'a Span, u64)>) {
-    let batch_context = identity(batch);
-    let layer = with_timer(batch, |layer, state| {
-        state.requests.get_or_insert_default();
-        state.id();
-        Arc::as_ptr(&layer.inbox)
-    });
+    let (batch_context, is_batch_theirs) = (context_of(batch), is_sampled_by_them(batch));
+    let (inbox, labels) = become_batch(batch).unzip();
     for (request, weight) in requests {
-        let request_context = identity(request);
+        let request_context = context_of(request);
         // A request of another telemetry is one that this batch's aggregator never hears of.
-        let id = with_timer(request, |own, state| {
-            (Some(Arc::as_ptr(&own.inbox)) == layer).then(|| state.id())
+        let own = with_timer(request, |layer, state| {
+            (Some(Arc::as_ptr(&layer.inbox)) == inbox).then(|| (state.id(), state.labels.clone()))
         });
-        let add =
-            |_: &_, state: &mut SpanState| Some(state.requests.as_mut()?.add(id.flatten(), weight));
-        let is_listed = with_timer(batch, add).flatten();
-        if let (Some(Some(_)), Some(is_listed)) = (id, is_listed) {
-            with_timer(request, |layer, state| {
-                state.shares += u64::from(is_listed);
-                if !is_listed {
-                    state.lacks_a_share = true;
-                    let message = format_args!(
-                        "requests have no share of GPU time: unfinished batches already list \
-                         {MAX_LISTED_REQUESTS} of them"
-                    );
-                    layer.recorder.notices.once("batches", "listed", message);
-                }
-                // The span may never be entered again, and its exit is where it would be listed.
-                state.list(request_context.as_ref());
-            });
+        match (inbox, &own) {
+            (None, _) => warn_of_hidden("batch", request),
+            (_, None) => warn_of_hidden("request", batch),
+            _ => {}
+        }
+        let (id, request_labels) = own.flatten().unzip();
+        if let Some(Some(labels)) = &labels {
+            let values = request_labels.flatten().map(|scope| scope.values());
+            labels.add_request(values.unwrap_or_default(), weight);
+        }
+        let add = |_: &_, state: &mut SpanState| Some(state.requests.as_mut()?.add(id, weight));
+        if let (Some(is_listed), Some(_)) = (with_timer(batch, add).flatten(), id) {
+            become_request(request, is_listed, request_context.as_ref());
         }
         link(batch, &request_context, weight);
         link(request, &batch_context, weight);
+        if is_sampled_by_them(request) {
+            their_span::prolong(request);
+            // Every release makes a link of this, though it cannot carry the weight.
+            if is_batch_theirs && batch_context.is_none() {
+                batch.follows_from(request);
+                request.follows_from(batch);
+            }
+        }
     }
     with_timer(batch, |_, state| state.list(batch_context.as_ref()));
 }
 
+/// Returns which telemetry has the batch and, if there are labels, the batch's own.
+fn become_batch(batch: &Span) -> Option<(*const Inbox, Option<Arc<LabelScope>>)> {
+    let (key, inbox, labels) = with_timer(batch, |layer, state| {
+        let has_labels = !layer.recorder.labels.is_empty();
+        if has_labels && state.requests.is_none() && state.has_ended_an_entry() {
+            let message = "gpu.time lacks the labels of a batch's requests: call share_batch \
+                           before the batch's work, and not after it";
+            layer.recorder.notices.once("batches", "late", message);
+        }
+        state.requests.get_or_insert_default();
+        state.id();
+        let labels = has_labels.then(|| state.own_labels().clone());
+        (batch.id().map(|id| layer.key(&id)), Arc::as_ptr(&layer.inbox), labels)
+    })?;
+    // This thread may be inside the batch already.
+    SpanStack::with(|stack| {
+        stack.frames_of(&key?).for_each(|frame| frame.labels = labels.clone());
+        Some(())
+    });
+    Some((inbox, labels))
+}
+
+fn become_request(request: &Span, is_listed: bool, exported: Option<&SpanContext>) {
+    with_timer(request, |layer, state| {
+        state.annotations.is_request = true;
+        state.shares += u64::from(is_listed);
+        if !is_listed {
+            state.lacks_a_share = true;
+            let message = format_args!(
+                "requests have no share of GPU time: unfinished batches already list \
+                 {MAX_LISTED_REQUESTS} of them"
+            );
+            layer.recorder.notices.once("batches", "listed", message);
+        }
+        // The span may never be entered again, and its exit is where it would be listed.
+        state.list(exported);
+    });
+}
+
+/// Both spans may be hidden, and then only the thread's subscriber leads to our layer.
+fn warn_of_hidden(role: &'static str, other: &Span) {
+    let warn = |subscriber: &Dispatch| {
+        let message = format_args!(
+            "requests have no share of GPU time: share_batch was given a {role} span that is \
+             filtered out. Make it an INFO span; tower-http's is DEBUG unless you use \
+             DefaultMakeSpan::new().level(Level::INFO)"
+        );
+        layer_of(subscriber).map(|layer| layer.recorder.notices.once("set-up", role, message))
+    };
+    if other.with_subscriber(|(_, subscriber)| warn(subscriber)).is_none() {
+        tracing::dispatcher::get_default(warn);
+    }
+}
+
+fn layer_of(subscriber: &Dispatch) -> Option<&TimingLayer> {
+    subscriber.downcast_ref::<TimingLayer>().filter(|layer| !layer.is_inherited())
+}
+
 fn with_timer<T>(span: &Span, access: impl FnOnce(&TimingLayer, &mut SpanState) -> T) -> Option<T> {
     span.with_subscriber(|(id, subscriber)| {
-        let layer =
-            subscriber.downcast_ref::<TimingLayer>().filter(|layer| !layer.is_inherited())?;
+        let layer = layer_of(subscriber)?;
         layer.spans.with_timer(id, |state| access(layer, state))
     })?
 }
 
+/// Whether the application exports the span by itself. Its closure is asked only once.
+fn is_sampled_by_them(span: &Span) -> bool {
+    let ask = |(id, subscriber): (&Id, &Dispatch)| {
+        let layer =
+            layer_of(subscriber).filter(|own| matches!(own.hand_over, HandOver::Theirs(_)))?;
+        let known = layer.spans.with_timer(id, |state| state.identity.is_sampled())?;
+        known.or_else(|| layer.ask_for_ids(id, span))
+    };
+    span.with_subscriber(ask).flatten() == Some(true)
+}
+
 /// Returns `None` for a span that is not being recorded, to which a link would lead nowhere.
-fn identity(span: &Span) -> Option<SpanContext> {
+fn context_of(span: &Span) -> Option<SpanContext> {
     let context = span.context();
     context.span().is_recording().then(|| context.span().span_context().clone())
 }

@@ -8,9 +8,7 @@ use super::inbox::{Freed, Inbox};
 use super::message::{Exit, Message};
 use super::position::Position;
 use super::recorder::Recorder;
-use super::slices::SliceLabel;
 use crate::base::{UniqueId, Untimed};
-use crate::summary::{NameId, StepWork};
 use crate::sys::{DeviceStream, Fault};
 
 /// An entry whose start is recorded. Dropping it cancels it, as when its thread ends inside it.
@@ -63,16 +61,13 @@ impl OpenEntry {
     pub fn end(
         mut self,
         stream: &DeviceStream,
-        name: NameId,
-        step: Option<Arc<StepWork>>,
-        slice: Option<SliceLabel>,
+        exit: impl FnOnce(UniqueId) -> Exit,
         recorder: &Recorder,
     ) -> Result<Instant, Untimed> {
         let inbox =
             self.inbox.as_ref().filter(|inbox| !inbox.is_closed()).ok_or(Untimed::Timeout)?;
         let end = stream.mark_end().map_err(|fault| explain(fault, stream, inbox, recorder))?;
-        let (now, exit) =
-            (end.recorded, Exit { span: self.span, name, step, slice: slice.map(Box::new) });
+        let (now, exit) = (end.recorded, exit(self.span));
         send(Message::Exited { entry: self.id, end, exit }, stream, inbox)?;
         self.inbox = None;
         Ok(now)

@@ -168,7 +168,8 @@ impl Fields {
             IO_SENT if value >= 0 => self.bytes[0] = Some(value.unsigned_abs()),
             IO_RECEIVED if value >= 0 => self.bytes[1] = Some(value.unsigned_abs()),
             #[cfg(feature = "nvtx")]
-            NVTX_COLOR if let Ok(color) = u32::try_from(value) => {
+            NVTX_COLOR if u32::try_from(value).is_ok() => {
+                let color = value as u32;
                 // 0xRRGGBB would otherwise be transparent.
                 self.style.color = Some(if color >> 24 == 0 { color | 0xff00_0000 } else { color });
             }

@@ -9,6 +9,8 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::{Context, Filter, Layer};
 
 use super::adoption::{self, Adopted};
+use super::labels::LabelNames;
+use super::set_up_check::Sightings;
 use crate::base::names::{GPU_STREAM, TARGET};
 use crate::base::{Error, Setting, is_export_thread};
 
@@ -18,6 +20,8 @@ use crate::base::{Error, Setting, is_export_thread};
 pub struct Selection {
     targets: Targets,
     adopted: Arc<Adopted>,
+    labels: LabelNames,
+    pub(super) sightings: Arc<Sightings>,
     exports_spans: bool,
     has_events: bool,
     /// Only the timing layer may see stored spans.
@@ -25,14 +29,23 @@ pub struct Selection {
 }
 
 impl Selection {
-    pub fn from_env(adopted: &[String], one_in: u64, exports_spans: bool) -> Result<Self, Error> {
-        let adopted = Arc::new(Adopted::new(adopted, one_in));
-        let setting = Setting::read("TRACING_GPU_FILTER")?;
+    pub fn new(
+        given: Option<&str>,
+        adopted: Adopted,
+        labels: LabelNames,
+        exports_spans: bool,
+    ) -> Result<Self, Error> {
+        let setting = match given.and_then(|given| Setting::given("Builder::filter", given)) {
+            None => Setting::read("TRACING_GPU_FILTER")?,
+            given => given,
+        };
         let targets = setting.as_ref().map(parse).transpose()?.unwrap_or_default();
         let default = targets.default_level().unwrap_or(LevelFilter::INFO);
         Ok(Self {
             targets: targets.with_default(default),
-            adopted,
+            adopted: Arc::new(adopted),
+            labels,
+            sightings: Arc::default(),
             exports_spans,
             has_events: true,
             is_for_timing: false,
@@ -42,6 +55,10 @@ impl Selection {
     /// With `has_events`, for the timing layer together with those that export.
     pub fn for_timing(&self, has_events: bool) -> Self {
         Self { has_events, is_for_timing: true, ..self.clone() }
+    }
+
+    pub fn without_events(&self) -> Self {
+        Self { has_events: false, ..self.clone() }
     }
 
     pub(super) fn adopted(&self) -> &Arc<Adopted> {
@@ -60,8 +77,18 @@ impl Selection {
         levels(others).into_iter().max() <= levels(&self.targets).into_iter().min()
     }
 
-    fn interest(&self, metadata: &Metadata<'_>) -> Interest {
-        match self.selects(metadata) {
+    /// The most verbose level at which it selects any event.
+    pub fn most_verbose(&self) -> LevelFilter {
+        let levels = self.targets.iter().map(|(_, level)| level);
+        levels.chain(self.targets.default_level()).max().unwrap_or(LevelFilter::OFF)
+    }
+
+    fn interest(&self, metadata: &'static Metadata<'static>) -> Interest {
+        let is_selected = self.selects(metadata);
+        if is_selected && metadata.is_span() && metadata.fields().field(GPU_STREAM).is_some() {
+            self.sightings.note_gpu_callsite(metadata);
+        }
+        match is_selected {
             false => Interest::never(),
             // The exporter's HTTP stack has spans at these levels, so the thread matters. And a
             // stored span shares its callsite with its stand-ins.
@@ -70,7 +97,7 @@ impl Selection {
         }
     }
 
-    fn passes(&self, metadata: &Metadata<'_>) -> bool {
+    pub fn passes(&self, metadata: &Metadata<'_>) -> bool {
         let is_stored = || self.adopted.includes(metadata) && !adoption::is_making_stand_in();
         self.selects(metadata) && !is_export_thread() && (self.is_for_timing || !is_stored())
     }
@@ -86,7 +113,8 @@ impl Selection {
         // These were asked for by name, so only `off` silences them.
         let explicit = target == TARGET
             || metadata.fields().field(GPU_STREAM).is_some()
-            || self.adopted.includes(metadata);
+            || self.adopted.includes(metadata)
+            || self.labels.are_declared_by(metadata);
         self.targets.would_enable(target, if explicit { &Level::ERROR } else { metadata.level() })
     }
 }

@@ -13,6 +13,8 @@ pub struct GpuTime {
     pub entries: u64,
     /// This is `None` if no reading of the device covers the entries.
     pub throttle: Option<Throttle>,
+    /// Less the entries of other spans that lay inside them.
+    pub own_seconds: f64,
     seconds: f64,
     untimed: Option<Untimed>,
     placement: Option<Placement>,

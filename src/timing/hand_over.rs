@@ -1,7 +1,7 @@
 //! How the layer tells the span processor what to do with a span that OpenTelemetry ends.
 //!
-//! In `init`'s subscriber the processor is called straight after our layer, on the same thread, so
-//! a thread-local serves. In the application's, the layers may come in either order, so the ticket
+//! Our own OpenTelemetry layer calls the processor straight after the timing layer, on the same thread,
+//! so a thread-local serves. With `build_parts` the layers may come in either order, so the ticket
 //! is listed beforehand under the span's exported id.
 
 use std::cell::Cell;
@@ -19,13 +19,16 @@ use tracing_subscriber::layer::Context;
 use super::annotations::Annotations;
 use super::inbox::Inbox;
 use super::message::Message;
+use super::their_span::TraceIds;
 use crate::base::{Notices, Sharded, UniqueId, lock};
 
 pub enum HandOver {
-    /// This is `init` with no export.
+    /// No span is exported.
     Nothing,
-    /// This is `init` with export, where the ticket goes through a thread-local.
+    /// Our own OpenTelemetry layer exports, and the ticket goes through a thread-local.
     Direct,
+    /// The application exports its spans with no help from us, and there is no ticket.
+    Theirs(TraceIds),
     /// This is `build_parts`.
     Listed(Arc<Directory>),
 }

@@ -9,7 +9,7 @@ use std::time::Instant;
 use opentelemetry::trace::TraceContextExt;
 use tracing::dispatcher::WeakDispatch;
 use tracing::span::{Attributes, Id, Record};
-use tracing::{Dispatch, Subscriber};
+use tracing::{Dispatch, Span, Subscriber};
 use tracing_subscriber::Layer;
 use tracing_subscriber::layer::Context;
 use tracing_subscriber::registry::LookupSpan;
@@ -20,26 +20,34 @@ use super::fields::{Fields, Place};
 use super::gpu_time::GpuTime;
 use super::hand_over::{self, HandOver, Listing};
 use super::inbox::Inbox;
-use super::message::Message;
+use super::message::{Closed, Exit, Message};
 use super::open_spans::{OpenSpan, OpenSpans};
+use super::output::Output;
 use super::position::Position;
 use super::recorder::Recorder;
+use super::set_up_check::Sightings;
 use super::source::Source;
 use super::span_stack::{Key, SpanStack};
 use super::span_state::SpanState;
+use super::their_span::{self, Identity};
 use crate::base::{UniqueId, Untimed};
 use crate::gauges::Allocators;
 use crate::summary::{Entry, Statistics};
+use crate::sys::unless_thread_is_ending;
 
 pub struct TimingLayer {
     pub spans: Arc<OpenSpans>,
     pub recorder: Arc<Recorder>,
     pub inbox: Arc<Inbox>,
+    pub output: Arc<Output>,
+    pub sightings: Arc<Sightings>,
     pub allocators: Arc<Allocators>,
     pub adopted: Arc<Adopted>,
     /// This is the debugging mode, in which a span's host time includes its GPU work.
     pub synchronizes: bool,
     pub hand_over: HandOver,
+    /// Our console and our own export need a span's fields.
+    pub keeps_values: bool,
     pub subscriber: Arc<OnceLock<WeakDispatch>>,
 }
 
@@ -59,20 +67,33 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
             self.adopted.note_match(metadata);
             return self.spans.insert(id, OpenSpan::Stored(Stored::new(attributes)));
         }
-        let parent = attributes.parent().and_then(|_| context.span(id)?.parent());
-        let step = match parent.and_then(|p| self.spans.with_timer(&p.id(), |p| p.step.clone())) {
-            Some(step) => step,
-            None if attributes.is_root() => None,
-            // The registry's parent may be a stored span, whose ancestors are those of load time.
-            None => SpanStack::with(|stack| stack.innermost(layer)?.step.clone()),
+        let named =
+            attributes.parent().and_then(|_| context.span(id)?.parent()).and_then(|parent| {
+                let id = parent.id();
+                self.spans
+                    .with_timer(&id, |own| (Some(id.clone()), own.step.clone(), own.labels.clone()))
+            });
+        // The registry's parent may be a stored span, whose ancestors are those of load time.
+        let innermost = |stack: &mut SpanStack| {
+            let frame = stack.innermost(layer).filter(|_| !attributes.is_root())?;
+            Some((Some(frame.key.span.clone()), frame.step.clone(), frame.labels.clone()))
         };
+        let (parent, step, labels) =
+            named.or_else(|| SpanStack::with(innermost)).unwrap_or_default();
         let mut fields = self.empty_fields();
         attributes.record(&mut fields);
         let inherited = || SpanStack::with(|stack| Some(stack.innermost(layer)?.place.clone()));
         self.synchronize_if_asked(|| fields.place.clone().or_else(inherited));
+        if fields.place.is_some() {
+            self.sightings.gpu_span.note();
+        }
         let mut state = SpanState::open(&self.recorder, metadata, &mut fields, step);
+        (state.parent, state.labels) = (parent, labels);
+        if self.recorder.labels.are_declared_by(metadata) {
+            state.own_labels().record(self.recorder.labels.read(|own| attributes.record(own)));
+        }
         match &self.hand_over {
-            HandOver::Nothing => {}
+            HandOver::Nothing | HandOver::Theirs(_) => {}
             HandOver::Direct => state.annotations.source = Some(Source::here(metadata)),
             HandOver::Listed(directory) => {
                 state.listing = Some(Listing::new(directory.clone()).into())
@@ -94,7 +115,12 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
         }
         values.record(&mut fields);
         let (place, changes_step) = (fields.place.clone(), fields.step.or(fields.epoch).is_some());
+        let names = &self.recorder.labels;
+        let labels = (!names.is_empty()).then(|| names.read(|own| values.record(own)));
         let updated = self.spans.with_timer(id, |state| {
+            if let Some(labels) = labels.filter(|labels| !labels.0.is_empty()) {
+                state.own_labels().record(labels);
+            }
             state.update(&self.recorder, &mut fields);
             (state.row.id, state.step.clone(), state.last_exit.is_some())
         });
@@ -120,13 +146,17 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
             }
             Some(())
         });
+        if place.is_some() {
+            self.sightings.gpu_span.note();
+            self.keep_handle_if_entered(id);
+        }
         if has_exited {
             self.list(id);
         }
     }
 
     fn on_enter(&self, id: &Id, context: Context<'_, S>) {
-        if self.is_inherited() {
+        if self.is_inherited() || their_span::is_being_prolonged() {
             return;
         }
         if !self.adopted.is_empty() && self.enter_stored(id, &context) {
@@ -135,8 +165,14 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
         let key = self.key(id);
         let to_measure = SpanStack::with(|stack| {
             let is_recursion = stack.frames_of(&key).next().is_some();
-            let (span, wants_memory) =
-                self.spans.with_timer(id, |state| state.enter(key, stack, is_recursion))?;
+            let (span, wants_memory) = self.spans.with_timer(id, |state| {
+                let entered = state.enter(key, stack, is_recursion);
+                // The handle is made before the start mark, which keeps it out of the GPU time.
+                if entered.0.is_some() && matches!(self.hand_over, HandOver::Theirs(_)) {
+                    self.keep_handle(id, state);
+                }
+                entered
+            })?;
             let at = stack.0.len() - 1;
             if self.recorder.slices.is_some() {
                 stack.0[at].entered = Some(Instant::now());
@@ -158,18 +194,22 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
 
     fn on_exit(&self, id: &Id, _: Context<'_, S>) {
         let key = self.key(id);
-        if self.is_inherited() {
+        if self.is_inherited() || their_span::is_being_prolonged() {
             return;
         }
         if !self.adopted.is_empty() && adoption::exit(&key, || self.subscriber()) {
             return self.note_stored(id);
         }
         // There is no frame if the span was entered on another thread, or this one is ending.
-        let mut wants_memory_of = None;
+        let (mut wants_memory_of, mut to_ask) = (None, None);
+        let mut exit = |state: &mut SpanState, outcome| {
+            to_ask = state.identity.take_handle();
+            (state.exit(outcome), state.last_exit)
+        };
         let had_frame = SpanStack::with(|stack| {
             let at = stack.0.iter().rposition(|frame| frame.key == key)?;
             let outcome = self.end_frame(stack, at);
-            let left = self.spans.with_timer(id, |state| (state.exit(outcome), state.last_exit));
+            let left = self.spans.with_timer(id, |state| exit(state, outcome));
             if let Some((wants_memory, Some(exited))) = left {
                 let failure = outcome.and_then(Result::err).or(stack.0[at].failure);
                 if failure.is_some() || outcome.is_none() && stack.0[at].timed_on_host.is_some() {
@@ -181,12 +221,17 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
             Some(())
         });
         if had_frame.is_none() {
-            self.spans.with_timer(id, |state| state.exit(None));
+            self.spans.with_timer(id, |state| exit(state, None));
         }
         if let Some(place) = wants_memory_of {
             self.measure_memory(id, 1, &place);
         }
-        self.list(id);
+        if let Some(span) = to_ask {
+            self.ask_for_ids(id, &span);
+        }
+        if self.list(id) == Some(false) {
+            self.sightings.unexported_span.note();
+        }
     }
 
     fn on_close(&self, id: Id, context: Context<'_, S>) {
@@ -207,7 +252,14 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
             let others: Option<Vec<Listing>> = extensions.remove();
             extensions.insert(Vec::from_iter(others.into_iter().flatten().chain([*listing])));
         }
-        let mut closed = state.close(&self.recorder, is_exported);
+        if state.has_cost_for_parent()
+            && let Some(parent) = &state.parent
+        {
+            let sum = self.spans.with_timer(parent, |parent| parent.sum_for_child(state.created));
+            state.cost.parent = sum.flatten();
+        }
+        let theirs = state.take_their_span();
+        let mut closed = Closed { theirs, ..state.close(&self.recorder, is_exported) };
         if let Some(span) = awaited_as {
             let Some(Message::Closed { closed: refused, .. }) =
                 self.inbox.send(Message::Closed { span, closed })
@@ -218,10 +270,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
             closed = refused;
             closed.host.untimed.get_or_insert(Untimed::Timeout);
         }
-        if closed.host.is_on_a_stream || closed.host.step.is_some() {
-            let untimed = closed.host.untimed;
-            self.recorder.finish(closed.host, GpuTime::default().or_untimed(untimed));
-        }
+        self.finish_here(closed);
     }
 }
 
@@ -231,16 +280,61 @@ impl TimingLayer {
         self.inbox.origin.is_inherited()
     }
 
+    /// Finishes a span that has no GPU time to wait for.
+    #[inline]
+    fn finish_here(&self, Closed { host, theirs, cost, lacks_a_share, .. }: Closed) {
+        let mut gpu = GpuTime::default();
+        let gpu = gpu.or_untimed(host.untimed);
+        if let Some(span) = theirs {
+            self.output.send(span.child(gpu, Vec::new(), None), None, None, None);
+        }
+        if cost.parent.is_some() {
+            // Its parent is still open, so this completes no request's cost.
+            cost.pass_on((host.is_on_a_stream || lacks_a_share).then_some((host.row.id, None)));
+        }
+        if self.recorder.resolved.is_some() {
+            self.recorder.resolve(self.recorder.resolution(&host, gpu));
+        }
+        if host.is_on_a_stream || host.step.is_some() {
+            self.recorder.finish(host, gpu);
+        }
+    }
+
+    /// Call this only where `id` has just been entered, or is likely to be the current span.
+    fn keep_handle(&self, id: &Id, state: &mut SpanState) {
+        if matches!(state.identity, Identity::Unknown)
+            && let Some(handle) = their_span::current_handle(id, || self.subscriber())
+        {
+            state.identity = Identity::ToBeAsked(handle);
+        }
+    }
+
+    fn keep_handle_if_entered(&self, id: &Id) {
+        if matches!(self.hand_over, HandOver::Theirs(_)) {
+            self.spans.with_timer(id, |state| self.keep_handle(id, state));
+        }
+    }
+
+    /// Returns whether the application exports the span, if that is for its closure to say.
+    pub fn ask_for_ids(&self, id: &Id, span: &Span) -> Option<bool> {
+        let HandOver::Theirs(ids) = &self.hand_over else { return None };
+        let identity = unless_thread_is_ending(|| ids.ask(span, &self.recorder.notices))?;
+        let is_sampled = identity.is_sampled();
+        // A handle that it still holds is dropped outside the lock.
+        drop(self.spans.with_timer(id, |state| std::mem::replace(&mut state.identity, identity)));
+        is_sampled
+    }
+
     fn subscriber(&self) -> Option<Dispatch> {
         self.subscriber.get()?.upgrade()
     }
 
-    fn key(&self, span: &Id) -> Key {
+    pub fn key(&self, span: &Id) -> Key {
         Key { layer: std::ptr::from_ref(self).addr(), span: span.clone() }
     }
 
     fn empty_fields(&self) -> Fields {
-        Fields { keeps_values: !matches!(self.hand_over, HandOver::Listed(_)), ..Fields::default() }
+        Fields { keeps_values: self.keeps_values, ..Fields::default() }
     }
 
     /// Begins an entry for the frame at index `at`, if its `span` is to be timed.
@@ -267,10 +361,10 @@ impl TimingLayer {
             label = self.spans.with_timer(&frame.key.span, |state| state.slice_label());
         }
         if let Place::Device(stream) = &frame.place {
-            let end = |entry: OpenEntry| {
-                entry.end(stream, frame.name, step, label.clone(), &self.recorder)
-            };
-            outcome = frame.entry.take().map(end);
+            let (name, slice, labels) =
+                (frame.name, label.clone().map(Box::new), frame.labels.take());
+            let exit = |span| Exit { span, name, step, slice, labels };
+            outcome = frame.entry.take().map(|entry| entry.end(stream, exit, &self.recorder));
             if self.synchronizes {
                 self.synchronize_if_asked(|| Some(frame.place.clone()));
                 outcome = outcome.map(|outcome| outcome.map(|_| Instant::now()));
@@ -331,15 +425,21 @@ impl TimingLayer {
 
     /// Lists the span's ticket for the application's processor. Do not call this for a span that is
     /// yet to be entered: asking for its exported id starts it, which breaks `set_parent`.
-    fn list(&self, id: &Id) {
-        if matches!(self.hand_over, HandOver::Listed(_))
-            && self.spans.with_timer(id, |state| state.list(None)) == Some(false)
-            && let Some(subscriber) = self.subscriber()
-            && let Some(context) = tracing_opentelemetry::get_otel_context(id, &subscriber)
-            && context.span().is_recording()
+    /// If it had to look for the exported span, it returns whether there is one.
+    #[inline]
+    fn list(&self, id: &Id) -> Option<bool> {
+        if !matches!(self.hand_over, HandOver::Listed(_))
+            || self.spans.with_timer(id, |state| state.list(None))?
         {
+            return None;
+        }
+        let context = tracing_opentelemetry::get_otel_context(id, &self.subscriber()?);
+        let Some(context) = context else { return Some(false) };
+        self.sightings.exported_span.note();
+        if context.span().is_recording() {
             self.spans.with_timer(id, |state| state.list(Some(context.span().span_context())));
         }
+        Some(true)
     }
 
     fn note_stored(&self, id: &Id) {

@@ -9,8 +9,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use opentelemetry_sdk::trace::{SpanData, SpanProcessor};
 
 use super::annotations::Annotations;
+use super::cost::CostLinks;
+use super::labels::LabelScope;
 use super::position::Position;
 use super::slices::SliceLabel;
+use super::their_span::TheirSpan;
 use crate::base::{UniqueId, Untimed};
 use crate::summary::{Generation, NameId, Row, StepRecord, StepWork};
 use crate::sys::{DeviceStream, Fault, Mark, StreamLabel};
@@ -54,6 +57,7 @@ pub struct Exit {
     /// The step that it ran in is not complete for as long as this is held.
     pub step: Option<Arc<StepWork>>,
     pub slice: Option<Box<SliceLabel>>,
+    pub labels: Option<Arc<LabelScope>>,
 }
 
 /// What a span's own thread knows when the span closes.
@@ -68,6 +72,9 @@ pub struct Closed {
     pub requests: Option<Box<Requests>>,
     /// Whether it also comes as an [`Ended`] or a `NotExported`.
     pub is_exported: bool,
+    /// This is for a span that the application exports by itself.
+    pub theirs: Option<Box<TheirSpan>>,
+    pub cost: CostLinks,
 }
 
 /// A closed span's host time, which is already counted, and where its GPU time is to be counted.
@@ -78,6 +85,7 @@ pub struct HostTime {
     pub seconds: f64,
     /// The step lacks its totals for as long as this is held.
     pub step: Option<Arc<StepRecord>>,
+    pub labels: Option<Arc<LabelScope>>,
     pub is_on_a_stream: bool,
     /// Why one of its entries could not be recorded.
     pub untimed: Option<Untimed>,

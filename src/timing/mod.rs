@@ -6,8 +6,11 @@
 // Each file imports only those above it.
 
 // Plain data.
+mod cost;
+mod coverage;
 mod fields;
 mod gpu_time;
+mod labels;
 mod position;
 mod slices;
 mod source;
@@ -16,12 +19,18 @@ mod step_root;
 mod weight;
 
 mod annotations;
+mod request;
+
+mod their_span;
 
 mod message;
 
 // Where results go.
 mod inbox;
 mod output;
+mod resolved;
+mod usage_totals;
+
 mod recorder;
 
 // The aggregator's thread.
@@ -29,6 +38,7 @@ mod pending_entry;
 mod waiting_spans;
 
 mod lane_watch;
+mod usage;
 
 mod stalls;
 
@@ -44,6 +54,7 @@ mod adoption;
 mod span_state;
 
 mod open_spans;
+mod set_up_check;
 
 mod unfinished;
 
@@ -63,16 +74,20 @@ use tracing::Subscriber;
 use tracing_subscriber::registry::LookupSpan;
 use tracing_subscriber::{Layer, Registry};
 
+pub use adoption::Adopted;
 pub use batch::share_batch;
 pub use filter::Selection;
+pub use labels::LabelNames;
 pub use open_spans::OpenSpans;
+pub use resolved::{Callback, ResolvedSpan};
 pub use slices::{Slice, SliceSink};
 pub use status::{SpanProgress, Status, StreamStatus};
 pub use step_root::step_root_id;
+pub use their_span::TraceIds;
 #[cfg(feature = "_otlp")]
 pub use {
     adoption::was_stored, annotations::is_device_child, fields::as_integer, output::SpanQueue,
-    source::Source, weight::weight,
+    source::Source, usage_totals::MAX_GPU_TIME_SERIES, weight::weight,
 };
 
 use crate::base::names::{HW_ID, TIMER_NAME};
@@ -85,9 +100,11 @@ use hand_over::{Directory, EndHandOver, HandOver};
 use layer::TimingLayer;
 use processor::WrappedProcessor;
 use recorder::Recorder;
+use resolved::ResolvedQueue;
+use set_up_check::{CheckThread, SetUpCheck};
 use unfinished::{LayerSpans, UNFINISHED_WITHIN};
 
-pub type BoxedLayer = Box<dyn Layer<Registry> + Send + Sync>;
+pub type BoxedLayer<S = Registry> = Box<dyn Layer<S> + Send + Sync>;
 
 /// What the wait for the application's processor leaves of shutdown, to warn of what is lost.
 const WARNING_RESERVE: Duration = Duration::from_millis(250);
@@ -100,6 +117,25 @@ pub struct Options {
     pub synchronizes: bool,
     pub adopted: Vec<String>,
     pub adopts_one_in: u64,
+    pub labels: LabelNames,
+    pub on_resolved: Option<Callback>,
+    pub trace_ids: Option<TraceIds>,
+}
+
+/// Which of the builder's three calls started us.
+#[derive(Clone, Copy, PartialEq)]
+pub enum SetUp {
+    Init,
+    Layer,
+    Parts,
+}
+
+/// What our threads could not pass on by the end.
+pub struct Leftovers {
+    pub spans: u64,
+    pub resolved: u64,
+    /// We may still call the driver about a raw stream that has been dropped.
+    pub holds_streams: bool,
 }
 
 /// Which spans this rank exports.
@@ -116,11 +152,12 @@ pub struct Timing {
     pub selection: Selection,
     /// The spans of `init`'s subscriber, whose fields its console shows.
     pub open_spans: Arc<OpenSpans>,
-    synchronizes: bool,
+    options: Options,
+    check: CheckThread,
     aggregator: Arc<Aggregator>,
     directory: Arc<Directory>,
     /// The layers whose spans are exported by us, and by the application.
-    own_layer: Mutex<Option<LayerSpans>>,
+    own_layer: Arc<Mutex<Option<LayerSpans>>>,
     listed_layers: Arc<Mutex<Vec<LayerSpans>>>,
     polling: Polling,
 }
@@ -135,7 +172,10 @@ impl Timing {
         slices: Option<Arc<dyn SliceSink>>,
         notices: Arc<Notices>,
     ) -> Self {
-        let recorder = Recorder::new(statistics, notices.clone(), slices);
+        let mut recorder =
+            Recorder::new(statistics, notices.clone(), slices, options.labels.clone());
+        recorder.resolved =
+            options.on_resolved.as_ref().map(|_| ResolvedQueue::new(notices.clone()));
         let aggregator = Aggregator::new(
             recorder,
             options.max_pending,
@@ -147,54 +187,91 @@ impl Timing {
             allocators: Arc::new(Allocators::new(notices.clone())),
             selection,
             open_spans: OpenSpans::new(),
-            synchronizes: options.synchronizes,
+            options: options.clone(),
+            check: CheckThread::default(),
             directory: Arc::new(Directory::new(aggregator.inbox.clone(), notices)),
             aggregator,
-            own_layer: Mutex::default(),
+            own_layer: Arc::default(),
             listed_layers: Arc::default(),
             polling: Polling::new(),
         }
     }
 
-    /// Only an application that has a span processor of its own needs the delivery thread.
-    pub fn start(&self, has_own_processor: bool) -> Result<(), Error> {
+    pub fn start(&self, set_up: SetUp) -> Result<(), Error> {
         self.polling.begin();
         self.notices().start()?;
         self.statistics().activity.start()?;
-        if has_own_processor {
+        // Only an application that has a span processor of its own needs the delivery thread.
+        if set_up == SetUp::Parts {
             self.aggregator.output.start_delivery()?;
+        }
+        if let Some((queue, callback)) = self.resolved().zip(self.options.on_resolved.clone()) {
+            queue.start(callback, self.options.labels.clone())?;
+        }
+        if set_up != SetUp::Init {
+            self.check.start(SetUpCheck {
+                sightings: self.selection.sightings.clone(),
+                statistics: self.statistics().clone(),
+                notices: self.notices().clone(),
+                exports_spans: self.spans != SpanExport::None,
+                expects_subscriber: set_up == SetUp::Layer,
+            })?;
         }
         self.aggregator.start()
     }
 
-    /// The layer for the application's subscriber, with its own filter.
+    fn resolved(&self) -> Option<&Arc<ResolvedQueue>> {
+        self.aggregator.recorder.resolved.as_ref()
+    }
+
+    /// Whether the application exports its spans by itself, and we only their children.
+    pub fn has_trace_ids(&self) -> bool {
+        self.options.trace_ids.is_some()
+    }
+
+    /// The layer of `build_parts`, with its own filter.
     pub fn layer<S>(&self) -> impl Layer<S> + Send + Sync + use<S>
     where
         S: Subscriber + for<'a> LookupSpan<'a>,
     {
         let hand_over = HandOver::Listed(self.directory.clone());
-        self.bare_layer(hand_over).with_filter(self.selection.for_timing(false))
+        self.bare_layer(hand_over, false).with_filter(self.selection.for_timing(false))
     }
 
-    /// The layers for our own subscriber, with no filter.
-    pub fn layers_with(&self, exporting: Vec<BoxedLayer>) -> Vec<BoxedLayer> {
+    /// The timing layer together with those that are `exporting` for us, with no filter.
+    pub fn layers_with<S>(&self, exporting: Vec<BoxedLayer<S>>, has_console: bool) -> BoxedLayer<S>
+    where
+        S: Subscriber + for<'a> LookupSpan<'a>,
+    {
+        self.selection.sightings.subscriber.note();
         if exporting.is_empty() {
-            return vec![self.bare_layer(HandOver::Nothing).boxed()];
+            let ids = self.options.trace_ids.clone().filter(|_| self.aggregator.output.has_queue());
+            let hand_over = ids.map_or(HandOver::Nothing, HandOver::Theirs);
+            return self.bare_layer(hand_over, has_console).boxed();
         }
-        let end = EndHandOver(self.aggregator.inbox.clone()).boxed();
-        [self.bare_layer(HandOver::Direct).boxed()]
-            .into_iter()
-            .chain(exporting)
-            .chain([end])
-            .collect()
+        let end = EndHandOver(self.aggregator.inbox.clone());
+        self.bare_layer(HandOver::Direct, true).and_then(exporting).and_then(end).boxed()
     }
 
-    fn bare_layer(&self, hand_over: HandOver) -> TimingLayer {
+    /// Returns what to call if the subscriber turns out to have another OpenTelemetry layer.
+    #[cfg(feature = "_otlp")]
+    pub fn on_rival_layer(&self) -> impl Fn() + Send + Sync + use<> {
+        let (own_layer, notices) = (self.own_layer.clone(), self.notices().clone());
+        move || {
+            // Shutdown would otherwise end that layer's open spans.
+            lock(&own_layer).take();
+            let message = "no span is exported with its GPU time: the subscriber has an \
+                           OpenTelemetry layer of its own, so give the builder trace_ids";
+            notices.once("set-up", "rival", message);
+        }
+    }
+
+    fn bare_layer(&self, hand_over: HandOver, keeps_values: bool) -> TimingLayer {
         let is_own = !matches!(hand_over, HandOver::Listed(_));
         let spans = if is_own { self.open_spans.clone() } else { OpenSpans::new() };
         let layer = LayerSpans { spans, subscriber: Arc::default() };
         match hand_over {
-            HandOver::Nothing => {}
+            HandOver::Nothing | HandOver::Theirs(_) => {}
             HandOver::Direct => *lock(&self.own_layer) = Some(layer.clone()),
             HandOver::Listed(_) => lock(&self.listed_layers).push(layer.clone()),
         }
@@ -202,12 +279,21 @@ impl Timing {
             spans: layer.spans,
             recorder: self.aggregator.recorder.clone(),
             inbox: self.aggregator.inbox.clone(),
+            output: self.aggregator.output.clone(),
+            sightings: self.selection.sightings.clone(),
             allocators: self.allocators.clone(),
             adopted: self.selection.adopted().clone(),
-            synchronizes: self.synchronizes,
+            synchronizes: self.options.synchronizes,
             hand_over,
+            keeps_values,
             subscriber: layer.subscriber,
         }
+    }
+
+    /// The spans that the aggregator finishes go there.
+    #[cfg(feature = "_otlp")]
+    pub fn set_span_queue(&self, queue: Arc<dyn SpanQueue>) {
+        self.aggregator.output.set_queue(queue);
     }
 
     /// The span processor of our own pipeline, which ends in `queue`.
@@ -216,7 +302,6 @@ impl Timing {
         &self,
         queue: Arc<Q>,
     ) -> impl SpanProcessor + use<Q> {
-        self.aggregator.output.set_queue(queue.clone());
         let adds_step_roots = self.spans == SpanExport::WithStepRoots;
         processor::OwnProcessor { queue, aggregator: self.aggregator.clone(), adds_step_roots }
     }
@@ -302,18 +387,21 @@ impl Timing {
     /// whether that happened in time, with no span lost meanwhile.
     pub fn flush(&self, deadline: Deadline) -> bool {
         let Aggregator { recorder, output, .. } = &*self.aggregator;
-        let lost_before = output.lost();
+        let lost = || output.lost() + self.resolved().map_or(0, |queue| queue.lost());
+        let lost_before = lost();
         let is_done = self.aggregator.settle(deadline)
             & self.polling.await_releases(deadline)
             & recorder.flush(deadline)
-            & output.flush(deadline);
+            & output.flush(deadline)
+            & self.resolved().is_none_or(|queue| queue.flush(deadline));
         self.notices().flush(deadline);
-        is_done && output.lost() == lost_before
+        is_done && lost() == lost_before
     }
 
     /// Settles every entry, with or without its result, early enough for it to be exported.
     pub fn close(&self, deadline: Deadline) {
         self.selection.adopted().report_unmatched(self.notices());
+        self.check.finish(deadline.within(deadline.remaining() / 8));
         self.aggregator.close(deadline);
         if let Some(layer) = lock(&self.own_layer).take().filter(|layer| !layer.spans.is_empty()) {
             finish_by(
@@ -326,12 +414,14 @@ impl Timing {
         self.aggregator.recorder.stop(deadline);
     }
 
-    /// Waits for our threads to end. Returns how many spans the application's processor did not get,
-    /// and whether we are done with every raw stream that has been dropped.
-    pub fn join(&self, deadline: Deadline) -> (u64, bool) {
-        self.aggregator.output.stop(deadline.leaving(WARNING_RESERVE));
+    /// Waits for our threads to end.
+    pub fn join(&self, deadline: Deadline) -> Leftovers {
+        let for_theirs = deadline.leaving(WARNING_RESERVE);
+        self.aggregator.output.stop(for_theirs);
+        let resolved = self.resolved().map_or(0, |queue| queue.stop(for_theirs));
         self.notices().stop(deadline);
-        (self.aggregator.output.lost(), self.polling.join(deadline))
+        let holds_streams = !self.polling.join(deadline);
+        Leftovers { spans: self.aggregator.output.lost(), resolved, holds_streams }
     }
 }
 
@@ -343,6 +433,8 @@ impl Drop for Timing {
         self.statistics().activity.stop(now);
         self.aggregator.recorder.stop(now);
         self.aggregator.output.stop(now);
+        self.resolved().map(|queue| queue.stop(now));
+        self.check.stop(now);
         self.notices().stop(now);
     }
 }

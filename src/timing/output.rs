@@ -60,6 +60,10 @@ impl Output {
         self.own_queue.get_or_init(|| queue);
     }
 
+    pub fn has_queue(&self) -> bool {
+        self.own_queue.get().is_some()
+    }
+
     pub fn start_delivery(self: &Arc<Self>) -> Result<(), Error> {
         // The SDK's batch processor drops what its queue cannot take, and does not tell us. So it
         // gets to empty that queue whenever we have filled half, and the backlog stays here.

@@ -34,7 +34,7 @@ impl PendingEntry {
         recorder: &Recorder,
     ) -> Option<(UniqueId, Option<Throttle>)> {
         let Self { stream, lane, position, entered, exit } = self;
-        let (exited, Exit { span, name, step, slice }) = exit?;
+        let (exited, Exit { span, name, step, slice, .. }) = exit?;
         let Recorder { statistics, notices, slices, .. } = recorder;
         let at = |moment| statistics.clock.wall_time_at(moment);
         let (Ok(measurement), Some(device)) = (outcome, stream.label.device()) else {

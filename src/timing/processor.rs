@@ -5,7 +5,7 @@
 
 use std::fmt;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use opentelemetry::Context;
 use opentelemetry_sdk::Resource;
@@ -37,6 +37,9 @@ fn hold_or_send(
     send: impl FnOnce(SpanData, Option<Source>),
 ) {
     let Some(Ticket { mut annotations, awaited_as }) = ticket else { return send(data, None) };
+    if annotations.is_request {
+        data.end_time = data.end_time.max(SystemTime::now());
+    }
     if let Some(span) = awaited_as {
         let weight = weight(&data);
         let Err(reason) = aggregator.inbox.admit_span(span, weight) else {

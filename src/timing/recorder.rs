@@ -15,12 +15,15 @@ use opentelemetry::metrics::{Counter, Histogram, Meter};
 use tracing::Metadata;
 
 use super::gpu_time::GpuTime;
+use super::labels::LabelNames;
 use super::message::HostTime;
+use super::resolved::{Resolution, ResolvedQueue};
 use super::slices::SliceSink;
+use super::usage_totals::UsageTotals;
 use crate::base::names::{ERROR_TYPE, IO_DIRECTION, TIMER_CLOCK, TIMER_NAME};
 use crate::base::{Deadline, JobThread, Notices, UniqueId, Untimed};
 use crate::summary::{
-    Clock, Figures, Finished, Generation, MAX_NAMES, OTHER_NAMES, Row, Statistics,
+    Clock, Figures, Finished, Generation, MAX_NAMES, OTHER_NAMES, Reported, Row, Statistics,
 };
 use crate::sys::Fault;
 
@@ -35,10 +38,15 @@ pub struct Recorder {
     pub statistics: Arc<Statistics>,
     pub notices: Arc<Notices>,
     pub slices: Option<Arc<dyn SliceSink>>,
+    pub labels: LabelNames,
+    pub usage: Arc<UsageTotals>,
+    /// There is one only if the application has a callback.
+    pub resolved: Option<Arc<ResolvedQueue>>,
     /// This tells its rows from another telemetry's, in a thread's cache of recent ones.
     id: UniqueId,
     metrics_thread: Arc<JobThread>,
-    histogram: OnceLock<Histogram<f64>>,
+    /// Those of durations and of queue delays.
+    histograms: OnceLock<[Histogram<f64>; 2]>,
     io: OnceLock<Counter<u64>>,
     untimed: Arc<[AtomicU64; Untimed::ALL.len()]>,
     missing_from_histogram: AtomicU64,
@@ -56,15 +64,19 @@ impl Recorder {
         statistics: Arc<Statistics>,
         notices: Arc<Notices>,
         slices: Option<Arc<dyn SliceSink>>,
+        labels: LabelNames,
     ) -> Self {
-        let (metrics_thread, histogram, io, untimed, missing_from_histogram) = Default::default();
+        let (metrics_thread, histograms, io, untimed, missing_from_histogram) = Default::default();
         Self {
+            usage: UsageTotals::new(labels.clone(), notices.clone()),
+            resolved: None,
             statistics,
             notices,
             slices,
+            labels,
             id: UniqueId::next(),
             metrics_thread,
-            histogram,
+            histograms,
             io,
             untimed,
             missing_from_histogram,
@@ -73,10 +85,16 @@ impl Recorder {
     }
 
     pub fn register_metrics(self: &Arc<Self>, meter: &Meter) {
-        let histogram =
-            meter.f64_histogram("timer.duration").with_unit("s").with_boundaries(bounds());
-        let description = "Duration of spans, on the host or on their GPU stream";
-        self.histogram.get_or_init(|| histogram.with_description(description).build());
+        let histogram = |(name, description)| {
+            let histogram = meter.f64_histogram(name).with_unit("s").with_boundaries(bounds());
+            histogram.with_description(description).build()
+        };
+        let histograms = [
+            ("timer.duration", "Duration of spans, on the host or on their GPU stream"),
+            ("timer.queue_delay", "From the host entering a span to its GPU stream reaching it"),
+        ];
+        self.histograms.get_or_init(|| histograms.map(histogram));
+        self.usage.register_metrics(meter, self.statistics.clone());
         let io = meter.u64_counter("timer.io").with_unit("By");
         self.io.get_or_init(|| {
             io.with_description("Bytes that timers have sent and received").build()
@@ -136,27 +154,32 @@ impl Recorder {
     ) -> Option<Generation> {
         let mut figures = row.lock();
         let generation = opened.map(|created| figures.close(created, seconds, expects_gpu));
-        self.report(row, figures, Clock::Host, seconds);
+        self.report(row, figures, Reported::Duration(Clock::Host), seconds);
         generation
     }
 
     /// Leaves a time for the histogram.
     #[inline]
-    fn report(&self, row: &Row, mut figures: MutexGuard<'_, Figures>, clock: Clock, seconds: f64) {
-        let unreported = self.histogram.get().map_or(0, |_| figures.add_unreported(clock, seconds));
+    fn report(
+        &self,
+        row: &Row,
+        mut figures: MutexGuard<'_, Figures>,
+        kind: Reported,
+        seconds: f64,
+    ) {
+        let unreported = self.histograms.get().map_or(0, |_| figures.add_unreported(kind, seconds));
         drop(figures);
-        match (unreported, clock) {
+        match (unreported, kind) {
             (WAKE_AT, _) => self.metrics_thread.wake(),
-            (MAX_UNREPORTED, Clock::Host) => self.update_row(row, clock),
-            // The aggregator must not call the histogram, which may be why nobody has come.
-            (MAX_UNREPORTED, Clock::Gpu) => {
-                let count = row.lock().take_unreported(clock).len();
-                self.missing_from_histogram.fetch_add(count as u64, Ordering::Relaxed);
-                self.notices.once(
-                    "metrics",
-                    "slow",
-                    "timer.duration is too slow for all GPU times",
-                );
+            (MAX_UNREPORTED, Reported::Duration(Clock::Host)) => self.update_row(row, kind),
+            // The aggregator must not call a histogram, which may be why nobody has come.
+            (MAX_UNREPORTED, _) => {
+                let count = row.lock().take_unreported(kind).len();
+                if let Reported::Duration(_) = kind {
+                    self.missing_from_histogram.fetch_add(count as u64, Ordering::Relaxed);
+                }
+                let message = "timer.duration is too slow for all GPU times";
+                self.notices.once("metrics", "slow", message);
             }
             _ => {}
         }
@@ -164,18 +187,44 @@ impl Recorder {
 
     pub fn update_histogram(&self) {
         for row in self.statistics.rows.all() {
-            [Clock::Host, Clock::Gpu].into_iter().for_each(|clock| self.update_row(&row, clock));
+            Reported::ALL.into_iter().for_each(|kind| self.update_row(&row, kind));
         }
     }
 
-    fn update_row(&self, row: &Row, clock: Clock) {
-        let times = row.lock().take_unreported(clock);
-        if let Some(histogram) = self.histogram.get().filter(|_| !times.is_empty()) {
-            let labels = [
-                KeyValue::new(TIMER_CLOCK, clock.name()),
-                KeyValue::new(TIMER_NAME, row.name.clone()),
-            ];
-            times.iter().for_each(|&seconds| histogram.record(seconds, &labels));
+    fn update_row(&self, row: &Row, kind: Reported) {
+        let times = row.lock().take_unreported(kind);
+        let Some([durations, delays]) = self.histograms.get().filter(|_| !times.is_empty()) else {
+            return;
+        };
+        let name = KeyValue::new(TIMER_NAME, row.name.clone());
+        let (histogram, labels) = match kind {
+            Reported::Duration(clock) => {
+                (durations, vec![KeyValue::new(TIMER_CLOCK, clock.name()), name])
+            }
+            Reported::QueueDelay => (delays, vec![name]),
+        };
+        times.iter().for_each(|&seconds| histogram.record(seconds, &labels));
+    }
+
+    /// What the application's callback is to get of a span, if there is a callback.
+    pub fn resolution(&self, host: &HostTime, gpu: &GpuTime) -> Option<Resolution> {
+        self.resolved.as_ref()?;
+        let seconds = gpu.seconds().ok().filter(|_| host.is_on_a_stream);
+        Some(Resolution {
+            row: host.row.clone(),
+            labels: host.labels.clone(),
+            host: host.seconds,
+            gpu: seconds,
+            own_gpu: seconds.and(Some(gpu.own_seconds)),
+            queue_delay: gpu.placement().map(|placement| placement.queue_delay),
+            share: None,
+            request_gpu_time: None,
+        })
+    }
+
+    pub fn resolve(&self, resolution: Option<Resolution>) {
+        if let Some((queue, resolution)) = self.resolved.as_ref().zip(resolution) {
+            queue.push(resolution);
         }
     }
 
@@ -189,9 +238,12 @@ impl Recorder {
                 figures.add_gpu(generation, gpu_seconds);
             }
             match gpu.seconds() {
-                Ok(seconds) => self.report(row, figures, Clock::Gpu, seconds),
+                Ok(seconds) => self.report(row, figures, Reported::Duration(Clock::Gpu), seconds),
                 Err(reason) => self.count_untimed(reason),
             }
+        }
+        if let Some(placement) = gpu.placement() {
+            self.report(row, row.lock(), Reported::QueueDelay, placement.queue_delay);
         }
         let Some(step) = &host.step else { return };
         let (name, expects_gpu) = (row.name.clone(), *is_on_a_stream);

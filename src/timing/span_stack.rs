@@ -11,6 +11,7 @@ use tracing::span::Id;
 
 use super::entry::OpenEntry;
 use super::fields::Place;
+use super::labels::LabelScope;
 use super::position::{ENCLOSING_KEPT, Position};
 use crate::base::{Untimed, own_shard};
 use crate::summary::{Lane, NameId, StepRecord, StepWork};
@@ -42,6 +43,7 @@ pub struct Frame {
     /// It is a step's own span, or it is inside one on this thread.
     pub is_the_step: bool,
     pub is_in_loop: bool,
+    pub labels: Option<Arc<LabelScope>>,
     /// Only the outermost frame of a span has one, so that recursion counts time once.
     pub entry: Option<OpenEntry>,
     /// Only a timeline needs to know when the frame began.

@@ -7,18 +7,22 @@ use std::time::Instant;
 
 use opentelemetry::trace::SpanContext;
 use tracing::Metadata;
+use tracing::span::Id;
 
 use super::annotations::Annotations;
+use super::cost::{CostLinks, CostSum};
 use super::fields::{Fields, Place, UnsignedFields};
 use super::hand_over::{Listing, Ticket};
+use super::labels::{LabelScope, LabelValues};
 use super::message::{Closed, HostTime, Requests};
 use super::position::Position;
 use super::recorder::Recorder;
 use super::slices::SliceLabel;
 use super::span_stack::{Frame, InStep, Key, SpanStack};
+use super::their_span::{Identity, TheirSpan};
 use crate::base::names::{STEP, TARGET};
 use crate::base::{UniqueId, Untimed, Values};
-use crate::summary::{Entry, Lane, Row, StepRecord, StepWork};
+use crate::summary::{Entry, Lane, OTHER_NAMES, Row, StepRecord, StepWork};
 
 pub struct SpanState {
     pub row: Arc<Row>,
@@ -50,6 +54,13 @@ pub struct SpanState {
     pub shares: u64,
     pub lacks_a_share: bool,
     pub listing: Option<Box<Listing>>,
+    pub identity: Identity,
+    /// The nearest timer among its ancestors.
+    pub parent: Option<Id>,
+    /// Its own scope, or else the nearest ancestor's.
+    pub labels: Option<Arc<LabelScope>>,
+    has_own_labels: bool,
+    pub cost: CostLinks,
 }
 
 impl SpanState {
@@ -61,8 +72,9 @@ impl SpanState {
         fields: &mut Fields,
         mut step: Option<InStep>,
     ) -> Box<Self> {
-        let row = match fields.name.take() {
-            Some(name) => recorder.row(&name),
+        let name = fields.name.take();
+        let row = match &name {
+            Some(name) => recorder.row(name),
             None => recorder.row_of_callsite(metadata),
         };
         let (created, is_counted) = (Instant::now(), !recorder.statistics.clock.is_paused());
@@ -99,7 +111,15 @@ impl SpanState {
             shares: 0,
             lacks_a_share: false,
             listing: None,
+            identity: Identity::Unknown,
+            parent: None,
+            labels: None,
+            has_own_labels: false,
+            cost: CostLinks::default(),
         });
+        if *state.row.name == *OTHER_NAMES {
+            state.annotations.name = Some(name.as_deref().unwrap_or(metadata.name()).into());
+        }
         state.annotations.unsigned = UnsignedFields::of(metadata.fields());
         state.update(recorder, fields);
         state
@@ -108,6 +128,7 @@ impl SpanState {
     /// Takes what the span's creation, or a later `record`, said.
     pub fn update(&mut self, recorder: &Recorder, fields: &mut Fields) {
         if let Some(name) = &fields.name {
+            self.annotations.name = Some(name.as_str().into());
             let former = std::mem::replace(&mut self.row, recorder.row(name));
             if self.is_counted {
                 former.forget(self.created);
@@ -157,6 +178,12 @@ impl SpanState {
         let place =
             self.place.as_ref().or(outer.map(|outer| &outer.place)).cloned().unwrap_or_default();
         let id = if is_recursion { None } else { self.add_entry(&place) };
+        if id.is_some() {
+            let is_timed_parent = |outer: &Frame| {
+                self.parent.as_ref() == Some(&outer.key.span) && outer.place.is_stream(&place)
+            };
+            self.cost.is_in_parents_time = outer.is_some_and(is_timed_parent);
+        }
         stack.0.push(Frame {
             key,
             name: self.row.id,
@@ -165,6 +192,7 @@ impl SpanState {
             step: self.step.clone(),
             is_the_step,
             is_in_loop,
+            labels: self.labels.clone(),
             entry: None,
             entered: None,
             timed_on_host: None,
@@ -185,6 +213,41 @@ impl SpanState {
             None => {}
         }
         self.tracks_memory
+    }
+
+    /// The scope that only this span and those inside it have, which is made if there is none.
+    pub fn own_labels(&mut self) -> &Arc<LabelScope> {
+        let inherited = self.labels.take_if(|_| !self.has_own_labels);
+        self.has_own_labels = true;
+        self.labels.get_or_insert_with(|| LabelScope::new(LabelValues::default(), inherited))
+    }
+
+    pub fn has_ended_an_entry(&self) -> bool {
+        self.entries_sent > 0
+    }
+
+    /// The sum that a child adds its GPU time to. An id may have been reused by a later span.
+    pub fn sum_for_child(&mut self, child_created: Instant) -> Option<Arc<CostSum>> {
+        (self.created <= child_created).then(|| self.cost.inner.get_or_insert_default().clone())
+    }
+
+    /// Whether it has GPU time for its parent's cost. A batch's goes to its requests instead.
+    #[inline]
+    pub fn has_cost_for_parent(&self) -> bool {
+        let has_own = self.annotations.entries > 0 && !self.cost.is_in_parents_time;
+        (has_own || self.cost.inner.is_some() || self.annotations.is_request)
+            && self.requests.is_none()
+    }
+
+    /// This is for a span that is closing, and that the application exports.
+    pub fn take_their_span(&mut self) -> Option<Box<TheirSpan>> {
+        let Identity::Sampled(trace, span) = self.identity else { return None };
+        if self.annotations.entries == 0 && !self.annotations.is_request {
+            return None;
+        }
+        let mut annotations = self.take_ticket().annotations;
+        let name = annotations.name.take().unwrap_or_else(|| self.row.name.clone());
+        Some(Box::new(TheirSpan { trace, span, name, annotations }))
     }
 
     pub fn slice_label(&self) -> SliceLabel {
@@ -253,13 +316,13 @@ impl SpanState {
     #[inline]
     pub fn take_ticket(&mut self) -> Ticket {
         let (stream, memory) = (self.annotations.stream.take(), self.annotations.memory.take());
-        let mut source = self.annotations.source.take();
+        let (name, mut source) = (self.annotations.name.take(), self.annotations.source.take());
         if self.has_repeated_a_field
             && let Some(source) = &mut source
         {
             source.latest = Some(std::mem::take(&mut self.values).into());
         }
-        self.ticket(Annotations { source, stream, memory, ..self.annotations })
+        self.ticket(Annotations { source, name, stream, memory, ..self.annotations })
     }
 
     /// Brings the span's listed ticket up to date. Returns false if there is something to list, but
@@ -292,8 +355,10 @@ impl SpanState {
     /// Counts the span's host time, and returns what is needed to count the rest.
     #[inline]
     pub fn close(self: Box<Self>, recorder: &Recorder, is_exported: bool) -> Closed {
-        // The exported span also ends at its last exit, however long a handle outlives that.
-        let seconds = (self.last_exit.unwrap_or_else(Instant::now) - self.created).as_secs_f64();
+        // The exported span also ends at its last exit, however long a handle outlives that. Only a
+        // request is held, and not entered, while its work is done.
+        let end = self.last_exit.filter(|_| !self.annotations.is_request);
+        let seconds = (end.unwrap_or_else(Instant::now) - self.created).as_secs_f64();
         let is_on_a_stream = self.annotations.entries > 0;
         let opened = self.is_counted.then_some(self.created);
         recorder.record_bytes(&self.row, self.bytes, self.is_counted);
@@ -306,9 +371,11 @@ impl SpanState {
             row: self.row,
             seconds,
             step: self.own_step.or(self.step.and_then(|step| step.record.upgrade())),
+            labels: self.labels,
             is_on_a_stream,
         };
         let (entries, shares, lacks_a_share) = (self.entries_sent, self.shares, self.lacks_a_share);
-        Closed { host, entries, shares, lacks_a_share, requests: self.requests, is_exported }
+        let (requests, cost) = (self.requests, self.cost);
+        Closed { host, entries, shares, lacks_a_share, requests, is_exported, theirs: None, cost }
     }
 }

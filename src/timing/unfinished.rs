@@ -60,7 +60,7 @@ impl LayerSpans {
             let Some(context) = context.filter(|context| context.span().is_recording()) else {
                 return;
             };
-            let copy = copies.push_mut(SpanData {
+            let mut copy = SpanData {
                 span_context: context.span().span_context().clone(),
                 parent_span_id: parent_of(id, &subscriber).unwrap_or(SpanId::INVALID),
                 parent_span_is_remote: false,
@@ -74,8 +74,9 @@ impl LayerSpans {
                 links: Default::default(),
                 status: Status::Unset,
                 instrumentation_scope: InstrumentationScope::builder(SCOPE).build(),
-            });
-            state.unfinished_annotations().write_alone(copy);
+            };
+            state.unfinished_annotations().write_alone(&mut copy);
+            copies.push(copy);
         });
         copies
     }

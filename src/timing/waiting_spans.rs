@@ -9,11 +9,15 @@ use std::time::Instant;
 
 use foldhash::HashMap;
 
+use super::cost::Delivery;
 use super::gpu_time::GpuTime;
 use super::inbox::Freed;
 use super::message::{Closed, Ended, Requests};
 use super::output::Output;
 use super::recorder::Recorder;
+use super::request::{BatchTime, Request};
+use super::resolved::Resolution;
+use super::their_span::TheirSpan;
 use crate::base::{Throttle, UniqueId, Untimed};
 use crate::sys::Measurement;
 
@@ -22,14 +26,13 @@ struct Span {
     gpu: GpuTime,
     /// This is taken once the span's GPU time is complete and has been counted.
     closed: Option<Closed>,
-    /// How many shares it is to get, which is known from then on.
-    shares_expected: Option<u64>,
-    shares: u64,
-    share_seconds: f64,
-    /// A sum with a part missing would look like the whole, so the span goes without.
-    lacks_a_share: bool,
+    is_counted: bool,
+    request: Option<Box<Request>>,
+    /// A request's waits here for its shares.
+    resolution: Option<Box<Resolution>>,
     export: Export,
     waiting_for_share_since: Option<Instant>,
+    has_waited_enough: bool,
 }
 
 /// Where a span's exported form is.
@@ -38,7 +41,16 @@ enum Export {
     #[default]
     Expected,
     Held(Box<Ended>),
+    /// The application has exported it, and only its child is ours to send.
+    Theirs(Box<TheirSpan>),
     Done,
+}
+
+/// What one span's progress means for others.
+#[derive(Default)]
+struct Consequences {
+    batch: Option<(Box<Requests>, BatchTime)>,
+    inner_cost: Option<Delivery>,
 }
 
 pub struct WaitingSpans {
@@ -62,18 +74,20 @@ impl WaitingSpans {
         &mut self,
         id: UniqueId,
         outcome: Result<Measurement, Untimed>,
+        own_seconds: f64,
         throttle: Option<Throttle>,
     ) {
         self.update(id, |Span { gpu, .. }| {
             gpu.add(outcome);
+            gpu.own_seconds += own_seconds;
             gpu.throttle = throttle.into_iter().chain(gpu.throttle).reduce(|a, b| a | b);
         });
     }
 
-    pub fn close(&mut self, id: UniqueId, closed: Closed) {
+    pub fn close(&mut self, id: UniqueId, mut closed: Closed) {
         self.update(id, |span| {
             if !closed.is_exported {
-                span.export = Export::Done;
+                span.export = closed.theirs.take().map_or(Export::Done, Export::Theirs);
             }
             span.closed = Some(closed);
         });
@@ -94,7 +108,7 @@ impl WaitingSpans {
     /// Sends on, with no share, the requests that have been waiting since `cutoff` or earlier.
     pub fn give_up_requests(&mut self, cutoff: Instant) {
         while let Some(&(_, id)) = self.requests.first().filter(|(since, _)| *since <= cutoff) {
-            self.update(id, |span| span.lacks_a_share = true);
+            self.update(id, |span| span.has_waited_enough = true);
         }
     }
 
@@ -102,9 +116,11 @@ impl WaitingSpans {
     pub fn give_up_all(&mut self) {
         self.give_up_requests(Instant::now());
         for (_, mut span) in std::mem::take(&mut self.spans) {
-            span.gpu.or_untimed(Some(Untimed::Timeout));
-            span.lacks_a_share = true;
-            export(&mut span, &self.output, &mut self.freed);
+            if !span.is_counted {
+                span.gpu.or_untimed(Some(Untimed::Timeout));
+            }
+            span.resolve(&self.recorder);
+            span.export(&self.output, &self.recorder, &mut self.freed);
         }
     }
 
@@ -114,36 +130,41 @@ impl WaitingSpans {
     }
 
     fn update(&mut self, id: UniqueId, change: impl FnOnce(&mut Span)) {
-        let Some((batch, seconds)) = self.advance(id, change) else { return };
-        for (request, fraction) in batch.fractions() {
-            // A share never completes a span's own GPU time, so this finishes no further batch.
-            self.advance(request, |span| {
-                span.shares += 1;
-                span.share_seconds += seconds.unwrap_or(0.0) * fraction;
-                span.lacks_a_share |= seconds.is_none();
-            });
+        let Consequences { batch, inner_cost } = self.advance(id, change);
+        if let Some((requests, time)) = batch {
+            requests.fractions().for_each(|(id, fraction)| self.add_share(id, time, fraction));
+        }
+        if let Some(delivery) = inner_cost {
+            self.add_inner_cost(delivery);
         }
     }
 
-    /// If this completes the span's GPU time, it returns that and the requests that share it.
-    fn advance(
-        &mut self,
-        id: UniqueId,
-        change: impl FnOnce(&mut Span),
-    ) -> Option<(Box<Requests>, Option<f64>)> {
-        let (span, mut finished) = (self.spans.entry(id).or_default(), None);
-        change(span);
-        if let Some(closed) = span.closed.take_if(|closed| closed.entries == span.gpu.entries) {
-            let gpu = span.gpu.or_untimed(closed.host.untimed);
-            let seconds = gpu.seconds().ok().filter(|_| closed.host.is_on_a_stream);
-            finished = closed.requests.map(|requests| (requests, seconds));
-            self.recorder.finish(closed.host, gpu);
-            span.shares_expected = Some(closed.shares);
-            span.lacks_a_share |= closed.lacks_a_share;
+    /// A share never completes a span's own GPU time, so this finishes no further batch.
+    fn add_share(&mut self, id: UniqueId, batch: BatchTime, fraction: f64) {
+        self.update(id, |span| span.request.get_or_insert_default().add_share(batch, fraction));
+    }
+
+    fn add_inner_cost(&mut self, (id, cost): Delivery) {
+        if self.spans.contains_key(&id) {
+            self.update(id, |span| span.request.get_or_insert_default().add_inner_cost(&cost));
         }
-        let has_all_shares = span.shares_expected? == span.shares;
-        if matches!(span.export, Export::Held(_)) {
-            let mut waits = !has_all_shares && !span.lacks_a_share;
+    }
+
+    fn advance(&mut self, id: UniqueId, change: impl FnOnce(&mut Span)) -> Consequences {
+        let span = self.spans.entry(id).or_default();
+        change(span);
+        let mut consequences = span.count_if_timed(id, &self.recorder);
+        if !span.is_counted {
+            return consequences;
+        }
+        let is_complete = span.request.as_ref().is_none_or(|request| request.is_complete());
+        if let Some(request) = span.request.as_mut().filter(|_| is_complete) {
+            consequences.inner_cost = request.pass_on();
+            span.resolve(&self.recorder);
+        }
+        if matches!(span.export, Export::Held(_) | Export::Theirs(_)) {
+            let lacks_more = span.request.as_ref().is_some_and(|own| own.is_worth_waiting_for());
+            let mut waits = lacks_more && !span.has_waited_enough;
             if waits && span.waiting_for_share_since.is_none() {
                 waits = self.requests.len() < self.max_requests;
                 if waits {
@@ -155,33 +176,77 @@ impl WaitingSpans {
                         self.max_requests
                     );
                     self.recorder.notices.once("batches", "overflow", message);
-                    span.lacks_a_share = true;
                 }
             }
             if !waits {
                 if let Some(since) = span.waiting_for_share_since {
                     self.requests.remove(&(since, id));
                 }
-                export(span, &self.output, &mut self.freed);
+                span.export(&self.output, &self.recorder, &mut self.freed);
             }
         }
         // A request that has gone without its share is remembered until its batches have finished.
-        if has_all_shares && matches!(span.export, Export::Done) {
+        if is_complete && matches!(span.export, Export::Done) {
             self.spans.remove(&id);
         }
-        finished
+        consequences
     }
 }
 
-/// Annotates the span and sends it on, if it is being held.
-fn export(span: &mut Span, output: &Output, freed: &mut Freed) {
-    let Export::Held(ended) = std::mem::replace(&mut span.export, Export::Done) else { return };
-    let Ended { mut data, annotations, weight, processor, .. } = *ended;
-    let share = (span.shares > 0 && !span.lacks_a_share).then_some(span.share_seconds);
-    let child = annotations.write(&mut data, &span.gpu, share);
-    output.send(data, annotations.source, child, processor);
-    freed.spans += 1;
-    freed.weight += weight;
+impl Span {
+    /// Counts the span, if it has closed and now has all its own GPU time.
+    fn count_if_timed(&mut self, id: UniqueId, recorder: &Recorder) -> Consequences {
+        let mut consequences = Consequences::default();
+        let Some(closed) = self.closed.take_if(|closed| closed.entries == self.gpu.entries) else {
+            return consequences;
+        };
+        let Closed { host, shares, lacks_a_share, requests, cost, .. } = closed;
+        let (name, gpu) = (host.row.id, self.gpu.or_untimed(host.untimed));
+        let seconds = gpu.seconds().ok().filter(|_| host.is_on_a_stream);
+        let ran = gpu.placement().map(|placement| (placement.start.wall, placement.end.wall));
+        consequences.batch = requests.map(|all| (all, BatchTime { name, seconds, ran }));
+        let own = host.is_on_a_stream.then_some((name, seconds));
+        let resolution = recorder.resolution(&host, gpu);
+        recorder.finish(host, gpu);
+        if shares > 0 || lacks_a_share {
+            self.request.get_or_insert_default().close(id, (shares, lacks_a_share), own, cost);
+            self.resolution = resolution.map(Box::new);
+        } else {
+            consequences.inner_cost = cost.pass_on(own);
+            recorder.resolve(resolution);
+        }
+        self.is_counted = true;
+        consequences
+    }
+
+    /// Gives a request to the application's callback, once.
+    fn resolve(&mut self, recorder: &Recorder) {
+        if let Some((resolution, request)) = self.resolution.take().zip(self.request.as_ref()) {
+            let (share, request_gpu_time) = (request.share(), request.whole_cost());
+            recorder.resolve(Some(Resolution { share, request_gpu_time, ..*resolution }));
+        }
+    }
+
+    /// Annotates the span and sends it on, if it is being held.
+    fn export(&mut self, output: &Output, recorder: &Recorder, freed: &mut Freed) {
+        let request = self.request.as_deref();
+        let of_request = || request.map_or(Vec::new(), |own| own.attributes(&recorder.statistics));
+        match std::mem::replace(&mut self.export, Export::Done) {
+            Export::Held(ended) => {
+                let Ended { mut data, annotations, weight, processor, .. } = *ended;
+                let child = annotations.write(&mut data, &self.gpu);
+                data.attributes.extend(of_request());
+                output.send(data, annotations.source, child, processor);
+                freed.spans += 1;
+                freed.weight += weight;
+            }
+            Export::Theirs(span) => {
+                let child = span.child(&self.gpu, of_request(), request.and_then(|own| own.ran));
+                output.send(child, None, None, None);
+            }
+            Export::Expected | Export::Done => {}
+        }
+    }
 }
 
 #[cfg(test)]
@@ -193,7 +258,8 @@ mod tests {
     #[test]
     fn a_batch_and_its_request_are_counted_once_and_forgotten_in_any_order_of_their_news() {
         for seed in 0..200 {
-            let recorder = Recorder::new(Statistics::new(0, None).into(), Arc::default(), None);
+            let statistics = Statistics::new(0, None).into();
+            let recorder = Recorder::new(statistics, Arc::default(), None, Default::default());
             let (output, now) = (Output::new(Arc::default()), Instant::now());
             let mut spans = WaitingSpans::new(1, recorder.into(), output.into());
             let (batch, request, recorder) =
@@ -207,11 +273,22 @@ mod tests {
                     generation,
                     seconds: 0.0,
                     step: None,
+                    labels: None,
                     is_on_a_stream,
                     untimed: None,
                 };
                 let (shares, requests) = (requests.is_none().into(), requests.map(Box::new));
-                Closed { host, entries, shares, lacks_a_share: false, requests, is_exported: true }
+                let (lacks_a_share, theirs, cost) = Default::default();
+                Closed {
+                    host,
+                    entries,
+                    shares,
+                    lacks_a_share,
+                    requests,
+                    is_exported: true,
+                    theirs,
+                    cost,
+                }
             };
             let mut news = [0, 1, 2, 3, 4, 5];
             fastrand::Rng::with_seed(seed).shuffle(&mut news);
@@ -226,6 +303,7 @@ mod tests {
                     _ => spans.add_entry(
                         batch,
                         Ok(Measurement { seconds: 1.5, entered: now, ran: None }),
+                        1.5,
                         None,
                     ),
                 }

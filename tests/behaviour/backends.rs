@@ -73,13 +73,9 @@ fn check_reference(backends: &Backends, service: &str) {
     let query = [("match[]", &*format!("{{job={service:?}}}"))];
     let names = backends.get("PROMETHEUS_PORT", "/api/v1/label/__name__/values", &query).unwrap();
     let names = names["data"].as_array().unwrap().iter().map(|name| name.as_str().unwrap());
-    let family = |name| {
-        if str::starts_with(name, "timer_duration_seconds") {
-            "timer_duration_seconds"
-        } else {
-            name
-        }
-    };
+    let histograms = ["timer_duration_seconds", "timer_queue_delay_seconds"];
+    let family =
+        |name| histograms.into_iter().find(|&own| str::starts_with(name, own)).unwrap_or(name);
     let observed: BTreeSet<&str> =
         names.filter(|name| *name != "target_info").map(family).collect();
 

@@ -15,7 +15,8 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 use tracing::field::Empty;
 use tracing::{Instrument, Span, info_span};
-use tracing_gpu::opentelemetry::global;
+use tracing_gpu::opentelemetry::propagation::TextMapPropagator;
+use tracing_gpu::opentelemetry_sdk::propagation::TraceContextPropagator;
 use tracing_gpu::tracing_opentelemetry::OpenTelemetrySpanExt;
 
 use crate::batcher::{Job, MAX_TEXTS};
@@ -86,7 +87,7 @@ async fn trace(request: Request, next: Next) -> Response {
     );
     let headers = HeaderExtractor(request.headers());
     // It fails only when nothing is exported.
-    _ = span.set_parent(global::get_text_map_propagator(|propagator| propagator.extract(&headers)));
+    _ = span.set_parent(TraceContextPropagator::new().extract(&headers));
     let response = next.run(request).instrument(span.clone()).await;
     span.record("http.response.status_code", response.status().as_u16());
     span.record("otel.status_code", response.status().is_server_error().then_some("error"));

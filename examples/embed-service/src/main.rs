@@ -7,12 +7,16 @@ mod batcher;
 mod model;
 mod options;
 
+use std::io::{IsTerminal, stderr};
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::net::TcpListener;
 use tokio::signal;
+use tracing_subscriber::filter::LevelFilter;
+use tracing_subscriber::prelude::*;
+use tracing_subscriber::{EnvFilter, fmt, registry};
 
 use model::Model;
 use options::Options;
@@ -38,8 +42,14 @@ fn run(options: &Options) -> Result {
         .adopt("candle_transformers")
         .adopt_one_in(options.layers_one_in)
         .reclaim_interval(options.reclaim_interval);
-    let telemetry = options.has_telemetry.then(|| builder.init()).transpose()?;
-    // After `init`, or the model's spans would be dead; and outside any span, which it would hold.
+    let (telemetry, layer) =
+        options.has_telemetry.then(|| builder.build_layer()).transpose()?.unzip();
+    // On the whole subscriber, this filter would hide the model's TRACE spans from the layer.
+    let shown = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into());
+    let console = fmt::layer().with_writer(stderr).with_ansi(stderr().is_terminal());
+    registry().with(console.with_filter(shown.from_env_lossy())).with(layer).init();
+    // After the subscriber, or the model's spans would be dead; and outside any span, which it would
+    // hold open.
     let model = Model::load(&options.model)?;
 
     tokio::runtime::Runtime::new()?.block_on(serve(Arc::new(model), options))?;

@@ -71,7 +71,7 @@ pub trait Request: prost::Message + Clone + Default {
     }
 
     /// Whether the item must be in one request with the item before it.
-    fn follows_the_last(_: &Self::Item) -> bool {
+    fn belongs_with(_: &Self::Item, _last: &Self::Item) -> bool {
         false
     }
 }
@@ -84,8 +84,8 @@ impl Request for Spans {
         self.resource_spans.iter_mut().flat_map(|all| &mut all.scope_spans).map(|s| &mut s.spans)
     }
 
-    fn follows_the_last(span: &Span) -> bool {
-        is_device_child(&span.name)
+    fn belongs_with(span: &Span, last: &Span) -> bool {
+        is_device_child(&span.name) && span.parent_span_id == last.span_id
     }
 }
 
@@ -154,9 +154,10 @@ impl Batch {
 
     fn halves_of<R: Request>(&self) -> Option<[Self; 2]> {
         let mut whole: R = self.decode().ok()?;
-        let follows = Vec::from_iter(whole.lists().flatten().map(|item| R::follows_the_last(item)));
-        let cuts = (1..follows.len()).filter(|&at| !follows[at]);
-        let middle = cuts.min_by_key(|at| at.abs_diff(follows.len() / 2))?;
+        let items = Vec::from_iter(whole.lists().flatten());
+        let count = items.len();
+        let cuts = (1..count).filter(|&at| !R::belongs_with(items[at], items[at - 1]));
+        let middle = cuts.min_by_key(|at| at.abs_diff(count / 2))?;
         let part = |mut request: R, kept: Range<usize>| {
             let mut numbers = 0..;
             for list in request.lists() {
@@ -164,7 +165,7 @@ impl Batch {
             }
             Self::of(request, self.compression).ok()
         };
-        Some([part(whole.clone(), 0..middle)?, part(whole, middle..follows.len())?])
+        Some([part(whole.clone(), 0..middle)?, part(whole, middle..count)?])
     }
 }
 
@@ -181,13 +182,17 @@ fn halving_keeps_every_span_in_order_and_each_child_with_its_parent() {
         };
         halves.into_iter().flat_map(smallest_parts).collect()
     }
+    let span = |&name: &&str| {
+        let (span_id, parent_span_id) = (name.into(), name[..1].into());
+        Span { name: name.into(), span_id, parent_span_id, ..Span::default() }
+    };
     let scope = |names: &[&str]| ScopeSpans {
-        spans: names.iter().map(|&name| Span { name: name.into(), ..Span::default() }).collect(),
+        spans: names.iter().map(span).collect(),
         ..ScopeSpans::default()
     };
-    let scope_spans = vec![scope(&["a", "a [gpu]", "b", "b [gpu]"]), scope(&["c"])];
+    let scope_spans = vec![scope(&["a", "a [gpu]", "b", "b [gpu]"]), scope(&["c", "d [gpu]"])];
     let request =
         Spans { resource_spans: vec![ResourceSpans { scope_spans, ..Default::default() }] };
     let batch = Batch::of(request, Compression::Gzip).unwrap();
-    assert_eq!(smallest_parts(batch), ["a, a [gpu]", "b, b [gpu]", "c"]);
+    assert_eq!(smallest_parts(batch), ["a, a [gpu]", "b, b [gpu]", "c", "d [gpu]"]);
 }

@@ -1,4 +1,4 @@
-//! How one signal is sent: the `OTEL_EXPORTER_OTLP_*` variables, checked.
+//! How one signal is sent: the builder's settings and the `OTEL_EXPORTER_OTLP_*` variables, checked.
 
 use std::time::Duration;
 
@@ -10,6 +10,7 @@ use super::endpoint::Endpoint;
 #[cfg(feature = "tls")]
 use super::tls::Tls;
 use crate::base::{Error, Notices, Setting};
+use crate::export::given::Given;
 use crate::export::signal::Signal;
 
 const USER_AGENT: &str = concat!("tracing-gpu/", env!("CARGO_PKG_VERSION"));
@@ -38,13 +39,19 @@ pub struct Destination {
 
 impl Destination {
     /// Returns `None` if the signal is not to be exported.
-    pub fn from_env(signal: Signal, notices: &Notices) -> Result<Option<Self>, Error> {
-        if !signal.is_requested(notices)? {
+    pub fn new(signal: Signal, given: &Given, notices: &Notices) -> Result<Option<Self>, Error> {
+        let chosen = given.protocol.as_ref().map(protocol).transpose()?;
+        let given_headers = given_headers(given)?;
+        if !signal.is_requested(given, notices)? {
             return Ok(None);
         }
         let default = if cfg!(feature = "http") { Protocol::Protobuf } else { Protocol::Grpc };
-        let protocol = signal.shared("PROTOCOL", notices, protocol).unwrap_or(default);
-        let endpoint = Endpoint::from_env(signal, protocol == Protocol::Grpc, notices)?;
+        let protocol =
+            chosen.or_else(|| signal.shared("PROTOCOL", notices, protocol)).unwrap_or(default);
+        let endpoint = Endpoint::new(signal, protocol == Protocol::Grpc, given, notices)?;
+        let mut headers =
+            signal.setting("HEADERS")?.map_or(Ok(HeaderMap::new()), |s| headers(&s))?;
+        headers.extend(given_headers);
         let retry_for = match signal {
             Signal::Traces => "OTEL_BSP_EXPORT_TIMEOUT",
             Signal::Metrics => "OTEL_METRIC_EXPORT_TIMEOUT",
@@ -58,7 +65,7 @@ impl Destination {
         Ok(Some(Self {
             signal,
             protocol,
-            headers: signal.setting("HEADERS")?.map_or(Ok(HeaderMap::new()), |s| headers(&s))?,
+            headers,
             compression: compression.unwrap_or(Compression::None),
             #[cfg(feature = "tls")]
             tls: (endpoint.uri.scheme_str() == Some("https"))
@@ -111,4 +118,20 @@ fn headers(setting: &Setting) -> Result<HeaderMap, Error> {
         Some((HeaderName::from_bytes(name.as_bytes()).ok()?, value))
     });
     Ok(headers?.into_iter().collect())
+}
+
+/// A token that was read from a file ends in a line break, so blanks around a value are dropped.
+fn given_headers(given: &Given) -> Result<HeaderMap, Error> {
+    let mut headers = HeaderMap::new();
+    for (name, value) in &given.headers {
+        let reject = |remedy| Error::setting("Builder::header", "…", remedy);
+        let name = HeaderName::from_bytes(name.trim().as_bytes())
+            .map_err(|_| reject("give the name alone, with no blank or colon".into()))?;
+        let mut value = HeaderValue::from_str(value.trim()).map_err(|_| {
+            reject(format!("the value of {name} has a line break or control character"))
+        })?;
+        value.set_sensitive(true);
+        headers.insert(name, value);
+    }
+    Ok(headers)
 }

@@ -8,6 +8,7 @@ use hyper_util::client::proxy::matcher::{Intercept, Matcher};
 
 use super::secrets::without_secrets;
 use crate::base::{Error, Notices, Setting};
+use crate::export::given::Given;
 use crate::export::signal::Signal;
 
 pub struct Endpoint {
@@ -23,11 +24,16 @@ pub enum Route {
 }
 
 impl Endpoint {
-    pub fn from_env(signal: Signal, is_grpc: bool, notices: &Notices) -> Result<Self, Error> {
+    pub fn new(
+        signal: Signal,
+        is_grpc: bool,
+        given: &Given,
+        notices: &Notices,
+    ) -> Result<Self, Error> {
         let example = format!("http://localhost:{}", if is_grpc { 4317 } else { 4318 });
         let default =
             || Setting { name: "OTEL_EXPORTER_OTLP_ENDPOINT".into(), value: example.clone() };
-        let setting = signal.setting("ENDPOINT")?.unwrap_or_else(default);
+        let setting = signal.endpoint(given)?.unwrap_or_else(default);
         let reject =
             |remedy: &str| Error::setting(&setting.name, without_secrets(&setting.value), remedy);
         let malformed = || reject(&format!("write a URL such as {example}"));
@@ -64,11 +70,16 @@ impl Endpoint {
 
         let (address, query) = rest.split_at(rest.find('?').unwrap_or(rest.len()));
         let base = address.trim_end_matches('/');
-        let url = match signal.own_setting("ENDPOINT")? {
+        // The same flag often feeds the application's own exporter, which wants the whole URL.
+        let base =
+            base.strip_suffix("/v1/traces").filter(|_| given.endpoint.is_some()).unwrap_or(base);
+        let url = if is_grpc {
             // A query would come before the method's name.
-            _ if is_grpc => format!("{scheme}://{base}"),
-            Some(_) => format!("{scheme}://{rest}"),
-            None => format!("{scheme}://{base}{path}{query}"),
+            format!("{scheme}://{base}")
+        } else if given.endpoint.is_none() && signal.own_setting("ENDPOINT")?.is_some() {
+            format!("{scheme}://{rest}")
+        } else {
+            format!("{scheme}://{base}{path}{query}")
         };
         let uri: Uri = url.parse().map_err(|_| malformed())?;
         let authority = uri.authority().filter(|a| !a.host().is_empty()).ok_or_else(malformed)?;

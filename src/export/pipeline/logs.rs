@@ -6,14 +6,17 @@
 use std::cell::Cell;
 use std::sync::Arc;
 
-use opentelemetry::logs::LogRecord;
+use opentelemetry::logs::{LogRecord, Logger, LoggerProvider, Severity};
 use opentelemetry_appender_tracing::layer::OpenTelemetryTracingBridge;
 use opentelemetry_sdk::logs::{SdkLogRecord, SdkLogger, SdkLoggerProvider};
-use tracing::{Event, Metadata};
+use tracing::{Dispatch, Event, Level, Metadata, Subscriber};
+use tracing_log::NormalizeEvent;
+use tracing_subscriber::Layer;
 use tracing_subscriber::layer::Context;
-use tracing_subscriber::{Layer, Registry};
+use tracing_subscriber::registry::LookupSpan;
 
-use crate::base::{Loss, Losses};
+use crate::base::{Loss, Losses, message_of};
+use crate::export::event_context::EventContexts;
 use crate::sys::unless_thread_is_ending;
 
 thread_local! {
@@ -22,23 +25,61 @@ thread_local! {
 
 pub struct LogLayer {
     bridge: OpenTelemetryTracingBridge<SdkLoggerProvider, SdkLogger>,
+    logger: SdkLogger,
+    contexts: EventContexts,
     lost: Arc<Losses>,
 }
 
 impl LogLayer {
     pub fn new(provider: &SdkLoggerProvider, lost: Arc<Losses>) -> Self {
-        Self { bridge: OpenTelemetryTracingBridge::new(provider), lost }
+        let (bridge, logger) = (OpenTelemetryTracingBridge::new(provider), provider.logger(""));
+        Self { bridge, logger, contexts: EventContexts::default(), lost }
+    }
+
+    /// The bridge would give every record of the `log` crate the target `log`.
+    fn emit_log_record(&self, event: &Event<'_>, origin: &Metadata<'_>) {
+        let mut record = self.logger.create_log_record();
+        record.set_target(origin.target().to_owned());
+        record.set_severity_text(origin.level().as_str());
+        record.set_severity_number(match *origin.level() {
+            Level::ERROR => Severity::Error,
+            Level::WARN => Severity::Warn,
+            Level::INFO => Severity::Info,
+            Level::DEBUG => Severity::Debug,
+            Level::TRACE => Severity::Trace,
+        });
+        record.set_body(message_of(event).into());
+        if let Some((file, line)) = origin.file().zip(origin.line()) {
+            record.add_attribute("code.file.path", file.to_owned());
+            record.add_attribute("code.line.number", line);
+        }
+        self.logger.emit(record);
     }
 }
 
-impl Layer<Registry> for LogLayer {
-    fn on_event(&self, event: &Event<'_>, context: Context<'_, Registry>) {
+impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for LogLayer {
+    fn on_register_dispatch(&self, subscriber: &Dispatch) {
+        self.contexts.set_subscriber(subscriber);
+    }
+
+    fn on_event(&self, event: &Event<'_>, context: Context<'_, S>) {
         // The SDK logs about its own work, if any crate turns on its `internal-logs` feature.
         if event.metadata().target().starts_with("opentelemetry") {
             return;
         }
+        let emit = || {
+            if opentelemetry::Context::is_current_telemetry_suppressed() {
+                return;
+            }
+            // The SDK takes a record's ids from the current context.
+            let _parent = self.contexts.of(event, &context).map(opentelemetry::Context::attach);
+            match event.normalized_metadata() {
+                Some(origin) => self.emit_log_record(event, &origin),
+                None => self.bridge.on_event(event, context),
+            }
+        };
         let outer = EMITTING.replace(Some(event.metadata()));
-        if unless_thread_is_ending(|| self.bridge.on_event(event, context)).is_none() {
+        if unless_thread_is_ending(emit).is_none() {
             self.lost.add(Loss::Shutdown, 1);
         }
         EMITTING.set(outer);

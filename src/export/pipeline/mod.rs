@@ -19,25 +19,28 @@ mod settings;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use opentelemetry::global;
 use opentelemetry::metrics::{Meter, MeterProvider};
 use opentelemetry::trace::TracerProvider;
-use opentelemetry::{InstrumentationScope, global};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::logs::SdkLoggerProvider;
 use opentelemetry_sdk::metrics::{PeriodicReader, SdkMeterProvider, Temporality};
 use opentelemetry_sdk::trace::{SdkTracerProvider, SpanData};
+use tracing::Subscriber;
 use tracing_subscriber::Layer;
+use tracing_subscriber::registry::LookupSpan;
 
 pub use own_exporter::OwnExporter;
 
 use super::otlp::{Destination, Encoder, Sender};
+use super::sampler::Sampling;
 use super::signal::{Signal, is_sdk_disabled};
-use super::{Lost, sampler};
-use crate::base::names::SCOPE;
+use super::{Given, Lost};
+use crate::base::names::scope;
 use crate::base::{Deadline, Error, Notices, Worker, finish_by, lock};
 use crate::gauges::CounterStarts;
-use crate::sys::{SkipHidden, UntilThreadEnds};
-use crate::timing::{BoxedLayer, Selection, SpanExport, Timing, was_stored};
+use crate::sys::{SkipHidden, UnlessRivalled, UntilThreadEnds};
+use crate::timing::{BoxedLayer, SpanExport, Timing, was_stored};
 use adapters::{Enqueue, EnqueueMetrics};
 use counters::Counters;
 use event_fields::UnsignedEventFields;
@@ -61,23 +64,26 @@ pub struct Pipeline {
     own_exporter: Mutex<Option<Worker>>,
 }
 
-fn scope() -> InstrumentationScope {
-    (InstrumentationScope::builder(SCOPE).with_version(env!("CARGO_PKG_VERSION")))
-        .with_schema_url(settings::SCHEMA_URL)
-        .build()
-}
-
 /// Putting it together.
 impl Pipeline {
     /// Returns `None` if nothing is to be exported.
-    pub fn start(timing: &Timing, own: Option<OwnExporter>) -> Result<Option<Self>, Error> {
+    pub fn start(
+        timing: &Timing,
+        given: &Given,
+        own: Option<OwnExporter>,
+    ) -> Result<Option<Self>, Error> {
         let notices = timing.notices();
         if is_sdk_disabled(notices) {
             return Ok(None);
         }
-        let has_own = own.is_some();
-        let signals = Signal::ALL.into_iter().filter(|&s| s != Signal::Traces || !has_own);
-        let destinations = signals.filter_map(|s| Destination::from_env(s, notices).transpose());
+        let is_sent = |signal: &Signal| match signal {
+            Signal::Traces => own.is_none(),
+            Signal::Metrics => true,
+            // An application that exports its spans keeps its logs too.
+            Signal::Logs => !timing.has_trace_ids(),
+        };
+        let signals = Signal::ALL.into_iter().filter(is_sent);
+        let destinations = signals.filter_map(|s| Destination::new(s, given, notices).transpose());
         let mut destinations: Vec<_> = destinations.collect::<Result<_, _>>()?;
         let own = own.filter(|_| timing.spans != SpanExport::None);
         destinations.retain(|to| to.signal != Signal::Traces || timing.spans != SpanExport::None);
@@ -87,13 +93,14 @@ impl Pipeline {
 
         let mut pipeline = Self::default();
         // Every signal must have the same one, with the same instance id.
-        let resource = settings::resource(timing.statistics().rank, notices);
+        let resource = settings::resource(timing.statistics().rank, given, notices);
         if let Some(own) = own {
-            let (queue, finish) = pipeline.add_traces(timing, &resource);
+            let (queue, finish) = pipeline.add_traces(timing, given, &resource);
             let thread = own.start(queue, resource.clone(), finish, notices.clone())?;
             pipeline.own_exporter = Mutex::new(Some(thread));
         }
-        let tasks = destinations.into_iter().map(|to| pipeline.add_signal(to, timing, &resource));
+        let tasks =
+            destinations.into_iter().map(|to| pipeline.add_signal(to, timing, given, &resource));
         let tasks = Vec::from_iter(tasks);
         pipeline.runtime = (!tasks.is_empty()).then(|| Runtime::start(tasks)).transpose()?;
         if let Some(meter) = pipeline.meter() {
@@ -105,12 +112,18 @@ impl Pipeline {
     }
 
     /// Adds the signal's provider and queue, and returns the task that empties that queue.
-    fn add_signal(&mut self, to: Destination, timing: &Timing, resource: &Resource) -> Task {
+    fn add_signal(
+        &mut self,
+        to: Destination,
+        timing: &Timing,
+        given: &Given,
+        resource: &Resource,
+    ) -> Task {
         let (signal, notices) = (to.signal, timing.notices());
         let (encoder, sender) = (Encoder::new(&to, resource), Sender::new(to, notices.clone()));
         match signal {
             Signal::Traces => {
-                let (queue, finish) = self.add_traces(timing, resource);
+                let (queue, finish) = self.add_traces(timing, given, resource);
                 delivery::task(queue, sender, move |spans| {
                     encoder.spans(spans.drain(..).map(&finish).collect())
                 })
@@ -126,6 +139,7 @@ impl Pipeline {
                     .with_interval(settings::metric_interval(notices));
                 let provider = SdkMeterProvider::builder()
                     .with_view(settings::histogram_view(notices))
+                    .with_view(settings::gpu_time_view)
                     .with_reader(reader.build());
                 self.metrics = Some(provider.with_resource(resource.clone()).build());
                 delivery::task(queue, sender, move |collections| {
@@ -149,15 +163,20 @@ impl Pipeline {
     fn add_traces(
         &mut self,
         timing: &Timing,
+        given: &Given,
         resource: &Resource,
     ) -> (Arc<Queue<Span>>, impl Fn(Span) -> SpanData + Send + use<>) {
         let notices = timing.notices();
         let queue = self.add_queue(Signal::Traces, notices);
-        let provider = SdkTracerProvider::builder()
-            .with_span_processor(timing.own_processor(Arc::new(Enqueue(queue.clone()))))
-            .with_sampler(sampler::from_env(notices))
-            .with_span_limits(limits::for_spans(notices));
-        self.traces = Some(provider.with_resource(resource.clone()).build());
+        let enqueue = Arc::new(Enqueue(queue.clone()));
+        timing.set_span_queue(enqueue.clone());
+        if !timing.has_trace_ids() {
+            let provider = SdkTracerProvider::builder()
+                .with_span_processor(timing.own_processor(enqueue))
+                .with_sampler(Sampling::new(given, notices))
+                .with_span_limits(limits::for_spans(notices));
+            self.traces = Some(provider.with_resource(resource.clone()).build());
+        }
         let (limits, unsigned) =
             (AttributeLimits::from_env("SPAN", notices), self.unsigned.clone());
         (queue, move |span| attributes::finish_span(span, limits, &unsigned))
@@ -185,7 +204,11 @@ impl Pipeline {
     }
 
     /// For [`Timing::layers_with`].
-    pub fn layers(&self, selection: &Selection) -> Vec<BoxedLayer> {
+    pub fn layers<S>(&self, timing: &Timing) -> Vec<BoxedLayer<S>>
+    where
+        S: Subscriber + for<'a> LookupSpan<'a> + Send + Sync,
+    {
+        let selection = &timing.selection;
         let traces = self.traces.iter().zip(self.queue(Signal::Traces)).map(|(provider, queue)| {
             let for_events = || {
                 let tracer = provider.tracer_with_scope(scope());
@@ -196,6 +219,7 @@ impl Pipeline {
                 for_events().with_location(false).with_threads(false).with_target(false);
             let for_events = self.unsigned.clone().and_then(for_events());
             let layer = UntilThreadEnds { for_spans, for_events, lost: queue.lost().clone() };
+            let layer = UnlessRivalled::new(layer, timing.on_rival_layer());
             if selection.has_stored_spans() {
                 let filtered = layer.with_filter(selection.clone());
                 SkipHidden { filtered, is_hidden: was_stored }.boxed()

@@ -9,11 +9,11 @@ use opentelemetry_sdk::resource::TelemetryResourceDetector;
 use percent_encoding::percent_decode_str;
 
 use super::queue::Limits;
+use crate::base::names::{GPU_TIME, SCHEMA_URL};
 use crate::base::{Error, Notices, Rank, Setting};
+use crate::export::given::Given;
 use crate::export::signal::Signal;
-
-/// The release of the semantic conventions that our names follow.
-pub const SCHEMA_URL: &str = "https://opentelemetry.io/schemas/1.37.0";
+use crate::timing::MAX_GPU_TIME_SERIES;
 
 fn milliseconds(setting: &Setting) -> Result<Duration, Error> {
     Ok(Duration::from_millis(setting.positive("milliseconds")?.into()))
@@ -46,6 +46,12 @@ pub fn histogram_view(notices: &Notices) -> impl Fn(&Instrument) -> Option<Strea
     }
 }
 
+/// The SDK would pool all but 2,000 series, and lose their timers and devices with the labels.
+pub fn gpu_time_view(instrument: &Instrument) -> Option<Stream> {
+    let stream = || Stream::builder().with_cardinality_limit(2 * MAX_GPU_TIME_SERIES).build().ok();
+    (instrument.name() == GPU_TIME).then(stream)?
+}
+
 /// The specification's minute would miss most of what a GPU's memory does.
 pub fn metric_interval(notices: &Notices) -> Duration {
     Setting::shared("OTEL_METRIC_EXPORT_INTERVAL", notices, milliseconds)
@@ -75,13 +81,13 @@ pub fn queue_limits(signal: Signal, notices: &Notices) -> Limits {
 }
 
 /// Later sources override earlier ones.
-pub fn resource(rank: Option<Rank>, notices: &Notices) -> Resource {
+pub fn resource(rank: Option<Rank>, given: &Given, notices: &Notices) -> Resource {
     let program = std::env::current_exe().ok();
     let program = program.as_deref().and_then(|path| path.file_stem()?.to_str());
     let service_name = |name: &str| KeyValue::new("service.name", name.to_owned());
     // The SDK neither decodes these nor minds a mistake.
     let decoded = |text: &str| Some(percent_decode_str(text).decode_utf8().ok()?.into_owned());
-    let given = Setting::shared("OTEL_RESOURCE_ATTRIBUTES", notices, |setting| {
+    let listed = Setting::shared("OTEL_RESOURCE_ATTRIBUTES", notices, |setting| {
         setting.pairs(|name, value| Some(KeyValue::new(decoded(name)?, decoded(value)?)))
     });
     let name = Setting::shared("OTEL_SERVICE_NAME", notices, |name| Ok(service_name(&name.value)));
@@ -95,8 +101,12 @@ pub fn resource(rank: Option<Rank>, notices: &Notices) -> Resource {
         ])
         .with_attributes(rank.into_iter().flat_map(Rank::attributes))
         .with_detector(Box::new(TelemetryResourceDetector))
-        .with_attributes(given.unwrap_or_default())
+        .with_attributes(listed.unwrap_or_default())
         .with_attributes(name)
+        .with_attributes(
+            given.resource.iter().cloned().map(|(key, value)| KeyValue::new(key, value)),
+        )
+        .with_attributes(given.service_name.iter().map(|name| service_name(&name.value)))
         .with_schema_url([], SCHEMA_URL)
         .build()
 }

@@ -1,5 +1,6 @@
 //! CPU and memory of this process, of its cgroup and of the machine.
 
+mod cgroup;
 mod process;
 mod system;
 
@@ -19,7 +20,7 @@ pub fn reader(statistics: Arc<Statistics>, options: Options) -> impl FnMut(bool)
     let mut system = None;
     let (mut process, mut cpus) = (process::Reader::default(), None);
     move |is_thorough| {
-        let Ok(system) = system.get_or_insert_with(System::new) else { return Vec::new() };
+        let system = system.get_or_insert_with(System::new);
         // Even with the system's gauges off, the throughput line shows its memory.
         if is_thorough || options.shows("system.memory") {
             system.refresh_memory();
@@ -27,9 +28,7 @@ pub fn reader(statistics: Arc<Statistics>, options: Options) -> impl FnMut(bool)
         let mut points = system::memory(system);
         points.extend(process.read(system, is_thorough).unwrap_or_default());
         if options.shows("system.cpu") {
-            points.extend(
-                cpus.get_or_insert_with(system::Cpus::new).iter_mut().flat_map(|c| c.read()),
-            );
+            points.extend(cpus.get_or_insert_with(system::Cpus::new).read());
         }
         let resident = points.iter().find(|point| point.is(&RESIDENT_MEMORY));
         resident.inspect(|bytes| statistics.add_resident_memory(bytes.value as u64));

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
 
-use super::SHORTEST_WINDOW;
+use super::{SHORTEST_WINDOW, cgroup};
 use crate::gauges::metrics::*;
 
 #[derive(Default)]
@@ -31,13 +31,10 @@ impl Reader {
         }
         let cpus = self.cpus;
 
-        let cgroup = (is_thorough || self.has_memory_limit).then(|| process.cgroup_limits());
-        let cgroup =
-            cgroup.flatten().filter(|c| (1..system.total_memory()).contains(&c.total_memory));
+        let cgroup = (is_thorough || self.has_memory_limit).then(cgroup::memory);
+        let cgroup = cgroup.flatten().filter(|own| (1..system.total_memory()).contains(&own.limit));
         self.has_memory_limit = cgroup.is_some();
-        let limit = cgroup.as_ref().map(|cgroup| cgroup.total_memory as f64);
-        let used =
-            cgroup.map(|cgroup| cgroup.total_memory.saturating_sub(cgroup.free_memory) as f64);
+        let (limit, used) = cgroup.map(|own| (own.limit as f64, own.used as f64)).unzip();
         let resident = process.memory() as f64;
         let figures = [
             (&CPU_TIME, Some(cpu_seconds)),

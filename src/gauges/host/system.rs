@@ -43,8 +43,8 @@ pub struct Cpus {
 }
 
 impl Cpus {
-    pub fn new() -> Option<Self> {
-        Some(Self { system: System::new().ok()?, refreshed: None, shares: Vec::new() })
+    pub fn new() -> Self {
+        Self { system: System::new(), refreshed: None, shares: Vec::new() }
     }
 
     pub fn read(&mut self) -> impl Iterator<Item = Point> + use<> {
@@ -53,14 +53,15 @@ impl Cpus {
             system.refresh_cpu_usage();
             if self.refreshed.replace(Instant::now()).is_some() {
                 self.shares =
-                    system.cpus().iter().map(|cpu| f64::from(cpu.usage()) / 100.0).collect();
+                    system.cpus().iter().map(|cpu| f64::from(cpu.cpu_usage()) / 100.0).collect();
             }
         }
         let shares = || self.shares.iter().copied();
         let active: Vec<f64> = shares().filter(|&share| share > ACTIVE_ABOVE).collect();
         let mean = |shares: &[f64]| Some(shares.iter().sum::<f64>() / shares.len() as f64);
         let count = Some(system.cpus().len() as f64).filter(|&count| count > 0.0);
-        let load = System::load_average().ok();
+        // Where there is no such thing, sysinfo says 0.
+        let load = Some(System::load_average()).filter(|_| cfg!(unix));
         unlabelled([
             (&SYSTEM_CPU_COUNT, count),
             (&SYSTEM_CPU_UTILIZATION, mean(&self.shares)),

@@ -1,0 +1,141 @@
+//! The builder's options for a service: where its telemetry goes, and whose GPU time is whose.
+
+use std::sync::Arc;
+
+use opentelemetry_sdk::trace::ShouldSample;
+use tracing::Span;
+
+use super::{Builder, Console};
+use crate::base::Setting;
+use crate::timing::{Callback, LabelNames, ResolvedSpan, TraceIds};
+
+/// Export. Each of these wins over the variable that it names, and an empty text counts as unset.
+impl Builder {
+    /// Exports every signal to this OTLP receiver, as `OTEL_EXPORTER_OTLP_ENDPOINT` does: an
+    /// `http://`, `https://` or `unix://` URL. It also wins over the variables for single signals.
+    pub fn endpoint(mut self, url: &str) -> Self {
+        self.given.endpoint = Setting::given("Builder::endpoint", url);
+        self
+    }
+
+    /// `"http/protobuf"`, `"http/json"` or `"grpc"`, as `OTEL_EXPORTER_OTLP_PROTOCOL`.
+    pub fn protocol(mut self, protocol: &str) -> Self {
+        self.given.protocol = Setting::given("Builder::protocol", protocol);
+        self
+    }
+
+    /// Sends this header with every request, beside those of `OTEL_EXPORTER_OTLP_HEADERS`. The
+    /// value is not percent-encoded, and no message shows it.
+    pub fn header(mut self, name: &str, value: &str) -> Self {
+        self.given.headers.push((name.into(), value.into()));
+        self
+    }
+
+    /// The resource's `service.name`, as `OTEL_SERVICE_NAME`. The default is the program's name.
+    pub fn service_name(mut self, name: &str) -> Self {
+        self.given.service_name = Setting::given("Builder::service_name", name);
+        self
+    }
+
+    /// Adds an attribute to the resource, beside those of `OTEL_RESOURCE_ATTRIBUTES`.
+    pub fn resource_attribute(mut self, key: &str, value: &str) -> Self {
+        self.given.resource.push((key.trim().into(), value.into()));
+        self
+    }
+
+    /// Which traces are exported, in the place of `OTEL_TRACES_SAMPLER`. Metrics, shares and the
+    /// summary count the others too.
+    ///
+    /// ```
+    /// use tracing_gpu::opentelemetry_sdk::trace::Sampler::{ParentBased, TraceIdRatioBased};
+    ///
+    /// let builder = tracing_gpu::builder().sampler(ParentBased(Box::new(TraceIdRatioBased(0.2))));
+    /// ```
+    pub fn sampler(mut self, sampler: impl ShouldSample + 'static) -> Self {
+        self.given.sampler = Some(Box::new(sampler));
+        self
+    }
+
+    /// Exports only this fraction, from 0 to 1, of the spans called `name`, each with the spans
+    /// inside it: for decode batches, which would bury the requests. It takes the
+    /// [sampler](Self::sampler)'s place for them, but never keeps one whose parent was dropped. The
+    /// sampler is then asked only about spans with no parent in this process.
+    pub fn sample_named(mut self, name: &str, ratio: f64) -> Self {
+        self.given.named_ratios.push((name.into(), ratio));
+        self
+    }
+
+    /// Which spans are timers and which events are exported, as `TRACING_GPU_FILTER`: for instance
+    /// `"warn,my_model=debug"`. The default is `"info"`.
+    pub fn filter(mut self, directives: &str) -> Self {
+        self.options.filter = Some(directives.into());
+        self
+    }
+
+    /// For an application that exports its spans by itself, with any release of OpenTelemetry and
+    /// [`build_layer`](Self::build_layer). We then export only metrics and each `NAME [gpu]` child,
+    /// which carries `gpu.duration` and all else that its parent would have got.
+    ///
+    /// `find` returns a span's trace id and span id, or `None` if it is not sampled. It is called
+    /// once for each GPU span, at its first exit, and by [`share_batch`](crate::share_batch).
+    ///
+    /// ```
+    /// # use tracing_gpu::{opentelemetry, tracing_opentelemetry};
+    /// use opentelemetry::trace::TraceContextExt; // of your release
+    /// use tracing_opentelemetry::OpenTelemetrySpanExt;
+    ///
+    /// let builder = tracing_gpu::builder().trace_ids(|span| {
+    ///     let ids = span.context().span().span_context().clone();
+    ///     ids.is_sampled().then(|| (ids.trace_id().to_bytes(), ids.span_id().to_bytes()))
+    /// });
+    /// ```
+    pub fn trace_ids(
+        mut self,
+        find: impl Fn(&Span) -> Option<([u8; 16], [u8; 8])> + Send + Sync + 'static,
+    ) -> Self {
+        self.options.timing.trace_ids = Some(TraceIds(Arc::new(find)));
+        self
+    }
+}
+
+/// Logging under [`init`](Self::init).
+impl Builder {
+    /// The form of the log lines on standard error. The default is text.
+    pub fn console(mut self, console: Console) -> Self {
+        self.options.console = Some(console);
+        self
+    }
+
+    /// Whether records of the `log` crate become events, unless it has a logger already. They do by
+    /// default. Turn it off if you set a logger after `init`, since there can be only one.
+    pub fn log_records(mut self, on: bool) -> Self {
+        self.options.takes_log_records = on;
+        self
+    }
+}
+
+/// Where the GPU's time goes.
+impl Builder {
+    /// Makes the span field `name` an attribute of `gpu.time`, with the value of each timer or of
+    /// its nearest ancestor that has one. A [batch](crate::share_batch)'s time goes to its
+    /// requests' values, by weight. A span with this field is a timer at any level.
+    ///
+    /// Call it once for each label. Past 1,000 values, the rest are counted as `(other)`.
+    pub fn label(mut self, name: &str) -> Self {
+        let (name, known) = (name.trim(), &self.options.timing.labels.0);
+        let others = known.iter().filter(|known| ***known != *name).cloned();
+        self.options.timing.labels = LabelNames(others.chain([name.into()]).collect());
+        self
+    }
+
+    /// Gives `callback` every timer that has closed and has its times, sampled or not: for billing,
+    /// or for metrics that are not OpenTelemetry's.
+    ///
+    /// It runs on a thread of ours, one span at a time, and may block. Spans that it is too slow
+    /// for, or panics at, are in [`Report::resolved_lost`](crate::Report::resolved_lost). It does
+    /// not get the spans that it makes itself. A second call replaces the first.
+    pub fn on_resolved(mut self, callback: impl Fn(&ResolvedSpan) + Send + Sync + 'static) -> Self {
+        self.options.timing.on_resolved = Some(Callback(Arc::new(callback)));
+        self
+    }
+}

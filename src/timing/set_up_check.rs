@@ -1,0 +1,166 @@
+//! Notices a subscriber of the application's in which spans can get no GPU time.
+//!
+//! A filter on the whole subscriber hides a span before any layer hears of it, so the evidence is
+//! indirect. docs/integrating.md lists what is and is not noticed.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tracing::callsite::{DefaultCallsite, Identifier};
+use tracing::field::FieldSet;
+use tracing::level_filters::LevelFilter;
+use tracing::metadata::Kind;
+use tracing::{Dispatch, Level, Metadata};
+
+use crate::base::names::TARGET;
+use crate::base::{Deadline, Error, JobThread, Notices, finish_by, lock, warn_on_standard_error};
+use crate::summary::Statistics;
+use crate::sys::has_had_a_stream;
+
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+const CALLSITES_KEPT: usize = 64;
+const FIX: &str = "put that filter on your console and OpenTelemetry layers with `.with_filter(…)`, \
+                   or let it pass tracing_gpu=info and every span that has a gpu.stream";
+
+/// Something that has happened at least once. Spans only read it after that.
+#[derive(Debug, Default)]
+pub struct Sighting(AtomicBool);
+
+impl Sighting {
+    #[inline]
+    pub fn note(&self) {
+        if !self.was_made() {
+            self.0.store(true, Ordering::Relaxed);
+        }
+    }
+
+    fn was_made(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
+/// What the layer and its filter have seen.
+#[derive(Debug, Default)]
+pub struct Sightings {
+    pub subscriber: Sighting,
+    pub gpu_span: Sighting,
+    /// With `build_parts`, a span that an OpenTelemetry layer of our release had, or did not have.
+    pub exported_span: Sighting,
+    pub unexported_span: Sighting,
+    gpu_callsites: Mutex<Vec<&'static Metadata<'static>>>,
+}
+
+impl Sightings {
+    pub fn note_gpu_callsite(&self, callsite: &'static Metadata<'static>) {
+        let mut all = lock(&self.gpu_callsites);
+        if all.len() < CALLSITES_KEPT {
+            all.push(callsite);
+        }
+    }
+}
+
+pub struct SetUpCheck {
+    pub sightings: Arc<Sightings>,
+    pub statistics: Arc<Statistics>,
+    pub notices: Arc<Notices>,
+    pub exports_spans: bool,
+    /// `build_parts` may be wanted for its gauges alone.
+    pub expects_subscriber: bool,
+}
+
+#[derive(Default)]
+pub struct CheckThread {
+    thread: Arc<JobThread>,
+    is_ending: Arc<AtomicBool>,
+}
+
+impl CheckThread {
+    pub fn start(&self, check: SetUpCheck) -> Result<(), Error> {
+        let (is_ending, mut has_checked_steps) = (self.is_ending.clone(), false);
+        let mut had_subscriber = false;
+        self.thread.start("tgpu-check", move || {
+            let is_last = is_ending.load(Ordering::Relaxed);
+            // A new subscriber gets a moment to be installed.
+            let is_settled = std::mem::replace(&mut had_subscriber, check.notices.has_subscriber());
+            if is_settled || is_last {
+                let has_steps = check.statistics.activity.has_steps();
+                check.look(is_last, has_steps && !has_checked_steps);
+                has_checked_steps = has_steps;
+            }
+            Some(LOOK_EVERY)
+        })
+    }
+
+    /// Looks one last time.
+    pub fn finish(&self, deadline: Deadline) {
+        self.is_ending.store(true, Ordering::Relaxed);
+        self.thread.stop(deadline.within(LOOK_EVERY));
+    }
+
+    pub fn stop(&self, deadline: Deadline) {
+        self.thread.stop(deadline);
+    }
+}
+
+impl SetUpCheck {
+    fn look(&self, is_last: bool, checks_steps: bool) {
+        let Sightings { subscriber, gpu_span, exported_span, unexported_span, .. } =
+            &*self.sightings;
+        if is_last && self.expects_subscriber && !subscriber.was_made() {
+            return warn_on_standard_error(
+                "nothing was timed: the layer from build_layer was never added to a subscriber; \
+                 add it with `.with(layer)`",
+            );
+        }
+        if self.exports_spans && unexported_span.was_made() && !exported_span.was_made() {
+            let message = "no span is exported with its GPU time: Parts found none in a \
+                           tracing-opentelemetry layer of our release. If yours is of another, use \
+                           Builder::build_layer with trace_ids";
+            self.notices.once("set-up", "release", message);
+        }
+        let hidden = self.notices.with_subscriber(|| {
+            let of_gpu = (!gpu_span.was_made()).then(|| self.hidden_gpu_spans(is_last)).flatten();
+            let hides_steps = || checks_steps && is_hidden(&AT_INFO);
+            of_gpu
+                .or_else(|| hides_steps().then(|| "steps have no span, and timers no step".into()))
+        });
+        if let Some(outcome) = hidden.flatten() {
+            let message =
+                format_args!("{outcome}: a filter on the whole subscriber hides spans; {FIX}");
+            self.notices.once("set-up", "filter", message);
+        }
+    }
+
+    fn hidden_gpu_spans(&self, is_last: bool) -> Option<String> {
+        if LevelFilter::current() < LevelFilter::INFO {
+            return Some("no INFO span can get GPU time".into());
+        }
+        let callsites = std::mem::take(&mut *lock(&self.sightings.gpu_callsites));
+        if let Some(span) = callsites.into_iter().find(|&span| is_hidden(span)) {
+            return Some(format!(
+                "the span {:?} of {} gets no GPU time",
+                span.name(),
+                span.target()
+            ));
+        }
+        (is_last && has_had_a_stream() && is_hidden(&AT_TRACE))
+            .then(|| "no span with a gpu.stream was seen, and if there were any this is why".into())
+    }
+}
+
+/// Asking leaves a half-finished decision in the thread's state, so it has a thread of its own.
+fn is_hidden(span: &'static Metadata<'static>) -> bool {
+    let subscriber = tracing::dispatcher::get_default(Dispatch::clone);
+    finish_by(Deadline::after(LOOK_EVERY), move || subscriber.enabled(span)) == Some(false)
+}
+
+/// These describe spans of ours that are never made.
+static AT_INFO: Metadata<'static> = own_span(Level::INFO);
+static AT_TRACE: Metadata<'static> = own_span(Level::TRACE);
+static CALLSITE: DefaultCallsite = DefaultCallsite::new(&AT_INFO);
+
+const fn own_span(level: Level) -> Metadata<'static> {
+    let fields = FieldSet::new(&[], Identifier(&CALLSITE));
+    Metadata::new("check", TARGET, level, None, None, None, fields, Kind::SPAN)
+}

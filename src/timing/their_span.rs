@@ -1,0 +1,135 @@
+//! A span that the application exports by itself, with any release of OpenTelemetry.
+//!
+//! All that we can learn of it is its ids, so its `[gpu]` child carries what we would have put on it.
+
+use std::cell::Cell;
+use std::fmt;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use opentelemetry::KeyValue;
+use opentelemetry::trace::{SpanContext, SpanId, TraceFlags, TraceId};
+use opentelemetry_sdk::trace::SpanData;
+use tracing::span::Id;
+use tracing::{Dispatch, Span};
+
+use super::annotations::{Annotations, device_child};
+use super::gpu_time::GpuTime;
+use crate::base::Notices;
+use crate::base::names::scope;
+
+type FindIds = dyn Fn(&Span) -> Option<([u8; 16], [u8; 8])> + Send + Sync;
+
+/// The application's way of finding a span's ids.
+#[derive(Clone)]
+pub struct TraceIds(pub Arc<FindIds>);
+
+impl fmt::Debug for TraceIds {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("TraceIds")
+    }
+}
+
+impl TraceIds {
+    /// This runs the application's code, so no lock of ours may be held.
+    pub fn ask(&self, span: &Span, notices: &Notices) -> Identity {
+        let ids = notices.survive("closure", "trace_ids", || self.0(span)).flatten();
+        let Some((trace, span)) = ids else { return Identity::NotSampled };
+        if trace == [0; 16] || span == [0; 8] {
+            let message = "trace_ids gave ids of all zeros, so a span has no [gpu] child: see that \
+                           your OpenTelemetry layer's filter passes it, that the closure uses that \
+                           layer's release, and that it returns None for a span that is not sampled";
+            notices.once("set-up", "ids", message);
+            return Identity::NotSampled;
+        }
+        Identity::Sampled(TraceId::from_bytes(trace), SpanId::from_bytes(span))
+    }
+}
+
+/// What we know of an open span's ids.
+#[derive(Default)]
+pub enum Identity {
+    #[default]
+    Unknown,
+    /// It is to be asked at its exit. Older releases let a span change its trace from inside, and
+    /// by then `tracing` has no way left to make a handle.
+    ToBeAsked(Span),
+    NotSampled,
+    Sampled(TraceId, SpanId),
+}
+
+impl Identity {
+    pub fn is_sampled(&self) -> Option<bool> {
+        match self {
+            Self::Unknown | Self::ToBeAsked(_) => None,
+            known => Some(matches!(known, Self::Sampled(..))),
+        }
+    }
+
+    #[inline]
+    pub fn take_handle(&mut self) -> Option<Span> {
+        if !matches!(self, Self::ToBeAsked(_)) {
+            return None;
+        }
+        let Self::ToBeAsked(handle) = std::mem::take(self) else { return None };
+        Some(handle)
+    }
+}
+
+/// A handle of the span `id`, if that is the current span of its subscriber on this thread.
+pub fn current_handle(id: &Id, subscriber: impl FnOnce() -> Option<Dispatch>) -> Option<Span> {
+    let current = || Some(Span::current()).filter(|span| span.id().as_ref() == Some(id));
+    // A span may be entered on a thread whose default subscriber is another, or none.
+    current().or_else(|| tracing::dispatcher::with_default(&subscriber()?, current))
+}
+
+thread_local! {
+    static PROLONGS: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Makes the application's span last until now, since newer releases end it at its last exit.
+pub fn prolong(span: &Span) {
+    struct Reset;
+    impl Drop for Reset {
+        fn drop(&mut self) {
+            PROLONGS.set(false);
+        }
+    }
+    PROLONGS.set(true);
+    let _reset = Reset;
+    drop(span.enter());
+}
+
+/// Such an entry has no work in it, and is not timed.
+#[inline]
+pub fn is_being_prolonged() -> bool {
+    PROLONGS.get()
+}
+
+/// A closed span that is sampled.
+pub struct TheirSpan {
+    pub trace: TraceId,
+    pub span: SpanId,
+    pub name: Arc<str>,
+    pub annotations: Annotations,
+}
+
+impl TheirSpan {
+    /// A request's child covers its batches. One that cannot be placed has no length, and is there
+    /// only for its attributes.
+    pub fn child(
+        self,
+        gpu: &GpuTime,
+        of_request: Vec<KeyValue>,
+        batches: Option<(SystemTime, SystemTime)>,
+    ) -> SpanData {
+        let mut attributes = Vec::new();
+        self.annotations.add_attributes(&mut attributes, gpu);
+        attributes.extend(of_request);
+        let own = gpu.placement().map(|placement| (placement.start.wall, placement.end.wall));
+        let ran = own.or(batches).unwrap_or_else(|| [SystemTime::now(); 2].into());
+        let parent =
+            SpanContext::new(self.trace, self.span, TraceFlags::SAMPLED, false, Default::default());
+        device_child(&parent, &self.name, scope(), ran, attributes)
+    }
+}
