@@ -149,7 +149,8 @@ fn every_query_of_the_dashboard_has_an_answer_on_trains_data() {
     assert!(targets.len() >= panels.len() && !panels.is_empty());
     for target in targets {
         let query = target["expr"].as_str().unwrap().replace("$job", "train");
-        let answer = backends.query(&query.replace("$__rate_interval", "1m"));
+        let query = query.replace("$label", "timer_name").replace("$__rate_interval", "1m");
+        let answer = backends.query(&query);
         for label in target["legendFormat"].as_str().unwrap().split("{{").skip(1) {
             assert!(answer[0]["metric"][label.split("}}").next().unwrap()].is_string(), "{target}");
         }

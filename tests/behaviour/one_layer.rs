@@ -236,8 +236,9 @@ fn beside_their_layer_of_our_release_and_without_trace_ids_we_stand_back_and_say
 #[test]
 fn a_filter_that_hides_the_spans_gets_one_warning_even_if_it_hides_warnings_too() {
     for (filter, said) in [
-        ("warn", "no INFO span can get GPU time"),
-        ("error", "no INFO span can get GPU time"),
+        ("plain warn", "no INFO span can get GPU time"),
+        ("warn", "the span \"named\""),
+        ("error", "the span \"named\""),
         ("warn,other=info", "the span \"named\" of behaviour::support::sim gets no GPU time"),
         ("last other=info", "the span \"named\""),
         ("behaviour=info", "steps have no span"),
@@ -250,6 +251,10 @@ fn a_filter_that_hides_the_spans_gets_one_warning_even_if_it_hides_warnings_too(
                 return drop((debug_span!("work", gpu.stream = gpu.id()).entered(), telemetry));
             }
             match filter.strip_prefix("last ") {
+                None if filter == "plain warn" => {
+                    let console = tracing_subscriber::fmt().with_writer(std::io::stderr);
+                    console.with_max_level(LevelFilter::WARN).finish().with(layer).init()
+                }
                 Some(filter) => {
                     registry().with(layer).with(console()).with(EnvFilter::new(filter)).init()
                 }

@@ -53,7 +53,8 @@ fn pairs<const N: usize>(
 
 fn exported(lab: &Lab) -> Result {
     let trial = |subject, work| Trial::new(subject, work, size(lab, 200_000));
-    let on_gpu = [Subject::Ours, STOCK].map(|subject| trial(subject, Work::GpuSpans));
+    let subjects = [Subject::Ours, STOCK, Subject::OursBesideStock];
+    let on_gpu = subjects.map(|subject| trial(subject, Work::GpuSpans));
     let (rounds, driver) = (lab.interleave(ALL_ROUNDS, on_gpu)?, labels(lab)[0]);
     let title = format!("GPU-timed, exported span, on its own thread ({driver})");
     print_row(&title, " ns", "stock", &pairs(&rounds, [0, 1], |f| f.thread), "≤ 1.5");
@@ -63,6 +64,13 @@ fn exported(lab: &Lab) -> Result {
         "stock",
         &pairs(&rounds, [0, 1], |f| f.all_threads),
         "≤ 2.5",
+    );
+    print_row(
+        "GPU-timed span with `trace_ids`, beside stock, on its own thread",
+        " ns",
+        "stock alone",
+        &pairs(&rounds, [2, 1], |f| f.thread),
+        "≤ 1.6",
     );
     let subjects = [Subject::Ours, STOCK, Subject::Floor { exports: true }];
     let rounds =

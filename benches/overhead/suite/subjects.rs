@@ -5,13 +5,14 @@ use std::time::{Duration, Instant};
 
 use example_support::Result;
 use fastrace::collector::{Reporter, SpanRecord};
-use opentelemetry::trace::TracerProvider;
+use opentelemetry::trace::{TraceContextExt, TracerProvider};
 use opentelemetry_sdk::trace::{BatchConfigBuilder, BatchSpanProcessor, SdkTracerProvider};
 use serde::{Deserialize, Serialize};
 use tracing::Subscriber;
 use tracing::level_filters::LevelFilter;
 use tracing::span::{Attributes, Id};
 use tracing_gpu::{Builder, Telemetry};
+use tracing_opentelemetry::OpenTelemetrySpanExt;
 use tracing_subscriber::Layer;
 use tracing_subscriber::layer::{Context, Identity};
 use tracing_subscriber::prelude::*;
@@ -34,6 +35,8 @@ pub enum Subject {
     },
     /// With two such layers: hiding stored spans from the exporter takes one more filter.
     OursBesideTwo,
+    /// Our one layer, with `trace_ids`, after the stock one.
+    OursBesideStock,
     /// tracing-opentelemetry with the attributes that we export, and the SDK's batch processor and OTLP exporter.
     Stock {
         queue: usize,
@@ -53,6 +56,7 @@ pub enum Running {
     Nothing,
     Ours(Telemetry),
     Provider(SdkTracerProvider),
+    Both(Telemetry, SdkTracerProvider),
     TracingTiming,
     Fastrace,
 }
@@ -103,6 +107,16 @@ fn stock<S: Subscriber + for<'a> LookupSpan<'a>>(
         .with_tracked_inactivity(false)
 }
 
+fn ids_of(span: &tracing::Span) -> Option<([u8; 16], [u8; 8])> {
+    let ids = span.context().span().span_context().clone();
+    ids.is_sampled().then(|| (ids.trace_id().to_bytes(), ids.span_id().to_bytes()))
+}
+
+/// A flush fails while the processor is busy, or after 5 s.
+fn flush(provider: &SdkTracerProvider) {
+    _ = (0..24).any(|_| provider.force_flush().is_ok());
+}
+
 fn provider(queue: usize) -> Result<SdkTracerProvider> {
     let exporter = opentelemetry_otlp::SpanExporter::builder().with_http().build()?;
     let config = BatchConfigBuilder::default().with_max_queue_size(queue).build();
@@ -128,6 +142,12 @@ impl Subject {
                 })
             }
             Self::OursBesideTwo => ours(builder.layer(idle()).layer(idle())),
+            Self::OursBesideStock => {
+                let (provider, builder) = (provider(QUEUE)?, builder.trace_ids(ids_of));
+                let (telemetry, layer) = builder.build_layer()?;
+                registry.with(stock(&provider)).with(layer).with(LevelFilter::INFO).try_init()?;
+                Ok(Running::Both(telemetry, provider))
+            }
             Self::Stock { queue } => {
                 let provider = provider(queue)?;
                 registry.with(stock(&provider)).with(LevelFilter::INFO).try_init()?;
@@ -164,8 +184,11 @@ impl Running {
     pub fn flush(&self) {
         match self {
             Self::Ours(telemetry) => _ = telemetry.flush(AMPLE),
-            // It fails while the processor is busy, or after 5 s.
-            Self::Provider(provider) => _ = (0..24).any(|_| provider.force_flush().is_ok()),
+            Self::Provider(provider) => flush(provider),
+            Self::Both(telemetry, provider) => {
+                telemetry.flush(AMPLE);
+                flush(provider);
+            }
             Self::Fastrace => fastrace::flush(),
             Self::Nothing | Self::TracingTiming => {}
         }
@@ -174,7 +197,7 @@ impl Running {
     /// How many spans named `work` its own statistics have, and how many it says that it lost.
     pub fn finish(self) -> (u64, u64) {
         match self {
-            Self::Ours(telemetry) => {
+            Self::Ours(telemetry) | Self::Both(telemetry, _) => {
                 let report = telemetry.shutdown(Duration::from_secs(1));
                 let host = report.summary.timer("work").and_then(|timer| timer.host);
                 (host.map_or(0, |host| host.count), report.spans_lost)
