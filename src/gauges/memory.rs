@@ -68,17 +68,24 @@ impl MemoryUnit {
     }
 }
 
+struct InUnit(Memory, MemoryUnit);
+
+impl fmt::Display for InUnit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self(memory, unit) = self;
+        let decimals = f.precision().unwrap_or(2);
+        let size = |bytes: u64| format!("{:.decimals$} {unit:?}", bytes as f64 / unit.bytes());
+        let [allocated, reserved, used, total] =
+            [memory.allocated, memory.reserved, memory.used, memory.total]
+                .map(|figure| figure.map_or("unknown".into(), size));
+        write!(f, "allocated {allocated}, reserved {reserved}, used {used}, total {total}")
+    }
+}
+
 impl Memory {
     /// The same line as `Display` gives, in `unit`.
     pub fn in_unit(self, unit: MemoryUnit) -> impl fmt::Display {
-        fmt::from_fn(move |f| {
-            let decimals = f.precision().unwrap_or(2);
-            let size = |bytes: u64| format!("{:.decimals$} {unit:?}", bytes as f64 / unit.bytes());
-            let [allocated, reserved, used, total] =
-                [self.allocated, self.reserved, self.used, self.total]
-                    .map(|figure| figure.map_or("unknown".into(), size));
-            write!(f, "allocated {allocated}, reserved {reserved}, used {used}, total {total}")
-        })
+        InUnit(self, unit)
     }
 
     /// Adds another allocator on the same device.

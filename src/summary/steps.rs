@@ -51,15 +51,12 @@ pub struct StepRecord {
 impl StepRecord {
     pub fn add(&self, span: Finished) {
         let mut sums = lock(&self.sums);
-        let sum = match sums.iter().position(|sum| Arc::ptr_eq(&sum.name, &span.name)) {
-            Some(index) => &mut sums[index],
-            None => sums.push_mut(Sum {
-                name: span.name.clone(),
-                host: 0.0,
-                gpu: None,
-                has_untimed: false,
-            }),
-        };
+        let index = sums.iter().position(|sum| Arc::ptr_eq(&sum.name, &span.name));
+        let index = index.unwrap_or_else(|| {
+            sums.push(Sum { name: span.name.clone(), host: 0.0, gpu: None, has_untimed: false });
+            sums.len() - 1
+        });
+        let sum = &mut sums[index];
         sum.host += span.host_seconds;
         sum.gpu = span.gpu_seconds.into_iter().chain(sum.gpu).reduce(|a, b| a + b);
         sum.has_untimed |= span.expects_gpu && span.gpu_seconds.is_none();

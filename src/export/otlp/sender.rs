@@ -77,20 +77,25 @@ impl Sender {
                 parts.extend([second, first]);
                 continue;
             }
-            let (loss, lost) = match self.send_with_retries(&part, &mut closing).await {
+            let outcome = self.send_with_retries(&part, &mut closing).await;
+            if let Err(Failure { kind: Kind::TooLarge, .. }) = outcome
+                && let Some([first, second]) = part.halves()
+            {
+                // A little over half, so that two unequal halves are not both halved again.
+                self.largest_request.fetch_min(size / 5 * 3, Ordering::Relaxed);
+                parts.extend([second, first]);
+                continue;
+            }
+            let (loss, lost) = match outcome {
                 Ok(receipt) => {
-                    let grown = |size: usize| LARGEST_REQUEST.min(size + size.div_ceil(16));
-                    self.largest_request.update(Ordering::Relaxed, Ordering::Relaxed, grown);
+                    let grown = |size: usize| Some(LARGEST_REQUEST.min(size + size.div_ceil(16)));
+                    _ = self.largest_request.fetch_update(
+                        Ordering::Relaxed,
+                        Ordering::Relaxed,
+                        grown,
+                    );
                     self.complaints.of_receipt(&receipt);
                     (Loss::Rejected, receipt.rejected.clamp(0, count as i64) as u64)
-                }
-                Err(Failure { kind: Kind::TooLarge, .. })
-                    if let Some([first, second]) = part.halves() =>
-                {
-                    // A little over half, so that two unequal halves are not both halved again.
-                    self.largest_request.fetch_min(size / 5 * 3, Ordering::Relaxed);
-                    parts.extend([second, first]);
-                    continue;
                 }
                 Err(Failure { kind: Kind::Transient { .. }, .. }) => {
                     (Loss::Unreachable, count as u64)
