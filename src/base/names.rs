@@ -14,6 +14,7 @@ pub const GPU_STREAM_NAME: &str = "gpu.stream.name";
 pub const GPU_ENTRIES: &str = "gpu.entries";
 pub const GPU_DURATION: &str = "gpu.duration";
 pub const GPU_SHARE: &str = "gpu.duration.estimated_share";
+pub const GPU_PLACEMENT_ERROR: &str = "gpu.placement_error";
 pub const GPU_QUEUE_DELAY: &str = "gpu.queue_delay";
 pub const GPU_DEVICE: &str = "gpu.device";
 pub const GPU_UNTIMED: &str = "gpu.untimed";

@@ -32,6 +32,17 @@ impl Throttle {
         self.0 & (0x08 | 0x20 | 0x40 | 0x80) != 0
     }
 
+    /// Whether the hardware slows down, with no heat or power brake to account for it.
+    #[cfg(feature = "nvml")]
+    pub fn has_unexplained_slowdown(self) -> bool {
+        self.0 & (0x08 | 0x40 | 0x80) == 0x08
+    }
+
+    #[cfg(feature = "nvml")]
+    pub fn without_slowdown(self) -> Self {
+        Self(self.0 & !0x08)
+    }
+
     /// Every reason, and whether it is in the set.
     pub fn each(self) -> impl Iterator<Item = (&'static str, bool)> {
         Self::REASONS.into_iter().map(move |(bit, name)| (name, self.0 & bit != 0))

@@ -9,16 +9,21 @@ pub enum Untimed {
     Timeout,
     NoDriver,
     UnknownStream,
+    Unreliable,
+    /// `Builder::time_one_in` left it out.
+    Skipped,
 }
 
 impl Untimed {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 8] = [
         Self::Capturing,
         Self::Overflow,
         Self::DeviceError,
         Self::Timeout,
         Self::NoDriver,
         Self::UnknownStream,
+        Self::Unreliable,
+        Self::Skipped,
     ];
 
     pub fn as_str(self) -> &'static str {
@@ -29,6 +34,8 @@ impl Untimed {
             Self::Timeout => "timeout",
             Self::NoDriver => "no_driver",
             Self::UnknownStream => "unknown_stream",
+            Self::Unreliable => "unreliable",
+            Self::Skipped => "skipped",
         }
     }
 }

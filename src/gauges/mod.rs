@@ -54,13 +54,16 @@ impl Gauges {
     /// They run even with nothing exported, for the summary and for [`Self::resources`].
     pub fn start(sources: &Sources) -> Result<Self, Error> {
         // Where two report the same series, the earlier one wins.
-        let samplers = vec![
-            #[cfg(feature = "nvml")]
-            Sampler::start("tgpu-nvml", nvml::reader(sources.clone()))?,
+        let mut samplers = Vec::with_capacity(3);
+        #[cfg(feature = "nvml")]
+        if sources.options.nvml {
+            samplers.push(Sampler::start("tgpu-nvml", nvml::reader(sources.clone()))?);
+        }
+        samplers.extend([
             Sampler::start("tgpu-pool", pools::reader(sources.clone()))?,
             #[cfg(feature = "host")]
             Sampler::start("tgpu-host", host::reader(sources.statistics.clone(), sources.options))?,
-        ];
+        ]);
         Ok(Self { samplers, options: sources.options })
     }
 

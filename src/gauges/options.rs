@@ -6,6 +6,8 @@ pub struct Options {
     pub ram: bool,
     pub process: bool,
     pub system: bool,
+    #[cfg_attr(not(feature = "nvml"), expect(dead_code))]
+    pub nvml: bool,
     pub all_gpus: bool,
     /// In degrees Celsius.
     pub hot_from: f64,

@@ -1,11 +1,12 @@
 //! Returns cached memory: the application's, the CUDA pools' and the C allocator's.
 
+mod restraint;
 mod schedule;
 mod trim;
 
 use std::cell::Cell;
-use std::sync::{Arc, OnceLock, RwLock};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, OnceLock, RwLock};
+use std::time::{Duration, Instant};
 
 use opentelemetry::metrics::{Counter, Meter};
 use opentelemetry::{Array, KeyValue, Value};
@@ -16,8 +17,9 @@ use tracing_opentelemetry::OpenTelemetrySpanExt;
 pub use schedule::Schedule;
 
 use crate::base::names::{GARBAGE_COLLECTION, STEP_TAGS, TARGET};
-use crate::base::{Notices, read, write};
+use crate::base::{Notices, lock, read, write};
 use crate::sys::{DeviceStream, HOST_STREAM_ID, any_stream};
+use restraint::{Ration, Regrowth};
 use trim::{Pools, trim_host};
 
 #[derive(Clone, Copy, Debug)]
@@ -30,6 +32,9 @@ pub struct Options {
     pub trims_host: bool,
     pub synchronizes: bool,
     pub holds_memory: bool,
+    /// These two are on unless the user has chosen the cadence, or that trim.
+    pub rations_host_trims: bool,
+    pub watches_regrowth: bool,
 }
 
 /// What one reclaim gave back. Zero is normal; `None` means that there was nothing to ask.
@@ -70,6 +75,8 @@ pub struct Reclaimer {
     pub options: Options,
     hooks: RwLock<Vec<(Arc<str>, Hook)>>,
     freed: OnceLock<Counter<u64>>,
+    ration: Mutex<Ration>,
+    regrowth: Mutex<Regrowth>,
     notices: Arc<Notices>,
 }
 
@@ -79,7 +86,9 @@ thread_local! {
 
 impl Reclaimer {
     pub fn new(options: Options, notices: Arc<Notices>) -> Self {
-        Self { options, hooks: RwLock::default(), freed: OnceLock::new(), notices }
+        let (hooks, freed, regrowth) = Default::default();
+        let ration = Mutex::new(Ration::new(Instant::now()));
+        Self { options, hooks, freed, ration, regrowth, notices }
     }
 
     pub fn register_metrics(&self, meter: &Meter) {
@@ -121,7 +130,7 @@ impl Reclaimer {
             reclaim.host.skipped = Empty,
             reclaim.hooks.freed = Empty,
         );
-        let reclaimed = span.in_scope(|| self.release(&span));
+        let reclaimed = span.in_scope(|| self.release(reason, &span));
         IS_RECLAIMING.set(false);
         if step.is_some() {
             tag(&span);
@@ -129,7 +138,7 @@ impl Reclaimer {
         Some(reclaimed)
     }
 
-    fn release(&self, span: &Span) -> Reclaimed {
+    fn release(&self, reason: Reason, span: &Span) -> Reclaimed {
         // Measured first: a hook, or the synchronise, can make a pool shed memory by itself.
         let pools = Pools::measure(&self.options);
         // The hooks come before the trims, as what they free goes to the pools and the allocator.
@@ -139,12 +148,52 @@ impl Reclaimer {
             .filter_map(|(name, hook)| self.run_hook(name, hook))
             .reduce(u64::saturating_add);
         span.record("reclaim.hooks.freed", hooks_freed);
-        let gpu_freed =
-            trim::record(span, "gpu", pools.and_then(|pools| pools.trim(&self.options)));
-        let host_freed = trim::record(span, "host", trim_host(&self.options));
+        let trimmed = pools.and_then(|pools| pools.trim(&self.options));
+        if let (Reason::Step | Reason::Interval, Ok(sizes)) = (reason, &trimmed)
+            && self.options.watches_regrowth
+            && !self.options.holds_memory
+        {
+            lock(&self.regrowth).note_trim(sizes.after, sizes.freed());
+        }
+        let gpu_freed = trim::record(span, "gpu", trimmed);
+        let host_freed = self.release_host(reason, span);
         self.count("gpu".into(), gpu_freed);
         self.count("host".into(), host_freed);
         Reclaimed { gpu_freed, host_freed, hooks_freed }
+    }
+
+    fn release_host(&self, reason: Reason, span: &Span) -> Option<u64> {
+        let Options { rations_host_trims, at_shutdown, interval, .. } = self.options;
+        let is_our_choice = match reason {
+            Reason::Step => true,
+            Reason::Shutdown => at_shutdown.is_none() && interval.is_zero(),
+            Reason::Interval | Reason::Manual => false,
+        };
+        if !(is_our_choice && rations_host_trims) {
+            return trim::record(span, "host", trim_host(&self.options));
+        }
+        let began = Instant::now();
+        if !lock(&self.ration).allows(began) {
+            return trim::record(span, "host", Err("too_costly"));
+        }
+        let freed = trim::record(span, "host", trim_host(&self.options));
+        lock(&self.ration).charge(began.elapsed(), freed.unwrap_or(0));
+        freed
+    }
+
+    /// Call this one step, or about a second, after a periodic reclaim.
+    pub fn look_for_regrowth(&self) {
+        let Some(trim @ (_, freed)) = lock(&self.regrowth).take_trim() else { return };
+        let Ok(pools) = Pools::measure(&self.options) else { return };
+        if lock(&self.regrowth).keeps_growing_back(trim, pools.held()) {
+            let message = format_args!(
+                "the CUDA pools keep growing straight back after a reclaim ({} MiB the last time), \
+                 which slows the next step; if that memory is kept on purpose, use \
+                 Builder::trim_pools(false)",
+                freed >> 20
+            );
+            self.notices.once("reclaim", "regrowth", message);
+        }
     }
 
     fn run_hook(&self, name: &Arc<str>, hook: &Hook) -> Option<u64> {

@@ -1,10 +1,13 @@
 //! The reclaims that no caller starts: on the timer, and at shutdown.
 
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use super::{Reason, Reclaimer};
 use crate::base::{Alarm, Deadline, Error, Worker, finish_by, lock};
 use crate::sys::PoolHold;
+
+const REGROWTH_WITHIN: Duration = Duration::from_secs(1);
 
 pub struct Schedule {
     reclaimer: Arc<Reclaimer>,
@@ -24,7 +27,12 @@ impl Schedule {
         let on_the_timer = {
             let (reclaimer, stop) = (reclaimer.clone(), stop.clone());
             move || {
-                while !stop.sleep(options.interval) {
+                let soon = options.interval.min(REGROWTH_WITHIN);
+                while !stop.sleep(soon) {
+                    reclaimer.look_for_regrowth();
+                    if stop.sleep(options.interval - soon) {
+                        return;
+                    }
                     reclaimer.reclaim_in_background(Reason::Interval);
                 }
             }

@@ -16,7 +16,14 @@ const UNSUPPORTED: Skipped = "unsupported";
 
 pub struct Sizes {
     before: u64,
-    after: u64,
+    pub after: u64,
+}
+
+impl Sizes {
+    /// Other threads may have allocated meanwhile.
+    pub fn freed(&self) -> u64 {
+        self.before.saturating_sub(self.after)
+    }
 }
 
 /// A context of each device, with the bytes that the device's pool held.
@@ -34,6 +41,10 @@ impl Pools {
         let measure =
             |context: Arc<Context>| Some((context.clone(), context.pool_memory()?.reserved));
         Ok(Self(contexts.into_iter().filter_map(measure).collect()))
+    }
+
+    pub fn held(&self) -> u64 {
+        self.0.iter().map(|(_, bytes)| bytes).sum()
     }
 
     pub fn trim(self, options: &Options) -> Result<Sizes, Skipped> {
@@ -65,11 +76,9 @@ pub fn trim_host(options: &Options) -> Result<Sizes, Skipped> {
 /// Fills in the fields `reclaim.{side}.*`, and returns the bytes freed.
 pub fn record(span: &Span, side: &str, outcome: Result<Sizes, Skipped>) -> Option<u64> {
     let field = |name| format!("reclaim.{side}.{name}");
-    let Sizes { before, after } =
-        outcome.map_err(|reason| span.record(&*field("skipped"), reason)).ok()?;
-    // Other threads may have allocated meanwhile.
-    let freed = before.saturating_sub(after);
-    for (name, bytes) in [("before", before), ("after", after), ("freed", freed)] {
+    let sizes = outcome.map_err(|reason| span.record(&*field("skipped"), reason)).ok()?;
+    let (Sizes { before, after }, freed) = (&sizes, sizes.freed());
+    for (name, bytes) in [("before", *before), ("after", *after), ("freed", freed)] {
         span.record(&*field(name), bytes.cast_signed());
     }
     Some(freed)

@@ -80,7 +80,7 @@ impl Builder {
     /// If an option, a `TRACING_GPU_*` variable, or an endpoint, header or certificate cannot be
     /// used, or a global subscriber is already set. Any other variable that cannot be used gets a
     /// warning and its default. A missing GPU or an unreachable receiver is not an error.
-    pub fn init(self) -> Result<Telemetry, Error> {
+    pub fn init(mut self) -> Result<Telemetry, Error> {
         let (role, timing, timeline) = self.start_timing(SetUp::Init)?;
         let pipeline = Pipeline::start(&timing, &self.given, self.exporter)?;
 
@@ -121,7 +121,7 @@ impl Builder {
     /// # Errors
     ///
     /// If an option, a `TRACING_GPU_*` variable, or an endpoint, header or certificate cannot be used.
-    pub fn build_layer(self) -> Result<(Telemetry, GpuLayer), Error> {
+    pub fn build_layer(mut self) -> Result<(Telemetry, GpuLayer), Error> {
         let (role, timing, timeline) = self.start_timing(SetUp::Layer)?;
         let pipeline = Pipeline::start(&timing, &self.given, self.exporter)?;
         if timing.has_trace_ids() && pipeline.is_none() && !is_sdk_disabled(timing.notices()) {
@@ -142,7 +142,7 @@ impl Builder {
     /// # Errors
     ///
     /// If an option or a `TRACING_GPU_*` variable has a value that cannot be used.
-    pub fn build_parts(self) -> Result<(Telemetry, Parts), Error> {
+    pub fn build_parts(mut self) -> Result<(Telemetry, Parts), Error> {
         let (role, timing, timeline) = self.start_timing(SetUp::Parts)?;
         let telemetry =
             Telemetry::new(Running::start(timing, None, timeline, role, &self.options)?);
@@ -185,10 +185,11 @@ impl Builder {
         self.options.check()
     }
 
-    fn start_timing(&self, set_up: SetUp) -> Result<(Role, Timing, Option<Timeline>), Error> {
+    fn start_timing(&mut self, set_up: SetUp) -> Result<(Role, Timing, Option<Timeline>), Error> {
         let notices = Arc::<Notices>::default();
         let role = Role::new(&self.options.role, &self.given, &notices)?;
         self.check(set_up)?;
+        self.options.gauges = self.options.for_gauges(role.rank)?;
         let options = &self.options.for_timing()?;
         let exports_spans = role.spans != SpanExport::None;
         let adopted = Adopted::new(&options.adopted, options.adopts_one_in);

@@ -66,6 +66,11 @@ impl Handle {
         self.running().progress.set_epoch(epoch);
     }
 
+    /// Changes [`time_one_in`](crate::Builder::time_one_in), for the spans that open from now on.
+    pub fn set_time_one_in(&self, count: u64) {
+        self.running().timing.set_time_one_in(count);
+    }
+
     /// Counts bytes under a timer's name, whether or not there is a span of that name. A span can
     /// also carry its own, as the fields `io.sent` and `io.received`.
     pub fn add_bytes(&self, name: &str, sent: u64, received: u64) {

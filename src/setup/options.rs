@@ -18,6 +18,9 @@ pub struct Options {
     pub role: role::Options,
     /// If this is absent, a variable or else the default in `timing` applies.
     pub stall_after: Option<Duration>,
+    /// Likewise for these two, and `gauges`.
+    pub nvml: Option<bool>,
+    pub all_gpus: Option<bool>,
     pub filter: Option<String>,
     pub console: Option<Console>,
     pub takes_log_records: bool,
@@ -32,6 +35,7 @@ impl Default for Options {
                 max_pending: 65_536,
                 pending_timeout: Duration::from_secs(30),
                 stall_after: Duration::from_secs(30),
+                time_one_in: None,
                 synchronizes: false,
                 adopted: Vec::new(),
                 adopts_one_in: 1,
@@ -47,18 +51,23 @@ impl Default for Options {
                 trims_host: true,
                 synchronizes: false,
                 holds_memory: false,
+                rations_host_trims: true,
+                watches_regrowth: true,
             },
             gauges: gauges::Options {
                 cpu: true,
                 ram: true,
                 process: true,
                 system: false,
+                nvml: true,
                 all_gpus: true,
                 hot_from: 78.0,
             },
             timeline: timeline::Options::default(),
             role: role::Options::default(),
             stall_after: None,
+            nvml: None,
+            all_gpus: None,
             filter: None,
             console: None,
             takes_log_records: true,
@@ -83,7 +92,37 @@ impl Options {
             chosen => chosen,
         };
         let stall_after = stall_after.unwrap_or(self.timing.stall_after);
-        Ok(timing::Options { stall_after, ..self.timing.clone() })
+        let as_count = |setting: Setting| match &*setting.value.to_lowercase() {
+            "none" | "off" => Ok(0),
+            "all" => Ok(1),
+            number => number.parse().map_err(|_| {
+                setting.reject("write a whole number: 10 times one step in ten, 1 all and 0 none")
+            }),
+        };
+        let time_one_in = match self.timing.time_one_in {
+            None => Setting::read("TRACING_GPU_TIME_ONE_IN")?.map(as_count).transpose()?,
+            chosen => chosen,
+        };
+        Ok(timing::Options { stall_after, time_one_in, ..self.timing.clone() })
+    }
+
+    /// Those of the gauges, with the environment's and with what follows from this process's `rank`.
+    pub fn for_gauges(&self, rank: Option<Rank>) -> Result<gauges::Options, Error> {
+        let words = [
+            ("true", true),
+            ("false", false),
+            ("1", true),
+            ("0", false),
+            ("on", true),
+            ("off", false),
+        ];
+        let nvml = match self.nvml {
+            None => Setting::read("TRACING_GPU_NVML")?.map(|s| s.one_of(&words)).transpose()?,
+            chosen => chosen,
+        };
+        let is_first_on_machine = rank.is_none_or(|own| own.local_rank.unwrap_or(own.rank) == 0);
+        let all_gpus = self.all_gpus.unwrap_or(is_first_on_machine);
+        Ok(gauges::Options { nvml: nvml.unwrap_or(true), all_gpus, ..self.gauges })
     }
 
     pub fn check(&self) -> Result<(), Error> {
@@ -142,6 +181,19 @@ impl Builder {
     /// that with no other span inside it.
     pub fn stall_after(mut self, patience: Duration) -> Self {
         self.options.stall_after = Some(patience);
+        self
+    }
+
+    /// Times only one step in `count` on the GPU or, outside steps, one request: a root span with all
+    /// that is inside it. 0 times none. The default is `TRACING_GPU_TIME_ONE_IN`, or else 1, which
+    /// times all. [`Handle::set_time_one_in`](crate::Handle::set_time_one_in) changes it while running.
+    ///
+    /// Events cost the device some microseconds each, and with `CUDA_DEVICE_MAX_CONNECTIONS=1` they
+    /// can keep streams from overlapping. The other spans make no driver call: they keep their host
+    /// time, and get `gpu.untimed = "skipped"`. GPU totals and `gpu.time` then cover only what was
+    /// timed, and the verdict is unclear.
+    pub fn time_one_in(mut self, count: u64) -> Self {
+        self.options.timing.time_one_in = Some(count);
         self
     }
 
@@ -253,8 +305,12 @@ impl Builder {
     /// [Reclaims](crate::Handle::reclaim) after every step whose number is a multiple of `steps`;
     /// 0 turns that off. The default is 150, since released memory has to be mapped again and
     /// doing that at every step can double a run's time.
+    ///
+    /// Trimming a large heap is slow. So unless you call this or [`trim_host`](Self::trim_host), a
+    /// reclaim leaves that out for as long as it has taken more than 0.5% of the run.
     pub fn reclaim_every(mut self, steps: u64) -> Self {
         self.options.reclaim.every = steps;
+        self.options.reclaim.rations_host_trims = false;
         self
     }
 
@@ -272,15 +328,18 @@ impl Builder {
         self
     }
 
-    /// Whether a reclaim trims the CUDA pools. It does by default.
+    /// Whether a reclaim trims the CUDA pools. It does by default, and then warns once if they keep
+    /// growing straight back.
     pub fn trim_pools(mut self, on: bool) -> Self {
         self.options.reclaim.trims_pools = on;
+        self.options.reclaim.watches_regrowth = false;
         self
     }
 
     /// Whether a reclaim trims the C allocator. It does by default.
     pub fn trim_host(mut self, on: bool) -> Self {
         self.options.reclaim.trims_host = on;
+        self.options.reclaim.rations_host_trims = false;
         self
     }
 
@@ -327,10 +386,19 @@ impl Builder {
         self
     }
 
-    /// Whether the device gauges cover every GPU that NVML shows, which is the default, or only
-    /// those with a live [`Stream`](crate::Stream).
+    /// Whether the device gauges cover every GPU that NVML shows, or only those with a live
+    /// [`Stream`](crate::Stream). By default they cover all, except in a job of many ranks, where only
+    /// local rank 0's do: NVML's calls take driver locks that the work needs too.
     pub fn all_gpus(mut self, on: bool) -> Self {
-        self.options.gauges.all_gpus = on;
+        self.options.all_gpus = Some(on);
+        self
+    }
+
+    /// Whether NVML is used. Without it the library is never loaded: there are no `hw.*` gauges or
+    /// throttle reasons, and Confidential Computing goes unnoticed. The default is
+    /// `TRACING_GPU_NVML`, or else on.
+    pub fn nvml(mut self, on: bool) -> Self {
+        self.options.nvml = Some(on);
         self
     }
 

@@ -3,15 +3,17 @@
 use crate::base::Notices;
 
 const PREFIX: &str = "TRACING_GPU_";
-const KNOWN: [&str; 8] = [
+const KNOWN: [&str; 10] = [
     "FILTER",
     "LOG_RANKS",
+    "NVML",
     "RUN_ID",
     "SHARED_STEPS",
     "SPAN_RANKS",
     "STALL_AFTER",
     "TIMELINE",
     "TIMELINE_LIMIT",
+    "TIME_ONE_IN",
 ];
 
 pub fn warn_of_unknown_variables(notices: &Notices) {

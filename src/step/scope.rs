@@ -65,6 +65,7 @@ impl StepSpan {
         let work = lock(&self.work).take();
         let items = self.progress.end(self.number, self.epoch, work, own_items);
         self.span.record(STEP_ITEMS, signed(items).filter(|&items| items > 0));
+        self.progress.reclaimer.look_for_regrowth();
         // By number and not by count, so that ranks and resumed runs all pause at the same steps.
         if self.number > 0
             && self.number.checked_rem(self.progress.reclaimer.options.every) == Some(0)

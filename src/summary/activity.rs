@@ -21,6 +21,9 @@ pub struct Activity {
     has_steps: AtomicBool,
     thread: Arc<JobThread>,
     state: Mutex<State>,
+    /// Since when only some spans have been timed, as far as the judge has not been told.
+    partial_since: Mutex<Option<f64>>,
+    is_partial: AtomicBool,
     /// These two are set by threads that must not wait for a weighing.
     unseen_since: Mutex<Option<f64>>,
     stopped_at: OnceLock<f64>,
@@ -44,6 +47,8 @@ impl Activity {
             has_steps,
             thread,
             state,
+            partial_since: Mutex::default(),
+            is_partial: AtomicBool::new(false),
             unseen_since,
             stopped_at,
             clock,
@@ -79,6 +84,22 @@ impl Activity {
         *lock(&self.unseen_since) = seconds.map(|seconds| self.clock.wall_time() - seconds);
     }
 
+    /// Says whether only some spans are timed from now on, and runs `apply`, which makes that so. The
+    /// GPU's other work would pass for idle time, so none of that time is judged.
+    pub fn set_partial(&self, is_partial: bool, apply: impl FnOnce()) {
+        let (mut since, now) = (lock(&self.partial_since), self.clock.wall_time());
+        if let Some(since) = std::mem::replace(&mut *since, is_partial.then_some(now)) {
+            self.add(Record::Partial(since..now));
+        }
+        self.is_partial.store(is_partial, Ordering::Relaxed);
+        apply();
+    }
+
+    #[inline]
+    pub fn is_partial(&self) -> bool {
+        self.is_partial.load(Ordering::Relaxed)
+    }
+
     pub fn expect_steps(&self) {
         if !self.has_steps() {
             self.has_steps.store(true, Ordering::Relaxed);
@@ -87,7 +108,9 @@ impl Activity {
 
     #[inline]
     pub fn add_entry(&self, entry: Entry) {
-        self.add(Record::Entry(entry));
+        if !self.is_partial() || entry.device.is_some() {
+            self.add(Record::Entry(entry));
+        }
     }
 
     /// The host gave the GPU work in this time, and we will not learn when that ran.
@@ -120,6 +143,10 @@ impl Activity {
         }
         state.judge.unseen_since = *lock(&self.unseen_since);
         self.records.collect(|record| state.judge.add(record));
+        if let Some(since) = lock(&self.partial_since).as_mut() {
+            let now = self.clock.wall_time();
+            state.judge.add(Record::Partial(std::mem::replace(since, now)..now));
+        }
         if self.has_dropped.swap(false, Ordering::Relaxed) {
             state.judge.add(Record::Blind(since..self.clock.wall_time()));
         }

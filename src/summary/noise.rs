@@ -34,9 +34,11 @@ impl Estimate {
     pub fn per_step(run: &Summary, timer: &TimerSummary, is_gpu_time: bool) -> Option<Self> {
         let mean = Self::of_mean(if is_gpu_time { timer.gpu } else { timer.host }?);
         // GPU times that are missing count as the mean, unless those spans were on no stream.
-        let on_gpu = timer
-            .gpu
-            .map(|gpu| gpu.count.saturating_add(timer.untimed).saturating_add(timer.pending));
+        let on_gpu = timer.gpu.map(|gpu| {
+            [timer.untimed, timer.skipped, timer.pending]
+                .into_iter()
+                .fold(gpu.count, u64::saturating_add)
+        });
         let spans = if is_gpu_time { on_gpu? } else { timer.host?.count };
         Some(mean.times(spans as f64 * timer.sampled_one_in.unwrap_or(1) as f64 / steps(run)))
     }

@@ -67,6 +67,8 @@ pub struct Pace {
     pub work: Work,
     /// Each step's time from the completion before it, which says how noisy the rate is.
     pub step_times: Samples,
+    /// While only some steps are timed on the GPU, those seem to take the time of all the others.
+    pub keeps_step_times: bool,
     warm_up_left: u64,
     reset_at: f64,
     last_completed: Option<f64>,
@@ -82,6 +84,7 @@ impl Pace {
         Self {
             work: Work::default(),
             step_times: Samples::default(),
+            keeps_step_times: true,
             warm_up_left: warm_up,
             reset_at: 0.0,
             last_completed: None,
@@ -143,7 +146,9 @@ impl Pace {
         }
         self.recent.push_back(steps);
         self.work.after_warm_up = self.work.after_warm_up.and(steps);
-        self.step_times.add(steps.seconds / steps.steps as f64);
+        if self.keeps_step_times {
+            self.step_times.add(steps.seconds / steps.steps as f64);
+        }
     }
 
     pub fn recent(&self, now: f64) -> Stretch {

@@ -8,7 +8,7 @@ use foldhash::HashMap;
 
 use super::names::{NameId, OTHER_NAMES, has_room};
 use super::totals::TimerTotals;
-use crate::base::{Sharded, lock, read, write};
+use crate::base::{Sharded, Untimed, lock, read, write};
 
 #[derive(Default)]
 pub struct Rows {
@@ -255,13 +255,13 @@ impl Figures {
         self.generation
     }
 
-    /// `seconds` is `None` for a span that could not be timed.
-    pub fn add_gpu(&mut self, closed_in: Generation, seconds: Option<f64>) {
+    pub fn add_gpu(&mut self, closed_in: Generation, seconds: Result<f64, Untimed>) {
         if self.generation == closed_in {
             self.pending = self.pending.saturating_sub(1);
             match seconds {
-                Some(seconds) => self.fresh.gpu.add(seconds),
-                None => self.fresh.untimed += 1,
+                Ok(seconds) => self.fresh.gpu.add(seconds),
+                Err(Untimed::Skipped) => self.fresh.skipped += 1,
+                Err(_) => self.fresh.untimed += 1,
             }
         }
     }

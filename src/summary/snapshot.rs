@@ -33,7 +33,8 @@ pub struct Summary {
     /// Absent until a step has ended.
     pub throughput: Option<Throughput>,
     /// The time from one step's completion to the next one's, after the warm-up. Unlike the `step`
-    /// timer, it has the gaps between steps and the work that the GPU finishes later.
+    /// timer, it has the gaps between steps and the work that the GPU finishes later. It leaves out
+    /// the steps of any time in which [not all are timed](crate::Builder::time_one_in).
     #[serde(default)]
     pub step_time: Option<Distribution>,
     /// Absent until a step after the warm-up is complete or, with no steps, a GPU span is.
@@ -110,8 +111,10 @@ pub fn line<'a>(
     };
     timers.fold("time (ms)".into(), |line, (name, timer)| {
         let (host, gpu) =
-            timer.map(|timer| (total(timer.host), total(timer.gpu))).unwrap_or_default();
-        let gpu = gpu.map(|gpu| format!(" (gpu {gpu})")).unwrap_or_default();
+            timer.as_ref().map(|timer| (total(timer.host), total(timer.gpu))).unwrap_or_default();
+        let part = timer.and_then(|timer| timer.timed_part()).map(|part| format!(", {part} timed"));
+        let gpu = gpu.map(|gpu| format!(" (gpu {gpu}{})", part.unwrap_or_default()));
+        let gpu = gpu.unwrap_or_default();
         format!("{line} | {}: {}{gpu}", printable(name), host.as_deref().unwrap_or("-"))
     })
 }
@@ -128,7 +131,7 @@ pub struct TimerSummary {
     pub gpu: Option<Distribution>,
     /// The host total as a fraction of the run time. Spans that overlap can take it above 1.
     pub host_share: Option<f64>,
-    /// Likewise for the GPU total.
+    /// Likewise for the GPU total. It is absent if spans were `skipped`.
     pub gpu_share: Option<f64>,
     /// The host time so far of the spans that are still open, if any is.
     pub running: Option<f64>,
@@ -136,6 +139,10 @@ pub struct TimerSummary {
     pub pending: u64,
     /// Spans that were on a stream and could not be timed there.
     pub untimed: u64,
+    /// Spans that were on a stream, and that [`time_one_in`](crate::Builder::time_one_in) left
+    /// untimed there. They are in `host`, and not in `gpu`.
+    #[serde(default)]
+    pub skipped: u64,
     /// From the spans' `io.sent` fields and [`Handle::add_bytes`](crate::Handle::add_bytes).
     pub bytes_sent: u64,
     /// Likewise, from `io.received`.
@@ -159,14 +166,15 @@ impl TimerSummary {
         run_time: f64,
     ) -> Option<Self> {
         let InFlight { pending, running } = in_flight;
-        let TimerTotals { untimed, bytes_sent, bytes_received, sampled_one_in, .. } = *totals;
+        let TimerTotals { untimed, skipped, bytes_sent, bytes_received, sampled_one_in, .. } =
+            *totals;
         let (host, gpu) = (totals.host.distribution(), totals.gpu.distribution());
         let share =
             |clock: Option<Distribution>| Some(clock?.total / run_time).filter(|s| s.is_finite());
         let seconds = match gpu {
             Some(gpu) => host.map(|host| gpu.mean * host.count as f64),
             // Their host time is only that of the launch.
-            None if pending > 0 || untimed > 0 => None,
+            None if pending > 0 || untimed > 0 || skipped > 0 => None,
             None => host.map(|host| host.total),
         };
         let bandwidth =
@@ -174,17 +182,25 @@ impl TimerSummary {
         (!totals.is_empty() || pending > 0 || running.is_some()).then(|| Self {
             name: name.to_owned(),
             host_share: share(host),
-            gpu_share: share(gpu),
+            gpu_share: share(gpu).filter(|_| skipped == 0),
             bandwidth: bandwidth.filter(|bandwidth| bandwidth.is_normal()),
             host,
             gpu,
             running,
             pending,
             untimed,
+            skipped,
             bytes_sent,
             bytes_received,
             sampled_one_in,
         })
+    }
+
+    /// How many of its spans the GPU figures cover, as in `3 of 30`, if any were skipped.
+    pub(super) fn timed_part(&self) -> Option<String> {
+        let timed = self.gpu.map_or(0, |gpu| gpu.count);
+        let all = timed.saturating_add(self.skipped).saturating_add(self.untimed);
+        (self.skipped > 0).then(|| format!("{timed} of {all}"))
     }
 
     /// It is never negative, so its bits are in its order.

@@ -79,6 +79,7 @@ impl Statistics {
         if let Some(items) = counted_items {
             let seconds = windows.iter().map(|window| window.end - window.start).sum();
             let counted = Stretch { steps: 1, items, seconds };
+            pace.keeps_step_times = !self.activity.is_partial();
             pace.count_step(counted, step.began, is_unfinished, self.clock.now());
         }
         Some(windows)

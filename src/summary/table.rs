@@ -21,6 +21,8 @@ impl fmt::Display for Summary {
         notes.extend(self.list("still running", |timer| Some(duration(timer.running?) + " in")));
         notes.extend(self.list("still waiting for GPU time", |timer| spans(timer.pending)));
         notes.extend(self.list("could not be timed on the GPU", |timer| spans(timer.untimed)));
+        notes
+            .extend(self.list("by time_one_in, GPU times cover", |t| Some(t.timed_part()? + " ×")));
         let one_in = self.timers.iter().filter_map(|timer| timer.sampled_one_in).max();
         notes
             .extend(one_in.map(|n| format!("* sampled: only 1 call in {n} was timed and counted")));

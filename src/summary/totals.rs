@@ -29,6 +29,8 @@ pub struct TimerTotals {
     pub host: Samples,
     pub gpu: Samples,
     pub untimed: u64,
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub skipped: u64,
     pub bytes_sent: u64,
     pub bytes_received: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -70,6 +72,10 @@ pub struct Stretch {
     pub seconds: f64,
 }
 
+fn is_zero(count: &u64) -> bool {
+    *count == 0
+}
+
 impl Totals {
     /// Adds what came after.
     pub fn append(&mut self, later: &Self) {
@@ -91,8 +97,8 @@ impl Totals {
 
 impl TimerTotals {
     pub fn is_empty(&self) -> bool {
-        let counts = [self.untimed, self.bytes_sent, self.bytes_received];
-        self.host.is_empty() && self.gpu.is_empty() && counts == [0; 3]
+        let counts = [self.untimed, self.skipped, self.bytes_sent, self.bytes_received];
+        self.host.is_empty() && self.gpu.is_empty() && counts == [0; 4]
     }
 
     pub fn add_bytes(&mut self, sent: u64, received: u64) {
@@ -104,6 +110,7 @@ impl TimerTotals {
         self.host.merge(&other.host);
         self.gpu.merge(&other.gpu);
         self.untimed = self.untimed.saturating_add(other.untimed);
+        self.skipped = self.skipped.saturating_add(other.skipped);
         self.sampled_one_in = self.sampled_one_in.max(other.sampled_one_in);
         self.add_bytes(other.bytes_sent, other.bytes_received);
     }

@@ -3,7 +3,8 @@
 //! CUDA gives only the time between two events, as an `f32` of milliseconds that is coarse to
 //! 8 ms after a day, from a clock that drifts by up to 100 ppm. So one event of known host time
 //! is not enough. We record an *anchor* every second on a private, idle stream, and measure
-//! each event from the anchor nearest to it.
+//! each event from the anchor nearest to it. Where that stream has to queue behind the
+//! application's work there is no anchor, and `brackets.rs` takes over.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant, SystemTime};
@@ -13,7 +14,11 @@ use super::events::{Event, EventStore, Mark};
 use super::fault::Fault;
 
 const INTERVAL: Duration = Duration::from_secs(1);
+/// A busy host spoils an attempt now and then, so the first few are repeated soon. After those the
+/// device is the cause, each attempt is one more event in its queue, and the pause doubles.
 const RETRY: Duration = Duration::from_millis(10);
+const QUICK_RETRIES: u32 = 6;
+const LONGEST_RETRY: Duration = Duration::from_secs(4);
 /// An anchor is taken to lie in the middle of its bracket, so it errs by at most 100 µs.
 const WIDEST_BRACKET: Duration = Duration::from_micros(200);
 /// At 100 ppm, this much distance from an anchor adds 250 µs of error.
@@ -29,6 +34,17 @@ pub struct Moment {
 }
 
 impl Moment {
+    /// The wall time is read afresh, and the best of a few readings, since the thread may be
+    /// descheduled between the two clocks.
+    pub(super) fn at(instant: Instant) -> Option<Self> {
+        let reading = |_| {
+            let now = Self { instant: Instant::now(), wall: SystemTime::now() };
+            (now.instant.elapsed(), now)
+        };
+        let (_, now) = (0..3).map(reading).min_by_key(|&(doubt, _)| doubt)?;
+        Some(Self { instant, wall: now.wall.checked_sub(now.instant - instant)? })
+    }
+
     pub(super) fn plus(self, seconds: f64) -> Option<Self> {
         let by = Duration::try_from_secs_f64(seconds.abs()).ok()?;
         Some(if seconds < 0.0 {
@@ -52,6 +68,7 @@ pub struct Clock {
     /// An attempt that the device has not reached yet. More would only queue behind it.
     stuck: Option<Event>,
     last_attempt: Option<Instant>,
+    misses: u32,
     wanted_early: bool,
 }
 
@@ -59,7 +76,9 @@ impl Clock {
     /// Takes a new anchor if one is due.
     pub fn tick(&mut self, driver: &Driver, events: &EventStore) -> Result<(), Fault> {
         let fresh = self.anchors.back().is_some_and(|last| last.at.instant.elapsed() < INTERVAL);
-        if fresh && !self.wanted_early || self.last_attempt.is_some_and(|at| at.elapsed() < RETRY) {
+        let doublings = self.misses.saturating_sub(QUICK_RETRIES);
+        let pause = RETRY.saturating_mul(2u32.saturating_pow(doublings)).min(LONGEST_RETRY);
+        if fresh && !self.wanted_early || self.last_attempt.is_some_and(|at| at.elapsed() < pause) {
             return Ok(());
         }
         self.last_attempt = Some(Instant::now());
@@ -75,12 +94,12 @@ impl Clock {
         match bracket(events, &event, stream) {
             Ok(Some(at)) => {
                 self.anchors.push_back(Anchor { event, at });
-                self.wanted_early = false;
+                (self.misses, self.wanted_early) = (0, false);
                 self.expire(events);
                 Ok(())
             }
             missed => {
-                self.stuck = Some(event);
+                (self.stuck, self.misses) = (Some(event), self.misses.saturating_add(1));
                 missed.map(drop)
             }
         }
@@ -131,11 +150,7 @@ impl Clock {
         let next = self.anchors.partition_point(|anchor| anchor.at.instant < near);
         let neighbours = self.anchors.iter().skip(next.saturating_sub(1)).take(2);
         let anchor = neighbours.min_by_key(|a| a.at.instant.max(near) - a.at.instant.min(near))?;
-        // CUDA does not say what a reversed pair gives, so trust only a positive answer.
-        let offset = match events.seconds_between(&anchor.event, event) {
-            Ok(Some(after)) if after > 0.0 => after,
-            _ => -events.seconds_between(event, &anchor.event).ok()??,
-        };
+        let offset = events.distance(&anchor.event, event)?;
         Some((anchor.at.plus(offset)?, offset.abs()))
     }
 

@@ -56,7 +56,7 @@ impl Device {
     /// tell a MIG instance (`MIG-…`) from a whole card (`GPU-…`).
     #[cfg(feature = "nvml")]
     pub fn recognise(&self, id: &Arc<str>) -> bool {
-        let is_same = id.get(3..) == self.id.get(3..);
+        let is_same = id.get(3..).is_some_and(|uuid| uuid.eq_ignore_ascii_case(&self.id[3..]));
         if is_same {
             self.id_from_nvml.get_or_init(|| id.clone());
         }

@@ -3,6 +3,7 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
+use super::confidential::ensure_trusted_times;
 use super::context::Context;
 use super::driver::{Driver, Raw, check};
 use super::events::{Event, Mark};
@@ -35,6 +36,7 @@ impl DeviceStream {
     /// Both marks of an entry must be recorded on one thread, since the per-thread stream is a
     /// different one on each.
     pub fn mark_start(&self) -> Result<Mark, Fault> {
+        ensure_trusted_times()?;
         let (event, recorded) = self.record(Instant::now)?;
         Ok(Mark { event, recorded })
     }

@@ -99,6 +99,15 @@ impl EventStore {
         }
     }
 
+    /// How long after `from` the other event happened, which may be negative. CUDA does not say what
+    /// a reversed pair gives, so this trusts no negative answer. Needs relaxed capture mode.
+    pub fn distance(&self, from: &Event, to: &Event) -> Option<f64> {
+        match self.seconds_between(from, to) {
+            Ok(Some(after)) if after > 0.0 => Some(after),
+            _ => Some(-self.seconds_between(to, from).ok()?.filter(|&before| before >= 0.0)?),
+        }
+    }
+
     pub fn idle_count(&self) -> usize {
         self.idle.all().map(|idle| lock(idle).len()).sum()
     }

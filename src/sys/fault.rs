@@ -24,6 +24,10 @@ pub enum Fault {
     Capturing,
     /// The stream had not reached a mark in the time that it was given.
     Unfinished,
+    /// The device put an entry's end before its start.
+    Backwards,
+    /// Under Confidential Computing, no elapsed time can be trusted.
+    Confidential,
     /// The context has had its last stream, and must not be called any more.
     Released,
     Call {
@@ -39,6 +43,7 @@ impl Fault {
             Self::NoContext | Self::Released => Untimed::UnknownStream,
             Self::Unfinished => Untimed::Timeout,
             Self::Capturing => Untimed::Capturing,
+            Self::Backwards | Self::Confidential => Untimed::Unreliable,
             Self::Call { code, .. } => match code {
                 NOT_INITIALIZED | STUB_LIBRARY | NO_DEVICE => Untimed::NoDriver,
                 900..=908 | 910 => Untimed::Capturing,
@@ -81,6 +86,14 @@ impl fmt::Display for Fault {
             Self::Unfinished => f.write_str(
                 "a stream had not finished their work in time; if that is normal, raise \
                  Builder::pending_timeout",
+            ),
+            Self::Backwards => f.write_str(
+                "the driver gave a negative time between two events, as it can under Confidential \
+                 Computing; the other GPU times may be wrong too",
+            ),
+            Self::Confidential => f.write_str(
+                "NVML says that Confidential Computing is on, under which the times of CUDA events \
+                 are wrong",
             ),
             Self::Released => f.write_str("their stream has been dropped"),
             Self::Call { code: STUB_LIBRARY, .. } => f.write_str(

@@ -9,6 +9,7 @@
 // The driver.
 mod fault;
 
+mod confidential;
 mod driver;
 
 mod origin;
@@ -20,6 +21,7 @@ mod device;
 
 mod events;
 
+mod brackets;
 mod clock;
 
 mod pool;
@@ -28,6 +30,7 @@ mod context;
 
 // Reading its events, on a thread of its own.
 mod overdue;
+mod reader;
 
 mod pending;
 
@@ -66,6 +69,8 @@ mod rival_layer;
 
 pub use allocator::{resident_bytes, trim_host_allocator};
 pub use clock::Moment;
+#[cfg(feature = "nvml")]
+pub use confidential::distrust_event_times;
 pub use context::Context;
 pub use device::Device;
 pub use device_stream::DeviceStream;
@@ -74,10 +79,11 @@ pub use fault::Fault;
 pub use hold::PoolHold;
 pub use label::StreamLabel;
 pub use origin::Origin;
-pub use pending::{Answer, LaneKey, Measurement, Request, Sign};
+pub use pending::{Answer, LaneKey, Request, Sign};
 pub use poller::Probe;
 pub use pollers::{contexts_in_use, hurry_pollers, on_new_context, one_context_per_device};
 pub use polling::Polling;
+pub use reader::Measurement;
 pub use registry::{HOST_STREAM_ID, any_stream, find_stream, has_had_a_stream};
 pub use stream::{Stream, StreamSource};
 pub use thread_end::unless_thread_is_ending;

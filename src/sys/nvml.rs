@@ -1,9 +1,9 @@
-//! The two NVML queries that nvml-wrapper does not offer.
+//! The NVML queries that nvml-wrapper does not offer.
 
-use nvml_wrapper::Device;
+use nvml_wrapper::{Device, Nvml};
 use nvml_wrapper_sys::bindings::{
-    nvmlFieldValue_t, nvmlGridLicensableFeatures_t,
-    nvmlValueType_enum_NVML_VALUE_TYPE_UNSIGNED_LONG_LONG,
+    NVML_CC_SYSTEM_FEATURE_ENABLED, nvmlConfComputeSystemState_t, nvmlFieldValue_t,
+    nvmlGridLicensableFeatures_t, nvmlValueType_enum_NVML_VALUE_TYPE_UNSIGNED_LONG_LONG,
 };
 
 const SUCCESS: u32 = 0;
@@ -33,4 +33,12 @@ pub fn is_licensed(device: &Device<'_>) -> Option<bool> {
     let mut features =
         answer.gridLicensableFeatures.iter().take(answer.licensableFeaturesCount as usize);
     (answered && answer.isGridLicenseSupported != 0).then(|| features.any(|f| f.featureState != 0))
+}
+
+/// Whether Confidential Computing is on. The wrapper asks with a call that older drivers lack.
+pub fn is_confidential(nvml: &Nvml) -> bool {
+    let Ok(query) = &nvml.lib().nvmlSystemGetConfComputeState else { return false };
+    let mut state = nvmlConfComputeSystemState_t { environment: 0, ccFeature: 0, devToolsMode: 0 };
+    // SAFETY: NVML is initialised, and the pointer is to a live local.
+    unsafe { query(&mut state) == SUCCESS && state.ccFeature == NVML_CC_SYSTEM_FEATURE_ENABLED }
 }

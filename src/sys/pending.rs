@@ -4,16 +4,17 @@
 //! begin and its end, and gives one answer for each end.
 
 use std::collections::VecDeque;
+use std::rc::Rc;
 use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 
-use super::clock::{Clock, Moment};
 use super::context::Context;
 use super::events::{Event, Mark};
 use super::fault::Fault;
 use super::overdue::Overdue;
+use super::reader::{EndMark, Measurement, Reader, StartMark};
 use crate::base::UniqueId;
 
 /// Results carry the device's own times, so polling slowly costs no accuracy.
@@ -22,11 +23,9 @@ const POLL: Duration = Duration::from_millis(10);
 const POLL_WHILE_OPEN: Duration = Duration::from_millis(500);
 /// This keeps one busy stream from starving the others, and the clock.
 const PER_LANE_AND_PASS: usize = 256;
-/// How long a known duration waits for the anchor that would place it.
+/// How long a known duration waits for an anchor. Meanwhile later marks narrow its bracket.
 const ANCHOR_PATIENCE: Duration = Duration::from_millis(500);
 const ANCHOR_PATIENCE_WHEN_HURRIED: Duration = Duration::from_millis(100);
-/// Beyond this, drift between the clocks matters, and an entry's end is placed on its own.
-const SHORT_SECONDS: f64 = 0.25;
 /// A start that has waited this long is placed without its end, while its anchors are still kept.
 const PLACE_STARTS_AFTER: Duration = Duration::from_secs(5);
 /// The events that a burst leaves behind are destroyed a few at a time, down to this many.
@@ -77,25 +76,9 @@ pub type LaneKey = (i64, Option<usize>);
 
 pub type Answer = (UniqueId, Result<Measurement, Fault>);
 
-/// What the two marks of an entry say.
-#[derive(Clone, Copy, Debug)]
-pub struct Measurement {
-    /// This always comes from the two marks: a difference of two placements would be far coarser.
-    pub seconds: f64,
-    /// When the host recorded the start.
-    pub entered: Instant,
-    /// When the stream reached the start and the end, if the clock could tell.
-    pub ran: Option<(Moment, Moment)>,
-}
-
-struct Start {
-    mark: Mark,
-    placed: Option<Moment>,
-}
-
 struct End {
     entry: UniqueId,
-    mark: Mark,
+    end: EndMark,
     give_up_at: Instant,
     reply: Sender<Answer>,
 }
@@ -104,13 +87,13 @@ struct End {
 #[derive(Default)]
 struct Lane {
     ends: VecDeque<End>,
-    unplaced_since: Option<Instant>,
+    unanchored_since: Option<Instant>,
 }
 
 pub struct PendingQueue<'a> {
     context: &'a Context,
-    clock: Clock,
-    starts: HashMap<UniqueId, Start>,
+    reader: Reader<'a>,
+    starts: HashMap<UniqueId, StartMark>,
     lanes: HashMap<LaneKey, Lane>,
     overdue: HashMap<LaneKey, Overdue>,
     questions: Vec<Question>,
@@ -119,8 +102,17 @@ pub struct PendingQueue<'a> {
 
 impl<'a> PendingQueue<'a> {
     pub fn new(context: &'a Context) -> Self {
-        let (clock, starts, lanes, overdue, questions) = Default::default();
-        Self { context, clock, starts, lanes, overdue, questions, starts_placed_at: Instant::now() }
+        let (starts, lanes, overdue, questions) = Default::default();
+        let reader = Reader::new(context.driver, &context.events);
+        Self {
+            context,
+            reader,
+            starts,
+            lanes,
+            overdue,
+            questions,
+            starts_placed_at: Instant::now(),
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -143,10 +135,10 @@ impl<'a> PendingQueue<'a> {
     fn add(&mut self, request: Request) {
         match request {
             Request::Begin { entry, start } => {
-                self.starts.insert(entry, Start { mark: start, placed: None });
+                self.starts.insert(entry, StartMark::new(start));
             }
             Request::End { entry, lane, end, give_up_at, reply } => {
-                let end = End { entry, mark: end, give_up_at, reply };
+                let end = End { entry, end: EndMark::new(end), give_up_at, reply };
                 self.lanes.entry(lane).or_default().ends.push_back(end);
             }
             Request::Cancel { entry } => {
@@ -174,7 +166,7 @@ impl<'a> PendingQueue<'a> {
         let (context, mut overdue) = (self.context, self.overdue.remove(&lane).unwrap_or_default());
         let reached = context.run_relaxed(|| {
             let mut reached = overdue.drop_reached(&context.events)?;
-            for Start { mark, .. } in starts.iter().filter_map(|entry| self.starts.get(entry)) {
+            for StartMark { mark, .. } in starts.iter().filter_map(|entry| self.starts.get(entry)) {
                 if reached < Some(mark.recorded) && context.events.has_happened(&mark.event)? {
                     reached = Some(mark.recorded);
                 }
@@ -183,7 +175,7 @@ impl<'a> PendingQueue<'a> {
         });
         let first_end = self.lanes.get(&lane).and_then(|lane| lane.ends.front());
         let first_held =
-            overdue.first().into_iter().chain(first_end.map(|end| end.mark.recorded)).min();
+            overdue.first().into_iter().chain(first_end.map(|own| own.end.mark.recorded)).min();
         if overdue.first().is_some() && reached.is_ok() {
             self.overdue.insert(lane, overdue);
         } else {
@@ -200,7 +192,7 @@ impl<'a> PendingQueue<'a> {
         }
         // A failure here shows up, with its reason, in the next reading.
         _ = context.run_relaxed(|| {
-            self.clock.tick(context.driver, &context.events)?;
+            self.reader.tick()?;
             self.place_old_starts()
         });
         let patience = if is_hurried { ANCHOR_PATIENCE_WHEN_HURRIED } else { ANCHOR_PATIENCE };
@@ -230,16 +222,19 @@ impl<'a> PendingQueue<'a> {
         // time was up is given up, however long this process has been stopped.
         let (now, mut outcomes) = (Instant::now(), Vec::new());
         let read = self.context.run_relaxed(|| {
-            for end in lane.ends.iter().take(PER_LANE_AND_PASS) {
-                let outcome = match self.measure(end)? {
+            for end in lane.ends.iter_mut().take(PER_LANE_AND_PASS) {
+                let outcome = match self.measure(end, now)? {
                     None if now < end.give_up_at => break,
                     None => Err(Fault::Unfinished),
-                    Some(measurement) if measurement.ran.is_some() => {
-                        lane.unplaced_since = None;
-                        Ok(measurement)
+                    Some(anchored @ Measurement { placement_error: None, .. }) => {
+                        lane.unanchored_since = None;
+                        Ok(anchored)
                     }
-                    Some(_) if now - *lane.unplaced_since.get_or_insert(now) < patience => break,
-                    Some(unplaced) => Ok(unplaced),
+                    Some(_) if now - *lane.unanchored_since.get_or_insert(now) < patience => {
+                        self.look_ahead(&mut lane.ends);
+                        break;
+                    }
+                    Some(bracketed) => Ok(bracketed),
                 };
                 outcomes.push(outcome);
             }
@@ -249,23 +244,20 @@ impl<'a> PendingQueue<'a> {
         outcomes
     }
 
-    /// Returns `None` if the stream has not reached the end.
-    fn measure(&mut self, end: &End) -> Result<Option<Measurement>, Fault> {
-        let events = &self.context.events;
-        let start = self.starts.get(&end.entry).ok_or(Fault::Released)?;
-        // Only the query is sure to report that the work in between has failed.
-        if !events.has_happened(&end.mark.event)? {
-            return Ok(None);
+    fn measure(&mut self, own: &mut End, now: Instant) -> Result<Option<Measurement>, Fault> {
+        let start = self.starts.get(&own.entry).ok_or(Fault::Released)?;
+        self.reader.measure(start, &mut own.end, now)
+    }
+
+    /// Follows a lane whose front waits for an anchor, for the sake of the brackets. A failure shows
+    /// again when its entry has its turn.
+    fn look_ahead(&mut self, ends: &mut VecDeque<End>) {
+        let unseen = ends.iter_mut().filter(|own| !own.end.is_bracketed());
+        for end in unseen.take(PER_LANE_AND_PASS) {
+            if let Ok(None) = self.measure(end, Instant::now()) {
+                break;
+            }
         }
-        let Some(seconds) = events.seconds_between(&start.mark.event, &end.mark.event)? else {
-            return Ok(None);
-        };
-        let began = start.placed.or_else(|| self.clock.place_start(events, &start.mark));
-        let ended = match began {
-            Some(_) if seconds > SHORT_SECONDS => self.clock.place(events, &end.mark),
-            _ => began.and_then(|began| began.plus(seconds)),
-        };
-        Ok(Some(Measurement { seconds, entered: start.mark.recorded, ran: began.zip(ended) }))
     }
 
     /// The events go back first, since an answer makes room for a new entry that will want them.
@@ -276,9 +268,9 @@ impl<'a> PendingQueue<'a> {
         outcomes: Vec<Result<Measurement, Fault>>,
     ) {
         let (mut used, mut replies) = (Vec::<Event>::new(), Vec::new());
-        for (End { entry, mark, reply, .. }, outcome) in ends.zip(&outcomes) {
-            for mark in self.starts.remove(&entry).map(|start| start.mark).into_iter().chain([mark])
-            {
+        for (End { entry, end, reply, .. }, outcome) in ends.zip(&outcomes) {
+            let start = self.starts.remove(&entry).map(|start| start.mark);
+            for mark in start.into_iter().chain(Rc::into_inner(end.mark)) {
                 match outcome {
                     Err(Fault::Unfinished) => {
                         self.overdue.entry(lane).or_default().add(mark, &mut used)
@@ -296,17 +288,13 @@ impl<'a> PendingQueue<'a> {
     }
 
     fn place_old_starts(&mut self) -> Result<(), Fault> {
-        let (events, before) = (&self.context.events, self.starts_placed_at);
+        let before = self.starts_placed_at;
         if before.elapsed() < PLACE_STARTS_AFTER {
             return Ok(());
         }
         self.starts_placed_at = Instant::now();
-        for start in self.starts.values_mut().filter(|start| start.mark.recorded < before) {
-            if start.placed.is_none() && events.has_happened(&start.mark.event)? {
-                start.placed = self.clock.place_start(events, &start.mark);
-            }
-        }
-        Ok(())
+        let mut old = self.starts.values_mut().filter(|start| start.mark.recorded < before);
+        old.try_for_each(|start| self.reader.place_early(start))
     }
 
     fn shed_events(&mut self) -> Option<Duration> {
@@ -329,7 +317,7 @@ impl<'a> PendingQueue<'a> {
         events.give_back(self.overdue.drain().flat_map(|(_, overdue)| overdue.into_events()));
         self.questions.clear();
         events.give_back(self.starts.drain().map(|(_, start)| start.mark.event));
-        let clock = std::mem::take(&mut self.clock);
+        let clock = self.reader.take_clock();
         if clock.is_running() || events.idle_count() > 0 {
             // A context that has ended takes our events with it.
             _ = self.context.run_relaxed(|| {

@@ -56,6 +56,7 @@ struct State {
     recorder: Arc<Recorder>,
     last_busy: Instant,
     next_look_for_overdue: Instant,
+    has_had_an_entry: bool,
 }
 
 impl Aggregator {
@@ -81,6 +82,7 @@ impl Aggregator {
             recorder: recorder.clone(),
             last_busy: Instant::now(),
             next_look_for_overdue: Instant::now(),
+            has_had_an_entry: false,
         });
         let inbox = Arc::new(Inbox::new(max_pending, thread.clone()));
         Arc::new(Self { inbox, recorder, output, thread, state })
@@ -244,6 +246,9 @@ impl State {
     fn take(&mut self, message: Message) {
         match message {
             Message::Entered { entry, stream, start, position } => {
+                if !std::mem::replace(&mut self.has_had_an_entry, true) {
+                    self.recorder.dial.warn_of_one_queue(&self.recorder.notices);
+                }
                 let (lane, entered) = (stream.lane(entry.thread), start.recorded);
                 request(&mut self.requests, &stream, Request::Begin { entry, start });
                 self.entries

@@ -126,6 +126,8 @@ impl Annotations {
             shared.push(KeyValue::new(STEP_NUMBER, number));
             shared.extend(epoch.map(|epoch| KeyValue::new(STEP_EPOCH, epoch)));
         }
+        let error = gpu.placement().and_then(|placement| placement.error);
+        shared.extend(error.map(|error| KeyValue::new(GPU_PLACEMENT_ERROR, error)));
         if let Some(throttle) = gpu.throttle.filter(|throttle| !throttle.is_empty()) {
             let reasons = Array::String(throttle.names().map(Into::into).collect());
             shared.push(KeyValue::new(GPU_THROTTLE_REASONS, Value::Array(reasons)));

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::dial::Turn;
 use super::fields::Place;
 use super::inbox::{Freed, Inbox};
 use super::message::{Exit, Message};
@@ -24,6 +25,7 @@ impl OpenEntry {
     pub fn begin(
         span: UniqueId,
         place: &Place,
+        turn: Option<Turn>,
         position: Position,
         inbox: &Arc<Inbox>,
         recorder: &Recorder,
@@ -32,6 +34,9 @@ impl OpenEntry {
             let detail = "gpu.stream must be the id() of a Stream that is still alive";
             return Err(recorder.explain(Untimed::UnknownStream, detail));
         };
+        if !recorder.dial.times(position.step, turn) {
+            return Err(Untimed::Skipped);
+        }
         if inbox.is_closed() {
             return Err(Untimed::Timeout);
         }

@@ -29,6 +29,8 @@ pub struct Placement {
     /// When the host began the first entry, and how many seconds the stream then took to reach it.
     entered: Instant,
     pub queue_delay: f64,
+    /// The largest of its entries', if any had no anchor.
+    pub error: Option<f64>,
 }
 
 impl GpuTime {
@@ -50,7 +52,9 @@ impl GpuTime {
     pub fn add(&mut self, outcome: Result<Measurement, Untimed>) {
         self.entries += 1;
         self.or_untimed(outcome.err());
-        let Ok(Measurement { seconds, entered, ran }) = outcome else { return };
+        let Ok(Measurement { seconds, entered, ran, placement_error: error }) = outcome else {
+            return;
+        };
         self.seconds += seconds;
         let Some((start, end)) = ran else {
             self.has_unplaced_entry = true;
@@ -58,11 +62,12 @@ impl GpuTime {
         };
         let later = |a: Moment, b: Moment| if a.wall > b.wall { a } else { b };
         let queue_delay = start.instant.saturating_duration_since(entered).as_secs_f64();
-        let own = Placement { start, end: later(start, end), entered, queue_delay };
+        let own = Placement { start, end: later(start, end), entered, queue_delay, error };
         let so_far = self.placement.unwrap_or(own);
         self.placement = Some(Placement {
             start: if so_far.start.wall <= start.wall { so_far.start } else { start },
             end: later(so_far.end, own.end),
+            error: so_far.error.into_iter().chain(error).reduce(f64::max),
             ..if so_far.entered <= entered { so_far } else { own }
         });
     }
@@ -85,6 +90,7 @@ mod tests {
             seconds: (end - start) as f64,
             entered: at(entered).instant,
             ran: Some((at(start), at(end))),
+            placement_error: None,
         };
         let mut sum = GpuTime::default();
         sum.add(Ok(entry(1, 2, 3)));

@@ -8,6 +8,7 @@
 // Plain data.
 mod cost;
 mod coverage;
+mod dial;
 mod fields;
 mod gpu_time;
 mod labels;
@@ -44,6 +45,8 @@ mod stalls;
 
 mod aggregator;
 
+mod gauges;
+
 // The application's threads.
 mod entry;
 mod hand_over;
@@ -67,7 +70,6 @@ mod batch;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use opentelemetry::KeyValue;
 use opentelemetry::metrics::Meter;
 use opentelemetry_sdk::trace::SpanProcessor;
 use tracing::Subscriber;
@@ -90,7 +92,6 @@ pub use {
     source::Source, usage_totals::MAX_GPU_TIME_SERIES, weight::weight,
 };
 
-use crate::base::names::{HW_ID, TIMER_NAME};
 use crate::base::{Deadline, Error, Notices, finish_by, lock};
 use crate::gauges::Allocators;
 use crate::summary::Statistics;
@@ -114,6 +115,8 @@ pub struct Options {
     pub max_pending: usize,
     pub pending_timeout: Duration,
     pub stall_after: Duration,
+    /// This is `None` if nobody has chosen, and then all are timed.
+    pub time_one_in: Option<u64>,
     pub synchronizes: bool,
     pub adopted: Vec<String>,
     pub adopts_one_in: u64,
@@ -176,6 +179,9 @@ impl Timing {
             Recorder::new(statistics, notices.clone(), slices, options.labels.clone());
         recorder.resolved =
             options.on_resolved.as_ref().map(|_| ResolvedQueue::new(notices.clone()));
+        if let Some(one_in) = options.time_one_in {
+            recorder.set_time_one_in(one_in);
+        }
         let aggregator = Aggregator::new(
             recorder,
             options.max_pending,
@@ -317,43 +323,10 @@ impl Timing {
     }
 
     pub fn register_metrics(&self, meter: &Meter) {
-        let Aggregator { recorder, inbox, output, .. } = &*self.aggregator;
+        let Aggregator { recorder, output, .. } = &*self.aggregator;
         recorder.register_metrics(meter);
         output.register_metrics(meter);
-        let (inbox, recorder) = (Arc::downgrade(inbox), Arc::downgrade(recorder));
-        meter
-            .u64_observable_gauge("tracing_gpu.pending")
-            .with_unit("{entry}")
-            .with_description("Span entries that are open or waiting for the device")
-            .with_callback(move |gauge| {
-                if let Some((inbox, recorder)) = inbox.upgrade().zip(recorder.upgrade()) {
-                    // A collection runs its callbacks before it reads its histograms.
-                    recorder.update_histogram();
-                    gauge.observe(inbox.pending() as u64, &[]);
-                }
-            })
-            .build();
-        let aggregator = Arc::downgrade(&self.aggregator);
-        meter
-            .f64_observable_gauge("gpu.stall.age")
-            .with_unit("s")
-            .with_description("For how long a stream with unfinished work has made no progress")
-            .with_callback(move |gauge| {
-                let mut streams = aggregator.upgrade().map(|own| own.streams()).unwrap_or_default();
-                // Of two streams with the same labels, the one that is observed last counts.
-                streams.sort_by(|a, b| a.quiet_for.total_cmp(&b.quiet_for));
-                for stream in streams.into_iter().filter(|stream| stream.is_stalled) {
-                    let mut labels = vec![
-                        KeyValue::new(HW_ID, stream.device_id),
-                        KeyValue::new(TIMER_NAME, stream.span),
-                    ];
-                    // A rank that is stuck before a collective must not pass for one that waits in it.
-                    let is_queued = stream.progress == SpanProgress::Queued;
-                    labels.extend(is_queued.then(|| KeyValue::new("gpu.stall.queued", true)));
-                    gauge.observe(stream.quiet_for, &labels);
-                }
-            })
-            .build();
+        gauges::register(&self.aggregator, meter);
     }
 
     /// It waits for the driver and the application's allocators only for a moment.
@@ -375,6 +348,10 @@ impl Timing {
     /// Whether no GPU span is known to be unfinished. One that is merely open may be around a whole run.
     pub fn is_gpu_quiet(&self) -> bool {
         self.aggregator.is_quiet()
+    }
+
+    pub fn set_time_one_in(&self, one_in: u64) {
+        self.aggregator.recorder.set_time_one_in(one_in);
     }
 
     pub fn add_bytes(&self, name: &str, sent: u64, received: u64) {

@@ -35,7 +35,7 @@ impl PendingEntry {
     ) -> Option<(UniqueId, Option<Throttle>)> {
         let Self { stream, lane, position, entered, exit } = self;
         let (exited, Exit { span, name, step, slice, .. }) = exit?;
-        let Recorder { statistics, notices, slices, .. } = recorder;
+        let Recorder { statistics, slices, .. } = recorder;
         let at = |moment| statistics.clock.wall_time_at(moment);
         let (Ok(measurement), Some(device)) = (outcome, stream.label.device()) else {
             statistics.activity.add_blind(at(entered)..statistics.clock.wall_time());
@@ -65,9 +65,6 @@ impl PendingEntry {
                 }),
             });
         } else {
-            let message = "some spans have a GPU duration but no queue delay or [gpu] child: the \
-                           device did not answer quickly enough to match its clock to the host's";
-            notices.once("timers", "anchor", message);
             statistics.activity.add_blind(on_device);
         }
         if let Some(step) = step {

@@ -14,6 +14,7 @@ use opentelemetry::KeyValue;
 use opentelemetry::metrics::{Counter, Histogram, Meter};
 use tracing::Metadata;
 
+use super::dial::Dial;
 use super::gpu_time::GpuTime;
 use super::labels::LabelNames;
 use super::message::HostTime;
@@ -39,6 +40,7 @@ pub struct Recorder {
     pub notices: Arc<Notices>,
     pub slices: Option<Arc<dyn SliceSink>>,
     pub labels: LabelNames,
+    pub dial: Dial,
     pub usage: Arc<UsageTotals>,
     /// There is one only if the application has a callback.
     pub resolved: Option<Arc<ResolvedQueue>>,
@@ -70,6 +72,7 @@ impl Recorder {
         Self {
             usage: UsageTotals::new(labels.clone(), notices.clone()),
             resolved: None,
+            dial: Dial::new(),
             statistics,
             notices,
             slices,
@@ -103,7 +106,7 @@ impl Recorder {
         meter
             .u64_observable_counter("tracing_gpu.untimed")
             .with_unit("{span}")
-            .with_description("Spans on a GPU stream that could not be timed")
+            .with_description("Spans on a GPU stream that were not timed there")
             .with_callback(move |counter| {
                 for reason in Untimed::ALL {
                     let count = untimed[reason as usize].load(Ordering::Relaxed);
@@ -117,6 +120,10 @@ impl Recorder {
             own.update_histogram();
             Some(UPDATE_EVERY)
         });
+    }
+
+    pub fn set_time_one_in(&self, one_in: u64) {
+        self.statistics.activity.set_partial(one_in != 1, || self.dial.set(one_in));
     }
 
     pub fn row(&self, name: &str) -> Arc<Row> {
@@ -235,7 +242,7 @@ impl Recorder {
         if *is_on_a_stream {
             let mut figures = row.lock();
             if let Some(generation) = host.generation {
-                figures.add_gpu(generation, gpu_seconds);
+                figures.add_gpu(generation, gpu.seconds());
             }
             match gpu.seconds() {
                 Ok(seconds) => self.report(row, figures, Reported::Duration(Clock::Gpu), seconds),

@@ -34,6 +34,7 @@ pub struct OnStream {
     pub name: Option<Arc<str>>,
     pub device: Arc<Device>,
     pub seconds: f64,
+    pub placement_error: Option<f64>,
 }
 
 impl SliceLabel {
@@ -44,9 +45,15 @@ impl SliceLabel {
 
     /// Returns `None` if the entry could not be placed on the host's clock.
     pub fn on_device(self, stream: &StreamLabel, measurement: Measurement) -> Option<Slice> {
-        let Measurement { seconds, entered, ran } = measurement;
+        let Measurement { seconds, entered, ran, placement_error } = measurement;
         let ((start, end), device) = (ran?, stream.device()?.clone());
-        let on_stream = Some(OnStream { id: stream.id(), name: stream.name(), device, seconds });
+        let on_stream = Some(OnStream {
+            id: stream.id(),
+            name: stream.name(),
+            device,
+            seconds,
+            placement_error,
+        });
         Some(Slice { label: self, entered, start: start.instant, end: end.instant, on_stream })
     }
 }

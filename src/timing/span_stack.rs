@@ -9,6 +9,7 @@ use std::time::Instant;
 
 use tracing::span::Id;
 
+use super::dial::Turn;
 use super::entry::OpenEntry;
 use super::fields::Place;
 use super::labels::LabelScope;
@@ -44,6 +45,7 @@ pub struct Frame {
     pub is_the_step: bool,
     pub is_in_loop: bool,
     pub labels: Option<Arc<LabelScope>>,
+    pub turn: Option<Turn>,
     /// Only the outermost frame of a span has one, so that recursion counts time once.
     pub entry: Option<OpenEntry>,
     /// Only a timeline needs to know when the frame began.

@@ -11,6 +11,7 @@ use tracing::span::Id;
 
 use super::annotations::Annotations;
 use super::cost::{CostLinks, CostSum};
+use super::dial::Turn;
 use super::fields::{Fields, Place, UnsignedFields};
 use super::hand_over::{Listing, Ticket};
 use super::labels::{LabelScope, LabelValues};
@@ -60,6 +61,7 @@ pub struct SpanState {
     /// Its own scope, or else the nearest ancestor's.
     pub labels: Option<Arc<LabelScope>>,
     has_own_labels: bool,
+    pub turn: Option<Turn>,
     pub cost: CostLinks,
 }
 
@@ -115,6 +117,7 @@ impl SpanState {
             parent: None,
             labels: None,
             has_own_labels: false,
+            turn: None,
             cost: CostLinks::default(),
         });
         if *state.row.name == *OTHER_NAMES {
@@ -193,6 +196,7 @@ impl SpanState {
             is_the_step,
             is_in_loop,
             labels: self.labels.clone(),
+            turn: self.turn,
             entry: None,
             entered: None,
             timed_on_host: None,

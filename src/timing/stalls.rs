@@ -86,7 +86,7 @@ impl Stalls {
         let longest = self.longest.entry(entry.position.name).or_default();
         *longest = (*longest).max(exited - entry.entered);
         match (failure, self.lanes.get_mut(&entry.lane)) {
-            (None, Some(watch)) => watch.advance(exited),
+            (None | Some(Untimed::Unreliable), Some(watch)) => watch.advance(exited),
             (Some(Untimed::Timeout), _) => {
                 let watch = self.lanes.entry(entry.lane).or_insert_with(|| LaneWatch::new(entry));
                 watch.remember(Marks::of(entry));

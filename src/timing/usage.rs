@@ -42,7 +42,14 @@ impl Usage {
         self.added_since_compacting += 1;
 
         let ran = measurement.ran.map(|(start, end)| (start.instant, end.instant));
-        let own = lane.running.add(Stretch { first: entry.entered, last: *exited, seconds, ran });
+        // Without an anchor, the places of two entries say less of their overlap than their order does.
+        let anchored = ran.filter(|_| measurement.placement_error.is_none());
+        let own = lane.running.add(Stretch {
+            first: entry.entered,
+            last: *exited,
+            seconds,
+            ran: anchored,
+        });
         match &exit.labels {
             None => self.totals.add_time((device.clone(), exit.name, LabelValues::default()), own),
             Some(scope) => scope.divide().into_iter().for_each(|(labels, fraction)| {

@@ -302,7 +302,12 @@ mod tests {
                     3 => spans.skip_export(request),
                     _ => spans.add_entry(
                         batch,
-                        Ok(Measurement { seconds: 1.5, entered: now, ran: None }),
+                        Ok(Measurement {
+                            seconds: 1.5,
+                            entered: now,
+                            ran: None,
+                            placement_error: None,
+                        }),
                         1.5,
                         None,
                     ),

@@ -8,7 +8,7 @@ use std::time::Instant;
 use serde_json::{Value, json};
 
 use super::nesting::Nesting;
-use crate::base::names::{GPU_DURATION, GPU_QUEUE_DELAY, STEP_NUMBER};
+use crate::base::names::{GPU_DURATION, GPU_PLACEMENT_ERROR, GPU_QUEUE_DELAY, STEP_NUMBER};
 use crate::timing::Slice;
 
 // The format groups tracks by process, so each group is a made-up one.
@@ -68,6 +68,9 @@ impl Events {
         if let Some(stream) = stream {
             event["args"][GPU_DURATION] = stream.seconds.into();
             event["args"][GPU_QUEUE_DELAY] = (start.saturating_sub(entered) as f64 / 1e9).into();
+            if let Some(error) = stream.placement_error {
+                event["args"][GPU_PLACEMENT_ERROR] = error.into();
+            }
         }
         push(&mut self.text, event);
         &self.text

@@ -7,6 +7,7 @@ use opentelemetry::KeyValue;
 
 use super::fields::{Fields, GENERAL_TASK, Unit};
 use super::health::{State, Xids, is_failure};
+use super::quirks::{Slowdown, WrappingCount, can_list_processes};
 use crate::base::Notices;
 use crate::base::names::{HW_ID, TARGET};
 use crate::gauges::metrics::*;
@@ -19,7 +20,11 @@ pub struct Card {
     /// Under MIG the memory is the instances', and everything else the card's.
     instances: Vec<Unit>,
     driver_version: Option<KeyValue>,
-    xids: Option<Xids>,
+    can_list_processes: bool,
+    /// It is watched from its first reading on, so that other ranks' cards are not.
+    xids: Option<Option<Xids>>,
+    slowdown: Slowdown,
+    pcie_bytes: [WrappingCount; 2],
     /// From the last thorough reading; `None` before the first.
     costly: Option<Vec<Point>>,
     hottest: f64,
@@ -31,8 +36,11 @@ impl Card {
         let unit = Unit::new(device, None)?;
         Ok(Self {
             instances: unit.instances(),
+            can_list_processes: version.as_deref().is_some_and(can_list_processes),
             driver_version: version.map(|version| KeyValue::new("hw.driver_version", version)),
-            xids: Xids::watch(&unit.device),
+            xids: None,
+            slowdown: Slowdown::default(),
+            pcie_bytes: Default::default(),
             costly: None,
             hottest: f64::NEG_INFINITY,
             unit,
@@ -58,6 +66,7 @@ impl Card {
             return None;
         }
 
+        self.xids.get_or_insert_with(|| Xids::watch(&self.unit.device));
         let (mut points, reading, failure) =
             self.read_fields(is_thorough, !ours.is_empty(), &sources.notices);
         let state =
@@ -74,7 +83,7 @@ impl Card {
         for status in &mut health.points {
             status.labels = status.labels.iter().chain(&self.driver_version).cloned().collect();
         }
-        self.xids.iter_mut().for_each(|xids| xids.report(&mut health));
+        self.xids.iter_mut().flatten().for_each(|xids| xids.report(&mut health));
         points.append(&mut health.points);
 
         for device in &ours {
@@ -101,7 +110,7 @@ impl Card {
         let memory = if self.instances.is_empty() { fields.memory() } else { Ok(()) };
         let reading = DeviceReading {
             temperature: temperature.as_ref().ok().copied(),
-            throttle: fields.throttle(),
+            throttle: fields.throttle(&mut self.slowdown),
             ..DeviceReading::default()
         };
         let mut missing: Vec<_> = [("temperature", temperature.err()), ("memory", memory.err())]
@@ -136,17 +145,20 @@ impl Card {
         (points, reading, None)
     }
 
-    fn read_costly_fields(&self, is_ours: bool) -> Vec<Point> {
+    fn read_costly_fields(&mut self, is_ours: bool) -> Vec<Point> {
         let mut card = Fields::of(&self.unit);
         card.limits();
-        card.traffic();
+        card.minor_sensors();
+        card.traffic(&mut self.pcie_bytes);
         card.errors();
         if is_ours {
             card.pcie_rates();
         }
         let mut all: Vec<_> =
             [card].into_iter().chain(self.instances.iter().map(Fields::of)).collect();
-        all.iter_mut().for_each(Fields::process_memory);
+        if self.can_list_processes {
+            all.iter_mut().for_each(Fields::process_memory);
+        }
         all.into_iter().flat_map(|fields| fields.points).collect()
     }
 

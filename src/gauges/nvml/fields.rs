@@ -1,6 +1,7 @@
 //! NVML's fields as points. Each fails alone, since most devices support only some.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use nvml_wrapper::Device;
 use nvml_wrapper::enum_wrappers::device::{
@@ -12,6 +13,7 @@ use nvml_wrapper::structs::device::FieldId;
 use nvml_wrapper::sys_exports::field_id::*;
 use opentelemetry::KeyValue;
 
+use super::quirks::{Slowdown, WrappingCount, full_uuid};
 use crate::base::Throttle;
 use crate::base::names::{ERROR_TYPE, HW_ID, IO_DIRECTION};
 use crate::gauges::metrics::*;
@@ -35,7 +37,7 @@ impl Unit {
         let name = device.name().ok().map(|name| KeyValue::new("hw.name", Arc::<str>::from(name)));
         let parent = parent.map(|parent| KeyValue::new("hw.parent", parent.id.clone()));
         Ok(Self {
-            id: device.uuid()?.into(),
+            id: full_uuid(device.uuid()?).into(),
             description: name.into_iter().chain(parent).collect(),
             device,
         })
@@ -111,36 +113,39 @@ impl<'a> Fields<'a> {
     pub fn temperature(&mut self) -> Result<f64, NvmlError> {
         let celsius = self.unit.device.temperature(TemperatureSensor::Gpu).map(f64::from);
         self.add(&HW_TEMPERATURE, &[ON_DIE], celsius.as_ref().ok().copied());
-        // A device with no sensor there says 0.
-        let memory = self.field(NVML_FI_DEV_MEMORY_TEMP).filter(|&celsius| celsius > 0.0);
-        self.add(&HW_TEMPERATURE, &[("hw.sensor_location", "memory")], memory);
         celsius
     }
 
-    pub fn throttle(&mut self) -> Option<Throttle> {
-        let throttle =
-            Throttle::from_nvml(self.unit.device.current_throttle_reasons().ok()?.bits());
-        for (reason, is_set) in throttle.each() {
-            self.add(&THROTTLED, &[("gpu.throttle.reason", reason)], Some(f64::from(is_set)));
+    pub fn throttle(&mut self, slowdown: &mut Slowdown) -> Option<Throttle> {
+        let read = Throttle::from_nvml(self.unit.device.current_throttle_reasons().ok()?.bits());
+        let is_doubtful = slowdown.is_doubtful(read, Instant::now());
+        let believed = if is_doubtful { read.without_slowdown() } else { read };
+        for ((reason, is_set), (_, was_read)) in believed.each().zip(read.each()) {
+            let value = (is_set == was_read).then_some(f64::from(is_set));
+            self.add(&THROTTLED, &[("gpu.throttle.reason", reason)], value);
         }
-        Some(throttle)
+        Some(believed)
+    }
+
+    /// The memory's temperature takes about a millisecond, and few programs use the video engines.
+    pub fn minor_sensors(&mut self) {
+        // A device with no sensor there says 0.
+        let memory = self.field(NVML_FI_DEV_MEMORY_TEMP).filter(|&celsius| celsius > 0.0);
+        self.add(&HW_TEMPERATURE, &[("hw.sensor_location", "memory")], memory);
+        let device = &self.unit.device;
+        self.utilization("encoder", device.encoder_utilization().ok().map(|e| e.utilization));
+        self.utilization("decoder", device.decoder_utilization().ok().map(|d| d.utilization));
+    }
+
+    fn utilization(&mut self, task: &'static str, percent: Option<u32>) {
+        self.add(&HW_UTILIZATION, &[(GENERAL_TASK.0, task)], percent.map(|p| f64::from(p) / 100.0));
     }
 
     pub fn load(&mut self) {
         let device = &self.unit.device;
         let rates = device.utilization_rates().ok();
-        for (task, percent) in [
-            (GENERAL_TASK.1, rates.as_ref().map(|rates| rates.gpu)),
-            ("memory", rates.map(|rates| rates.memory)),
-            ("encoder", device.encoder_utilization().ok().map(|encoder| encoder.utilization)),
-            ("decoder", device.decoder_utilization().ok().map(|decoder| decoder.utilization)),
-        ] {
-            self.add(
-                &HW_UTILIZATION,
-                &[(GENERAL_TASK.0, task)],
-                percent.map(|p| f64::from(p) / 100.0),
-            );
-        }
+        self.utilization(GENERAL_TASK.1, rates.as_ref().map(|rates| rates.gpu));
+        self.utilization("memory", rates.map(|rates| rates.memory));
         for (domain, clock) in [("sm", Clock::SM), ("memory", Clock::Memory)] {
             self.add(
                 &CLOCK,
@@ -175,17 +180,27 @@ impl<'a> Fields<'a> {
         }
     }
 
-    pub fn traffic(&mut self) {
+    pub fn traffic(&mut self, [sent, received]: &mut [WrappingCount; 2]) {
         let device = &self.unit.device;
         self.add(&HW_ENERGY, &[GPU_TYPE], thousandths(device.total_energy_consumption()));
-        for (direction, pcie, nvlink) in [
-            ("transmit", NVML_FI_DEV_PCIE_COUNT_TX_BYTES, NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX),
-            ("receive", NVML_FI_DEV_PCIE_COUNT_RX_BYTES, NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX),
+        for (direction, count, pcie, nvlink) in [
+            (
+                "transmit",
+                sent,
+                NVML_FI_DEV_PCIE_COUNT_TX_BYTES,
+                NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX,
+            ),
+            (
+                "receive",
+                received,
+                NVML_FI_DEV_PCIE_COUNT_RX_BYTES,
+                NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX,
+            ),
         ] {
             let direction = (IO_DIRECTION, direction);
-            // A 32-bit count of bytes would wrap many times between two readings.
             if let Some(SampleValue::U64(bytes)) = self.sample(pcie) {
-                self.add(&HW_IO, &[("gpu.link", "pcie"), direction], Some(bytes as f64));
+                let bytes = count.check(bytes).map(|bytes| bytes as f64);
+                self.add(&HW_IO, &[("gpu.link", "pcie"), direction], bytes);
             }
             let bytes = total_over_links(device, nvlink).map(|kibibytes| kibibytes as f64 * 1024.0);
             self.add(&HW_IO, &[("gpu.link", "nvlink"), direction], bytes);

@@ -3,6 +3,7 @@
 mod card;
 mod fields;
 mod health;
+mod quirks;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
@@ -14,7 +15,8 @@ use super::Sources;
 use super::metrics::Point;
 use crate::base::Notices;
 use crate::summary::Record;
-use crate::sys::{Device, contexts_in_use};
+use crate::sys::nvml::is_confidential;
+use crate::sys::{Device, contexts_in_use, distrust_event_times};
 use card::Card;
 
 /// Never dropped: unloading the library could pull it from under a call that hangs.
@@ -24,7 +26,7 @@ pub fn reader(sources: Sources) -> impl FnMut(bool) -> Vec<Point> {
     // By NVML's index. They are kept, because a lost GPU no longer tells its UUID.
     let mut cards: BTreeMap<u32, Card> = BTreeMap::new();
     move |is_thorough| {
-        let nvml = NVML.get_or_init(Nvml::init);
+        let nvml = NVML.get_or_init(start);
         // Each context has its own copy of its device, and all must learn NVML's spelling.
         let in_use: Vec<Arc<Device>> =
             contexts_in_use().iter().map(|context| context.device.clone()).collect();
@@ -46,6 +48,14 @@ pub fn reader(sources: Sources) -> impl FnMut(bool) -> Vec<Point> {
         }
         points
     }
+}
+
+fn start() -> Result<Nvml, NvmlError> {
+    let nvml = Nvml::init()?;
+    if is_confidential(&nvml) {
+        distrust_event_times();
+    }
+    Ok(nvml)
 }
 
 fn discover(nvml: &'static Nvml, cards: &mut BTreeMap<u32, Card>, notices: &Notices) {

@@ -171,7 +171,8 @@ fn job_timer(
     JobTimer {
         name: name.into(),
         host: totals(|timer| timer.host),
-        gpu: totals(|timer| timer.gpu),
+        // A total of some of the spans cannot stand beside another rank's of all.
+        gpu: totals(|timer| timer.gpu.filter(|_| timer.skipped == 0)),
         host_spans: pooled.and_then(|pooled| pooled.host.distribution()),
         gpu_spans: pooled.and_then(|pooled| pooled.gpu.distribution()),
     }

@@ -18,6 +18,9 @@ pub struct Evidence {
     /// The time that was judged, and that of the steps which were left out.
     pub seconds: f64,
     pub seconds_left_out: f64,
+    /// Some of that was left out because the user chose to time only some spans.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_partial: bool,
     /// Of the judged time, a stream had a backlog for so long, and no GPU span was open or
     /// unfinished for so long.
     pub busy: f64,
@@ -109,6 +112,7 @@ impl Evidence {
         self.steps_unfinished = self.steps_unfinished.saturating_add(later.steps_unfinished);
         self.seconds += later.seconds;
         self.seconds_left_out += later.seconds_left_out;
+        self.is_partial |= later.is_partial;
         self.busy += later.busy;
         self.idle += later.idle;
         for (name, spent) in &later.timers {

@@ -59,7 +59,8 @@ impl Judge {
     /// From now on the verdict is about steps, and any reading of a service is dropped.
     pub fn expect_steps(&mut self) {
         if !std::mem::replace(&mut self.has_steps, true) {
-            (self.evidence, self.weighed) = Default::default();
+            let is_partial = self.evidence.is_partial;
+            (self.evidence, self.weighed) = (Evidence { is_partial, ..Evidence::default() }, None);
         }
     }
 
@@ -80,6 +81,10 @@ impl Judge {
                 }
                 _ => self.blind.push(blind),
             },
+            Record::Partial(time) => {
+                self.evidence.is_partial = true;
+                self.add(Record::Blind(time));
+            }
             Record::Utilization { at, fraction } => self.utilization.push((at, fraction)),
         }
     }

@@ -13,6 +13,8 @@ pub enum Record {
     /// The GPU had work from this time on the host that could not be placed, so it would pass for
     /// idle time.
     Blind(Interval),
+    /// Only some spans were timed on the GPU, by the user's choice.
+    Partial(Interval),
     /// NVML's utilisation of the busiest GPU in use.
     #[cfg_attr(not(feature = "nvml"), allow(dead_code))]
     Utilization {

@@ -177,7 +177,13 @@ impl Verdict {
     }
 
     fn first_sentence(&self, finding: &Finding<'_>, evidence: &Evidence) -> String {
-        let sentence = if evidence.has_steps() {
+        let sentence = if evidence.is_partial && matches!(finding, Finding::LeftOut) {
+            format!(
+                "{} of the time is not judged, since time_one_in left spans untimed. For a verdict, \
+                 call set_time_one_in(1) and then reset()",
+                percent(self.left_out)
+            )
+        } else if evidence.has_steps() {
             self.about_steps(finding, evidence)
         } else {
             self.about_service(finding, evidence)

@@ -28,6 +28,7 @@ pub const CAPTURED_EVENT: Code = 907;
 pub const CAPTURE_WRONG_THREAD: Code = 908;
 
 pub type Handle = usize;
+pub const HANDLE_SPACING: usize = 16;
 
 /// A C out-pointer, which may be null.
 pub type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
@@ -71,7 +72,7 @@ impl<T> Table<T> {
 
     pub fn insert(&mut self, object: T) -> Handle {
         let handle = self.unused.pop().unwrap_or_else(|| {
-            self.next += 16;
+            self.next += HANDLE_SPACING;
             self.next
         });
         self.live.insert(handle, object);

@@ -1,5 +1,6 @@
 //! The host's clock, and the device's, which drifts from it.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::sync::LazyLock;
 use std::time::{Instant, SystemTime};
 
@@ -25,8 +26,15 @@ pub fn wall(time: HostTime) -> i64 {
     (0..8).map(reading).min().unwrap_or_default().1 + time as i64
 }
 
+/// A number that looks random, and is the same for the same `value`.
+pub fn scrambled(value: impl Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(value)
+}
+
 pub struct DeviceClock {
     pub drift_ppm: i64,
+    /// The most nanoseconds by which a timestamp errs.
+    pub noise: u64,
     /// When the device's clock leapt, and how far. A leap stands in for a wait too long to test.
     pub leaps: Vec<(HostTime, u64)>,
 }
@@ -38,7 +46,13 @@ impl DeviceClock {
 
     pub fn timestamp(&self, time: HostTime) -> u64 {
         let leapt: u64 = self.leaps.iter().filter(|(at, _)| *at <= time).map(|(_, by)| by).sum();
-        ((time as f64 * self.rate()) as u64 + leapt) / RESOLUTION * RESOLUTION
+        ((self.noisy(time) as f64 * self.rate()) as u64 + leapt) / RESOLUTION * RESOLUTION
+    }
+
+    /// All the moments of one short stretch get the same random one, which keeps them in order.
+    fn noisy(&self, time: HostTime) -> HostTime {
+        let Some(stretch) = time.checked_div(self.noise) else { return time };
+        stretch * self.noise + scrambled(stretch) % self.noise
     }
 
     pub fn host_duration(&self, device_nanoseconds: u64) -> u64 {

@@ -10,15 +10,24 @@
 //! | `leap_ns` | Moves the device's clock forward, now |
 //! | `latency_ns` | From a submission until an idle device starts on it |
 //! | `record_ns` | What recording an event costs the caller, and again its stream |
+//! | `connections` | How many hardware queues the streams share; by default `CUDA_DEVICE_MAX_CONNECTIONS`, or no limit |
+//! | `launch_queue` | With so much work unfinished, launches and records block, and hold up other threads' calls |
+//! | `noise_ns` | The most by which an event's time errs |
+//! | `negative_one_in` | One pair of events in so many has a negative elapsed time |
 //! | `not_ready` | How often each event denies having happened, once it has |
 //! | `sticky` | An error that ruins every context |
 //! | `release` | Lets every stream that `simHold` stopped go on |
 //! | `block.FUNCTION.N` | 1: that CUDA function does not return in GPU N's context, until it is 0 again |
 //! | `mig` | 1: every GPU is split, with one instance of 10 GiB; before `cuInit` |
+//! | `bare_uuids` | 1: NVML's UUIDs have no prefix, as on Jetson |
+//! | `confidential` | 1: NVML says that Confidential Computing is on |
+//! | `driver_535` | NVML's driver is 535 with this minor version. From 43 to 86, listing processes aborts |
+//! | `nvml_ns` | What an NVML call costs, while CUDA's calls wait. Those known to be slow then cost more |
 //! | `hang` | 1: every NVML call blocks, until it is 0 again |
 //! | An NVML function, unversioned | The error that it returns; with `.N`, for NVML's GPU N only |
 //! | `error.N` | The error of every NVML call about that GPU |
 //! | `temperature.N`, `throttle.N` | Its degrees, and its mask of clock event reasons |
+//! | `pcie_bytes.N` | Its count of PCIe bytes, which is then given as a 64-bit number |
 //! | `uncorrected.N`, `remap_failed.N` | Its ECC errors, and 1 if a row could not be remapped |
 //! | `xid.N` | Raises that Xid error, now |
 //! | `other_bytes.N` | The memory that others use |
@@ -27,7 +36,7 @@
 //! | `licensed.N` | Makes it a vGPU, with (1) or without (0) a licence |
 //!
 //! `simGet` takes the unversioned name of any function for its number of calls, `nvml_calls`,
-//! `cuda_calls`, `thread_calls` (this thread's, of CUDA), `calls_blocked` (it rises while any is),
+//! `nvml_calls.N` (about that GPU), `nvml_busy_ns` (what they have cost), `cuda_calls`, `thread_calls` (this thread's, of CUDA), `calls_blocked` (it rises while any is),
 //! `synchronisations`, `contexts_created`, `calls_in_dead_context`, `events_live`, `events_peak`,
 //! `events_captured`, `events_orphaned` (left in a context at its end), `streams_live`, and
 //! `kernel_start` and `kernel_end`: the true Unix time in nanoseconds of this thread's last kernel.
@@ -39,6 +48,20 @@ use crate::clock::{now, wall};
 use crate::device::Gpu;
 use crate::stream::Kind;
 use crate::world::{World, call, world};
+
+const PLAIN_SETTINGS: [&str; 11] = [
+    "hang",
+    "reversed",
+    "latency_ns",
+    "record_ns",
+    "not_ready",
+    "connections",
+    "launch_queue",
+    "negative_one_in",
+    "bare_uuids",
+    "confidential",
+    "driver_535",
+];
 
 const COUNTS: [&str; 7] = [
     "calls_blocked",
@@ -52,6 +75,9 @@ const COUNTS: [&str; 7] = [
 
 impl World {
     pub fn apply_environment(&mut self) {
+        if let Ok(Ok(count)) = std::env::var("CUDA_DEVICE_MAX_CONNECTIONS").map(|n| n.parse()) {
+            self.set("connections", count);
+        }
         let settings = std::env::var("CUDA_SIM").unwrap_or_default();
         for setting in settings.split_terminator(',') {
             match setting.split_once('=').map(|(name, value)| (name, value.parse())) {
@@ -67,6 +93,7 @@ impl World {
         match name {
             "devices" => self.gpus = (0..value as u8).map(Gpu::new).collect(),
             "drift_ppm" => self.clock.drift_ppm = value,
+            "noise_ns" => self.clock.noise = value as u64,
             "leap_ns" => self.clock.leaps.push((now(), value as u64)),
             "sticky" => self.gpus.iter_mut().for_each(|gpu| gpu.sticky = Some(value as Code)),
             "release" => self.schedule.release(),
@@ -81,10 +108,7 @@ impl World {
                 self.blocked.retain(|(known, on)| (known, *on) != (&function, gpu));
                 self.blocked.extend((value == 1).then_some((function, gpu)));
             }
-            "hang" | "reversed" | "latency_ns" | "record_ns" | "not_ready" => {
-                _ = self.settings.insert(name.into(), value)
-            }
-            _ if is_per_card || name.starts_with("nvml") => {
+            _ if PLAIN_SETTINGS.contains(&name) || is_per_card || name.starts_with("nvml") => {
                 _ = self.settings.insert(name.into(), value)
             }
             _ => undefined(format_args!("there is no setting {name:?}")),
@@ -104,6 +128,9 @@ impl World {
             "kernel_start" | "kernel_end" => {
                 let (finish, length) = self.thread().last_kernel.clone()?;
                 Some(wall(finish.time()? - if name == "kernel_start" { length } else { 0 }))
+            }
+            _ if let Some(Ok(index)) = name.strip_prefix("nvml_calls.").map(str::parse) => {
+                Some(self.nvml_calls.get(&index).copied().unwrap_or(0))
             }
             _ => is_count.then(|| self.counts.get(name).copied().unwrap_or(0)),
         }

@@ -7,6 +7,7 @@ use crate::abi::*;
 use crate::clock::{HostTime, now};
 use crate::fork;
 use crate::pool::Pool;
+use crate::queues::Queues;
 use crate::schedule::Finish;
 use crate::world::{World, call, call_uninitialised};
 
@@ -27,6 +28,7 @@ pub struct Gpu {
     pub sticky: Option<Code>,
     pub pool: Pool,
     pub unpooled_bytes: u64,
+    pub queues: Queues,
     /// With MIG it has one instance, which is all that CUDA sees of it.
     pub has_mig: bool,
     /// The finish and length of each recent kernel.
@@ -44,6 +46,7 @@ impl Gpu {
             sticky: None,
             pool: Pool::default(),
             unpooled_bytes: 0,
+            queues: Queues::default(),
             has_mig: false,
             kernels: VecDeque::new(),
         }

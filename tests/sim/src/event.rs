@@ -1,7 +1,7 @@
 //! Events.
 
 use crate::abi::*;
-use crate::clock::now;
+use crate::clock::{now, scrambled};
 use crate::schedule::Finish;
 use crate::world::{World, call, synchronise};
 
@@ -122,7 +122,12 @@ extern "C" fn cuEventElapsedTime_v2(milliseconds: Out<f32>, start: Handle, end: 
             return Err(INVALID_HANDLE);
         }
         let (start, end) = (world.timestamp(start)?, world.timestamp(end)?);
-        give(milliseconds, ((end as i64 - start as i64) as f64 / 1e6) as f32)
+        let mut nanoseconds = end as i64 - start as i64;
+        let one_in = world.setting("negative_one_in").unwrap_or(0) as u64;
+        if scrambled((start, end)).checked_rem(one_in) == Some(0) {
+            nanoseconds = -nanoseconds.abs() - 1000;
+        }
+        give(milliseconds, (nanoseconds as f64 / 1e6) as f32)
     })
 }
 

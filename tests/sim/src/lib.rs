@@ -17,6 +17,7 @@ mod memory;
 mod nvml;
 mod pool;
 mod ptx;
+mod queues;
 mod schedule;
 mod stream;
 mod world;

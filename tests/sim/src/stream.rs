@@ -71,9 +71,27 @@ impl World {
         let ordered = self.streams.live.values().filter(|s| s.is_ordered_with(context, kind));
         after.extend(ordered.map(|stream| stream.tail.clone()));
         let earliest = now() + self.setting("latency_ns").unwrap_or(LATENCY_NS) as u64;
-        let finish = self.schedule.add(earliest, after, length);
+        let finish = match self.hardware_queue(handle) {
+            None => self.schedule.add(earliest, after, length),
+            // Kernels of two streams still overlap, but one that waits holds up all behind it.
+            Some(queue) => {
+                let last_starts = &mut self.gpus[context].queues.last_starts;
+                after.extend(last_starts.remove(&queue));
+                let start = self.schedule.add(earliest, after, 0);
+                last_starts.insert(queue, start.clone());
+                self.schedule.add(earliest, vec![start], length)
+            }
+        };
+        if self.setting("launch_queue").is_some() {
+            self.gpus[context].queues.launched.push_back(finish.clone());
+        }
         self.streams.get(handle).tail = finish.clone();
         Ok(finish)
+    }
+
+    /// Streams take the queues in turn. With no limit on those, each has one to itself.
+    fn hardware_queue(&self, stream: Handle) -> Option<usize> {
+        (stream / HANDLE_SPACING).checked_rem(self.setting("connections")? as usize)
     }
 }
 

@@ -15,6 +15,7 @@ use crate::kernel::Launch;
 use crate::memory::Allocation;
 use crate::nvml::EventSet;
 use crate::ptx::Kernel;
+use crate::queues::await_turn;
 use crate::schedule::{Finish, Schedule};
 use crate::stream::Stream;
 
@@ -38,6 +39,8 @@ pub struct World {
     /// The functions that do not return for now, each with the GPU in whose context that is so.
     pub blocked: Vec<(String, usize)>,
     pub threads: Vec<Thread>,
+    /// How many NVML calls there have been about each GPU.
+    pub nvml_calls: HashMap<usize, i64>,
 }
 
 pub struct Thread {
@@ -64,11 +67,12 @@ impl World {
             graphs: Table::new("graph", 0x5000_0000),
             allocations: BTreeMap::new(),
             schedule: Schedule::default(),
-            clock: DeviceClock { drift_ppm: 20, leaps: Vec::new() },
+            clock: DeviceClock { drift_ppm: 20, noise: 0, leaps: Vec::new() },
             settings: HashMap::new(),
             counts: HashMap::new(),
             blocked: Vec::new(),
             threads: Vec::new(),
+            nvml_calls: HashMap::new(),
         };
         world.apply_environment();
         world
@@ -121,7 +125,7 @@ pub fn call_uninitialised(name: &'static str, body: impl FnOnce(&mut World) -> O
         std::thread::sleep(Duration::from_millis(1));
         world = self::world();
     }
-    body(&mut world).err().unwrap_or(0)
+    body(&mut await_turn(world, name)).err().unwrap_or(0)
 }
 
 /// Counts and runs a driver call.

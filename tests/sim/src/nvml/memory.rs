@@ -1,7 +1,7 @@
 //! A card's or a MIG instance's memory, and who uses it.
 
 use super::{Card, INVALID_ARGUMENT, ask};
-use crate::abi::{Code, Handle, Outcome};
+use crate::abi::{Code, Handle, Outcome, undefined};
 
 const NO_PERMISSION: Code = 4;
 const INSUFFICIENT_SIZE: Code = 7;
@@ -67,6 +67,9 @@ extern "C" fn nvmlDeviceGetComputeRunningProcesses_v3(
 ) -> Code {
     ask("nvmlDeviceGetComputeRunningProcesses", handle, |card| {
         card.may_ask_about_memory()?;
+        if let Some(43..=86) = card.world.setting("driver_535") {
+            undefined(format_args!("this driver writes 32 bytes into each record of 24"));
+        }
         let running = u32::from(card.gpu.retains > 0);
         if std::mem::replace(count.ok_or(INVALID_ARGUMENT)?, running) < running {
             return Err(INSUFFICIENT_SIZE);

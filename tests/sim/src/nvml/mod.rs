@@ -32,6 +32,18 @@ fn call(name: &'static str, body: impl FnOnce(&mut World) -> Outcome) -> Code {
             return Err(UNINITIALIZED);
         }
         world.setting(name).filter(|&code| code != 0).map_or(Ok(()), |code| Err(code as Code))?;
+        let extra = match name {
+            "nvmlDeviceGetComputeRunningProcesses" => 4_500_000,
+            "nvmlDeviceGetTotalEnergyConsumption" => 3_000_000,
+            // This is the figure for the memory's temperature.
+            "nvmlDeviceGetFieldValues" => 1_000_000,
+            _ => 0,
+        };
+        if let Some(cost) = world.setting("nvml_ns").map(|least| least + extra) {
+            // The world stays locked, as the driver does for CUDA's calls.
+            std::thread::sleep(Duration::from_nanos(cost as u64));
+            world.count("nvml_busy_ns", cost as usize);
+        }
         body(world)
     })
 }
@@ -54,7 +66,9 @@ impl Card<'_> {
     }
 
     fn uuid(&self) -> String {
-        if self.is_instance { self.gpu.instance_uuid_text() } else { self.gpu.uuid_text() }
+        let text =
+            if self.is_instance { self.gpu.instance_uuid_text() } else { self.gpu.uuid_text() };
+        if self.world.setting("bare_uuids") == Some(1) { text[4..].into() } else { text }
     }
 }
 
@@ -62,6 +76,7 @@ fn ask(name: &'static str, handle: Handle, body: impl FnOnce(Card) -> Outcome) -
     call(name, |world| {
         let offset = handle.wrapping_sub(FIRST_HANDLE);
         let (index, is_instance) = (offset & !INSTANCE, offset & INSTANCE != 0);
+        *world.nvml_calls.entry(index).or_default() += 1;
         let card =
             Card { gpu: world.gpus.get(index).ok_or(INVALID_ARGUMENT)?, world, index, is_instance };
         let error = card.setting("error").or(card.setting(name)).filter(|&code| code != 0);
@@ -87,8 +102,19 @@ extern "C" fn nvmlShutdown() -> Code {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn nvmlSystemGetDriverVersion(text: *mut c_char, size: u32) -> Code {
-    // SAFETY: NVML's contract gives `text` room for `size` bytes.
-    call("nvmlSystemGetDriverVersion", |_| unsafe { give_text(text, size, "595.0-simulated") })
+    call("nvmlSystemGetDriverVersion", |world| {
+        let version = world.setting("driver_535").map(|minor| format!("535.{minor}.03-simulated"));
+        // SAFETY: NVML's contract gives `text` room for `size` bytes.
+        unsafe { give_text(text, size, version.as_deref().unwrap_or("595.0-simulated")) }
+    })
+}
+
+/// The environment, whether the feature is on, and the mode of the developer tools.
+#[unsafe(no_mangle)]
+extern "C" fn nvmlSystemGetConfComputeState(state: Out<[u32; 3]>) -> Code {
+    call("nvmlSystemGetConfComputeState", |world| {
+        give(state, if world.setting("confidential") == Some(1) { [2, 1, 0] } else { [0; 3] })
+    })
 }
 
 #[unsafe(no_mangle)]

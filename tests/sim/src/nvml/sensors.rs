@@ -161,7 +161,7 @@ impl Card<'_> {
             143 => (NARROW, 1),
             145 => (NARROW, self.figure("remap_failed", 0)),
             // PCIe bytes. Their width is not documented, only that they wrap.
-            197 | 198 => (NARROW, 12_345),
+            197 | 198 => self.setting("pcie_bytes").map_or((NARROW, 12_345), |n| (WIDE, n as u64)),
             _ => return Err(NOT_SUPPORTED),
         })
     }

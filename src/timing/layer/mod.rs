@@ -3,6 +3,8 @@
 //! They keep each span's state, record its marks and count its host time. Everything that takes
 //! longer is left to the aggregator, as a message.
 
+mod stored;
+
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
@@ -70,15 +72,21 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
         let named =
             attributes.parent().and_then(|_| context.span(id)?.parent()).and_then(|parent| {
                 let id = parent.id();
-                self.spans
-                    .with_timer(&id, |own| (Some(id.clone()), own.step.clone(), own.labels.clone()))
+                self.spans.with_timer(&id, |own| {
+                    (Some(id.clone()), own.step.clone(), own.labels.clone(), own.turn)
+                })
             });
         // The registry's parent may be a stored span, whose ancestors are those of load time.
         let innermost = |stack: &mut SpanStack| {
             let frame = stack.innermost(layer).filter(|_| !attributes.is_root())?;
-            Some((Some(frame.key.span.clone()), frame.step.clone(), frame.labels.clone()))
+            Some((
+                Some(frame.key.span.clone()),
+                frame.step.clone(),
+                frame.labels.clone(),
+                frame.turn,
+            ))
         };
-        let (parent, step, labels) =
+        let (parent, step, labels, turn) =
             named.or_else(|| SpanStack::with(innermost)).unwrap_or_default();
         let mut fields = self.empty_fields();
         attributes.record(&mut fields);
@@ -89,6 +97,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
         }
         let mut state = SpanState::open(&self.recorder, metadata, &mut fields, step);
         (state.parent, state.labels) = (parent, labels);
+        state.turn = self.recorder.dial.turn(turn, state.created);
         if self.recorder.labels.are_declared_by(metadata) {
             state.own_labels().record(self.recorder.labels.read(|own| attributes.record(own)));
         }
@@ -325,7 +334,7 @@ impl TimingLayer {
         is_sampled
     }
 
-    fn subscriber(&self) -> Option<Dispatch> {
+    pub fn subscriber(&self) -> Option<Dispatch> {
         self.subscriber.get()?.upgrade()
     }
 
@@ -342,7 +351,14 @@ impl TimingLayer {
     fn begin_entry(&self, span: Option<UniqueId>, stack: &mut SpanStack, at: usize) {
         let Some(span) = span else { return };
         let (position, frame) = (stack.position(at), &mut stack.0[at]);
-        match OpenEntry::begin(span, &frame.place, position, &self.inbox, &self.recorder) {
+        match OpenEntry::begin(
+            span,
+            &frame.place,
+            frame.turn,
+            position,
+            &self.inbox,
+            &self.recorder,
+        ) {
             Ok(entry) => frame.entry = Some(entry),
             Err(reason) => {
                 frame.failure = Some(reason);
@@ -397,7 +413,11 @@ impl TimingLayer {
             {
                 step.mark_unfinished();
             }
-            return activity.add_blind(host);
+            // The verdict has left out all the time in which spans are skipped.
+            if failure != Some(Untimed::Skipped) {
+                activity.add_blind(host);
+            }
+            return;
         }
         if activity.has_steps() {
             let (name, thread, depth) =
@@ -440,57 +460,5 @@ impl TimingLayer {
             self.spans.with_timer(id, |state| state.list(Some(context.span().span_context())));
         }
         Some(true)
-    }
-
-    fn note_stored(&self, id: &Id) {
-        if matches!(self.hand_over, HandOver::Direct) {
-            adoption::note_stored(id);
-        }
-    }
-
-    /// Returns false if the span is not a stored one.
-    fn enter_stored<S: Subscriber + for<'a> LookupSpan<'a>>(
-        &self,
-        id: &Id,
-        context: &Context<'_, S>,
-    ) -> bool {
-        let (key, mut tree) = (self.key(id), 0);
-        let enter = |stored: &Arc<Stored>| {
-            let begin_tree = || {
-                tree = stored.count_tree();
-                self.adopted.samples(tree)
-            };
-            adoption::enter(&key, begin_tree).then(|| stored.clone())
-        };
-        let Some(sampled) = self.spans.with_stored(id, enter) else { return false };
-        if tree > 1 && tree.is_power_of_two() {
-            self.warn_if_holding_open(id, context);
-        }
-        if let Some(stored) = sampled
-            && let Some(subscriber) = self.subscriber()
-        {
-            adoption::stand_in(&key, &stored, &subscriber);
-        }
-        true
-    }
-
-    /// The registry gives a span its parent before any layer sees it, so this cannot be prevented.
-    fn warn_if_holding_open<S: Subscriber + for<'a> LookupSpan<'a>>(
-        &self,
-        id: &Id,
-        context: &Context<'_, S>,
-    ) {
-        let name_if_left = |state: &mut SpanState| state.last_exit.map(|_| state.row.name.clone());
-        let mut ancestors = context.span_scope(id).into_iter().flatten();
-        if let Some(Some(name)) =
-            ancestors.find_map(|a| self.spans.with_timer(&a.id(), name_if_left))
-        {
-            let message = format_args!(
-                "the span {name:?} cannot close or be exported while {}'s stored spans live, \
-                 since they were made inside it; load the model outside any span",
-                context.metadata(id).map_or("", |stored| stored.target())
-            );
-            self.recorder.notices.once("adoption", "holds open", message);
-        }
     }
 }
