@@ -201,8 +201,9 @@ fn the_page_on_scale_has_the_measured_sizes() {
         256,
     );
     let mut metrics = MetricsData { resource_metrics: vec![Default::default()] };
-    metrics.resource_metrics[0].scope_metrics.push_mut(Default::default()).metrics =
-        received.collections.last().unwrap().clone();
+    let scopes = &mut metrics.resource_metrics[0].scope_metrics;
+    scopes.push(Default::default());
+    scopes[0].metrics = received.collections.last().unwrap().clone();
     assert_documented_size("Export of metrics", &metrics.encode_to_vec(), 1);
 
     let backends = Backends::start();

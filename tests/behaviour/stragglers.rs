@@ -17,8 +17,9 @@ fn job(wait: &str, phases: impl Fn(usize, usize) -> Vec<(&'static str, f64)>) ->
         let mut arrivals = [0.0; 8];
         for (rank, timers) in ranks.iter_mut().enumerate() {
             for (name, ms) in phases(rank, step) {
-                arrivals[rank] +=
-                    *timers.entry(name).or_default().push_mut(ms / 1e3 * noise(random, 0.01));
+                let seconds = ms / 1e3 * noise(random, 0.01);
+                timers.entry(name).or_default().push(seconds);
+                arrivals[rank] += seconds;
             }
         }
         let length = arrivals.into_iter().fold(0.0, f64::max) + 0.002;

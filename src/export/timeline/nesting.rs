@@ -16,7 +16,8 @@ pub struct Nesting(VecDeque<(u64, Range<u64>)>);
 impl Nesting {
     /// Stretches `slice` around its children, and starts it after the sibling before it.
     pub fn fit(&mut self, entered: u64, mut slice: Range<u64>) -> Range<u64> {
-        while let Some((_, child)) = self.0.pop_back_if(|(theirs, _)| *theirs >= entered) {
+        let siblings = self.0.iter().rposition(|(theirs, _)| *theirs < entered);
+        for (_, child) in self.0.drain(siblings.map_or(0, |last| last + 1)..) {
             // Of two equal slices, Perfetto takes the first for the parent.
             slice = slice.start.min(child.start)..slice.end.max(child.end + 1);
         }
