@@ -8,6 +8,8 @@ use tracing_gpu::Stream;
 
 use crate::recording::Recording;
 
+pub const CONNECTIONS: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
+
 pub struct Bench {
     pub recording: Recording,
     pub context: Arc<CudaContext>,
@@ -27,6 +29,11 @@ impl Bench {
             stream,
         })
     }
+
+    pub fn another_stream(&self) -> Result<(Arc<CudaStream>, Stream)> {
+        let stream = self.context.new_stream()?;
+        Ok((stream.clone(), Stream::new(&stream)))
+    }
 }
 
 /// Each carries the figures that it rests on.
@@ -36,11 +43,22 @@ pub enum Finding {
     /// A figure with no target.
     Measured(String),
     /// This device lacks what the check is about.
-    Skipped(&'static str),
+    Skipped(String),
 }
 
 impl Finding {
     pub fn of(passed: bool, figures: String) -> Result<Self> {
         Ok(if passed { Self::Passed(figures) } else { Self::Failed(figures) })
     }
+}
+
+/// One slow wake-up of the host must not decide a check.
+pub fn median(mut values: Vec<f64>) -> Result<f64> {
+    values.sort_by(f64::total_cmp);
+    Ok(*values.get(values.len() / 2).ok_or("no span had the figure")?)
+}
+
+/// Whether this process has asked CUDA for one hardware queue, as Megatron-style jobs do.
+pub fn has_one_connection() -> bool {
+    std::env::var(CONNECTIONS).is_ok_and(|count| count.trim() == "1")
 }

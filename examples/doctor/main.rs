@@ -1,43 +1,66 @@
 //! Checks tracing-gpu against whatever CUDA driver it finds, and prints a report. See `--help`.
 
 mod bench;
+mod busy;
+mod calls;
 mod harm;
+mod interference;
 mod kernels;
 mod memory;
 #[cfg(target_os = "linux")]
 #[path = "../../benches/overhead/suite/mod.rs"]
 mod overhead;
 mod recording;
+mod report;
 mod timing;
 mod verdict;
+mod witness;
 
-use std::io::{Write, stdout};
+use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::{Duration, Instant};
 
-use bench::{Bench, Finding};
+use bench::{Bench, Finding, has_one_connection};
 use cudarc::driver::{CudaContext, sys};
-use example_support::{Result, open_device, simulator};
+use example_support::{NoGpu, Result, open_device, simulator};
 use lexopt::prelude::*;
 use recording::Recording;
+use report::{Report, with_one_connection};
 
 const USAGE: &str = "\
-Checks tracing-gpu on this machine's GPU, in about 15 s. Attach the report to a bug ticket.
+Checks tracing-gpu on this machine's GPU, in about 40 s.
 
-usage: doctor [--device N|sim] [--overhead [--brief]]
+usage: doctor [--device N|sim] [--report FILE | --only CHECK | --overhead [--brief]]
 
-  --device N    CUDA's number for the GPU to check (default 0)
-  --device sim  the simulated driver, which needs this repository and cargo
-  --overhead    prints the benchmark's rows for this GPU instead, in about 20 minutes (Linux)
-  --brief       runs each row only for a moment
+  --device N     CUDA's number for the GPU to check (default 0)
+  --device sim   the simulated driver, which needs this repository and cargo
+  --report FILE  adds brief rows of the benchmark, within 5 minutes, and writes it all to FILE,
+                 for a bug ticket
+  --only CHECK   runs that check alone
+  --overhead     prints the benchmark's rows for this GPU instead, in about 20 minutes (Linux)
+  --brief        runs each row only for a moment
 
 It exits with 0 if no check failed, 1 if one did, and 2 if the checks could not run.";
 
 type Check = fn(&Bench) -> Result<Finding>;
 
-const CHECKS: [(&str, Check); 11] = [
+const WITH_ONE_CONNECTION: [&str; 2] = ["one connection", "one-queue overlap"];
+const REPORT_WITHIN: Duration = Duration::from_secs(285);
+
+const CHECKS: [(&str, Check); 21] = [
     ("durations", timing::known_lengths),
     ("placement", timing::placement),
     ("drift", timing::drift),
+    ("saturation", busy::one_stream),
+    ("many streams", busy::many_streams),
+    (WITH_ONE_CONNECTION[0], busy::one_stream),
+    ("launch queue", busy::full_launch_queue),
+    ("stalled stream", busy::stalled_stream),
+    ("overlap", interference::overlap),
+    (WITH_ONE_CONNECTION[1], interference::overlap),
+    ("short kernels", interference::short_kernels),
+    ("driver calls", calls::driver),
+    ("NVML calls", calls::nvml),
     ("capture", harm::capture),
     ("pool trim", memory::pool_trim),
     ("NVML identity", memory::nvml_identity),
@@ -49,18 +72,23 @@ const CHECKS: [(&str, Check); 11] = [
     ("contexts", harm::contexts),
 ];
 
+#[derive(Default)]
 struct Options {
     ordinal: usize,
+    report: Option<PathBuf>,
+    only: Option<String>,
     measures_overhead: bool,
     is_brief: bool,
 }
 
 fn options() -> Result<Options> {
-    let mut options = Options { ordinal: 0, measures_overhead: false, is_brief: false };
+    let mut options = Options::default();
     let (mut parser, mut device) = (lexopt::Parser::from_env(), String::from("0"));
     while let Some(argument) = parser.next()? {
         match argument {
             Long("device") => device = parser.value()?.string()?,
+            Long("report") => options.report = Some(parser.value()?.into()),
+            Long("only") => options.only = Some(parser.value()?.string()?),
             Long("overhead") => options.measures_overhead = true,
             Long("brief") => options.is_brief = true,
             Short('h') | Long("help") => {
@@ -69,6 +97,13 @@ fn options() -> Result<Options> {
             }
             other => return Err(format!("{}; see --help", other.unexpected()).into()),
         }
+    }
+    let names = CHECKS.map(|(name, _)| name);
+    if let Some(only) = options.only.as_deref().filter(|only| !names.contains(only)) {
+        return Err(format!("--only {only:?}: write one of: {}", names.join(", ")).into());
+    }
+    if options.measures_overhead && (options.report.is_some() || options.only.is_some()) {
+        return Err("--overhead goes with neither --report, which has its rows, nor --only".into());
     }
     if device == "sim" {
         return simulator::load().map(|()| options);
@@ -107,50 +142,79 @@ fn describe(context: &CudaContext) -> Result<String> {
     ))
 }
 
+/// The variables that change how CUDA runs work. None of them holds a secret.
+fn cuda_variables() -> impl Iterator<Item = String> {
+    let names = [
+        bench::CONNECTIONS,
+        "CUDA_VISIBLE_DEVICES",
+        "CUDA_LAUNCH_BLOCKING",
+        "CUDA_MODULE_LOADING",
+        "CUDA_SIM",
+    ];
+    names.into_iter().filter_map(|name| Some(format!("{name}={}", std::env::var(name).ok()?)))
+}
+
+/// Returns how many checks ran, and how many of them failed.
+fn run_checks(bench: &Bench, options: &Options, report: &mut Report) -> Result<(usize, usize)> {
+    let (mut count, mut failures) = (0, 0);
+    for (name, check) in CHECKS {
+        if options.only.as_ref().is_some_and(|only| only != name) {
+            continue;
+        }
+        let finding = if WITH_ONE_CONNECTION.contains(&name) && !has_one_connection() {
+            with_one_connection(options.ordinal, name)
+        } else {
+            check(bench)
+        };
+        let finding = finding.unwrap_or_else(|error| Finding::Failed(error.to_string()));
+        count += 1;
+        failures += usize::from(matches!(finding, Finding::Failed(_)));
+        report.finding(name, &finding)?;
+        // So that a check that gave up half-way leaves nothing to the next.
+        let _ = bench.recording.take_spans();
+    }
+    Ok((count, failures))
+}
+
 fn run() -> Result<ExitCode> {
     #[cfg(target_os = "linux")]
     overhead::run_case_if_asked()?;
-    let (options, mut out) = (options()?, stdout());
+    let (options, began) = (options()?, Instant::now());
+    let mut report = Report::new(options.report.as_deref())?;
     let (os, arch) = (std::env::consts::OS, std::env::consts::ARCH);
-    writeln!(out, "tracing-gpu {} on {os} {arch}", env!("CARGO_PKG_VERSION"))?;
+    report.line(&format!("tracing-gpu {} on {os} {arch}", env!("CARGO_PKG_VERSION")))?;
+    cuda_variables().try_for_each(|variable| report.line(&variable))?;
     let recording = Recording::start()?;
     let context = match open_device(options.ordinal) {
         Ok(context) => context,
-        Err(no_gpu) => {
-            writeln!(
-                out,
-                "No check could run: {}.\nTo fix that, {}.",
-                no_gpu.cause, no_gpu.remedy
-            )?;
-            writeln!(out, "Programs still get host times. `--device sim` checks a simulated GPU.")?;
+        Err(NoGpu { cause, remedy }) => {
+            report.line(&format!("No check could run: {cause}.\nTo fix that, {remedy}."))?;
+            report.line("Programs still get host times. `--device sim` checks a simulated GPU.")?;
             return Ok(ExitCode::from(2));
         }
     };
-    writeln!(out, "{}", describe(&context)?)?;
+    report.line(&describe(&context)?)?;
     if context.name()?.starts_with("Simulated") {
-        writeln!(out, "Every figure below is simulated, and says nothing about hardware.")?;
+        report.line("Every figure below is simulated, and says nothing about hardware.")?;
     }
-    writeln!(out)?;
+    report.line("")?;
 
     if options.measures_overhead {
         drop(recording);
         return print_overhead(&options).map(|()| ExitCode::SUCCESS);
     }
-    let (bench, mut failures) = (Bench::new(recording, context)?, 0);
-    for (name, check) in CHECKS {
-        let finding = check(&bench).unwrap_or_else(|error| Finding::Failed(error.to_string()));
-        failures += usize::from(matches!(finding, Finding::Failed(_)));
-        let (mark, figures) = match finding {
-            Finding::Passed(figures) => ("ok", figures),
-            Finding::Failed(figures) => ("FAILED", figures),
-            Finding::Measured(figures) => ("note", figures),
-            Finding::Skipped(reason) => ("SKIPPED", reason.into()),
-        };
-        writeln!(out, "{mark:<8}{name:<17}{}", figures.replace('\n', &format!("\n{:25}", "")))?;
-        // So that a check that gave up half-way leaves nothing to the next.
-        let _ = bench.recording.take_spans();
+    let (mut count, mut failures) =
+        run_checks(&Bench::new(recording, context)?, &options, &mut report)?;
+    if options.report.is_some() && cfg!(target_os = "linux") {
+        report.line("\nOne brief round of each row, so a narrow miss means nothing:\n")?;
+        count += 1;
+        if !report.overhead(options.ordinal, began + REPORT_WITHIN)? {
+            failures += 1;
+            let cause = "a row failed or ran out of time; `--overhead --brief` says why";
+            report.finding("overhead", &Finding::Failed(cause.into()))?;
+        }
     }
-    writeln!(out, "\n{failures} of {} checks failed.", CHECKS.len())?;
+    report.line(&format!("\n{failures} of {count} checks failed."))?;
     Ok(ExitCode::from(u8::from(failures > 0)))
 }
 

@@ -59,6 +59,7 @@ impl PushMetricExporter for Kept<Reading> {
             match metric.data() {
                 AggregatedMetrics::F64(MetricData::Gauge(gauge)) => keep!(gauge),
                 AggregatedMetrics::I64(MetricData::Gauge(gauge)) => keep!(gauge),
+                AggregatedMetrics::I64(MetricData::Sum(sum)) => keep!(sum),
                 _ => {}
             }
         }
@@ -88,7 +89,7 @@ pub struct Recording {
 impl Recording {
     pub fn start() -> Result<Self> {
         let (spans, readings) = (Kept(Arc::default()), Kept(Arc::default()));
-        let (telemetry, parts) = tracing_gpu::builder().build_parts()?;
+        let (telemetry, parts) = tracing_gpu::builder().time_one_in(1).nvml(true).build_parts()?;
         let traces = SdkTracerProvider::builder()
             .with_sampler(opentelemetry_sdk::trace::Sampler::AlwaysOn)
             .with_span_processor(parts.span_processor(spans.clone()))
@@ -118,6 +119,15 @@ impl Recording {
         let is_wanted = |r: &&Reading| r.0 == name && r.1.iter().any(|label| label.value == *hw_id);
         let is_on_die = |r: &&Reading| r.1.iter().all(|label| label.value.as_str() != "memory");
         Ok(readings.iter().filter(is_on_die).find(is_wanted).map(|reading| reading.2))
+    }
+
+    /// The card of a MIG instance.
+    pub fn parent_of(&self, hw_id: &Value) -> Result<Option<Value>> {
+        self.meters.force_flush()?;
+        let own = KeyValue::new("hw.id", hw_id.clone());
+        let readings = self.readings.items();
+        let mut labels = readings.iter().filter(|r| r.1.contains(&own)).flat_map(|r| &r.1);
+        Ok(labels.find(|label| label.key.as_str() == "hw.parent").map(|label| label.value.clone()))
     }
 }
 

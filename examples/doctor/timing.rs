@@ -2,23 +2,15 @@
 
 use std::time::{Duration, Instant, SystemTime};
 
-use cudarc::driver::CudaEvent;
-use cudarc::driver::sys::{CUevent, CUevent_flags};
 use example_support::Result;
-use libloading::Library;
 use tracing::info_span;
 use tracing_gpu::Stream;
 
-use crate::bench::{Bench, Finding};
+use crate::bench::{Bench, Finding, median};
 use crate::recording::gpu_seconds;
+use crate::witness::{Watched, narrowest_bracket, seconds_between, watch_stream_catch_up};
 
 const REPEATS: usize = 9;
-
-/// One slow wake-up of the host must not decide a check.
-fn median(mut values: Vec<f64>) -> Result<f64> {
-    values.sort_by(f64::total_cmp);
-    Ok(*values.get(values.len() / 2).ok_or("no span had the figure")?)
-}
 
 pub fn known_lengths(bench: &Bench) -> Result<Finding> {
     let cases = [
@@ -46,30 +38,6 @@ pub fn known_lengths(bench: &Bench) -> Result<Finding> {
         ));
     }
     Finding::of(passed, lines.join("\n"))
-}
-
-/// An event that the host polled, for a time that owes nothing to our anchors.
-struct Watched {
-    event: CudaEvent,
-    recorded: Instant,
-    /// The event happened within this time before the watch ended.
-    doubt: Duration,
-}
-
-fn watch_stream_catch_up(bench: &Bench) -> Result<Watched> {
-    let mut last_pending = Instant::now();
-    let event = bench.stream.record_event(Some(CUevent_flags::CU_EVENT_DEFAULT))?;
-    let recorded = Instant::now();
-    loop {
-        let asked = Instant::now();
-        if event.try_is_complete()? {
-            return Ok(Watched { event, recorded, doubt: last_pending.elapsed() });
-        }
-        if asked - recorded > Duration::from_secs(20) {
-            return Err("an event had not happened after 20 s".into());
-        }
-        last_pending = asked;
-    }
 }
 
 /// `None` if the host was held up, and so did not see the kernel end.
@@ -101,34 +69,10 @@ pub fn placement(bench: &Bench) -> Result<Finding> {
     Finding::of(error <= 400.0, figures)
 }
 
-/// cudarc's own call panics on drivers older than CUDA 12.8, unless it was built for one.
-fn seconds_between(first: &CudaEvent, second: &CudaEvent) -> Result<f64> {
-    type Elapsed = unsafe extern "system" fn(*mut f32, CUevent, CUevent) -> i32;
-    let mut milliseconds = 0.0;
-    // SAFETY: the driver is loaded already, the signature is cuda.h's, and both events are alive.
-    let code = unsafe {
-        let driver = Library::new(if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" })?;
-        let elapsed = driver.get::<Elapsed>("cuEventElapsedTime")?;
-        elapsed(&mut milliseconds, first.cu_event(), second.cu_event())
-    };
-    match code {
-        0 => Ok(f64::from(milliseconds) / 1e3),
-        code => Err(format!("cuEventElapsedTime returned CUDA error {code}").into()),
-    }
-}
-
 pub fn drift(bench: &Bench) -> Result<Finding> {
-    let narrowest_bracket = || -> Result<(Duration, Instant, CudaEvent)> {
-        let bracket = |_| {
-            let before = Instant::now();
-            watch_stream_catch_up(bench).map(|watched| (before.elapsed(), before, watched.event))
-        };
-        let brackets = (0..50).map(bracket).collect::<Result<Vec<_>>>()?;
-        Ok(brackets.into_iter().min_by_key(|(width, ..)| *width).ok_or("no bracket")?)
-    };
-    let (first_width, first_before, first) = narrowest_bracket()?;
+    let (first_width, first_before, first) = narrowest_bracket(bench)?;
     std::thread::sleep(Duration::from_secs(2));
-    let (second_width, second_before, second) = narrowest_bracket()?;
+    let (second_width, second_before, second) = narrowest_bracket(bench)?;
 
     let host = (second_before + second_width / 2 - (first_before + first_width / 2)).as_secs_f64();
     let ppm = (seconds_between(&first, &second)? / host - 1.0) * 1e6;

@@ -83,13 +83,15 @@ fn queue_delay_is_the_wait_for_the_stream() {
 }
 
 #[test]
-fn without_a_narrow_anchor_a_span_has_its_duration_and_no_guessed_place() {
+fn without_a_narrow_anchor_a_span_has_its_duration_and_a_place_with_its_error() {
     let outcome = Program::new().sim("latency_ns=250000").run(|| {
         let (_telemetry, gpu) = (init(), Gpu::new());
         measure(&gpu, ms(10), ms(5));
     });
     let span = outcome.span("kernel");
     assert_true_duration(span.double("gpu.duration"), ms(10));
-    assert!(!span.has("gpu.queue_delay") && outcome.children(span).is_empty());
-    outcome.assert_one_warning("no queue delay");
+    let (child, error) = (outcome.device_child(span), span.double("gpu.placement_error"));
+    let later = (span.int("start") - child.start_time_unix_nano as i64) as f64 / 1e9;
+    assert!((-50e-6..=error).contains(&later), "{later} is not within {error}");
+    assert!(span.has("gpu.queue_delay") && outcome.warnings().is_empty());
 }

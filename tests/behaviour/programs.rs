@@ -143,6 +143,7 @@ fn the_examples_name_a_bad_argument() {
         ("train", "--device=tpu"),
         ("train", "--fast"),
         ("doctor", "--device=-1"),
+        ("doctor", "--only=speed"),
     ];
     for (name, argument) in cases {
         let outcome = Program::new().may_fail().run_binary(example(name), &[argument]);
@@ -151,31 +152,4 @@ fn the_examples_name_a_bad_argument() {
                 && argument.split('=').all(|part| outcome.stderr.contains(part))
         );
     }
-}
-
-fn failed_checks(doctor: &Path, settings: &str) -> Vec<String> {
-    let outcome = Program::new().sim(settings).may_fail().run_binary(doctor, &["--device", "1"]);
-    assert!(outcome.stdout.contains("is simulated") && outcome.stdout.contains("checks failed"));
-    let failures = outcome
-        .stdout
-        .lines()
-        .filter_map(|line| line.strip_prefix("FAILED")?.split_whitespace().next());
-    let failures: Vec<String> = failures.map(String::from).collect();
-    assert_eq!(outcome.status.code(), Some(i32::from(!failures.is_empty())));
-    failures
-}
-
-#[test]
-fn doctor_passes_on_a_healthy_driver() {
-    assert_eq!(failed_checks(example("doctor"), "devices=2,reversed=1"), [""; 0]);
-}
-
-#[test]
-fn doctor_fails_on_a_sick_one() {
-    let settings = "devices=2,drift_ppm=5000,nvmlDeviceGetTemperature=3";
-    let failures = failed_checks(example("doctor"), settings);
-    assert!(
-        ["drift", "NVML"].iter().all(|check| failures.iter().any(|f| f == check)),
-        "{failures:?}"
-    );
 }

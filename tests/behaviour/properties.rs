@@ -1,6 +1,7 @@
 //! The promises, over seeded random span trees, threads, completion orders and faults.
 
 use std::collections::HashMap;
+use std::ops::{Range, RangeInclusive};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
@@ -57,6 +58,10 @@ fn random_program(seed: &str) {
     }
     let (running, synchronisations) = (status("Threads"), sim::get("synchronisations"));
     std::thread::scope(|threads| {
+        if std::env::var("CUDA_SIM").unwrap().contains("launch_queue") {
+            // A full queue blocks its threads for as long as the streams are held.
+            threads.spawn(|| (sim::await_a_blocked_call(), sim::release()));
+        }
         for gpus in &streams {
             let (mut random, made) = (random.fork(), &made);
             threads.spawn(move || (0..60).for_each(|_| _ = tree(&mut random, gpus, None, 4, made)));
@@ -93,8 +98,30 @@ fn random_program(seed: &str) {
 
 #[test]
 fn every_span_arrives_with_its_true_time_or_a_reason_or_is_counted_as_lost() {
+    check_random_programs("devices=2", 0..16, |truth| truth - 2e-6..=truth + 2e-6);
+}
+
+#[test]
+fn so_it_does_with_noisy_and_negative_times() {
+    // Each of a span's two entries has two events.
+    let settings = "devices=2,noise_ns=20000,negative_one_in=20,bare_uuids=1,nvml_ns=50000";
+    check_random_programs(settings, 16..22, |truth| truth - 42e-6..=truth + 42e-6);
+}
+
+/// A stream then also waits for other streams, or for its blocked thread, inside a span.
+#[test]
+fn so_it_does_with_one_queue_that_fills() {
+    let settings = "devices=2,connections=1,launch_queue=300";
+    check_random_programs(settings, 22..28, |truth| truth - 2e-6..=AMPLE.as_secs_f64());
+}
+
+fn check_random_programs(
+    settings: &str,
+    seeds: Range<usize>,
+    allowed: fn(f64) -> RangeInclusive<f64>,
+) {
     let (mut all_timed, mut all_untimed, mut all_lost) = (0, 0, 0);
-    for seed in 0..16 {
+    for seed in seeds {
         // A rejected batch is kept here all the same, so that we know what was sent.
         let policy = move |request: &Seen| match (request.signal, (seed + request.earlier) % 5) {
             ("traces", 0) if seed % 2 == 0 => Answer::KeepAndReject,
@@ -102,7 +129,7 @@ fn every_span_arrives_with_its_true_time_or_a_reason_or_is_counted_as_lost() {
             _ => Answer::Accept,
         };
         let program = Program::new()
-            .sim("devices=2")
+            .sim(settings)
             .protocol(PROTOCOLS[seed / 2 % 2])
             .receiver(Receiver::judging(policy));
         let outcome = program
@@ -129,7 +156,10 @@ fn every_span_arrives_with_its_true_time_or_a_reason_or_is_counted_as_lost() {
                 "seed {seed}"
             );
             if span.has("gpu.duration") {
-                assert_near(span.double("gpu.duration"), span.int("truth") as f64 / 1e6, 2e-6);
+                let (seconds, truth) =
+                    (span.double("gpu.duration"), span.int("truth") as f64 / 1e6);
+                assert!(allowed(truth).contains(&seconds), "seed {seed}: {seconds} for {truth}");
+                assert!(seconds >= 0.0 && span.has("gpu.queue_delay"), "seed {seed}");
             }
         }
         let having = |key| work.iter().filter(|span| span.has(key)).count();

@@ -73,3 +73,36 @@ fn it_aborts_on_an_event_whose_context_has_gone() {
     });
     assert!(!outcome.status.success() && outcome.stderr.contains("undefined behaviour"));
 }
+
+#[test]
+fn with_one_queue_kernels_overlap_until_an_event_comes_between_them() {
+    Program::new().env("CUDA_DEVICE_MAX_CONNECTIONS", "1").run(|| {
+        let (first, second) = (Gpu::new(), Gpu::new());
+        for has_event in [false, true] {
+            first.launch(ms(2000));
+            let end = sim::get("kernel_end");
+            let _event = has_event.then(|| first.cuda.record_event(None).unwrap());
+            second.launch(ms(1));
+            assert_eq!(sim::get("kernel_start") > end - 10_000, has_event);
+        }
+    });
+}
+
+#[test]
+fn a_full_launch_queue_blocks_a_record_and_with_it_other_threads() {
+    Program::new().sim("launch_queue=10").run(|| {
+        let gpu = Gpu::new();
+        let old = gpu.cuda.record_event(None).unwrap();
+        gpu.hold();
+        (0..9).for_each(|_| gpu.launch(ms(1)));
+        std::thread::scope(|threads| {
+            let record = threads.spawn(|| gpu.cuda.record_event(None).unwrap());
+            sim::await_a_blocked_call();
+            let query = threads.spawn(|| old.is_complete());
+            sleep(ms(200));
+            let have_returned = [record.is_finished(), query.is_finished()];
+            sim::release();
+            assert_eq!(have_returned, [false; 2]);
+        });
+    });
+}

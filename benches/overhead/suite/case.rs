@@ -5,7 +5,7 @@ use std::sync::Barrier;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use example_support::{Result, Spin, open_device};
+use example_support::{Result, Spin, fragment_heap, open_device};
 use fastrace::prelude::{LocalSpan, SpanContext};
 use opentelemetry::KeyValue;
 use opentelemetry::trace::{Tracer, TracerProvider};
@@ -46,6 +46,8 @@ pub enum Work {
         host: u64,
         gpu: u64,
     },
+    /// Steps of 2 ms on the host, beside a fragmented heap of so many bytes.
+    StepsBesideHeap(usize),
     /// For so many seconds.
     Idle,
 }
@@ -112,15 +114,21 @@ impl Case {
             self.spans(&running, &streams[0], QUEUE as u64 * 3 / 2);
         }
 
+        let _heap =
+            fragment_heap(if let Work::StepsBesideHeap(bytes) = self.work { bytes } else { 0 });
+
         let (began, cpu, mut figures) = (Instant::now(), process_cpu(), Figures::default());
         match (self.work, spin.zip(cuda.first())) {
             (Work::Idle, _) => sleep(Duration::from_secs(self.count)),
+            (Work::StepsBesideHeap(_), _) => (1..=self.count).for_each(|n| {
+                let _step = running.step(n);
+                info_span!("work").in_scope(|| busy(Duration::from_millis(2)));
+            }),
             (Work::Flood { .. }, _) => self.spans(&running, &streams[0], self.count),
             (Work::Steps { host, gpu }, Some((spin, stream))) => {
                 stream.context().bind_to_thread()?;
                 for n in 1..=self.count {
-                    let _step =
-                        if let Running::Ours(ours) = &running { Some(ours.step(n)) } else { None };
+                    let _step = running.step(n);
                     for _ in 0..SPANS_IN_A_STEP {
                         let _span = info_span!("work", gpu.stream = streams[0].id()).entered();
                         busy(Duration::from_micros(host));

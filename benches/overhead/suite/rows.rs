@@ -12,11 +12,12 @@ const ALL_ROUNDS: usize = usize::MAX;
 
 type Group = fn(&Lab) -> Result;
 
-const GROUPS: [(&str, Group); 10] = [
+const GROUPS: [(&str, Group); 11] = [
     ("exported", exported),
     ("timer", timer),
     ("adopted", adopted),
     ("steps", steps),
+    ("reclaim", reclaim),
     ("threads", threads),
     ("burst", burst),
     ("receiver", slow_receiver),
@@ -144,6 +145,20 @@ fn steps(lab: &Lab) -> Result {
         print_row("The same with a synchronising timer", " ms", "untimed", &synchronising, "");
         print_row("Floor: stock, with no GPU time", " ms", "untimed", &stock, "");
     }
+    Ok(())
+}
+
+fn reclaim(lab: &Lab) -> Result {
+    let (steps, mebibytes) = if lab.is_brief { (450, 16) } else { (10_000, 1024) };
+    let subjects =
+        [Subject::Ours, Subject::OursReclaimingEvery(150), Subject::OursReclaimingEvery(0)];
+    let trial =
+        |subject| Trial::new(subject, Work::StepsBesideHeap(mebibytes << 20), steps).to(None);
+    let rounds = lab.interleave(3, subjects.map(trial))?;
+    let [default, chosen] = [0, 1].map(|at| pairs(&rounds, [at, 2], |f| f.all_threads / 1e6));
+    let title = format!("CPU for each of {steps} steps, with {mebibytes} MiB of fragmented heap");
+    print_row(&title, " ms", "no reclaim", &default, "< 1.02");
+    print_row("The same with `reclaim_every(150)`", " ms", "no reclaim", &chosen, "");
     Ok(())
 }
 

@@ -29,6 +29,7 @@ pub enum Subject {
     Nothing,
     Ours,
     OursSynchronising,
+    OursReclaimingEvery(u64),
     /// With one more layer, which wants TRACE spans and does nothing.
     OursBesideTrace {
         adopts: bool,
@@ -132,6 +133,7 @@ impl Subject {
         match self {
             Self::Nothing => Ok(Running::Nothing),
             Self::Ours => ours(builder),
+            Self::OursReclaimingEvery(steps) => ours(builder.reclaim_every(steps)),
             Self::OursSynchronising => ours(builder.synchronize_spans(true)),
             Self::OursBesideTrace { adopts } => {
                 let builder = builder.layer(idle());
@@ -180,6 +182,10 @@ impl Subject {
 }
 
 impl Running {
+    pub fn step(&self, number: u64) -> Option<tracing_gpu::Step> {
+        if let Self::Ours(ours) = self { Some(ours.step(number)) } else { None }
+    }
+
     /// Waits until what has been made is delivered.
     pub fn flush(&self) {
         match self {

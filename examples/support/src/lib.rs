@@ -19,7 +19,7 @@ pub use cuda::Cuda;
 pub use driver::{NoGpu, open_device};
 pub use network::{Batch, Dataset, Network};
 pub use paced::Paced;
-pub use pool::cache_in_pool;
+pub use pool::{cache_in_pool, fragment_heap};
 pub use spin::Spin;
 
 /// The examples only print their errors.

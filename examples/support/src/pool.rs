@@ -20,3 +20,11 @@ pub fn cache_in_pool(stream: &Arc<CudaStream>, bytes: usize) -> Result {
     drop(unsafe { stream.alloc::<u8>(bytes) }?);
     Ok(stream.synchronize()?)
 }
+
+/// Fills `bytes` of the C allocator's heap with blocks, and frees every other one. The rest, which
+/// are returned, keep it from joining the holes, so that each trim has to visit them all.
+pub fn fragment_heap(bytes: usize) -> Vec<Vec<u8>> {
+    const BLOCK: usize = 16 << 10;
+    let blocks = Vec::from_iter((0..bytes / BLOCK).map(|_| vec![1; BLOCK]));
+    blocks.into_iter().step_by(2).collect()
+}

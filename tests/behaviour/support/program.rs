@@ -179,6 +179,8 @@ impl Program {
             "TRACING_GPU_",
             "CUDA_SIM",
             "CUDA_VISIBLE",
+            "CUDA_DEVICE_MAX",
+            "LOCAL_RANK",
             "RUST_LOG",
             "RANK",
             "OMPI_COMM",

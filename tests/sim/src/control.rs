@@ -20,6 +20,7 @@
 //! | `block.FUNCTION.N` | 1: that CUDA function does not return in GPU N's context, until it is 0 again |
 //! | `mig` | 1: every GPU is split, with one instance of 10 GiB; before `cuInit` |
 //! | `bare_uuids` | 1: NVML's UUIDs have no prefix, as on Jetson |
+//! | `integrated` | 1: CUDA says that the GPUs are part of the host's chip, as on Jetson |
 //! | `confidential` | 1: NVML says that Confidential Computing is on |
 //! | `driver_535` | NVML's driver is 535 with this minor version. From 43 to 86, listing processes aborts |
 //! | `nvml_ns` | What an NVML call costs, while CUDA's calls wait. Those known to be slow then cost more |
@@ -49,7 +50,7 @@ use crate::device::Gpu;
 use crate::stream::Kind;
 use crate::world::{World, call, world};
 
-const PLAIN_SETTINGS: [&str; 11] = [
+const PLAIN_SETTINGS: [&str; 12] = [
     "hang",
     "reversed",
     "latency_ns",
@@ -59,6 +60,7 @@ const PLAIN_SETTINGS: [&str; 11] = [
     "launch_queue",
     "negative_one_in",
     "bare_uuids",
+    "integrated",
     "confidential",
     "driver_535",
 ];

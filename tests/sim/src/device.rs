@@ -190,10 +190,12 @@ extern "C" fn cuDeviceTotalMem_v2(bytes: Out<u64>, ordinal: i32) -> Code {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceGetAttribute(value: Out<i32>, attribute: u32, ordinal: i32) -> Code {
+    const INTEGRATED: u32 = 18;
     const MEMORY_POOLS_SUPPORTED: u32 = 115;
     call("cuDeviceGetAttribute", |world| {
         world.gpu_index(ordinal)?;
         match attribute {
+            INTEGRATED => give(value, world.setting("integrated").unwrap_or(0) as i32),
             MEMORY_POOLS_SUPPORTED => give(value, cfg!(feature = "pools").into()),
             _ => Err(NOT_SUPPORTED),
         }
