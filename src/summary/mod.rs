@@ -43,4 +43,6 @@ pub use statistics::Statistics;
 pub use step_work::StepWork;
 pub use steps::{Finished, StepRecord, StepTotals};
 pub use text::{duration, rate};
-pub use verdict::{Bound, Entry, Lane, OnDevice, Record, Share, Verdict};
+#[cfg(feature = "nvml")]
+pub use verdict::Record;
+pub use verdict::{Bound, Entry, Lane, OnDevice, Share, Verdict};
