@@ -253,7 +253,12 @@ fn a_filter_that_hides_the_spans_gets_one_warning_even_if_it_hides_warnings_too(
             match filter.strip_prefix("last ") {
                 None if filter == "plain warn" => {
                     let console = tracing_subscriber::fmt().with_writer(std::io::stderr);
-                    console.with_max_level(LevelFilter::WARN).finish().with(layer).init()
+                    console
+                        .with_ansi(false)
+                        .with_max_level(LevelFilter::WARN)
+                        .finish()
+                        .with(layer)
+                        .init()
                 }
                 Some(filter) => {
                     registry().with(layer).with(console()).with(EnvFilter::new(filter)).init()
