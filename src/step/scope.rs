@@ -65,11 +65,14 @@ impl StepSpan {
         let work = lock(&self.work).take();
         let items = self.progress.end(self.number, self.epoch, work, own_items);
         self.span.record(STEP_ITEMS, signed(items).filter(|&items| items > 0));
-        self.progress.reclaimer.look_for_regrowth();
         // By number and not by count, so that ranks and resumed runs all pause at the same steps.
-        if self.number > 0
-            && self.number.checked_rem(self.progress.reclaimer.options.every) == Some(0)
-        {
+        let reclaimer = &self.progress.reclaimer;
+        let reclaims_after =
+            |step: u64| step > 0 && step.checked_rem(reclaimer.options.every) == Some(0);
+        if reclaims_after(self.number.saturating_sub(1)) {
+            reclaimer.look_for_regrowth();
+        }
+        if reclaims_after(self.number) {
             self.reclaim(Reason::Step);
         }
     }

@@ -1,6 +1,6 @@
 //! Whole programs: the examples, the README's, and one built with `panic=abort`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::LazyLock;
 
 use crate::support::*;

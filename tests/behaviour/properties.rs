@@ -1,7 +1,7 @@
 //! The promises, over seeded random span trees, threads, completion orders and faults.
 
 use std::collections::HashMap;
-use std::ops::{Range, RangeInclusive};
+use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
@@ -98,30 +98,26 @@ fn random_program(seed: &str) {
 
 #[test]
 fn every_span_arrives_with_its_true_time_or_a_reason_or_is_counted_as_lost() {
-    check_random_programs("devices=2", 0..16, |truth| truth - 2e-6..=truth + 2e-6);
+    check_random_programs("devices=2", |truth| truth - 2e-6..=truth + 2e-6);
 }
 
 #[test]
 fn so_it_does_with_noisy_and_negative_times() {
     // Each of a span's two entries has two events.
     let settings = "devices=2,noise_ns=20000,negative_one_in=20,bare_uuids=1,nvml_ns=50000";
-    check_random_programs(settings, 16..22, |truth| truth - 42e-6..=truth + 42e-6);
+    check_random_programs(settings, |truth| truth - 42e-6..=truth + 42e-6);
 }
 
 /// A stream then also waits for other streams, or for its blocked thread, inside a span.
 #[test]
 fn so_it_does_with_one_queue_that_fills() {
-    let settings = "devices=2,connections=1,launch_queue=300";
-    check_random_programs(settings, 22..28, |truth| truth - 2e-6..=AMPLE.as_secs_f64());
+    let settings = "devices=2,connections=1,launch_queue=40";
+    check_random_programs(settings, |truth| truth - 2e-6..=AMPLE.as_secs_f64());
 }
 
-fn check_random_programs(
-    settings: &str,
-    seeds: Range<usize>,
-    allowed: fn(f64) -> RangeInclusive<f64>,
-) {
+fn check_random_programs(settings: &str, allowed: fn(f64) -> RangeInclusive<f64>) {
     let (mut all_timed, mut all_untimed, mut all_lost) = (0, 0, 0);
-    for seed in seeds {
+    for seed in 0..16 {
         // A rejected batch is kept here all the same, so that we know what was sent.
         let policy = move |request: &Seen| match (request.signal, (seed + request.earlier) % 5) {
             ("traces", 0) if seed % 2 == 0 => Answer::KeepAndReject,

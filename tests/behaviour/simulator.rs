@@ -98,7 +98,7 @@ fn a_full_launch_queue_blocks_a_record_and_with_it_other_threads() {
         std::thread::scope(|threads| {
             let record = threads.spawn(|| gpu.cuda.record_event(None).unwrap());
             sim::await_a_blocked_call();
-            let query = threads.spawn(|| old.is_complete());
+            let query = threads.spawn(|| (gpu.cuda.context().bind_to_thread(), old.is_complete()));
             sleep(ms(200));
             let have_returned = [record.is_finished(), query.is_finished()];
             sim::release();
