@@ -5,7 +5,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tracing::callsite::{DefaultCallsite, Identifier};
 use tracing::field::FieldSet;
@@ -19,6 +19,9 @@ use crate::summary::Statistics;
 use crate::sys::has_had_a_stream;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
+/// A filter that comes after our layer hides even the callsites, and silence is then all the evidence.
+/// This leaves a service time to load its model.
+const SILENCE_TELLS_AFTER: Duration = Duration::from_secs(60);
 const CALLSITES_KEPT: usize = 64;
 const FIX: &str = "put that filter on your console and OpenTelemetry layers with `.with_filter(…)`, \
                    or let it pass tracing_gpu=info and every span that has a gpu.stream";
@@ -78,15 +81,16 @@ pub struct CheckThread {
 impl CheckThread {
     pub fn start(&self, check: SetUpCheck) -> Result<(), Error> {
         let (is_ending, mut has_checked_steps) = (self.is_ending.clone(), false);
-        let mut had_subscriber = false;
+        let (mut had_subscriber, mut was_late, started) = (false, false, Instant::now());
         self.thread.start("tgpu-check", move || {
             let is_last = is_ending.load(Ordering::Relaxed);
             // A new subscriber gets a moment to be installed.
             let is_settled = std::mem::replace(&mut had_subscriber, check.notices.has_subscriber());
             if is_settled || is_last {
                 let has_steps = check.statistics.activity.has_steps();
-                check.look(is_last, has_steps && !has_checked_steps);
-                has_checked_steps = has_steps;
+                let is_late = started.elapsed() > SILENCE_TELLS_AFTER && has_had_a_stream();
+                check.look(is_last, has_steps && !has_checked_steps, is_late && !was_late);
+                (has_checked_steps, was_late) = (has_steps, is_late);
             }
             Some(LOOK_EVERY)
         })
@@ -104,7 +108,7 @@ impl CheckThread {
 }
 
 impl SetUpCheck {
-    fn look(&self, is_last: bool, checks_steps: bool) {
+    fn look(&self, is_last: bool, checks_steps: bool, checks_silence: bool) {
         let Sightings { subscriber, gpu_span, exported_span, unexported_span, .. } =
             &*self.sightings;
         if is_last && self.expects_subscriber && !subscriber.was_made() {
@@ -120,7 +124,11 @@ impl SetUpCheck {
             self.notices.once("set-up", "release", message);
         }
         let hidden = self.notices.with_subscriber(|| {
-            let of_gpu = (!gpu_span.was_made()).then(|| self.hidden_gpu_spans(is_last)).flatten();
+            let probe = match (is_last, checks_steps || checks_silence) {
+                (true, _) => Some(&AT_TRACE),
+                (false, is_due) => is_due.then_some(&AT_INFO),
+            };
+            let of_gpu = (!gpu_span.was_made()).then(|| self.hidden_gpu_spans(probe)).flatten();
             let hides_steps = || checks_steps && is_hidden(&AT_INFO);
             of_gpu
                 .or_else(|| hides_steps().then(|| "steps have no span, and timers no step".into()))
@@ -132,7 +140,8 @@ impl SetUpCheck {
         }
     }
 
-    fn hidden_gpu_spans(&self, is_last: bool) -> Option<String> {
+    /// With a `probe`, it is enough that no GPU span has been seen and that the probe is hidden.
+    fn hidden_gpu_spans(&self, probe: Option<&'static Metadata<'static>>) -> Option<String> {
         if LevelFilter::current() < LevelFilter::INFO {
             return Some("no INFO span can get GPU time".into());
         }
@@ -144,7 +153,7 @@ impl SetUpCheck {
                 span.target()
             ));
         }
-        (is_last && has_had_a_stream() && is_hidden(&AT_TRACE))
+        (has_had_a_stream() && probe.is_some_and(is_hidden))
             .then(|| "no span with a gpu.stream was seen, and if there were any this is why".into())
     }
 }

@@ -240,14 +240,19 @@ fn a_filter_that_hides_the_spans_gets_one_warning_even_if_it_hides_warnings_too(
         ("warn", "the span \"named\""),
         ("error", "the span \"named\""),
         ("warn,other=info", "the span \"named\" of behaviour::support::sim gets no GPU time"),
-        ("last other=info", "the span \"named\""),
+        ("last warn", "no INFO span can get GPU time"),
+        ("last other=info", "no span with a gpu.stream was seen"),
         ("behaviour=info", "steps have no span"),
-        ("debug span", "no span with a gpu.stream was seen"),
+        ("debug span", "the span \"work\""),
+        ("debug span, filter last", "no span with a gpu.stream was seen"),
     ] {
         let outcome = Program::new().run_case(filter, |filter| {
             let ((telemetry, layer), gpu) = (builder().build_layer().unwrap(), Gpu::new());
-            if filter == "debug span" {
-                registry().with(LevelFilter::INFO).with(console()).with(layer).init();
+            if filter.starts_with("debug span") {
+                match filter.ends_with("last") {
+                    true => registry().with(layer).with(console()).with(LevelFilter::INFO).init(),
+                    false => registry().with(LevelFilter::INFO).with(console()).with(layer).init(),
+                }
                 return drop((debug_span!("work", gpu.stream = gpu.id()).entered(), telemetry));
             }
             match filter.strip_prefix("last ") {
@@ -273,6 +278,19 @@ fn a_filter_that_hides_the_spans_gets_one_warning_even_if_it_hides_warnings_too(
         outcome.assert_one_warning(said);
         outcome.assert_one_warning(".with_filter(");
     }
+}
+
+#[test]
+#[ignore = "takes a minute; .ci/run runs it"]
+fn a_service_is_told_of_a_filter_that_comes_after_the_layer_and_hides_every_callsite() {
+    let outcome = Program::new().run(|| {
+        let ((telemetry, layer), gpu) = (builder().build_layer().unwrap(), Gpu::new());
+        registry().with(layer).with(console()).with(EnvFilter::new("other=info")).init();
+        gpu.timed("work", ms(1));
+        sleep(ms(65_000));
+        std::mem::forget(telemetry);
+    });
+    outcome.assert_one_warning("no span with a gpu.stream was seen");
 }
 
 #[test]
