@@ -8,6 +8,7 @@ pub struct Options {
     pub system: bool,
     #[cfg_attr(not(feature = "nvml"), expect(dead_code))]
     pub nvml: bool,
+    #[cfg_attr(not(feature = "nvml"), expect(dead_code))]
     pub all_gpus: bool,
     /// In degrees Celsius.
     pub hot_from: f64,
