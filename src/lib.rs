@@ -26,7 +26,7 @@
 //! With `OTEL_EXPORTER_OTLP_ENDPOINT` set, spans, logs and GPU and host gauges go there over OTLP.
 //!
 //! - [`init`] and [`builder`] start everything, and return the [`Telemetry`] guard.
-//! - [`Stream`] names the CUDA stream that a span runs on.
+//! - [`Stream`] names the CUDA stream that a span runs on, and [`DeviceClock`] times any other device.
 //! - [`Handle`] has steps, reclaim, memory figures, saved state, flushing and the [`Summary`],
 //!   whose [`Verdict`] says why steps are slow.
 //! - [`Handle::status`] says which span each stream is at, and [`Summary::compare`] what changed
@@ -87,7 +87,7 @@ pub use summary::{
     RankSummary, Share, Spread, StepTotals, Straggler, Summary, Throughput, TimerChange,
     TimerSummary, Verdict, Waiting,
 };
-pub use sys::{Stream, StreamSource};
+pub use sys::{ClockError, ClockReading, DeviceClock, Stream, StreamSource};
 pub use timing::{ResolvedSpan, SpanProgress, Status, StreamStatus, share_batch};
 
 // The releases we were built with: types from any other would not fit ours.

@@ -12,10 +12,13 @@ pub enum Untimed {
     Unreliable,
     /// `Builder::time_one_in` left it out.
     Skipped,
+    /// Only another clock gives these two.
+    Empty,
+    Unsupported,
 }
 
 impl Untimed {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 10] = [
         Self::Capturing,
         Self::Overflow,
         Self::DeviceError,
@@ -24,6 +27,8 @@ impl Untimed {
         Self::UnknownStream,
         Self::Unreliable,
         Self::Skipped,
+        Self::Empty,
+        Self::Unsupported,
     ];
 
     pub fn as_str(self) -> &'static str {
@@ -36,6 +41,8 @@ impl Untimed {
             Self::UnknownStream => "unknown_stream",
             Self::Unreliable => "unreliable",
             Self::Skipped => "skipped",
+            Self::Empty => "empty",
+            Self::Unsupported => "unsupported",
         }
     }
 }

@@ -19,15 +19,15 @@ const NOISE: f64 = 30e-6;
 
 /// When something happened, in seconds after a moment of the caller's choice.
 #[derive(Clone, Copy, Debug)]
-struct Bounds {
-    earliest: f64,
-    latest: f64,
+pub struct Bounds {
+    pub earliest: f64,
+    pub latest: f64,
 }
 
 impl Bounds {
     /// Narrows these by the bounds of something that happened `distance` device seconds earlier. If
     /// the two contradict each other, as after a leap of either clock, the other is out of date.
-    fn narrowed_by(self, other: Self, distance: f64) -> Self {
+    pub fn narrowed_by(self, other: Self, distance: f64) -> Self {
         let drift = distance.abs() * DRIFT;
         let earliest = self.earliest.max(other.earliest + distance - drift);
         let latest = self.latest.min(other.latest + distance + drift);

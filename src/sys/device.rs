@@ -8,7 +8,7 @@ use super::fault::Fault;
 
 #[derive(Debug)]
 pub struct Device {
-    /// CUDA's number for it in this process.
+    /// CUDA's number for it in this process, or the one that came with another clock.
     pub(super) ordinal: c_int,
     pub name: String,
     id: Arc<str>,
@@ -16,6 +16,16 @@ pub struct Device {
 }
 
 impl Device {
+    /// The device of another clock, which has no UUID.
+    pub(super) fn named(number: usize, name: &str) -> Self {
+        Self {
+            ordinal: number.try_into().unwrap_or(c_int::MAX),
+            name: name.into(),
+            id: format!("{name}-{number}").into(),
+            id_from_nvml: OnceLock::new(),
+        }
+    }
+
     /// The device of the current context.
     pub(super) fn current(driver: &Driver) -> Result<Self, Fault> {
         let mut ordinal = 0;

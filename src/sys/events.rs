@@ -16,11 +16,25 @@ pub struct Event {
     shard: usize,
 }
 
-/// An event that has been recorded on one of the application's streams.
+/// An event that has been recorded on one of the application's streams, or an edge of another
+/// clock's window.
 pub struct Mark {
     pub(super) event: Event,
     /// The host's time just before it recorded a start, or just after it recorded an end.
     pub recorded: Instant,
+}
+
+impl Mark {
+    /// The window's number takes the place of the event's handle, and never reaches an [`EventStore`].
+    pub(super) fn of_window(window: usize, recorded: Instant) -> Self {
+        Self { event: Event { raw: Raw(window), shard: 0 }, recorded }
+    }
+
+    /// This means something only to another clock.
+    #[inline]
+    pub fn window(&self) -> usize {
+        self.event.raw.0
+    }
 }
 
 /// The events of one context, and the calls on them.

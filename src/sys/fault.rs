@@ -30,6 +30,8 @@ pub enum Fault {
     Confidential,
     /// The context has had its last stream, and must not be called any more.
     Released,
+    /// Another clock has no time to give, and its stream has the words.
+    OfClock(Untimed),
     Call {
         name: &'static str,
         code: Code,
@@ -42,6 +44,7 @@ impl Fault {
             Self::NoDriver(_) | Self::Forked => Untimed::NoDriver,
             Self::NoContext | Self::Released => Untimed::UnknownStream,
             Self::Unfinished => Untimed::Timeout,
+            Self::OfClock(reason) => reason,
             Self::Capturing => Untimed::Capturing,
             Self::Backwards | Self::Confidential => Untimed::Unreliable,
             Self::Call { code, .. } => match code {
@@ -95,6 +98,7 @@ impl fmt::Display for Fault {
                 "NVML says that Confidential Computing is on, under which the times of CUDA events \
                  are wrong",
             ),
+            Self::OfClock(_) => f.write_str("their clock gave no time"),
             Self::Released => f.write_str("their stream has been dropped"),
             Self::Call { code: STUB_LIBRARY, .. } => f.write_str(
                 "the CUDA library is the toolkit's stub, not a driver; take its `stubs` folder \

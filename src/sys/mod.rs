@@ -1,4 +1,4 @@
-//! Every call into CUDA, NVTX, MPI and the C allocator, beneath a safe surface.
+//! Every call into CUDA, other clocks, NVTX, MPI and the C allocator, beneath a safe surface.
 //!
 //! One rule keeps the CUDA calls sound: a context is called only by someone who holds one of its
 //! [`DeviceStream`]s, or who has passed its gate. The gate is closed, and empty, before we let go of
@@ -41,6 +41,15 @@ mod pollers;
 // The application's streams.
 mod label;
 
+mod cuda_stream;
+
+mod device_clock;
+
+mod window_places;
+mod windows;
+
+mod clock_stream;
+
 mod device_stream;
 
 mod registry;
@@ -73,14 +82,14 @@ pub use clock::Moment;
 pub use confidential::distrust_event_times;
 pub use context::Context;
 pub use device::Device;
-pub use device_stream::DeviceStream;
+pub use device_clock::{ClockError, ClockReading, DeviceClock};
+pub use device_stream::{DeviceStream, Probe};
 pub use events::Mark;
 pub use fault::Fault;
 pub use hold::PoolHold;
 pub use label::StreamLabel;
 pub use origin::Origin;
 pub use pending::{Answer, LaneKey, Request, Sign};
-pub use poller::Probe;
 pub use pollers::{contexts_in_use, hurry_pollers, on_new_context, one_context_per_device};
 pub use polling::Polling;
 pub use reader::Measurement;

@@ -53,6 +53,16 @@ pub enum Request {
     Probe(Box<Question>),
 }
 
+impl Request {
+    /// Threads that share a stream are heard one after another, and not in the stream's order.
+    pub(super) fn sort(requests: &mut [Self]) {
+        requests.sort_by_key(|request| match request {
+            Self::Begin { start: mark, .. } | Self::End { end: mark, .. } => Ok(mark.recorded),
+            Self::Cancel { .. } | Self::Probe(_) => Err(()),
+        });
+    }
+}
+
 /// Asks how far a lane is with the starts of these entries, and with those that were given up.
 pub struct Question {
     pub lane: LaneKey,
@@ -121,13 +131,7 @@ impl<'a> PendingQueue<'a> {
 
     /// Empties `requests`.
     pub fn add_all(&mut self, requests: &mut Vec<Request>) {
-        // Threads that share a stream are heard one after another, and not in the stream's order.
-        requests.sort_by_key(|request| match request {
-            Request::Begin { start: mark, .. } | Request::End { end: mark, .. } => {
-                Ok(mark.recorded)
-            }
-            Request::Cancel { .. } | Request::Probe(_) => Err(()),
-        });
+        Request::sort(requests);
         requests.drain(..).for_each(|request| self.add(request));
         requests.shrink_to(REQUESTS_KEPT);
     }

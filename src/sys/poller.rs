@@ -7,16 +7,15 @@
 
 use std::any::Any;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::mpsc::Sender;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::context::Context;
-use super::pending::{LaneKey, PendingQueue, Question, Request, Sign};
-use crate::base::{Alarm, Deadline, UniqueId, Worker, lock};
+use super::pending::{PendingQueue, Request};
+use crate::base::{Alarm, Deadline, Worker, lock};
 
 /// A pass that takes longer than this is waiting for the driver.
-const BLOCKED_AFTER: Duration = Duration::from_millis(250);
+pub const BLOCKED_AFTER: Duration = Duration::from_millis(250);
 /// Even destroying every event that there can be takes less than this.
 const HUNG_AFTER: Duration = Duration::from_secs(5);
 /// A poller that will look again this soon anyway is not woken for new requests.
@@ -57,26 +56,6 @@ struct State {
 pub struct Dropped {
     pub all: u64,
     pub up_to_last_raw: u64,
-}
-
-/// Asks a poller about one lane, without keeping that lane's stream alive.
-pub struct Probe {
-    pub(super) poller: Weak<Poller>,
-    pub(super) lane: LaneKey,
-}
-
-impl Probe {
-    pub fn ask(&self, starts: Vec<UniqueId>, asked: Instant, reply: Sender<Sign>) {
-        if let Some(poller) = self.poller.upgrade() {
-            let question = Box::new(Question { lane: self.lane, starts, asked, reply });
-            poller.submit(&mut vec![Request::Probe(question)]);
-        }
-    }
-
-    /// Whether the context has had its last stream, so that no reply will come.
-    pub fn is_gone(&self) -> bool {
-        self.poller.upgrade().is_none_or(|poller| !poller.has_streams())
-    }
 }
 
 impl Poller {

@@ -8,8 +8,12 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, LazyLock, RwLock, Weak};
 
-use super::device_stream::DeviceStream;
+use super::clock_stream::ClockStream;
+use super::cuda_stream::CudaStream;
+use super::device::Device;
+use super::device_stream::{DeviceStream, Kind};
 use super::driver::Raw;
+use super::label::StreamLabel;
 use super::poller::Owner;
 use crate::base::{read, write};
 
@@ -43,6 +47,15 @@ struct Registry {
     visited: Vec<Weak<DeviceStream>>,
 }
 
+impl Registry {
+    fn issue_id(&mut self) -> i64 {
+        self.identities.retain(|_, known| known.is_alive());
+        self.by_id.retain(|_, stream| stream.strong_count() > 0);
+        self.issued += 1;
+        HOST_STREAM_ID + self.issued
+    }
+}
+
 static REGISTRY: LazyLock<RwLock<Registry>> = LazyLock::new(RwLock::default);
 
 /// # Safety
@@ -55,24 +68,32 @@ pub unsafe fn register(raw: Raw, context: Raw, owner: Option<Owner>) -> Arc<Devi
     let known = registry.identities.get(&key).filter(|known| known.is_alive());
     let (id, live) = match known {
         Some(known) => (known.id, known.stream.upgrade()),
-        None => {
-            registry.identities.retain(|_, known| known.is_alive());
-            registry.by_id.retain(|_, stream| stream.strong_count() > 0);
-            registry.issued += 1;
-            (HOST_STREAM_ID + registry.issued, None)
-        }
+        None => (registry.issue_id(), None),
     };
-    // SAFETY: the caller vouches for the stream and its context, and the owner is set below.
-    let stream = live.unwrap_or_else(|| Arc::new(unsafe { DeviceStream::new(id, raw, context) }));
-    if let Some(owner) = &owner {
-        stream.owner.get_or_init(|| owner.clone());
+    let stream = live.unwrap_or_else(|| {
+        let label = StreamLabel::new(id);
+        // SAFETY: the caller vouches for the stream and its context, and the owner is set below.
+        let kind = Kind::Cuda(unsafe { CudaStream::new(label.clone(), raw, context) });
+        Arc::new(DeviceStream { label, kind })
+    });
+    if let Some((cuda, owner)) = stream.cuda().zip(owner.as_ref()) {
+        cuda.owner.get_or_init(|| owner.clone());
     }
-    let owner = stream.owner.get().map(Arc::downgrade);
+    let owner = stream.owner().map(Arc::downgrade);
     registry.identities.insert(key, Identity { id, stream: Arc::downgrade(&stream), owner });
     registry.by_id.insert(id, Arc::downgrade(&stream));
     drop(registry);
     // If this fails, the first span tries again and reports why.
-    let _ = stream.bind();
+    let _ = stream.cuda().map(CudaStream::bind);
+    stream
+}
+
+pub fn register_clock(clock: ClockStream, device: Device) -> Arc<DeviceStream> {
+    let mut registry = write(&REGISTRY);
+    let label = StreamLabel::new(registry.issue_id());
+    label.device.get_or_init(|| Arc::new(device));
+    let stream = Arc::new(DeviceStream { label, kind: Kind::Clock(Arc::new(clock)) });
+    registry.by_id.insert(stream.label.id(), Arc::downgrade(&stream));
     stream
 }
 
@@ -103,7 +124,7 @@ pub fn any_stream(mut visit: impl FnMut(&DeviceStream) -> bool) -> bool {
     all.into_iter().any(|weak| {
         let mut registry = write(&REGISTRY);
         let Some(stream) = weak.upgrade() else { return false };
-        if stream.owner.get().is_none() {
+        if stream.owner().is_none() {
             registry.visited.push(weak.clone());
         }
         drop(registry);

@@ -1,15 +1,18 @@
-//! The public name for a CUDA stream.
+//! The public name for a stream.
 
 use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
 
+use super::clock_stream::ClockStream;
+use super::device::Device;
+use super::device_clock::DeviceClock;
 use super::device_stream::DeviceStream;
 use super::driver::{Driver, Raw};
 use super::fork::guard_global_locks;
-use super::registry::{HOST_STREAM_ID, register};
+use super::registry::{HOST_STREAM_ID, register, register_clock};
 
-/// A CUDA stream that spans can be timed on.
+/// A CUDA stream that spans can be timed on, or the queue of a device with [another clock](Self::from_clock).
 ///
 /// Give its [`id`](Self::id) to a span as the field `gpu.stream`. That span, and the timers
 /// entered inside it on the same thread, then get the time that the stream spent between their
@@ -56,6 +59,16 @@ impl Stream {
         guard_global_locks();
         // SAFETY: the caller vouches for the stream and its context.
         Self(Some(unsafe { register(raw, context, None) }))
+    }
+
+    /// A stream that `clock` times, on the device with this number and name.
+    ///
+    /// **Only the spans that name it are timed on it**; those inside them are host timers. Streams of
+    /// one device take the same number, which is CUDA's if it has one. Their `hw.id` is
+    /// `NAME-NUMBER`. The stream has a thread of its own, which drops the clock in the end.
+    pub fn from_clock(clock: impl DeviceClock, device: usize, device_name: &str) -> Self {
+        guard_global_locks();
+        Self(Some(register_clock(ClockStream::new(clock), Device::named(device, device_name))))
     }
 
     /// No stream: a span with this id is a host timer only, even inside a GPU span, and so are the

@@ -234,11 +234,15 @@ impl State {
     }
 
     fn explain(&self, fault: Fault, entry: UniqueId) -> Untimed {
+        // An entry that has been given up has had its warning.
+        let Some(PendingEntry { stream, .. }) = self.entries.get(&entry) else {
+            return fault.reason();
+        };
         if !fault.is_sticky() {
-            return self.recorder.explain_fault(fault);
+            return self.recorder.explain_fault(fault, stream);
         }
-        if let Some(entry) = self.entries.get(&entry).filter(|_| self.recorder.is_first_failure()) {
-            self.stalls.report_failure(fault, &entry.stream.label, &self.entries);
+        if self.recorder.is_first_failure() {
+            self.stalls.report_failure(fault, &stream.label, &self.entries);
         }
         fault.reason()
     }
@@ -304,16 +308,19 @@ impl State {
         if let Some(cutoff) = now.checked_sub(self.timeout) {
             let overdue =
                 self.exited_by(cutoff).filter(|(_, entry)| entry.stream.is_poller_blocked());
-            let overdue = Vec::from_iter(overdue.map(|(id, _)| id));
-            if !overdue.is_empty() {
-                let message = format_args!(
-                    "spans have no GPU time (timeout): the CUDA driver has not answered for their \
-                     context in {:?}",
-                    self.timeout
-                );
-                self.recorder.notices.once("untimed", "blocked", message);
-                self.give_up(overdue);
+            let with_clock =
+                |(id, entry): (_, &PendingEntry)| (id, entry.stream.has_another_clock());
+            let (overdue, clocks): (Vec<_>, Vec<_>) = overdue.map(with_clock).unzip();
+            for (is_other, silent) in [
+                (false, "the CUDA driver has not answered for their context"),
+                (true, "their stream's clock has not answered"),
+            ] {
+                if clocks.contains(&is_other) {
+                    let detail = format_args!("{silent} in {:?}", self.timeout);
+                    self.recorder.explain_as(silent, Untimed::Timeout, detail);
+                }
             }
+            self.give_up(overdue);
             // The round's own time counts, since the process may have been stopped within it.
             self.spans.give_up_requests(cutoff);
         }

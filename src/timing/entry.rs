@@ -16,6 +16,7 @@ use crate::sys::{DeviceStream, Fault};
 pub struct OpenEntry {
     id: UniqueId,
     span: UniqueId,
+    window: usize,
     /// This is taken when the entry has ended.
     inbox: Option<Arc<Inbox>>,
 }
@@ -52,13 +53,13 @@ impl OpenEntry {
             inbox.free(Freed { entries: 1, ..Freed::default() });
             explain(fault, stream, inbox, recorder)
         })?;
-        let id = UniqueId::next();
+        let (id, window) = (UniqueId::next(), start.window());
         send(
             Message::Entered { entry: id, stream: stream.clone(), start, position },
             stream,
             inbox,
         )?;
-        Ok(Self { id, span, inbox: Some(inbox.clone()) })
+        Ok(Self { id, span, window, inbox: Some(inbox.clone()) })
     }
 
     /// On success, it returns the time, and the aggregator will add this entry to its span.
@@ -71,7 +72,9 @@ impl OpenEntry {
     ) -> Result<Instant, Untimed> {
         let inbox =
             self.inbox.as_ref().filter(|inbox| !inbox.is_closed()).ok_or(Untimed::Timeout)?;
-        let end = stream.mark_end().map_err(|fault| explain(fault, stream, inbox, recorder))?;
+        let end = stream
+            .mark_end(self.window)
+            .map_err(|fault| explain(fault, stream, inbox, recorder))?;
         let (now, exit) = (end.recorded, exit(self.span));
         send(Message::Exited { entry: self.id, end, exit }, stream, inbox)?;
         self.inbox = None;
@@ -83,7 +86,7 @@ impl OpenEntry {
 #[cold]
 fn explain(fault: Fault, stream: &DeviceStream, inbox: &Inbox, recorder: &Recorder) -> Untimed {
     if !fault.is_sticky() {
-        return recorder.explain_fault(fault);
+        return recorder.explain_fault(fault, stream);
     }
     if recorder.is_first_failure() {
         inbox.send(Message::Failed { stream: stream.label.clone(), fault });

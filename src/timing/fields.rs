@@ -37,6 +37,13 @@ impl Place {
         if let Self::Device(stream) = self { Some(stream) } else { None }
     }
 
+    /// Whether the spans inside a span of this place have it too. Another clock's marks may be dear,
+    /// and its framework may have spans of its own where no mark can be made.
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        self.stream().is_none_or(|stream| !stream.has_another_clock())
+    }
+
     pub fn is_stream(&self, other: &Self) -> bool {
         matches!((self, other), (Self::Device(a), Self::Device(b)) if Arc::ptr_eq(a, b))
     }

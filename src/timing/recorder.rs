@@ -22,11 +22,11 @@ use super::resolved::{Resolution, ResolvedQueue};
 use super::slices::SliceSink;
 use super::usage_totals::UsageTotals;
 use crate::base::names::{ERROR_TYPE, IO_DIRECTION, TIMER_CLOCK, TIMER_NAME};
-use crate::base::{Deadline, JobThread, Notices, UniqueId, Untimed};
+use crate::base::{Deadline, JobThread, Notices, UniqueId, Untimed, printable};
 use crate::summary::{
     Clock, Figures, Finished, Generation, MAX_NAMES, OTHER_NAMES, Reported, Row, Statistics,
 };
-use crate::sys::Fault;
+use crate::sys::{DeviceStream, Fault};
 
 /// The histogram is the application's code, and the SDK's has a lock that all threads share. So
 /// times wait in their rows for the metrics thread, which is woken for this many in one row.
@@ -300,8 +300,17 @@ impl Recorder {
         !self.has_failed.swap(true, Ordering::Relaxed)
     }
 
-    pub fn explain_fault(&self, fault: Fault) -> Untimed {
-        if fault.is_ordinary() { fault.reason() } else { self.explain(fault.reason(), fault) }
+    pub fn explain_fault(&self, fault: Fault, stream: &DeviceStream) -> Untimed {
+        let reason = fault.reason();
+        if let (Fault::OfClock(_), Some(device)) = (fault, stream.label.device()) {
+            let (why, id) = (reason.as_str(), printable(device.id()));
+            let words = stream.explanation(reason).unwrap_or_else(|| fault.to_string());
+            let message = format_args!("spans on {id} have no GPU time ({why}): {words}");
+            self.notices.once("untimed", format!("{id} {why}"), message);
+        } else if !fault.is_ordinary() {
+            self.explain(reason, fault);
+        }
+        reason
     }
 
     /// Waits until the histogram has every time so far.

@@ -178,14 +178,17 @@ impl SpanState {
         if is_in_loop && let Some(exited) = self.last_exit {
             self.suspended.get_or_insert((exited, stack.0.len() as u16));
         }
-        let place =
-            self.place.as_ref().or(outer.map(|outer| &outer.place)).cloned().unwrap_or_default();
+        let inherited = outer.map(|outer| &outer.place).filter(|place| place.is_inherited());
+        let place = self.place.as_ref().or(inherited).cloned().unwrap_or_default();
         let id = if is_recursion { None } else { self.add_entry(&place) };
         if id.is_some() {
             let is_timed_parent = |outer: &Frame| {
                 self.parent.as_ref() == Some(&outer.key.span) && outer.place.is_stream(&place)
             };
             self.cost.is_in_parents_time = outer.is_some_and(is_timed_parent);
+        } else if let Some(outer) = outer.filter(|_| inherited.is_none() && self.place.is_none()) {
+            // Its parent's window on another clock covers the spans inside this one too.
+            self.cost.is_in_parents_time = self.parent.as_ref() == Some(&outer.key.span);
         }
         stack.0.push(Frame {
             key,
@@ -239,7 +242,8 @@ impl SpanState {
     #[inline]
     pub fn has_cost_for_parent(&self) -> bool {
         let has_own = self.annotations.entries > 0 && !self.cost.is_in_parents_time;
-        (has_own || self.cost.inner.is_some() || self.annotations.is_request)
+        let is_in_a_window = self.annotations.entries == 0 && self.cost.is_in_parents_time;
+        (has_own || self.cost.inner.is_some() && !is_in_a_window || self.annotations.is_request)
             && self.requests.is_none()
     }
 

@@ -1,0 +1,105 @@
+//! GPU time on `tracing` spans for [burn](https://burn.dev), through [`tracing_gpu`].
+//!
+//! ```no_run
+//! use burn::{backend::Dispatch, tensor::Device}; // with burn's `extension` feature
+//! use tracing_gpu::tracing::info_span;
+//!
+//! let (telemetry, device) = (tracing_gpu::init()?, Device::default());
+//! let gpu = tracing_gpu_burn::stream::<Dispatch>(&telemetry, device.as_dispatch());
+//!
+//! let _step = telemetry.step(1);
+//! let _forward = info_span!("forward", gpu.stream = gpu.id()).entered();
+//! # Ok::<(), tracing_gpu::Error>(())
+//! ```
+//!
+//! **This costs more than CUDA events do.** Each edge of a span waits for burn's worker threads and
+//! ends a fusion, so time a few coarse spans. Only those that name the stream are timed, and only the
+//! work that their own thread queues.
+
+#![deny(unsafe_code)]
+
+mod clock;
+
+use burn_backend::{Backend, DeviceOps};
+use clock::BurnClock;
+use tracing_gpu::{Handle, Stream};
+
+/// The `gpu.memory.pool.name` of burn's pool.
+const POOL: &str = "burn";
+
+/// What [`stream_with`] does differently from [`stream`].
+#[derive(Clone, Copy, Debug, Default)]
+#[must_use]
+pub struct Options {
+    may_wait: bool,
+    device_number: Option<usize>,
+}
+
+impl Options {
+    /// Times spans even where burn waits for the GPU at each of their edges: on Metal, and on an
+    /// adapter that has no timestamps. Without this, they get one warning and no GPU time there.
+    pub fn may_wait(self, may_wait: bool) -> Self {
+        Self { may_wait, ..self }
+    }
+
+    /// The device's `gpu.device`. The default is its index among those of its kind, so set this if
+    /// you use two kinds, such as a discrete and an integrated GPU.
+    pub fn device_number(self, number: usize) -> Self {
+        Self { device_number: Some(number), ..self }
+    }
+}
+
+/// A stream for spans around work on `device`. It also adds burn's pool to the memory gauges.
+///
+/// Call it once for each device, while setting up: it may wait for work that is already queued.
+/// If the device cannot be timed, its spans say why in `gpu.untimed`.
+pub fn stream<B: Backend>(telemetry: &Handle, device: &B::Device) -> Stream {
+    stream_with::<B>(telemetry, device, Options::default())
+}
+
+/// Like [`stream`], with options.
+pub fn stream_with<B: Backend>(telemetry: &Handle, device: &B::Device, options: Options) -> Stream {
+    // wgpu keeps the graphics API in the index's high bits.
+    let number = options.device_number.unwrap_or(usize::from(device.id().index_id & 0xff));
+    let (name, own) = (B::name(device), device.clone());
+    telemetry.add_allocator(POOL, number, move |memory| {
+        let usage = B::memory_pool_usage(&own).map(|pool| (pool.bytes_in_use, pool.bytes_reserved));
+        (memory.allocated, memory.reserved) = usage.unzip();
+    });
+    let runtime = runtime_in(&name);
+    let clock = BurnClock::<B>::new(device.clone(), runtime, options.may_wait);
+    Stream::from_clock(clock, number, &format!("burn-{runtime}"))
+}
+
+/// A hook for [`Handle::on_reclaim`] that returns burn's spare memory to the device.
+///
+/// **It waits for the kernels that are queued**, which is why [`stream`] does not add it.
+///
+/// ```no_run
+/// # use burn::{backend::Dispatch, tensor::Device};
+/// # let (telemetry, device) = (tracing_gpu::init()?, Device::default());
+/// telemetry.on_reclaim("burn", tracing_gpu_burn::cleanup::<Dispatch>(device.as_dispatch()));
+/// # Ok::<(), tracing_gpu::Error>(())
+/// ```
+pub fn cleanup<B: Backend>(device: &B::Device) -> impl Fn() -> Option<u64> + Send + Sync + use<B> {
+    let device = device.clone();
+    move || {
+        let reserved = || B::memory_pool_usage(&device).map(|pool| pool.bytes_reserved);
+        let before = reserved();
+        B::memory_cleanup(&device);
+        Some(before?.saturating_sub(reserved()?))
+    }
+}
+
+/// A backend is named from the outside in, as in `dispatch<fusion<cubecl<cuda>>>`.
+fn runtime_in(name: &str) -> &str {
+    let inside = name.rsplit_once("cubecl<").map_or(name, |(_, inside)| inside);
+    let mut words = inside.split(['<', '>']).filter(|word| !word.is_empty());
+    words.find(|word| !["dispatch", "autodiff", "fusion"].contains(word)).unwrap_or(name)
+}
+
+#[test]
+fn the_runtime_is_found_inside_the_backends_that_wrap_it() {
+    let names = ["dispatch<fusion<cubecl<wgpu<msl>>>>", "cubecl<cuda>", "dispatch<flex>", ""];
+    assert_eq!(names.map(runtime_in), ["wgpu", "cuda", "flex", ""]);
+}

@@ -1,0 +1,185 @@
+//! One of the application's CUDA streams, and the calls on it.
+
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use super::confidential::ensure_trusted_times;
+use super::context::Context;
+use super::driver::{Driver, Raw, check};
+use super::events::{Event, Mark};
+use super::fault::Fault;
+use super::label::StreamLabel;
+use super::pending::Request;
+use super::poller::{Owner, Poller};
+use super::pollers;
+use crate::base::{Untimed, Worker};
+
+/// The application's stream and its context are alive for as long as this is.
+pub struct CudaStream {
+    label: Arc<StreamLabel>,
+    raw: Raw,
+    /// The context that the binding says the stream is in, or null.
+    stated_context: Raw,
+    poller: OnceLock<Arc<Poller>>,
+    pub(super) owner: OnceLock<Owner>,
+}
+
+impl CudaStream {
+    /// # Safety
+    /// The stream and `context`, if not null, must live as long as the result's owner does. With no
+    /// owner, they must meet the contract of `Stream::from_raw`.
+    pub(super) unsafe fn new(label: Arc<StreamLabel>, raw: Raw, context: Raw) -> Self {
+        let (poller, owner) = Default::default();
+        Self { label, raw, stated_context: context, poller, owner }
+    }
+
+    /// Both marks of an entry must be recorded on one thread, since the per-thread stream is a
+    /// different one on each.
+    pub fn mark_start(&self) -> Result<Mark, Fault> {
+        ensure_trusted_times()?;
+        let (event, recorded) = self.record(Instant::now)?;
+        Ok(Mark { event, recorded })
+    }
+
+    /// The host's time is taken afterwards, so that it can also serve as the span's exit.
+    pub fn mark_end(&self) -> Result<Mark, Fault> {
+        Ok(Mark { event: self.record(|| ())?.0, recorded: Instant::now() })
+    }
+
+    /// Calls `just_before` once there is an event, since making one may be slow.
+    #[inline]
+    fn record<T>(&self, just_before: impl FnOnce() -> T) -> Result<(Event, T), Fault> {
+        let context = &*self.bind()?.context;
+        let record = || {
+            let (event, before) = (context.events.take()?, just_before());
+            // SAFETY: the stream outlives `self`.
+            let recorded = unsafe {
+                // An event recorded during a capture would join the graph and never happen.
+                (context.driver.ensure_not_capturing(self.raw))
+                    .and_then(|()| context.events.record(&event, self.raw))
+            };
+            match recorded {
+                Ok(()) => Ok((event, before)),
+                Err(fault) => {
+                    context.events.give_back([event]);
+                    Err(fault)
+                }
+            }
+        };
+        // SAFETY: `self` is one of the context's streams.
+        unsafe { context.run(record) }
+    }
+
+    /// Takes back a mark of this stream that nobody will read.
+    pub fn discard(&self, mark: Mark) {
+        if let Some(poller) = self.poller.get() {
+            poller.context.events.give_back([mark.event]);
+        }
+    }
+
+    /// Whether it is a different stream on each thread.
+    pub fn is_per_thread(&self) -> bool {
+        self.raw == Raw::PER_THREAD_STREAM
+    }
+
+    pub fn poller(&self) -> Option<&Arc<Poller>> {
+        self.poller.get()
+    }
+
+    /// Hands `requests`, which are about marks of this stream's context, to its poller.
+    pub fn submit(&self, requests: &mut Vec<Request>) {
+        if let Some(poller) = self.poller.get() {
+            poller.submit(requests);
+        }
+    }
+
+    /// Whether this stream's context may have another entry, if all together may have `limit`.
+    ///
+    /// A blocked poller still holds the events of entries that have been given up, and must leave
+    /// room for any other context.
+    #[inline]
+    pub fn has_room_within(&self, limit: usize) -> bool {
+        let Some(poller) = self.poller.get().filter(|poller| poller.backlog() > limit / 2) else {
+            return true;
+        };
+        poller.backlog() / 2 < limit
+            && !(poller.is_blocked() && pollers::contexts_in_use().len() > 1)
+    }
+
+    pub fn is_poller_blocked(&self) -> bool {
+        self.poller.get().is_none_or(|poller| poller.is_blocked())
+    }
+
+    pub fn is_capturing(&self) -> bool {
+        let Ok(Poller { context, .. }) = self.bind() else { return false };
+        // SAFETY: `self` is one of the context's streams, and that stream outlives it.
+        let status = unsafe { context.run(|| context.driver.ensure_not_capturing(self.raw)) };
+        status.is_err_and(|fault| fault.reason() == Untimed::Capturing)
+    }
+
+    /// Waits for the stream, unless it is capturing. Only the two options that say so call this.
+    pub fn synchronize(&self) {
+        let Ok(Poller { context, .. }) = self.bind() else { return };
+        // A failure that matters is sticky, so the application's next call reports it too.
+        // SAFETY: the stream outlives `self`.
+        let _ = context.run_relaxed(|| unsafe {
+            context.driver.ensure_not_capturing(self.raw)?;
+            check("cuStreamSynchronize", (context.driver.api.synchronize_stream)(self.raw))
+        });
+    }
+
+    /// Finds the stream's context, once.
+    #[inline]
+    pub(super) fn bind(&self) -> Result<&Poller, Fault> {
+        self.poller.get().map_or_else(|| self.find_poller(), |poller| Ok(poller))
+    }
+
+    #[cold]
+    fn find_poller(&self) -> Result<&Poller, Fault> {
+        let driver = Driver::get()?;
+        // SAFETY: each of its streams keeps the context alive until the poller has released that
+        // stream, and the poller closes the gate before it releases the last.
+        let context = unsafe { Context::new(driver, self.ask_for_context(driver)?) }?;
+        let poller = self.poller.get_or_init(|| pollers::add_stream(context));
+        self.label.device.get_or_init(|| poller.context.device.clone());
+        Ok(poller)
+    }
+
+    fn ask_for_context(&self, driver: &'static Driver) -> Result<Raw, Fault> {
+        let stated = Some(self.stated_context).filter(|&context| context != Raw::NULL);
+        if self.raw.is_default_stream() {
+            // The call is for its error: without a working driver, that is the better reason.
+            return stated
+                .ok_or_else(|| driver.current_context().err().unwrap_or(Fault::NoContext));
+        }
+        // Only the driver knows that a stream is in a green context, where our events must be too.
+        let mut context = Raw::NULL;
+        // SAFETY: the stream and its context outlive `self`, and the pointer is to a live local.
+        unsafe {
+            let _current = stated.map(|context| driver.make_current(context)).transpose()?;
+            // Asking a capturing stream about itself can break the capture.
+            driver.ensure_not_capturing(self.raw)?;
+            check("cuStreamGetCtx", (driver.api.stream_context)(self.raw, &mut context))?;
+        }
+        Ok(context)
+    }
+}
+
+impl Drop for CudaStream {
+    fn drop(&mut self) {
+        match (self.poller.get(), self.owner.take()) {
+            (Some(poller), owner) if poller.context.origin.is_inherited() => {
+                std::mem::forget(owner)
+            }
+            (Some(poller), owner) => poller.drop_stream(owner),
+            // It was wrapped during a capture and never used, so it has no poller to release it.
+            (None, Some(owner)) if pollers::has_users() => {
+                _ = Worker::spawn("tgpu-release", move || {
+                    let _relaxed = Driver::get().and_then(Driver::relax);
+                    drop(owner);
+                });
+            }
+            (None, _) => {}
+        }
+    }
+}
