@@ -1,5 +1,6 @@
 //! Trains a small network with burn on wgpu, and prints the summary and the verdict.
 
+use std::num::NonZeroUsize;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
@@ -84,13 +85,13 @@ impl Training {
 
 fn read_settings() -> Result<Settings, lexopt::Error> {
     let mut settings = Settings { steps: 60, width: 128, batch: 256, measures_overhead: false };
+    let size = |parser: &mut lexopt::Parser| parser.value()?.parse().map(NonZeroUsize::get);
     let mut parser = lexopt::Parser::from_env();
     while let Some(argument) = parser.next()? {
-        let mut size = || parser.value()?.parse().map(std::num::NonZeroUsize::get);
         match argument {
-            Long("steps") => settings.steps = size()? as u64,
-            Long("width") => settings.width = size()?,
-            Long("batch") => settings.batch = size()?,
+            Long("steps") => settings.steps = size(&mut parser)? as u64,
+            Long("width") => settings.width = size(&mut parser)?,
+            Long("batch") => settings.batch = size(&mut parser)?,
             Long("overhead") => settings.measures_overhead = true,
             Long("help") | Short('h') => {
                 println!("{USAGE}");
