@@ -264,7 +264,7 @@ impl Verdict {
 
     fn keeps_pace(&self, part: Part<'_>) -> String {
         let remedy = match self.gpu_utilization {
-            None => "After 3 s, NVML's utilisation would decide",
+            None => "With a CUDA stream, NVML's utilisation would decide after 3 s",
             Some(_) => "NVML's utilisation cannot decide, since the GPU has other work too",
         };
         format!(
