@@ -1,10 +1,10 @@
-//! A span's fields, kept for the console, and for export if the SDK runs out of room.
+//! A span's fields, kept for the console and the timeline, and for export if the SDK runs out of room.
 //!
 //! Every span pays for this and few are ever shown, so it avoids the heap and formats late.
 
 use std::fmt;
 
-use compact_str::CompactString;
+use compact_str::{CompactString, format_compact};
 use smallvec::SmallVec;
 use tracing::field::{Field, Visit};
 
@@ -73,6 +73,36 @@ impl Values {
 
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    /// A copy of the first `count` fields. Those that are text get equal parts of `text_bytes`, so
+    /// that a long one leaves room for the others, and end in `…` if they were cut.
+    pub fn abridged(&self, count: usize, text_bytes: usize) -> Self {
+        let kept = || self.0.iter().take(count);
+        let room = text_bytes / kept().filter_map(|(_, value)| value.text()).count().max(1);
+        let shorten = |value: &Value| match value.text() {
+            Some(text) if text.len() > room => {
+                let end = (0..=room).rfind(|&end| text.is_char_boundary(end)).unwrap_or(0);
+                Value::Text(format_compact!("{}…", &text[..end]))
+            }
+            _ => value.clone(),
+        };
+        Self(kept().map(|(name, value)| (*name, shorten(value))).collect())
+    }
+
+    /// Roughly the memory that the fields take.
+    pub fn bytes(&self) -> usize {
+        let text: usize = self.0.iter().filter_map(|(_, value)| value.text()).map(str::len).sum();
+        size_of_val(&self.0[..]) + text
+    }
+}
+
+impl Value {
+    fn text(&self) -> Option<&str> {
+        match self {
+            Self::Text(text) | Self::Formatted(text) => Some(text),
+            _ => None,
+        }
     }
 }
 

@@ -110,7 +110,7 @@ pub struct Fields {
     pub style: crate::sys::nvtx::Style,
     /// These are the bits of [`UnsignedFields`].
     pub unsigned: [u64; 2],
-    /// Every field is kept here too, if there is a console of ours to show them.
+    /// Every field is kept here too, if anything of ours shows them.
     pub values: Values,
     pub keeps_values: bool,
 }

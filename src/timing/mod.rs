@@ -291,7 +291,7 @@ impl Timing {
             adopted: self.selection.adopted().clone(),
             synchronizes: self.options.synchronizes,
             hand_over,
-            keeps_values,
+            keeps_values: keeps_values || self.aggregator.recorder.slices.is_some(),
             subscriber: layer.subscriber,
         }
     }

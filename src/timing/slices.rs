@@ -4,7 +4,12 @@ use std::sync::Arc;
 use std::thread::Thread;
 use std::time::Instant;
 
+use crate::base::Values;
 use crate::sys::{Device, Measurement, StreamLabel};
+
+// Every entry that waits for the device or the disk holds a copy of its span's fields.
+const MAX_FIELDS: usize = 32;
+const MAX_TEXT_BYTES: usize = 1024;
 
 pub trait SliceSink: Send + Sync {
     /// Slices of one thread, or of one thread on one stream, come in the order of their exits.
@@ -17,6 +22,8 @@ pub struct SliceLabel {
     pub name: Arc<str>,
     pub step: Option<i64>,
     pub thread: Thread,
+    /// The span's fields, as they were at the entry's exit.
+    pub fields: Arc<Values>,
 }
 
 pub struct Slice {
@@ -38,6 +45,12 @@ pub struct OnStream {
 }
 
 impl SliceLabel {
+    /// The label of an entry that this thread is leaving.
+    pub fn here(name: Arc<str>, step: Option<i64>, fields: &Values) -> Self {
+        let fields = Arc::new(fields.abridged(MAX_FIELDS, MAX_TEXT_BYTES));
+        Self { name, step, thread: std::thread::current(), fields }
+    }
+
     /// The slice of an entry that ends now.
     pub fn on_host(self, entered: Instant) -> Slice {
         Slice { label: self, entered, start: entered, end: Instant::now(), on_stream: None }

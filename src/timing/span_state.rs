@@ -43,7 +43,7 @@ pub struct SpanState {
     tracks_memory: bool,
     #[cfg(feature = "nvtx")]
     style: crate::sys::nvtx::Style,
-    /// The span's fields, for our own console.
+    /// The span's fields, for our own console and the timeline.
     pub values: Values,
     has_repeated_a_field: bool,
     pub annotations: Annotations,
@@ -260,7 +260,7 @@ impl SpanState {
 
     pub fn slice_label(&self) -> SliceLabel {
         let step = self.step.as_ref().map(|step| step.number);
-        SliceLabel { name: self.row.name.clone(), step, thread: std::thread::current() }
+        SliceLabel::here(self.row.name.clone(), step, &self.values)
     }
 
     pub fn id(&mut self) -> UniqueId {

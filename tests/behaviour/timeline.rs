@@ -94,6 +94,36 @@ fn a_killed_process_leaves_its_threads_streams_and_gauges() {
     assert_eq!(file.0.iter().find(is_temperature).unwrap()["args"]["value"], 63.0);
 }
 
+#[test]
+fn slices_show_their_spans_fields_on_the_host_and_on_the_device() {
+    let (program, path) = writing();
+    program.run(|| {
+        // With no console and no export, nothing else has a use for the fields.
+        let builder = tracing_gpu::builder().console(tracing_gpu::Console::Off);
+        let (_telemetry, gpu) = (builder.init().unwrap(), Gpu::new());
+        let (stream, long) = (gpu.stream.clone().named("compute").id(), "é".repeat(10_000));
+        on_thread("worker", || {
+            let late = tracing::field::Empty;
+            let span = info_span!(
+                "work", gpu.stream = stream, long, text = HOSTILE, shape = ?[2, 3], rows = 7u64,
+                loss = f64::NAN, cached = true, late
+            );
+            span.in_scope(|| gpu.launch(ms(1)));
+            span.in_scope(|| _ = span.record("late", -1).record("rows", 8));
+        });
+    });
+    let file = File::read(&path);
+    for track in ["worker", "compute, from worker"] {
+        let [first, second] = file.slices(track, "work")[..] else { panic!("{track}") };
+        let fields = ["text", "shape", "rows", "loss", "cached", "late"];
+        let of = |slice: &Value| Value::from_iter(fields.map(|name| slice["args"][name].clone()));
+        assert_eq!(of(first), serde_json::json!([HOSTILE, "[2, 3]", 7, "NaN", true, null]));
+        assert_eq!(of(second), serde_json::json!([HOSTILE, "[2, 3]", 8, "NaN", true, -1]));
+        // Three fields share 1,024 bytes, and no character is cut in half.
+        assert_eq!(first["args"]["long"], "é".repeat(170) + "…");
+    }
+}
+
 fn ask_perfetto(timeline: &Path, queries: &[&str]) -> Value {
     let python = std::env::var("BROWSER_PYTHON").expect("BROWSER_PYTHON, as .ci/run sets it");
     let script = repository().join("tests/browser/perfetto_query.py");

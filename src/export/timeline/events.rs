@@ -64,7 +64,12 @@ impl Events {
             "ph": "X", "name": &*slice.label.name, "pid": group, "tid": track,
             "ts": microseconds(fitted.start), "dur": microseconds(fitted.end - fitted.start),
         });
-        slice.label.step.inspect(|&step| event["args"][STEP_NUMBER] = step.into());
+        if !slice.label.fields.is_empty() {
+            event["args"] = slice.label.fields.json();
+        }
+        if let Some(step) = slice.label.step {
+            event["args"][STEP_NUMBER] = step.into();
+        }
         if let Some(stream) = stream {
             event["args"][GPU_DURATION] = stream.seconds.into();
             event["args"][GPU_QUEUE_DELAY] = (start.saturating_sub(entered) as f64 / 1e9).into();

@@ -16,13 +16,15 @@ use events::Events;
 use file::TimelineFile;
 
 const MIB: u64 = 1 << 20;
-/// About two million slices, which a browser tab still loads.
+/// Over a million slices, which a browser tab still loads.
 const DEFAULT_LIMIT: u64 = 256 * MIB;
 const SMALLEST_LIMIT: u64 = 1024;
 /// As much as a killed process loses.
 const WRITE_EVERY: Duration = Duration::from_millis(200);
 /// Both slices of every entry that may be pending, twice over.
 const MAX_QUEUED: usize = 262_144;
+/// A full queue of slices with five short fields each stays below this.
+const MAX_QUEUED_FIELD_BYTES: usize = 64 << 20;
 
 #[derive(Debug, Default)]
 pub struct Options {
@@ -49,6 +51,7 @@ struct Queue {
 #[derive(Default)]
 struct State {
     slices: Vec<Slice>,
+    field_bytes: usize,
     offered: u64,
     has_overflowed: bool,
     flushes_asked: u64,
@@ -60,9 +63,10 @@ impl SliceSink for Queue {
     fn add(&self, slice: Slice) {
         let mut state = lock(&self.state);
         state.offered += 1;
-        if state.slices.len() == MAX_QUEUED {
+        if state.slices.len() == MAX_QUEUED || state.field_bytes > MAX_QUEUED_FIELD_BYTES {
             state.has_overflowed = true;
         } else if !state.is_closed {
+            state.field_bytes += slice.label.fields.bytes();
             state.slices.push(slice);
         }
     }
@@ -154,6 +158,7 @@ impl Queue {
             let mut state = lock(&self.state);
             let State { flushes_asked, is_closed, has_overflowed, .. } = *state;
             let slices = std::mem::take(&mut state.slices);
+            state.field_bytes = 0;
             drop(state);
             if has_overflowed {
                 notices.once(

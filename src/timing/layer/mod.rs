@@ -48,7 +48,7 @@ pub struct TimingLayer {
     /// This is the debugging mode, in which a span's host time includes its GPU work.
     pub synchronizes: bool,
     pub hand_over: HandOver,
-    /// Our console and our own export need a span's fields.
+    /// Our console, our own export and the timeline need a span's fields.
     pub keeps_values: bool,
     pub subscriber: Arc<OnceLock<WeakDispatch>>,
 }
