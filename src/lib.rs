@@ -54,6 +54,8 @@
 //! | `mpi` | `MpiGather`, which merges the ranks through MPI. It needs an MPI and libclang to build |
 
 #![deny(unsafe_code)]
+// On docs.rs, each item that needs a feature gets a badge that names it.
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 // Each module imports only those above it.
 mod base;
