@@ -71,7 +71,7 @@ fn assert_runs_the_readme(outside: &Outside, name: &str, source_of_crate: &str) 
 fn the_package_holds_only_what_users_need_and_runs_the_readmes_program() {
     let outside = Outside::new();
     let package = ["package", "--quiet", "--no-verify", "--allow-dirty", "--target-dir"];
-    output(cargo().args(package).arg(&outside.0).current_dir(repository()));
+    output(cargo().args(package).arg(&outside.0).arg("-ptracing-gpu").current_dir(repository()));
     let name = format!("tracing-gpu-{}", env!("CARGO_PKG_VERSION"));
     let archive = format!("package/{name}.crate");
     let files = output(Command::new("tar").args(["-xvf", &archive]).current_dir(&outside.0));
