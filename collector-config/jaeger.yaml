@@ -8,6 +8,9 @@ extensions:
   jaeger_query:
     storage:
       traces: memory
+    ui:
+      # Only a Jaeger that backends.sh built lacks a page of its own.
+      assets_path: ${env:JAEGER_PAGE:-}
     http:
       endpoint: ${env:BIND_HOST:-127.0.0.1}:${env:JAEGER_PORT:-16686}
     grpc:

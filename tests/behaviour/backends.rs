@@ -132,6 +132,42 @@ fn jaeger_and_prometheus_show_trains_spans_and_gauges() {
 }
 
 #[test]
+#[ignore = "needs the real backends and Chromium; .ci/run runs it"]
+fn the_address_that_the_script_ends_with_shows_trains_gpu_spans_in_jaegers_page() {
+    let backends = Backends::start();
+    let words = || backends.greeting.split_whitespace();
+    let endpoint = words().find_map(|word| word.strip_prefix("OTEL_EXPORTER_OTLP_ENDPOINT="));
+    (Program::new().env("OTEL_EXPORTER_OTLP_ENDPOINT", endpoint.unwrap()))
+        .run_binary(example("train"), &["--device", "sim"]);
+    let last_step = [("service", "train"), ("tags", r#"{"step.number":"300"}"#)];
+    eventually("the last step", || {
+        let found = backends.get("JAEGER_PORT", "/api/traces", &last_step)?;
+        found.to_string().contains("update [gpu]").then_some(())
+    });
+
+    let names = in_browser("jaeger_spans.py", &[words().last().unwrap()]);
+    for name in ["step", "forward", "forward [gpu]", "backward [gpu]"] {
+        assert!(names.as_array().unwrap().contains(&name.into()), "{name} is not in {names}");
+    }
+}
+
+#[test]
+fn the_script_names_a_missing_go_before_it_installs_anything() {
+    let (tools, home) = (scratch(), scratch().join("backends"));
+    for tool in ["bash", "dirname", "realpath"] {
+        let path = std::env::var_os("PATH").unwrap();
+        let mut places = std::env::split_paths(&path).map(|folder| folder.join(tool));
+        std::os::unix::fs::symlink(places.find(|file| file.exists()).unwrap(), tools.join(tool))
+            .unwrap();
+    }
+    let mut script = std::process::Command::new(repository().join("collector-config/backends.sh"));
+    let output = script.arg("install").env("PATH", tools).env("BACKENDS_HOME", &home).output();
+    let output = output.unwrap();
+    assert!(String::from_utf8_lossy(&output.stderr).contains("Go is not installed"));
+    assert!(!output.status.success() && !home.exists());
+}
+
+#[test]
 #[ignore = "builds and starts the real Collector and Jaeger; .ci/run runs it, with zstd"]
 fn the_collector_takes_every_signal_with_zstd_and_jaeger_takes_traces_by_itself() {
     let body = || {

@@ -3,7 +3,6 @@
 use std::fs;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use serde_json::Value;
 
@@ -125,11 +124,7 @@ fn slices_show_their_spans_fields_on_the_host_and_on_the_device() {
 }
 
 fn ask_perfetto(timeline: &Path, queries: &[&str]) -> Value {
-    let python = std::env::var("BROWSER_PYTHON").expect("BROWSER_PYTHON, as .ci/run sets it");
-    let script = repository().join("tests/browser/perfetto_query.py");
-    let output = Command::new(python).arg(script).arg(timeline).args(queries).output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    serde_json::from_slice(&output.stdout).unwrap()
+    in_browser("perfetto_query.py", &[&[timeline.to_str().unwrap()], queries].concat())
 }
 
 #[test]

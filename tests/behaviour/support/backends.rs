@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::net::TcpListener;
 use std::path::PathBuf;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use serde_json::Value;
 
@@ -21,6 +21,8 @@ const PORTS: [&str; 7] = [
 
 pub struct Backends {
     pub ports: HashMap<&'static str, u16>,
+    /// What `backends.sh start` printed.
+    pub greeting: String,
     folder: PathBuf,
 }
 
@@ -28,16 +30,22 @@ impl Backends {
     pub fn start() -> Self {
         let free = PORTS.map(|name| (name, TcpListener::bind("127.0.0.1:0").unwrap()));
         let ports = free.map(|(name, listener)| (name, listener.local_addr().unwrap().port()));
-        let backends = Self { ports: ports.into(), folder: scratch() };
-        assert!(backends.script("start"));
+        let mut backends = Self { ports: ports.into(), greeting: String::new(), folder: scratch() };
+        let output = backends.command("start").stderr(Stdio::inherit()).output().unwrap();
+        assert!(output.status.success());
+        backends.greeting = String::from_utf8(output.stdout).unwrap();
         backends
     }
 
     pub fn script(&self, verb: &str) -> bool {
+        self.command(verb).status().unwrap().success()
+    }
+
+    fn command(&self, verb: &str) -> Command {
         let mut script = Command::new(repository().join("collector-config/backends.sh"));
         script.arg(verb).env("BACKENDS_RUN", &self.folder);
         script.envs(self.ports.iter().map(|(name, port)| (name, port.to_string())));
-        script.status().unwrap().success()
+        script
     }
 
     pub fn kill_collector(&self) {

@@ -73,3 +73,12 @@ pub fn compile(source: &str, crates: &[&str], flags: &[&str]) -> PathBuf {
     assert!(rustc.status().unwrap().success(), "the program did not compile");
     folder.join(if flags.contains(&"--crate-type=cdylib") { "libprogram.so" } else { "program" })
 }
+
+/// Runs a script of `tests/browser`, and returns the JSON that it prints.
+pub fn in_browser(script: &str, arguments: &[&str]) -> serde_json::Value {
+    let python = std::env::var("BROWSER_PYTHON").expect("BROWSER_PYTHON, as .ci/run sets it");
+    let script = repository().join("tests/browser").join(script);
+    let output = Command::new(python).arg("-B").arg(script).args(arguments).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    serde_json::from_slice(&output.stdout).unwrap()
+}

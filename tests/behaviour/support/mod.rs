@@ -12,7 +12,9 @@ use std::time::{Duration, Instant};
 
 pub use authority::TestAuthority;
 pub use backends::{Backends, tag};
-pub use binaries::{build, cargo, compile, example, readme_program, repository, scratch};
+pub use binaries::{
+    build, cargo, compile, example, in_browser, readme_program, repository, scratch,
+};
 pub use own_pipeline::{Kept, install, provider_of};
 pub use program::{Outcome, Program, is_the_program};
 pub use received::{Attributes, SpanTimes};
