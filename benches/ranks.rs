@@ -1,6 +1,11 @@
 //! What merging a large job costs, and how often the straggler report is wrong.
 //!
 //! `cargo bench --bench ranks`; with `-- --brief` it only shows that it still runs.
+//!
+//! Merging takes files of 50 timers, each with 1,000 host and GPU times. The smallest delay that is
+//! seen is found on made-up jobs, 200 for each cell: 100 steps with 100 ms of work, each ending in
+//! an undeclared wait. Cards differ by 1.5% and their steps by 3%; hosts differ by 10% and their
+//! loads by 30%; one load in 500 takes ten times as long, and one rank stalls once for 2 s.
 
 use std::time::Instant;
 

@@ -1,5 +1,6 @@
 # A Collector for each node. Its ranks send to it on loopback, and it passes everything to a gateway
 # over one compressed connection, holding it through the gateway's outages.
+# It needs GATEWAY_ENDPOINT, and GATEWAY_INSECURE=true for a gateway with no TLS.
 receivers:
   otlp:
     protocols:

@@ -1,4 +1,7 @@
 # Prometheus rules. `job` is OTEL_SERVICE_NAME, so give jobs that run at once different names.
+#
+# They know a wait only by the pattern of names below. Without such a name they miss a timer that only
+# one rank has, and a slow majority, and can blame the ranks that wait for that majority.
 groups:
   - name: tracing-gpu-ranks
     rules:

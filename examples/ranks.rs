@@ -1,4 +1,6 @@
 //! A synchronous job under MPI, in which one rank can be made late. See `--help`.
+//!
+//! To see a stall: `TRACING_GPU_STALL_AFTER=2 mpirun -n 4 target/release/examples/ranks --stuck 2`.
 
 use std::path::PathBuf;
 use std::thread::sleep;

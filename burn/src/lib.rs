@@ -15,6 +15,14 @@
 //! **This costs more than CUDA events do.** Each edge of a span waits for burn's worker threads and
 //! ends a fusion, so time a few coarse spans. Only those that name the stream are timed, and only the
 //! work that their own thread queues.
+//!
+//! - On wgpu a span with no work is untimed (`empty`), and the verdict leaves its steps out.
+//! - On Metal, and on an adapter with no timestamps, burn waits for the GPU at both edges. Timing is
+//!   off there, with one warning, unless you use [`stream_with`] and [`Options::may_wait`].
+//! - Compiling and tuning a kernel can count as GPU time, so call `reset()` after the first steps.
+//! - A span's `hw.id` is a name such as `burn-cuda-0` and not the GPU's UUID, so it does not join
+//!   NVML's gauges and has no throttle reasons.
+//! - burn's pool shows in the `gpu.memory.pool.*` gauges, and [`cleanup`] lets a reclaim shrink it.
 
 #![deny(unsafe_code)]
 

@@ -1,4 +1,28 @@
 //! Checks tracing-gpu against whatever CUDA driver it finds, and prints a report. See `--help`.
+//!
+//! It is one binary, which can be copied to another machine. The checks take about 40 s, and
+//! `--only CHECK` runs one. It passes on the simulator, also as a MIG instance and as a Jetson.
+//!
+//! | Check | Passes when |
+//! |---|---|
+//! | durations | Kernels of known length, on created, legacy and per-thread streams, measure within 25 µs + 0.1% |
+//! | placement | A `[gpu]` child ends within 400 µs of when a polling host saw the kernel end |
+//! | drift | The device's clock is within 100 ppm of the host's |
+//! | saturation, many streams, one connection | After 4 s of backlog on 1 or 16 streams, or with `CUDA_DEVICE_MAX_CONNECTIONS=1`, every span has a child, and 95% end within their stated error of an event of the check's own |
+//! | launch queue | 1,000 spans, three times what it holds, are all timed and placed. It reports the longest block |
+//! | stalled stream | During a kernel of 1.8 s, a flush and `status` return, its span is named, and another stream is timed |
+//! | overlap, one-queue overlap | A span on each kernel slows two streams by at most a quarter. With one connection, a loss is only noted |
+//! | short kernels | A span on each kernel of 10 µs costs the device at most 50 µs |
+//! | driver calls | An entry's calls take at most 100 µs. It lists each call's cost |
+//! | NVML calls | Those of each second take at most 20 ms. It lists each call's cost |
+//! | capture | A global-mode capture survives our threads, its graph is unchanged and its replay is timed |
+//! | pool trim | Reclaim returns 256 MiB that were freed into the pool |
+//! | NVML identity | The span's `hw.id`, or its card under MIG, has a temperature, and the memory size that CUDA reports. A Jetson need only be known |
+//! | gauges | Always; it lists every gauge that the card supplies |
+//! | verdict | Slow kernels are called GPU-bound, and a slow loader host-bound, each in the right span |
+//! | span cost | Always; it reports the caller's time for a timed and for a host-only span |
+//! | train's kernels | Five training steps give the CPU's parameters |
+//! | contexts | Only the chosen device has a context, and a thread with none still has none |
 
 mod bench;
 mod busy;

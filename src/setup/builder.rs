@@ -58,6 +58,10 @@ impl Builder {
     /// It is called on a thread of its own with one batch at a time, behind the same bounded queue.
     /// It may block, or use tokio. A batch at which it fails or panics is not tried again, and is in
     /// [`Report::spans_lost`](crate::Report::spans_lost).
+    ///
+    /// Its backlog waits as spans and not as bytes, so a full queue takes more memory than with
+    /// OTLP. If it logs or traces on threads of its own, keep those targets out of
+    /// `TRACING_GPU_FILTER`.
     #[cfg(feature = "_otlp")]
     pub fn span_exporter(
         mut self,

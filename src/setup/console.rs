@@ -28,6 +28,9 @@ use crate::sys::{Origin, unless_thread_is_ending};
 use crate::timing::{BoxedLayer, OpenSpans, Selection};
 
 /// The form of the log lines that [`init`](crate::init) writes to standard error.
+///
+/// With `Json`, each event is one object with `timestamp`, `level`, `target`, `fields`, `spans`,
+/// `filename`, `line_number` and, if spans are exported, `trace_id` and `span_id`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Console {

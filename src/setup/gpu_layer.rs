@@ -24,6 +24,25 @@ use crate::timing::{BoxedLayer, Selection};
 ///
 /// It has its own filter, so it changes nothing that your other layers see. Do not put it inside a
 /// `reload::Layer`, which hides it from [`share_batch`](crate::share_batch).
+///
+/// It installs nothing global, so set your propagator yourself. `fmt().finish()` takes the layer,
+/// but filters the whole subscriber, so with it nothing can be adopted.
+///
+/// # When a set-up cannot work
+///
+/// Each of these gets one warning with its fix, within 3 s or at shutdown. If your filter hides the
+/// warning too, it goes straight to standard error.
+///
+/// - A filter on the whole subscriber hides every GPU span, or the steps. If it is added after our
+///   layer and the program has no steps, the warning can take a minute.
+/// - The layer was never added, or `trace_ids` has no endpoint or gives ids of zeros.
+/// - You have an OpenTelemetry layer of our release, and no `trace_ids`. Ours then exports no span.
+/// - `build_parts` finds no GPU span in an OpenTelemetry layer of our release.
+/// - `share_batch` is given a span that is filtered out.
+///
+/// We cannot see a layer of another release, so without `trace_ids` each span is exported twice, in
+/// two traces. Nor can we see into a `reload::Layer`: keep ours out of one, and if yours is in one,
+/// `trace_ids` is a must, since two layers of one release panic.
 #[must_use = "nothing is timed until this is added to a subscriber, with `.with(layer)`"]
 pub struct GpuLayer {
     /// This is taken when the layers are made.

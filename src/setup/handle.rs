@@ -83,6 +83,23 @@ impl Handle {
     /// and are added to the pool's in [`memory`](Self::memory) and on spans. It is called every
     /// second on our thread, and by whoever asks for those, so it must not wait for the GPU. It
     /// replaces any of the same name and device, and is dropped at shutdown.
+    ///
+    /// ```
+    /// use std::sync::{Arc, Mutex};
+    /// use tracing_gpu::MemoryUnit;
+    ///
+    /// let telemetry = tracing_gpu::init()?;
+    /// let cached = Arc::new(Mutex::new(64u64 << 20)); // stands for your allocator
+    ///
+    /// let cache = cached.clone();
+    /// telemetry.add_allocator("arena", 0, move |memory| memory.reserved = cache.lock().ok().map(|c| *c));
+    /// telemetry.on_reclaim("arena", move || Some(std::mem::take(&mut *cached.lock().ok()?)));
+    ///
+    /// let line = format!("{:.0}", telemetry.memory(0).in_unit(MemoryUnit::MiB));
+    /// assert!(line.contains("reserved 64 MiB"));
+    /// assert_eq!(telemetry.reclaim().unwrap().hooks_freed, Some(64 << 20));
+    /// # Ok::<(), tracing_gpu::Error>(())
+    /// ```
     pub fn add_allocator(
         &self,
         name: &str,

@@ -179,6 +179,37 @@ impl Builder {
     /// span and `gpu.stall.age` appears; zero turns that off. The default is
     /// `TRACING_GPU_STALL_AFTER`, in seconds, or else 30 s. Raise it if one span runs longer than
     /// that with no other span inside it.
+    ///
+    /// Progress is the stream reaching the start or end of any GPU span. We look once a second, so
+    /// a report can be 3 s late. Time for which the process was stopped does not count. A stall
+    /// outlasts `pending_timeout`.
+    ///
+    /// | The warning says | Because | `SpanProgress` |
+    /// |---|---|---|
+    /// | The device has not begun the span | Its start is unreached: the stream is in earlier work with no span, or waits for another stream | `Queued` |
+    /// | It has begun it and not finished | Its start is reached, and its end is not | `Running` |
+    /// | It has begun it, and the host is still inside | The span has no end yet | `Open` |
+    /// | The driver does not answer | Our own calls are blocked | `Unknown` |
+    ///
+    /// An open span cannot be told from an idle stream. Querying the stream, or recording an event
+    /// on it, could break a graph capture that you begin at that moment, so we do neither. Such a
+    /// span is a stall only if it should have ended:
+    ///
+    /// - it, or a span around it, has its own `gpu.stream` field, and is in a step or *overdue*:
+    ///   quiet for twice as long as any earlier span of its name took; or
+    /// - it is in a step and overdue; or
+    /// - its name is [a collective's](crate::Straggler), and it has a step, a rank or that field.
+    ///
+    /// Any other open span, such as one around a whole server, gets one line at INFO, and no
+    /// warning or gauge. So wait for requests outside steps, and outside the spans that name a
+    /// stream.
+    ///
+    /// A rank that is stuck on the host has no unfinished GPU work, so it is the one with no
+    /// warning. A collective is watched only if its span is on a stream.
+    ///
+    /// The warning for the first error that ends a context names up to eight spans that had not
+    /// been seen to finish. The driver answers no query after such an error, so those of the last
+    /// 30 ms may be among them. `synchronize_spans(true)` finds the very span.
     pub fn stall_after(mut self, patience: Duration) -> Self {
         self.options.stall_after = Some(patience);
         self
@@ -192,6 +223,20 @@ impl Builder {
     /// can keep streams from overlapping. The other spans make no driver call: they keep their host
     /// time, and get `gpu.untimed = "skipped"`. GPU totals and `gpu.time` then cover only what was
     /// timed, and the verdict is unclear.
+    ///
+    /// One of each `count` step numbers is timed, the same on every rank. Its place among them
+    /// varies, so that the sample does not fall in with a rhythm of your loop. Outside steps, one
+    /// *request* in `count` is timed: a root span, with all that opens inside it in its first 10 s.
+    /// A batch counts as a request of its own.
+    ///
+    /// | Of what is left out | Becomes |
+    /// |---|---|
+    /// | A span | It has its host time and `gpu.untimed = "skipped"`. It makes no driver call, unless `gpu.memory.track` or `synchronize_spans` asks for one |
+    /// | The summary | `skipped` counts the spans, and the table says how many the GPU times cover. There is no GPU share, `step_time` or job-wide GPU total. `compare` allows for it |
+    /// | Metrics | GPU durations, `gpu.time` and `gpu.stream.busy` cover the timed spans. Divide a rate by `tracing_gpu.timed` for an estimate of all |
+    /// | A request | It has no share or cost if one of its batches is left out |
+    /// | The verdict | It judges none of that time, since untimed work would pass for an idle GPU. For a verdict, call `set_time_one_in(1)` and `reset()` |
+    /// | A stall | It is seen only from the next timed span on |
     pub fn time_one_in(mut self, count: u64) -> Self {
         self.options.timing.time_one_in = Some(count);
         self
@@ -228,6 +273,31 @@ impl Builder {
     /// Each entry becomes a span of its own, under whatever this thread is inside and on its
     /// stream. Load the model after telemetry has started, and outside any span. It is for
     /// synchronous code: a future would get a span for each poll. Call it once for each target.
+    ///
+    /// `TRACING_GPU_FILTER=candle_transformers::models::with_tracing=off` leaves one module out.
+    ///
+    /// | If | Then |
+    /// |---|---|
+    /// | The model was loaded before the subscriber was set, or a filter on the whole subscriber hides TRACE | Its spans are dead. Shutdown warns of a target that never matched |
+    /// | The model was loaded inside a span | `tracing` keeps that span open until the model is dropped. You get one warning. No trace, stream or step is inherited from it, but console lines may name it |
+    /// | Threads share the model, or a span is entered inside itself | Each entry has its own span |
+    /// | The model hands work to other threads | Entries there are under what those threads are inside |
+    /// | The span instruments a future | One span for each poll. Adopt only synchronous code |
+    /// | A layer of yours sees TRACE spans | It sees both the stored span's entry and the span that stands in for it |
+    ///
+    /// ```
+    /// use tracing_gpu::tracing::{info_span, trace_span};
+    ///
+    /// let telemetry = tracing_gpu::builder().adopt("some_model").init()?;
+    /// let layer = trace_span!(target: "some_model::bert", "layer"); // as a model does at load
+    ///
+    /// for _ in 0..3 {
+    ///     let _request = info_span!("request").entered(); // with a GPU, give it a gpu.stream
+    ///     layer.in_scope(|| { /* launch kernels */ });
+    /// }
+    /// assert_eq!(telemetry.summary().timer("layer").unwrap().host.unwrap().count, 3);
+    /// # Ok::<(), tracing_gpu::Error>(())
+    /// ```
     pub fn adopt(mut self, target: &str) -> Self {
         self.options.timing.adopted.push(target.trim().trim_end_matches("::").to_owned());
         self
@@ -236,6 +306,9 @@ impl Builder {
     /// Times only one call in `calls` of what is [adopted](Self::adopt), each with all the adopted
     /// spans inside it. The others cost no CUDA events, and are in no trace, metric or statistic.
     /// The default is 1, which times them all.
+    ///
+    /// The summary marks those rows with `*` and `sampled_one_in`, and does not scale them up. A
+    /// stored span's first call is chosen at random.
     pub fn adopt_one_in(mut self, calls: u64) -> Self {
         self.options.timing.adopts_one_in = calls;
         self
@@ -246,6 +319,19 @@ impl Builder {
 impl Builder {
     /// This process's place in its job. By default it comes from the variables of torchrun, Open
     /// MPI, PMI or Slurm, whichever is the first to give a rank.
+    ///
+    /// The first source that has a rank gives all three figures, which become `dl.rank`,
+    /// `dl.local_rank` and `dl.world_size` on the resource. Under `srun torchrun`, that source is
+    /// torchrun. A value that is no whole number, or a rank that is not below the world size, gets a
+    /// warning, and that source is passed over. So, silently, are `RANK=-1` and the variables that
+    /// `sbatch` gives a script with no `srun`.
+    ///
+    /// | Source | Rank | Local rank | World size |
+    /// |---|---|---|---|
+    /// | torchrun | `RANK` | `LOCAL_RANK` | `WORLD_SIZE` |
+    /// | Open MPI | `OMPI_COMM_WORLD_RANK` | `OMPI_COMM_WORLD_LOCAL_RANK` | `OMPI_COMM_WORLD_SIZE` |
+    /// | PMI | `PMI_RANK` | `MPI_LOCALRANKID`, `PMI_LOCAL_RANK` or `SLURM_LOCALID` | `PMI_SIZE` |
+    /// | Slurm | `SLURM_PROCID` | `SLURM_LOCALID` | `SLURM_STEP_NUM_TASKS` or `SLURM_NTASKS` |
     pub fn rank(mut self, rank: u32, local_rank: u32, world_size: u32) -> Self {
         let (local_rank, world_size) = (Some(local_rank), Some(world_size));
         self.options.role.rank = Some(Rank { rank, local_rank, world_size });
@@ -268,6 +354,24 @@ impl Builder {
 
     /// Puts all ranks' steps of one number and epoch into one trace, with no communication. The
     /// default is `TRACING_GPU_SHARED_STEPS`, or else off. It does nothing outside a job.
+    ///
+    /// With shared steps, each rank derives the trace id from the run, the epoch and the step
+    /// number, and puts its `step` under a root named `job step`. The lowest rank that exports
+    /// spans emits that root, with its own step's times. Every rank applies `OTEL_TRACES_SAMPLER`
+    /// to the same id, so they agree.
+    ///
+    /// The run is your run id, if any, together with what the launcher says:
+    ///
+    /// | Launcher | Names the job | Tells a restart |
+    /// |---|---|---|
+    /// | torchrun | `TORCHELASTIC_RUN_ID` unless it is `none`; `SLURM_JOB_ID` | `TORCHELASTIC_RESTART_COUNT`, `SLURM_RESTART_COUNT`; `SLURM_STEP_ID` if that step has all the job's nodes |
+    /// | Open MPI | Its random key for the launch; `PMIX_NAMESPACE` | The same |
+    /// | PMI, Slurm | `SLURM_JOB_ID`; for PMI also `PMI_JOBID` | `SLURM_RESTART_COUNT`, `SLURM_STEP_ID` |
+    ///
+    /// If nothing names the job, `init` asks for a run id. A launch that changes none of these,
+    /// such as torchrun started again by hand with the same `--rdzv-id`, needs a new run id. If
+    /// ranks disagree on any, their steps are in different traces. A step number that comes twice
+    /// in an epoch shares a trace.
     pub fn shared_steps(mut self, on: bool) -> Self {
         self.options.role.shares_steps = Some(on);
         self
@@ -287,13 +391,18 @@ impl Builder {
     /// Writes a timeline that Perfetto opens to `path`, in which `{pid}` and `{rank}` stand for
     /// this process's. It needs no backend, and replaces an earlier timeline there but no other
     /// file. The default is `TRACING_GPU_TIMELINE`, or none.
+    ///
+    /// A killed process loses only the last 200 ms, and the spans that were still open. A gauge
+    /// that is no longer known stays at its last value. Perfetto needs the slices of a track to
+    /// nest, so where spans exit out of order, the later one is drawn from where the earlier one
+    /// ends.
     pub fn timeline(mut self, path: impl Into<PathBuf>) -> Self {
         self.options.timeline.path = Some(path.into());
         self
     }
 
     /// The size at which the timeline ends. The default is `TRACING_GPU_TIMELINE_LIMIT`, in MiB, or
-    /// else 256 MiB: about two million slices.
+    /// else 256 MiB: over a million slices.
     pub fn timeline_limit(mut self, bytes: u64) -> Self {
         self.options.timeline.limit = Some(bytes);
         self
@@ -308,6 +417,10 @@ impl Builder {
     ///
     /// Trimming a large heap is slow. So unless you call this or [`trim_host`](Self::trim_host), a
     /// reclaim leaves that out for as long as it has taken more than 0.5% of the run.
+    ///
+    /// Going by the step's number makes ranks and resumed runs pause together. A step's reclaim is
+    /// its child and tags it, but starts after it ends, so it stays out of its time. The host's
+    /// trim is never left out before it has taken 20 ms in all.
     pub fn reclaim_every(mut self, steps: u64) -> Self {
         self.options.reclaim.every = steps;
         self.options.reclaim.rations_host_trims = false;
@@ -330,6 +443,9 @@ impl Builder {
 
     /// Whether a reclaim trims the CUDA pools. It does by default, and then warns once if they keep
     /// growing straight back.
+    ///
+    /// That is when 32 MiB or more come back within a step or a second, three times in a row.
+    /// Calling this or [`hold_memory`](Self::hold_memory) ends the warning.
     pub fn trim_pools(mut self, on: bool) -> Self {
         self.options.reclaim.trims_pools = on;
         self.options.reclaim.watches_regrowth = false;

@@ -69,6 +69,15 @@ impl Parts {
     /// Those spans come from a thread of ours, which also flushes `inner` after every 1,024, or
     /// half of `OTEL_BSP_MAX_QUEUE_SIZE`. If `inner` is slow, hangs or panics, timing goes on,
     /// and what it did not get is in [`Report::spans_lost`](crate::Report::spans_lost).
+    ///
+    /// The SDK's batch processor silently drops what its queue cannot take, and those flushes keep
+    /// the backlog with us, where it is counted. If you give it a larger queue in code, set that
+    /// variable too. Other spans reach `inner` on their own thread; if they alone fill its queue,
+    /// only the SDK knows what it dropped.
+    ///
+    /// Spans that are open at shutdown are sent when your provider shuts down. They have their
+    /// name, ids, times, step and stream, but not their fields, events or a remote parent, and one
+    /// that was never entered is not sent.
     pub fn span_processor<P: SpanProcessor + 'static>(
         &self,
         inner: P,

@@ -12,6 +12,22 @@ use crate::timing::Status;
 /// Reading. None of these waits for the GPU: a time that is not known yet is in a later reading.
 impl Handle {
     /// The statistics of the whole run so far. Spans that await their GPU time show as pending.
+    ///
+    /// ```
+    /// use tracing_gpu::Stream;
+    ///
+    /// #[tracing::instrument(skip_all, fields(gpu.stream = gpu.id(), gpu.memory.track = true))]
+    /// fn forward(gpu: &Stream) { /* launch kernels */ }
+    ///
+    /// let telemetry = tracing_gpu::builder().hot_from(80.0).init()?;
+    /// (0..5).for_each(|_| forward(&Stream::host()));
+    ///
+    /// let summary = telemetry.summary();
+    /// let forward = summary.timer("forward").unwrap().host.unwrap();
+    /// println!("on {}: median {} s, p99 {} s", summary.host_name, forward.median, forward.p99);
+    /// assert_eq!(forward.count, 5);
+    /// # Ok::<(), tracing_gpu::Error>(())
+    /// ```
     pub fn summary(&self) -> Summary {
         let timing = &self.running().timing;
         timing.statistics().summary(timing.is_gpu_quiet())
@@ -30,6 +46,24 @@ impl Handle {
 
     /// [Takes](Self::take_timer) each of `names`, and logs their [line](Summary::line) at INFO
     /// if this is one of the [`log_ranks`](crate::Builder::log_ranks).
+    ///
+    /// ```
+    /// use tracing_gpu::{Stream, tracing::info_span};
+    ///
+    /// let (telemetry, gpu) = (tracing_gpu::builder().warm_up(2).log_every(50).init()?, Stream::host());
+    /// telemetry.set_epoch(1);
+    /// for n in 1..=100 {
+    ///     let _step = telemetry.step(n);
+    ///     telemetry.add_items(32);
+    ///     info_span!("fwd", gpu.stream = gpu.id()).in_scope(|| { /* launch kernels */ });
+    ///     if n % 40 == 0 {
+    ///         telemetry.log_timers(&["fwd", "step"], 40);
+    ///     }
+    /// }
+    /// assert_eq!(telemetry.take_timer("fwd").unwrap().host.unwrap().count, 20);
+    /// assert_eq!(telemetry.summary().throughput.unwrap().items, 3200);
+    /// # Ok::<(), tracing_gpu::Error>(())
+    /// ```
     pub fn log_timers(&self, names: &[&str], divisor: u64) {
         let line = self.running().timing.statistics().take_line(names, divisor);
         if self.running().logs {
@@ -39,6 +73,24 @@ impl Handle {
 
     /// The totals of each step that has become complete since the last call, in that order. A step
     /// is complete once all its spans have their GPU time. The last 1,024 are kept.
+    ///
+    /// ```
+    /// use tracing_gpu::tracing::{info, info_span};
+    /// use tracing_gpu::{MemoryUnit, Stream};
+    ///
+    /// let (telemetry, gpu) = (tracing_gpu::init()?, Stream::host());
+    /// for n in 1..=3 {
+    ///     let _step = telemetry.step(n);
+    ///     let _gen = info_span!("gen", gpu.stream = gpu.id(), nvtx.color = "red").entered();
+    ///     info!("after rollout: {:.1}", telemetry.memory(0).in_unit(MemoryUnit::MiB));
+    /// }
+    /// let steps = telemetry.take_steps();
+    /// for step in &steps {
+    ///     println!("step {}: {:?} on the host, {:?} on the GPU", step.number, step.host, step.gpu);
+    /// }
+    /// assert!(steps.len() == 3 && steps[0].host.contains_key("gen"));
+    /// # Ok::<(), tracing_gpu::Error>(())
+    /// ```
     pub fn take_steps(&self) -> Vec<StepTotals> {
         self.running().timing.statistics().steps.take()
     }
@@ -60,12 +112,34 @@ impl Handle {
     /// status route, or to print when an allocation fails.
     ///
     /// It usually takes milliseconds, and at most a second whatever the device or the driver does.
+    ///
+    /// ```
+    /// let telemetry = tracing_gpu::init()?;
+    /// eprintln!("{}", telemetry.status());
+    /// # Ok::<(), tracing_gpu::Error>(())
+    /// ```
     pub fn status(&self) -> Status {
         self.running().timing.status()
     }
 
     /// The latest reading of every gauge that is switched on, as a flat map under `prefix`. It
     /// reads nothing anew, so it is empty for a moment after the start.
+    ///
+    /// ```
+    /// let builder = tracing_gpu::builder().reclaim_every(150).hold_memory(true);
+    /// let telemetry = builder.system_gauges(true).all_gpus(false).init()?;
+    /// for n in 1..=300 {
+    ///     let _step = telemetry.step(n);
+    ///     if n % 100 == 0 {
+    ///         let resources = telemetry.resources("resources");
+    ///         for (key, value) in &resources.values {
+    ///             println!("{key} {value} {:?}", resources.step); // your writer's add_scalar
+    ///         }
+    ///     }
+    /// }
+    /// assert_eq!(telemetry.timer("garbage_collection").unwrap().host.unwrap().count, 2);
+    /// # Ok::<(), tracing_gpu::Error>(())
+    /// ```
     pub fn resources(&self, prefix: &str) -> Resources {
         self.running().gauges.resources(prefix, self.running().progress.last_step())
     }
@@ -74,6 +148,23 @@ impl Handle {
 /// What the summary covers. Traces and metrics are not affected.
 impl Handle {
     /// Stops the run's clock, and leaves out the spans and steps that begin from now on.
+    ///
+    /// ```
+    /// use tracing_gpu::{Stream, tracing::info_span};
+    ///
+    /// let (telemetry, gpu) = (tracing_gpu::init()?, Stream::host());
+    /// let all_reduce = || info_span!("all_reduce", gpu.stream = gpu.id(), io.sent = 4096).in_scope(|| ());
+    /// telemetry.pause();
+    /// all_reduce(); // not recorded
+    /// telemetry.resume();
+    /// all_reduce();
+    /// telemetry.add_bytes("broadcast", 0, 1 << 20);
+    ///
+    /// let summary = telemetry.summary();
+    /// println!("{summary}");
+    /// assert_eq!(summary.timer("all_reduce").unwrap().bytes_sent, 4096);
+    /// # Ok::<(), tracing_gpu::Error>(())
+    /// ```
     pub fn pause(&self) {
         self.running().timing.statistics().clock.set_paused(true);
     }
@@ -96,12 +187,49 @@ impl Handle {
     /// # Errors
     ///
     /// If the file cannot be written. One that was there is then unchanged.
+    ///
+    /// # Format
+    ///
+    /// A BOM, CRLF, UTF-16 or reformatting changes nothing. Every release reads every earlier
+    /// version. Version 3 is JSON:
+    ///
+    /// | Key | Value |
+    /// |---|---|
+    /// | `format`, `version` | `"tracing-gpu-state"`, `3` |
+    /// | `run`, `host_name` | A random id of the process that saved it, and its machine |
+    /// | `rank` | If it has one: `rank`, `local_rank` and `world_size` |
+    /// | `totals.run_time`, `.peak_host_memory` | Seconds, and bytes or `null` |
+    /// | `totals.work` | `steps`, `items`, `epoch`, and `after_warm_up` with its `steps`, `items` and `seconds` |
+    /// | `totals.timers.NAME` | The series `host` and `gpu`; `untimed`, `bytes_sent`, `bytes_received`; `skipped` if any were, and `sampled_one_in` if it is a sample |
+    /// | `totals.devices.ID` | `name`, `ordinal`, the series `temperature`, `peak_used`, `peak_allocated`, `peak_reserved`, and `throttle`: how many `readings`, and how many had each of the `reasons` |
+    /// | `totals.step_times` | If there are any, the series of times from one step's completion to the next |
+    /// | `totals.verdict` | If there is one, its sums in seconds: how many `steps` were judged, left out and unfinished; the `seconds` judged and left out, and `is_partial` if `time_one_in` was a cause; `busy` and `idle`; `queue_delay` and `utilization`, each a `count` and a `sum`; the time `watched` and `throttled`, and `throttle_reasons` |
+    /// | Its `timers.NAME`, `between_steps` and `outside_spans` | The time `waiting` for a stream, and `path`: the `gpu`, `host` and `paced` time on the critical path, without the doubtful waits and with them. Each of the two adds up to `seconds` |
+    /// | A series | `count`, `total`, `sum_of_squares` (about the mean), `min`, `max`, and the `counts` of the buckets from `first_bucket` on. Bucket k is from γᵏ up to γᵏ⁺¹, with γ = 1.009 / 0.991. Samples in no bucket were 0 |
+    ///
+    /// Version 2 has no `skipped`, `step_times` or `verdict`. Version 1 also has no `rank` or
+    /// `throttle`, and its series have `buckets`, a list of `[k, count]`.
     pub fn save_state(&self, path: impl AsRef<Path>) -> Result<(), Error> {
         let timing = &self.running().timing;
         timing.statistics().save(path.as_ref(), timing.is_gpu_quiet())
     }
 
     /// What [`save_state`](Self::save_state) writes, to gather for a [`Merger`](crate::Merger).
+    ///
+    /// ```
+    /// let telemetry = tracing_gpu::builder().rank(0, 0, 2).init()?;
+    /// drop(telemetry.step(1));
+    ///
+    /// let mut merger = tracing_gpu::Merger::new().waiting_phase("optimizer_sync");
+    /// merger.add_bytes(&telemetry.state_bytes()); // and those of the other ranks
+    /// let job = merger.finish();
+    ///
+    /// let steps = job.timer("step").unwrap().host.as_ref().unwrap();
+    /// println!("rank {} took {} s; tail share {}", steps.max_rank, steps.max, steps.tail_share(10.0));
+    /// let hottest = job.across(|rank| Some(rank.devices.first()?.temperature?.max));
+    /// assert_eq!(job.gaps[0].to_string(), "there is no state of rank 1");
+    /// # Ok::<(), tracing_gpu::Error>(())
+    /// ```
     pub fn state_bytes(&self) -> Vec<u8> {
         let timing = &self.running().timing;
         timing.statistics().state_bytes(timing.is_gpu_quiet())
@@ -111,6 +239,20 @@ impl Handle {
     /// this process's, in place of any state loaded before.
     ///
     /// A state that this same process saved is a rollback, and replaces everything.
+    ///
+    /// ```
+    /// # let path = std::env::temp_dir().join(format!("timers-{}.json", std::process::id()));
+    /// let telemetry = tracing_gpu::init()?;
+    /// if path.exists() {
+    ///     telemetry.load_state(&path)?; // totals and run time carry on
+    /// }
+    /// drop(telemetry.step(1));
+    ///
+    /// telemetry.flush(std::time::Duration::from_secs(5)); // or pending spans are saved as untimed
+    /// telemetry.save_state(&path)?;
+    /// # std::fs::remove_file(path).unwrap();
+    /// # Ok::<(), tracing_gpu::Error>(())
+    /// ```
     ///
     /// # Errors
     ///

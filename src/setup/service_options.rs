@@ -13,6 +13,14 @@ use crate::timing::{Callback, LabelNames, ResolvedSpan, TraceIds};
 impl Builder {
     /// Exports every signal to this OTLP receiver, as `OTEL_EXPORTER_OTLP_ENDPOINT` does: an
     /// `http://`, `https://` or `unix://` URL. It also wins over the variables for single signals.
+    ///
+    /// No log, error or span of ours shows a header's value, or a URL's credentials or query. The
+    /// URL of a single signal is used as it is; only if `/v1/traces/` gets a 404 do we leave its
+    /// last slash out. Export has a runtime of its own.
+    ///
+    /// TLS uses rustls with the process's default crypto provider, or else ring. ring has no
+    /// post-quantum key exchange; install another provider before `init` if you need that.
+    /// Certificate files are read again when they change.
     pub fn endpoint(mut self, url: &str) -> Self {
         self.given.endpoint = Setting::given("Builder::endpoint", url);
         self
@@ -89,6 +97,13 @@ impl Builder {
     ///     ids.is_sampled().then(|| (ids.trace_id().to_bytes(), ids.span_id().to_bytes()))
     /// });
     /// ```
+    ///
+    /// | What | With `trace_ids` |
+    /// |---|---|
+    /// | Our attributes | They are on the child. One that has no GPU time or no placement has no length |
+    /// | A request in batches | Its child covers the batches, and has its cost. We enter your span at each `share_batch`, so that it lasts until then. On another release than ours, links have no weight |
+    /// | Adoption | Filter your OpenTelemetry layer with `LevelFilter::INFO.or(telemetry.span_filter())`. With less, the layers are in metrics but in no trace; with TRACE, you also export each stored span, in the wrong trace |
+    /// | Shared steps, spans still open at shutdown, and a late `otel.name` on your span | These need our own export |
     pub fn trace_ids(
         mut self,
         find: impl Fn(&Span) -> Option<([u8; 16], [u8; 8])> + Send + Sync + 'static,
@@ -121,6 +136,11 @@ impl Builder {
     /// requests' values, by weight. A span with this field is a timer at any level.
     ///
     /// Call it once for each label. Past 1,000 values, the rest are counted as `(other)`.
+    ///
+    /// Each moment of a stream counts once, for the innermost timer, whatever is sampled. Two
+    /// streams that run at once count twice. Where two threads' spans overlap on one stream, the
+    /// one that ends first takes the overlap. A request's labels count as they were at
+    /// `share_batch`.
     pub fn label(mut self, name: &str) -> Self {
         let (name, known) = (name.trim(), &self.options.timing.labels.0);
         let others = known.iter().filter(|known| ***known != *name).cloned();
@@ -134,6 +154,16 @@ impl Builder {
     /// It runs on a thread of ours, one span at a time, and may block. Spans that it is too slow
     /// for, or panics at, are in [`Report::resolved_lost`](crate::Report::resolved_lost). It does
     /// not get the spans that it makes itself. A second call replaces the first.
+    ///
+    /// Bill by `request_gpu_time` where requests are batched, and otherwise by `own_gpu`.
+    ///
+    /// ```
+    /// let builder = tracing_gpu::builder().label("tenant").on_resolved(|span| {
+    ///     if let Some((tenant, seconds)) = span.label("tenant").zip(span.request_gpu_time) {
+    ///         println!("{tenant} used {seconds} s in {}", span.name);
+    ///     }
+    /// });
+    /// ```
     pub fn on_resolved(mut self, callback: impl Fn(&ResolvedSpan) + Send + Sync + 'static) -> Self {
         self.options.timing.on_resolved = Some(Callback(Arc::new(callback)));
         self

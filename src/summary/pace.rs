@@ -20,6 +20,8 @@ const STALE_AFTER_SECONDS: f64 = 30.0;
 /// The rates count the steps whose work the GPU has finished, over wall time with the gaps between
 /// steps and without the [warm-up](crate::Builder::warm_up). Each is absent until there is
 /// something to divide.
+///
+/// A step with a span that timed out or overflowed counts once a later step does.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Throughput {

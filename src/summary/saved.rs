@@ -1,4 +1,4 @@
-//! The state file. Every release must go on reading every version; docs/summary.md has the format.
+//! The state file. Every release must go on reading every version; `save_state` has the format.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};

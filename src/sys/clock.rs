@@ -5,6 +5,10 @@
 //! is not enough. We record an *anchor* every second on a private, idle stream, and measure
 //! each event from the anchor nearest to it. Where that stream has to queue behind the
 //! application's work there is no anchor, and `brackets.rs` takes over.
+//!
+//! An anchor is discarded if the host's times before and after it are more than 200 µs apart, and
+//! attempts then back off to one in 4 s. Anchors are kept for a minute, so the start of a long
+//! entry is placed without its end.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant, SystemTime};

@@ -3,6 +3,12 @@
 //! A driver call can block for ever, so a thread that makes one must not be what keeps a context
 //! from being released. It passes the gate instead, and whoever releases the context closes the gate
 //! and can see whether anyone is still inside.
+//!
+//! When a context's last stream is dropped, its poller destroys our events, closes the gate and
+//! waits for it to be empty. A flush waits for that. Shutdown closes the gate itself if the poller
+//! is too slow, and gives calls that have begun 250 ms to return, whatever its deadline. A call
+//! that the driver blocks for longer cannot be taken back, and then `Report::streams_released` is
+//! false.
 
 use crate::base::{AtomicUsize, Ordering};
 

@@ -25,6 +25,16 @@ use super::registry::{HOST_STREAM_ID, register, register_clock};
 ///
 /// Keep a `Stream`, or a clone of it, for as long as you make spans with its id. It may be made
 /// before telemetry starts. It keeps a cudarc stream alive, as does every span that names it.
+///
+/// An *entry* is one enter of a span and its exit, and has one pair of CUDA events.
+///
+/// | Case | GPU time |
+/// |---|---|
+/// | A future (`.instrument(span)`) | The sum over its polls, on whichever threads. Its `[gpu]` child covers them all |
+/// | A span entered again inside itself | Counted once |
+/// | `gpu.stream` set by `record` while entered | From the `record` on |
+/// | The stream is capturing a graph | None: `gpu.untimed = "capturing"`, and the graph is untouched. Time the graph's launch instead |
+/// | Work that a library queues from its own thread | Missed. The events are recorded by the thread that enters the span |
 #[derive(Clone)]
 pub struct Stream(Option<Arc<DeviceStream>>);
 
@@ -66,6 +76,13 @@ impl Stream {
     /// **Only the spans that name it are timed on it**; those inside them are host timers. Streams of
     /// one device take the same number, which is CUDA's if it has one. Their `hw.id` is
     /// `NAME-NUMBER`. The stream has a thread of its own, which drops the clock in the end.
+    ///
+    /// It also differs from a CUDA stream in these ways:
+    ///
+    /// - Each `[gpu]` child has a `gpu.placement_error`. It is placed as early as it can have run,
+    ///   given when the host began it and when its reading came.
+    /// - A stall report cannot say whether the device has begun the span.
+    /// - The options that synchronise do nothing.
     pub fn from_clock(clock: impl DeviceClock, device: usize, device_name: &str) -> Self {
         guard_global_locks();
         Self(Some(register_clock(ClockStream::new(clock), Device::named(device, device_name))))

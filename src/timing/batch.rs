@@ -40,6 +40,23 @@ use crate::base::names::BATCH_WEIGHT;
 /// [labels](crate::Builder::label), and after any `set_parent` on these spans. A span keeps 128
 /// links by default, so a larger batch links only to its first sampled requests; each request still
 /// links to the batch.
+///
+/// Only the batch has a `gpu.duration`, so nothing is counted twice. Each `request.gpu_time.NAME`
+/// is the part of one batch's or outermost GPU span's name, such as `prefill` and `decode`.
+///
+/// | Case | Outcome |
+/// |---|---|
+/// | A request ends before its batch is timed | Its export waits, for `pending_timeout` at most. Its own times do not change |
+/// | A request is in several batches | The sum of its shares |
+/// | Any of its batches has no GPU time | No share. If that or a span inside it has none, no whole cost |
+/// | A request has a `gpu.stream` itself | What runs inside it on that stream is one part, under its own name |
+/// | A request's span is filtered out, as tower-http's DEBUG one is | It keeps its weight and gets nothing, with one warning |
+/// | More than 128 requests | The batch links to the first 128 that are sampled, and `batch.requests` counts all. Each request still links to the batch |
+/// | More than `max_pending` requests are waiting | Further ones get no share, with one warning |
+///
+/// A batch that starts its own trace is sampled on its own, so under a ratio sampler a request may
+/// have its share but no link. `sample_named("decode", 0.01)` keeps one such batch in a hundred,
+/// and shares and metrics still count all. With `trace_ids`, that is for your own sampler to do.
 pub fn share_batch<'a>(batch: &Span, requests: impl IntoIterator<Item = (&'a Span, u64)>) {
     let (batch_context, is_batch_theirs) = (context_of(batch), is_sampled_by_them(batch));
     let (inbox, labels) = become_batch(batch).unzip();

@@ -1,4 +1,4 @@
-//! What the aggregator knows of one stream's progress. docs/stalls.md has the rules.
+//! What the aggregator knows of one stream's progress. `Builder::stall_after` has the rules.
 //!
 //! A stream reaches its marks in the order in which they were recorded. So one moment, the host's
 //! time of the latest mark that it is known to have reached, says how far it is with every entry.

@@ -1,7 +1,91 @@
-//! Spans as timers. `docs/design.md` follows one span through these files.
+//! Spans as timers.
 //!
 //! The application's threads keep each span's state and count its host time. What has to wait for
 //! the device goes to the aggregator as plain messages, and from then on the aggregator owns it.
+//!
+//! # One span, from `enter` to OTLP
+//!
+//! ```text
+//! your threads             aggregator                     poller, one for each context
+//! record two marks,  ───►  owns each span that waits,  ◄──►  asks the driver
+//! count the host time      its timeouts and its share
+//!                               │
+//!                               ├──► our export queue ──► export thread ──► OTLP
+//!                               └──► delivery thread ──► your span processor
+//! ```
+//!
+//! An *entry* is one enter of a span and its exit. A *mark* is a CUDA event that has been recorded
+//! on a stream, and an entry has two. Files are in this folder unless they name another folder.
+//!
+//! 1. **The span is made.** `layer/mod.rs` has the subscriber's callbacks. It reads the span's
+//!    fields (`fields.rs`) and keeps a `SpanState` (`span_state.rs`) in its table
+//!    (`open_spans.rs`).
+//! 2. **It is entered.** It inherits its stream and step from the thread's stack (`span_stack.rs`).
+//!    `entry.rs` records the start mark (`sys/device_stream.rs`) and leaves an `Entered` message
+//!    (`message.rs`) in this thread's own queue (`inbox.rs`). The exit does the same with `Exited`.
+//! 3. **It closes.** Its own thread counts its host time (`recorder.rs`), and sends `Closed`.
+//! 4. **OpenTelemetry ends it**, in the same call. The layer has left a ticket (`hand_over.rs`),
+//!    from which our span processor (`processor.rs`) learns that the span must wait. It sends the
+//!    ended span to the aggregator. So the span's host times stay true, and its parents are not
+//!    held open.
+//! 5. **The aggregator** (`aggregator.rs`) collects the messages every 20 ms, and passes the marks
+//!    to the poller of their context (`sys/poller.rs`).
+//! 6. **The poller** asks the driver about the oldest entry of each stream (`sys/pending.rs`),
+//!    places it on the host's clock (`sys/reader.rs`), and answers.
+//! 7. **The aggregator** adds the answer to the span (`waiting_spans.rs`, `gpu_time.rs`), and tells
+//!    the verdict (`pending_entry.rs`), the stall report (`stalls.rs`) and `gpu.time` (`usage.rs`).
+//!    Once the span has closed and has all its answers, its GPU time goes into the summary and its
+//!    step (`recorder.rs`), and it gets its attributes and its `[gpu]` child (`annotations.rs`).
+//! 8. **It leaves** through `output.rs`, into our export queue (`export/pipeline/queue.rs`), from
+//!    which the export thread encodes and sends it. With `build_parts`, the delivery thread gives
+//!    it to your processor instead.
+//!
+//! With `trace_ids` there is no step 4: the layer asks for the span's ids at its exit, and the
+//! aggregator makes only the child (`their_span.rs`). A request also waits for its batches and the
+//! spans inside it (`request.rs`, `cost.rs`).
+//!
+//! A span with no stream and no batch skips steps 5 to 7, and sends no message. Host times never
+//! cross a queue, in the summary or in a step's totals. That is why they are exact under any load,
+//! and why `summary()` has a span that closed just before the call. Once a program has begun a
+//! step, such a span also leaves its times in its thread's queue for the verdict
+//! (`summary/activity.rs`).
+//!
+//! Threads that make spans share a few atomic counters and no lock. The exceptions are spans of the
+//! same step, a span that moves between threads, a timeline, spans that meet a fault or a limit,
+//! and any lock of your own span processor.
+//!
+//! # Threads
+//!
+//! Each kind of waiting has a thread of its own, so that whatever hangs holds up only itself.
+//!
+//! | Thread | Owns | May wait for |
+//! |---|---|---|
+//! | Yours | Its stack of entered spans, its open spans and their host times | The driver, as it records a mark; your own processor and console |
+//! | `tgpu-aggregator` | Every entry and span that waits for the device, and requests that wait for a batch | Nothing but brief locks. It never calls the driver, your code or any I/O |
+//! | `tgpu-poller`, one for each context | That context's marks and clock anchors, and the release of its streams | The driver, in that context |
+//! | `tgpu-clock`, one for each stream from a `DeviceClock` | That clock's ended windows. It lives as long as its stream | That clock |
+//! | `tgpu-delivery`, with `build_parts` | Finished spans that your processor has yet to get | Your span processor and its exporter |
+//! | `tgpu-resolved`, with `on_resolved` | Finished spans that your callback has yet to get | Your callback |
+//! | `tgpu-check`, in your subscriber | Whether that subscriber lets spans through | Your filters |
+//! | `tgpu-warnings` | Warnings that are not logged yet | Your layers, and standard error |
+//! | `tgpu-metrics` | Times that the histograms do not have yet | The histograms of the meter provider |
+//! | `tgpu-verdict` | The latest spans and steps, until it has weighed them | Nothing but brief locks |
+//! | `tgpu-export`, `tgpu-dns` | The OTLP queues and connections | The network |
+//! | `tgpu-exporter`, with `span_exporter` | Your exporter, with a second `tgpu-export` for its tokio tasks | Your exporter |
+//! | `tgpu-timeline` | The timeline file | The disk |
+//! | `tgpu-nvml`, `tgpu-pool`, `tgpu-host` | The latest reading of each source of gauges | NVML; the driver and your allocators; `/proc` |
+//! | `tgpu-reclaim` | The reclaim timer | The driver, and your hooks |
+//! | `tgpu-flush`, `tgpu-status`, `tgpu-release` | One job each: the last reclaim, ending open spans, a collection of metrics, a device's memory, or dropping a stream that was never used | The driver, and your hooks and callbacks |
+//!
+//! A poller times an entry out only after one more look at the device, so work that finished while
+//! the process was stopped keeps its duration. If the poller is blocked, the aggregator times it
+//! out. All our driver calls that could disturb a capture are made in relaxed capture mode.
+//!
+//! # Driver calls
+//!
+//! At entry and at exit we ask for the current context, so as never to change it, ask whether the
+//! stream is capturing, so as never to break a graph, and record an event. Neither answer can be
+//! kept, since your code may change both inside the span.
 
 // Each file imports only those above it.
 

@@ -1,7 +1,7 @@
 //! Notices a subscriber of the application's in which spans can get no GPU time.
 //!
 //! A filter on the whole subscriber hides a span before any layer hears of it, so the evidence is
-//! indirect. docs/integrating.md lists what is and is not noticed.
+//! indirect. `GpuLayer`'s documentation lists what is and is not noticed.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};

@@ -1,4 +1,4 @@
-//! Watches the streams for the aggregator, and reports those that stop. docs/stalls.md has the rules.
+//! Watches the streams for the aggregator, and reports those that stop. `stall_after` has the rules.
 //!
 //! It learns only from the marks that spans have recorded anyway. A query of the stream, or a mark
 //! of our own on it, could break a graph capture that the application begins at the same moment.

@@ -160,10 +160,10 @@ fn every_query_of_the_dashboard_has_an_answer_on_trains_data() {
     assert_eq!(backends.query(metric)[0]["metric"]["job"], "train");
 }
 
-/// The figure that docs/scale.md gives in this row and column must be within a tenth of `measured`.
+/// The figure that docs/ranks.md gives in this row and column must be within a tenth of `measured`.
 fn assert_documented(row: &str, column: usize, measured: f64) {
     println!("{row}, column {column}: {measured:.0}");
-    let page = fs::read_to_string(repository().join("docs/scale.md")).unwrap();
+    let page = fs::read_to_string(repository().join("docs/ranks.md")).unwrap();
     let line = page.lines().find(|line| line.starts_with(&format!("| {row}"))).expect(row);
     let stated: f64 =
         line.split('|').nth(column + 1).unwrap().trim().replace(',', "").parse().unwrap();

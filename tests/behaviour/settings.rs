@@ -258,9 +258,7 @@ fn a_misspelt_name_gets_a_warning_and_no_documented_one_does() {
     outcome.assert_one_warning(r#""TRACING_GPU_FLITER" (did you mean TRACING_GPU_FILTER?)"#);
     assert!(outcome.stderr.contains("TRACING_GPU_RUN_ID?") && !outcome.stderr.contains("hunter2"));
 
-    let pages =
-        ["export", "ranks", "timeline"].map(|page| repository().join(format!("docs/{page}.md")));
-    let text = pages.map(|page| std::fs::read_to_string(page).unwrap()).concat();
+    let text = std::fs::read_to_string(repository().join("docs/reference.md")).unwrap();
     let names = text
         .split('`')
         .filter(|word| word.starts_with("TRACING_GPU_") && !word.contains(['{', '*', '=']));

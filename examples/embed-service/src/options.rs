@@ -18,6 +18,9 @@ usage: embed-service [OPTION]...
   --reclaim-every S      seconds between reclaims, or 0 for none; default 60
   --no-telemetry         install no subscriber at all
 
+It has no authentication. It refuses a body over 1 MiB (413), more than 32 texts or a text over 512
+tokens (422), and a request while 1,024 others wait (503). After SIGTERM or Ctrl-C, requests get 20 s.
+
 Set OTEL_EXPORTER_OTLP_ENDPOINT to export, or TRACING_GPU_TIMELINE to write a timeline.";
 
 pub struct Options {

@@ -1,4 +1,4 @@
-//! The `tracing-gpu` command, which shows, compares and merges saved states. docs/compare.md is its
+//! The `tracing-gpu` command, which shows, compares and merges saved states. docs/diagnosis.md is its
 //! manual.
 
 mod arguments;

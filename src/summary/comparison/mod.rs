@@ -1,4 +1,4 @@
-//! What changed between two runs. docs/compare.md has the method.
+//! What changed between two runs.
 
 mod report;
 
@@ -22,6 +22,28 @@ const SMALLEST_SHARE: f64 = 0.005;
 const LARGE_SHARE: f64 = 0.05;
 
 /// What changed from one run to another; from [`Summary::compare`]. `Display` prints a report.
+///
+/// # Method
+///
+/// A timer is listed, on each clock, if its time for each step changed by 4 standard errors, by 2%
+/// of itself and by 0.5% of a step. Its longest span is left out, since that is often a warm-up. So
+/// a timer that is called more often counts, as does one that only one run has. From 5% of a step,
+/// only the steadier run's error counts, so that a few long stalls do not hide behind their own
+/// noise.
+///
+/// The regression goes by the time of a step, because a timer can grow only because another has
+/// shrunk, as a wait does. That time must have changed by 2%, and by 4 standard errors or with a
+/// listed timer that accounts for half of it. With no steps, timers are compared by the call, and
+/// the regression is the largest growth of any, as a share of the total of the old run's longest
+/// timer on that clock or the GPU's.
+///
+/// # Blind spots
+///
+/// - The noise is that within each run. Two machines, or a busy one, can differ by more than the
+///   threshold, so find yours by comparing two runs of the same code.
+/// - With no steps, a timer that waits for requests is slower under lighter traffic.
+/// - Files of versions 1 and 2 have no verdict, and their rates count steps as the host ended them.
+///   If the host ran far ahead of the GPU, their step is too short; their GPU times are right.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Comparison {

@@ -28,6 +28,10 @@ use crate::summary::{Distribution, Summary, TimerSummary};
 /// println!("{}", merger.finish());
 /// # Ok::<(), tracing_gpu::Error>(())
 /// ```
+///
+/// Timers merge by name. A figure across ranks has its sum, mean, standard deviation, quantiles,
+/// verl's tail share, and min and max with their ranks. Missing and duplicate ranks, unreadable
+/// states and timers that only some ranks have are listed in `gaps`, and the rest is merged.
 #[derive(Default)]
 pub struct Merger {
     added: u32,

@@ -1,4 +1,4 @@
-//! Finds the ranks that the others wait for. docs/ranks.md has the method and its error rates.
+//! Finds the ranks that the others wait for. `Straggler`'s documentation has the method.
 //!
 //! Steps are equally long on all ranks, so a rank that spends longer in one phase spends less in
 //! another: one of the two is work and the other a wait. The figures alone do not say which. That
@@ -21,6 +21,50 @@ const MIRRORS: f64 = 0.5;
 
 /// A rank that holds up its [`Job`](crate::Job). Times are seconds for each step, or for the whole
 /// run if it has no steps.
+///
+/// # Method
+///
+/// For each timer we take each rank's time for each step: on the GPU if most ranks have that,
+/// without its longest span, which is often a warm-up, and 0 if the rank lacks the timer. A rank
+/// stands out if it exceeds the median rank by 5% of a step, by 4 standard deviations among the
+/// ranks, and by 4 standard errors of its own. Rare stalls have a large error, so they also count
+/// if too many fell to one rank for chance: about five in a job of 8 ranks. Of several phases with
+/// the same delay, a GPU phase goes before a host one, and then the shortest.
+///
+/// Steps are equally long on all ranks, so one that spends longer in one phase spends less in
+/// another. The figures cannot say which of the two is the wait. Names and numbers decide:
+///
+/// | The rank stands out in | The others spend that time in | It is |
+/// |---|---|---|
+/// | A collective | Anything else | Waiting, and the ranks that are slow beside it are named, however many |
+/// | Another timer | A collective | Named |
+/// | A timer with an ordinary name | One whose name suggests a wait, or no timer | Named |
+/// | A timer | One with as telling a name | Named if a quarter of the ranks or fewer stand out, and its times vary no more than the others' wait |
+/// | Anything else | | Not named: the report gives both phases, as `Gap::Ambiguous` |
+///
+/// A *collective* is a timer that you declare with `waiting_phase`, or whose name, however spelt,
+/// has all-reduce, all-gather, reduce-scatter or all-to-all in it. Broadcast, barrier and recv
+/// count only as the last word or before what is sent, as in `broadcast_weights` and unlike
+/// `broadcast_matmul`. Words that start with sync, wait, nccl, gather, exchange, recv or communic
+/// *suggest* a wait. A delay that leaves the others no room to have waited, as on a background
+/// thread, is no straggler.
+///
+/// `job.waiting` has the time that ranks wait beyond the wait's shortest span, and how much of it
+/// no straggler explains. A rank's single longest wait counts from a quarter of the job's time. "No
+/// rank stands out" is printed only if that is under a tenth of a step.
+///
+/// # Blind spots
+///
+/// - Ranks that do different work under one name, such as pipeline stages. Merge each kind on its
+///   own.
+/// - An undeclared wait in a timer with an ordinary name, if three quarters of the ranks are slow:
+///   the rest can then be blamed for waiting.
+/// - Time outside any timer, and a phase with only a few spans: the waiting is reported as
+///   unexplained.
+/// - Slowness inside the collective itself. If a step has several under one name, waiting that all
+///   ranks have alike is taken for transfer.
+/// - A rank that turned slow lately, in a long run. `reset()` after each report, or use the
+///   Prometheus rules.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Straggler {

@@ -1,5 +1,15 @@
 //! The judge on generated loops, in virtual time. `tests/behaviour/verdict.rs` runs some of the same
 //! loops through the layer and the simulated driver.
+//!
+//! The loops have loaders in the step, between steps or on threads; copies; layers, graph replays
+//! or many small launches; worker threads; side streams that wait or overlap; run-ahead or reads;
+//! checkpoints; unrelated threads and streams; and batches of varying size. Host times vary by
+//! 1–30%, and GPU times by 0.1–5%. Events have up to 95 µs of error, and one machine in four has no
+//! NVML.
+//!
+//! The truth comes from a model that shares no code with the verdict: each phase in turn is
+//! shortened by 30%. A loop counts if one phase gains 9% of the time, and twice what any other
+//! gains. *Right* means both the side and the span.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -83,7 +93,7 @@ fn judge(run: &Run, seed: u64) -> (Evidence, Verdict) {
     (evidence, verdict)
 }
 
-/// `cargo test --lib known_truth -- --nocapture` prints the figures of docs/verdict.md.
+/// `cargo test --lib known_truth -- --nocapture` prints the figures of docs/diagnosis.md.
 #[test]
 fn of_2000_loops_with_one_clear_cause_nine_in_ten_are_right_and_hardly_any_wrong() {
     const LOOPS: usize = 2000;

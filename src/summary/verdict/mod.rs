@@ -1,4 +1,4 @@
-//! Why steps are slow, or how busy a service's GPU is. docs/verdict.md has the method.
+//! Why steps are slow, or how busy a service's GPU is. `Verdict`'s documentation has the method.
 //!
 //! Each thread and each stream is a lane of span edges. From the completion of a step we walk back
 //! in time, always to whatever the current edge had to wait for. That is the critical path: it

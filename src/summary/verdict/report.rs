@@ -34,6 +34,75 @@ pub enum Bound {
 /// It covers the time from the end of the [warm-up](crate::Builder::warm_up) to the completion of
 /// the last step, on all threads and streams. With no steps, it covers the time since the first GPU
 /// span. Pauses are not part of it.
+///
+/// A step is *complete* when it has ended and the GPU has finished its spans.
+/// [Rates](crate::Throughput) count the same time, so the two agree.
+///
+/// | Verdict | When | The span that it names |
+/// |---|---|---|
+/// | GPU-bound | Steps wait for the GPU for 70% of the time or more | The one that they wait for most |
+/// | Host-bound | They wait for it for less than 50% | The host's that holds them up most, on any thread |
+/// | Either of those | In between, one span has a fifth of the time and 1.8 times any other's | That one |
+/// | Unclear | Anything else, or such a span is on the other side. It says why | The host's likeliest |
+///
+/// `shares` has each timer's part of the time, and `left_out` the part that could not be judged;
+/// they add up to 1. Time in a nested timer counts for that one only, and hidden work has no share.
+///
+/// # A service
+///
+/// With no steps, the verdict reads the busiest GPU, from its first span until now. It is
+/// *saturated* (`Bound::Gpu`) with work for 70% of the time, and *mostly idle* (`Bound::Host`) with
+/// less than 50%. Spans that run together share the time equally, and a stream that only waits has
+/// none. Call `reset()` after each reading to get the latest period and not the whole run.
+///
+/// # Method
+///
+/// Each thread and stream is a lane of span edges. From a step's completion we walk back in time,
+/// always to what the current edge had to wait for. That is the *critical path*.
+///
+/// | An edge on | Was held up by |
+/// |---|---|
+/// | A stream, which reached it late | The stream's work before it. Late is more than the clock's error of 100 µs after it was recorded |
+/// | A stream, which reached it at once | The thread that recorded it |
+/// | A thread | That thread's span |
+/// | Either | Another lane, if the time before it was a wait |
+///
+/// We see no synchronise, stream wait or channel, so waits are inferred. A wait ends a steady time
+/// after the edge that releases it, whereas work has a steady length of its own, and like spans are
+/// compared across steps. A span that ends straight after another lane's edge, more often than
+/// chance allows, also waited. A *hidden synchronise* is reported when the steps' thread waits for
+/// a stream in one span for a tenth of the time.
+///
+/// Two things can stay in doubt. We then work out the verdict both ways, and say "unclear" if they
+/// differ.
+///
+/// | Doubt | What settles it |
+/// |---|---|
+/// | A span may have waited and then worked, or only worked | A span around the wait alone |
+/// | A GPU span's stream keeps pace with the host: tiny launches, or a kernel and a synchronise | NVML's utilisation, which needs 3 s of steps and counts other processes too |
+///
+/// Spans are weighed a few thousand at a time, on a thread of ours. `summary()` weighs the latest
+/// on its caller's thread, which takes longer the more spans a step has. So do not call it in every
+/// step.
+///
+/// # Blind spots
+///
+/// - A span that is named may gain less than its share, if other work is hidden only just behind
+///   it.
+/// - A span that ends within a tenth of its length after another, in most steps, is taken to wait
+///   for it, unless their scatter says otherwise.
+/// - GPU work outside any GPU span looks like idle time if the host then waits for it, unless
+///   NVML's utilisation contradicts that.
+/// - A step does not wait for GPU spans of other threads unless it is their parent, or is seen to.
+/// - Steps that overlap, or in or after whose time a span was untimed, are left out. So is whatever
+///   cannot be weighed within 131,072 spans. With half of the steps or a third of the time left
+///   out, the verdict is unclear.
+/// - No time is judged in which only some steps are timed.
+/// - If the GPU's clock cannot be matched to the host's, a backlog of work in no span may be missed
+///   as well.
+/// - A span that is still open is not seen. In a service, one that outlasts thousands of spans on
+///   other streams can lose up to two seconds.
+/// - Between its polls, a future has time only in an async step.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Verdict {

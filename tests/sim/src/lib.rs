@@ -2,7 +2,22 @@
 //!
 //! It follows NVIDIA's documented contract, and takes the strict reading where that is silent.
 //! What CUDA leaves undefined, such as using a destroyed event, aborts the process. Work takes
-//! real time on the host's clock, but no CPU. `docs/testing.md` lists what is modelled.
+//! real time on the host's clock, but no CPU.
+//!
+//! | It models | It does not model |
+//! |---|---|
+//! | Primary contexts, context stacks, reused handles, and a forked child's errors | Other contexts and green contexts |
+//! | Created, legacy and per-thread streams, and the order between them | Contention between kernels, and time-slicing |
+//! | Events with 512 ns resolution and `f32` times, on a clock that drifts | What a driver call costs, beyond a set time for each record and NVML call |
+//! | On request: streams that share hardware queues, a launch queue that fills and then blocks other threads too, noisy and negative times | Which streams share a queue on a real card |
+//! | The three capture modes, and what invalidates a capture | Captures that span streams or allocate |
+//! | Pools, their release threshold and frees that the host has not observed | Fragmentation |
+//! | `CUDA_VISIBLE_DEVICES`, NVML's different order, MIG with one instance a card, and Jetson's UUIDs | Sensors that react to load: only utilisation follows the kernels |
+//! | Stalled streams, sticky errors, throttling, Xid events, CUDA calls that block, and NVML calls that fail or hang | Kernels that slow down when throttled |
+//!
+//! A kernel named `spin_ns` takes the time that it is given. Others go through a small PTX
+//! interpreter, which checks the arithmetic and bounds of `train`'s kernels. A day of uptime is a
+//! leap of the device's clock alone. `control.rs` lists what a test can set and read.
 
 mod abi;
 mod capture;
