@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
 use std::path::Path;
 
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use opentelemetry_sdk::trace::{IdGenerator, RandomIdGenerator};
 use serde::{Deserialize, Serialize};
 
@@ -85,16 +86,31 @@ impl State {
 
     pub fn read(path: &Path) -> io::Result<Self> {
         let file = File::open(path)?;
-        let mut bytes = Vec::with_capacity(file.metadata()?.len().min(MAX_BYTES) as usize + 1);
-        file.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
-        if bytes.len() as u64 > MAX_BYTES {
-            return Err(too_large());
-        }
-        Self::parse(&as_utf8(bytes))
+        Self::decode(&file, file.metadata()?.len())
     }
 
-    pub fn parse(json: &[u8]) -> io::Result<Self> {
-        let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
+    pub fn from_bytes(bytes: &[u8]) -> io::Result<Self> {
+        Self::decode(bytes, bytes.len() as u64)
+    }
+
+    /// Windows PowerShell rewrites as UTF-16 whatever is piped through it, and editors add a BOM.
+    fn decode(source: impl Read, expected_bytes: u64) -> io::Result<Self> {
+        let mut source = source.take(MAX_BYTES + 1);
+        let mut json = Vec::with_capacity(expected_bytes.min(MAX_BYTES) as usize + 1);
+        // UTF-8 passes through as it is. Replacing its bad bytes would hide the damage from the
+        // parser, and take three times the memory for a large file that is not text.
+        DecodeReaderBytesBuilder::new()
+            .utf8_passthru(true)
+            .strip_bom(true)
+            .build(&mut source)
+            .read_to_end(&mut json)?;
+        if source.limit() == 0 {
+            return Err(too_large());
+        }
+        Self::parse(&json)
+    }
+
+    fn parse(json: &[u8]) -> io::Result<Self> {
         if let Some(error) = oversized_part(json) {
             let damaged = || format!("it is damaged: it has {error}");
             return Err(invalid(if names_us(json) { damaged() } else { FOREIGN.into() }));
@@ -116,18 +132,6 @@ impl State {
         }
         Ok(state)
     }
-}
-
-/// Windows PowerShell rewrites as UTF-16 whatever is piped through it.
-fn as_utf8(bytes: Vec<u8>) -> Vec<u8> {
-    let unit = match bytes[..] {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => return bytes,
-    };
-    let units: Vec<u16> = bytes.as_chunks().0.iter().map(|&pair| unit(pair)).collect();
-    drop(bytes);
-    String::from_utf16_lossy(&units).into_bytes()
 }
 
 const FOREIGN: &str = "it is not a state file of tracing-gpu";
@@ -166,6 +170,8 @@ fn diagnose(json: &[u8], error: &serde_json::Error) -> io::Error {
 
 /// The added digit completes a number that was cut after its sign, point or `e`.
 fn ends_early(json: &[u8]) -> bool {
+    // UTF-16 that was cut inside a character ends in this one.
+    let json = json.strip_suffix("\u{fffd}".as_bytes()).unwrap_or(json);
     [json, &[json, b"0"].concat()]
         .iter()
         .any(|json| serde_json::from_slice::<Header>(json).is_err_and(|error| error.is_eof()))
@@ -175,6 +181,24 @@ fn ends_early(json: &[u8]) -> bool {
 mod tests {
     use super::super::totals::TimerTotals;
     use super::*;
+
+    #[test]
+    fn damaged_text_is_refused_by_its_cause_in_any_encoding() {
+        let json = State::new(String::new(), "hôte".into(), None, Totals::default()).to_json();
+        let text = format!("\u{feff}{}", str::from_utf8(&json).unwrap());
+        let cause = |bytes: &[u8]| State::from_bytes(bytes).err().unwrap().to_string();
+        let utf16 = |unit: fn(u16) -> [u8; 2]| Vec::from_iter(text.encode_utf16().flat_map(unit));
+        for whole in [text.clone().into_bytes(), utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)] {
+            assert_eq!(State::from_bytes(&whole).unwrap().host_name, "hôte");
+            for length in 4..whole.len() {
+                assert!(cause(&whole[..length]).contains("truncated"), "{length}");
+            }
+        }
+        for mut damaged in [json.clone(), text.into_bytes()] {
+            *damaged.iter_mut().rfind(|byte| !byte.is_ascii()).unwrap() = 0xff;
+            assert!(cause(&damaged).contains("damaged"));
+        }
+    }
 
     #[test]
     fn the_largest_state_that_can_be_saved_is_not_too_large() {

@@ -72,7 +72,7 @@ impl Merger {
 
     pub(crate) fn add_from(&mut self, position: u32, bytes: &[u8]) {
         let length = bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1);
-        self.add(State::parse(&bytes[..length]), format_args!("state {position}"), position);
+        self.add(State::from_bytes(&bytes[..length]), format_args!("state {position}"), position);
     }
 
     #[cfg(feature = "mpi")]
