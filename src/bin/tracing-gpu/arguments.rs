@@ -1,10 +1,9 @@
 //! The command line.
-//!
-//! It is read by hand because this command shares the library's package, so that `cargo install
-//! tracing-gpu` works, and any crate for it would be built by every user of the library.
 
-use std::ffi::OsString;
 use std::path::PathBuf;
+
+use lexopt::Arg::{Long, Short, Value};
+use lexopt::Parser;
 
 pub const USAGE: &str = "\
 Reads the state files that tracing-gpu's save_state writes.
@@ -49,38 +48,38 @@ pub struct Arguments {
     pub is_json: bool,
 }
 
-fn percentage(option: &str, value: &str) -> Result<f64, String> {
+fn value_of(option: &str, parser: &mut Parser) -> Result<String, String> {
+    let value = parser.value().map_err(|_| format!("{option} needs a value"))?;
+    Ok(value.to_string_lossy().into_owned())
+}
+
+fn percentage(option: &str, parser: &mut Parser) -> Result<f64, String> {
+    let value = value_of(option, parser)?;
     let number = value.trim().trim_end_matches('%').trim_end().parse::<f64>().ok();
     let fraction = number.filter(|number| (0.0..f64::INFINITY).contains(number)).map(|n| n / 100.0);
     fraction.ok_or_else(|| format!("{option} {value:?} is no percentage; write it as in 5 or 2.5%"))
 }
 
-pub fn parse(mut arguments: impl Iterator<Item = OsString>) -> Result<Arguments, String> {
+pub fn parse(mut parser: Parser) -> Result<Arguments, String> {
     let (mut words, mut is_json, mut waiting_phases) = (Vec::new(), false, Vec::new());
     let (mut threshold, mut memory_threshold) = (None, None);
-    while let Some(argument) = arguments.next() {
-        let text = argument.to_str().unwrap_or_default();
-        let (option, attached) = text.split_once('=').map_or((text, None), |(o, v)| (o, Some(v)));
-        let mut value = || {
-            let next = || Some(arguments.next()?.to_string_lossy().into_owned());
-            attached
-                .map(String::from)
-                .or_else(next)
-                .ok_or_else(|| format!("{option} needs a value"))
-        };
-        match option {
-            "--help" | "-h" => return Ok(Arguments { command: Command::Help, is_json }),
-            "--version" | "-V" => return Ok(Arguments { command: Command::Version, is_json }),
-            "--json" if attached.is_none() => is_json = true,
-            "--threshold" => threshold = Some(percentage(option, &value()?)?),
-            "--memory-threshold" => memory_threshold = Some(percentage(option, &value()?)?),
-            "--waiting-phase" => waiting_phases.push(value()?),
-            "--" => words.extend(arguments.by_ref().map(PathBuf::from)),
-            _ if option.starts_with('-') => return Err(format!("there is no option {text:?}")),
-            _ => words.push(PathBuf::from(argument)),
+    while let Some(argument) = parser.next().map_err(|mistake| mistake.to_string())? {
+        match argument {
+            Long("help") | Short('h') => return Ok(Arguments { command: Command::Help, is_json }),
+            Long("version") | Short('V') => {
+                return Ok(Arguments { command: Command::Version, is_json });
+            }
+            Long("json") => is_json = true,
+            Long("threshold") => threshold = Some(percentage("--threshold", &mut parser)?),
+            Long("memory-threshold") => {
+                memory_threshold = Some(percentage("--memory-threshold", &mut parser)?)
+            }
+            Long("waiting-phase") => waiting_phases.push(value_of("--waiting-phase", &mut parser)?),
+            Long(name) => return Err(format!("there is no option {:?}", format!("--{name}"))),
+            Short(letter) => return Err(format!("there is no option {:?}", format!("-{letter}"))),
+            Value(word) => words.push(PathBuf::from(word)),
         }
     }
-
     let (name, paths) = words.split_first().ok_or("say what to do: show, compare or ranks")?;
     let name = name.to_string_lossy();
     let command = match (&*name, paths) {

@@ -29,7 +29,7 @@ struct Judged<'a> {
 }
 
 fn main() -> ExitCode {
-    let arguments = arguments::parse(std::env::args_os().skip(1));
+    let arguments = arguments::parse(lexopt::Parser::from_env());
     let outcome =
         arguments.map_err(|mistake| format!("{mistake}; see --help").into()).and_then(run);
     outcome.unwrap_or_else(|error| {
