@@ -130,7 +130,13 @@ impl Printer {
         context.event_scope(event).into_iter().flat_map(Scope::from_root).map(describe).collect()
     }
 
-    /// The line has the file and line number of every event but ours, where they would be noise.
+    /// Writes the line of `tracing_subscriber::fmt`, with its timestamp and its field formatter. It has
+    /// the file and line number of every event but ours, where they would be noise.
+    ///
+    /// The rest of the line cannot be left to that crate's `Format`, in text or in JSON. `Format`
+    /// needs an `FmtContext`, which only `fmt::Layer::on_event` can make, and that method aborts the
+    /// process once the thread's locals are gone. It also finds a span's fields only as text that was
+    /// formatted when the span was made.
     fn write_text(
         &self,
         event: &Event<'_>,
@@ -159,6 +165,7 @@ impl Printer {
             write!(line, "{file}:{number}: ")?;
         }
         if event.is_log() {
+            // The formatter would also show the `log.*` fields, which only repeat the target and place.
             line.write_str(&printable(&message_of(event)))?;
         } else {
             DefaultFields::new().format_fields(Writer::new(line), event)?;
@@ -167,6 +174,7 @@ impl Printer {
     }
 
     /// The keys are those of `tracing_subscriber`'s JSON, but each span's fields are apart from its name.
+    /// That crate's JSON also has no trace ids, and writes a NaN as `null`.
     fn write_json(
         &self,
         event: &Event<'_>,
@@ -201,6 +209,7 @@ impl Printer {
     }
 }
 
+/// These are the colours of `tracing_subscriber`, which keeps them private.
 fn colour(level: Level) -> u8 {
     match level {
         Level::ERROR => 31,
