@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use opentelemetry::trace::{SpanContext, SpanKind, Status};
+use opentelemetry::trace::SpanContext;
 use opentelemetry::{Array, InstrumentationScope, KeyValue, Value};
 use opentelemetry_sdk::trace::{IdGenerator, RandomIdGenerator, SpanData};
 
 use super::fields::UnsignedFields;
 use super::gpu_time::GpuTime;
+use super::plain_span::plain_span;
 use super::source::Source;
 use crate::base::Untimed;
 use crate::base::names::*;
@@ -69,7 +70,7 @@ impl Annotations {
     pub fn write(&self, span: &mut SpanData, gpu: &GpuTime) -> Option<SpanData> {
         self.correct(span);
         let shared = self.add_attributes(&mut span.attributes, gpu);
-        let ran = gpu.placement().map(|placement| (placement.start.wall, placement.end.wall))?;
+        let ran = gpu.wall_times()?;
         let scope = span.instrumentation_scope.clone();
         Some(device_child(&span.span_context, &span.name, scope, ran, shared))
     }
@@ -148,35 +149,16 @@ impl Annotations {
     }
 }
 
-/// The child is built by hand, since tracers stop working once their provider starts to shut down.
 pub fn device_child(
     parent: &SpanContext,
     name: &str,
-    instrumentation_scope: InstrumentationScope,
-    (start_time, end_time): (SystemTime, SystemTime),
+    scope: InstrumentationScope,
+    ran: (SystemTime, SystemTime),
     attributes: Vec<KeyValue>,
 ) -> SpanData {
-    SpanData {
-        span_context: SpanContext::new(
-            parent.trace_id(),
-            RandomIdGenerator::default().new_span_id(),
-            parent.trace_flags(),
-            false,
-            parent.trace_state().clone(),
-        ),
-        parent_span_id: parent.span_id(),
-        parent_span_is_remote: false,
-        span_kind: SpanKind::Internal,
-        name: [name, CHILD_SUFFIX].concat().into(),
-        start_time,
-        end_time,
-        attributes,
-        dropped_attributes_count: 0,
-        events: Default::default(),
-        links: Default::default(),
-        status: Status::Unset,
-        instrumentation_scope,
-    }
+    let (id, state) = (RandomIdGenerator::default().new_span_id(), parent.trace_state().clone());
+    let own = SpanContext::new(parent.trace_id(), id, parent.trace_flags(), false, state);
+    plain_span(own, parent.span_id(), [name, CHILD_SUFFIX].concat(), scope, ran, attributes)
 }
 
 /// A device child is queued straight after its parent, and the two must be sent or lost together.

@@ -71,16 +71,12 @@ impl Selection {
 
     /// Whether it is sure to select all that `others` do.
     pub fn covers(&self, others: &Targets) -> bool {
-        let levels = |targets: &Targets| {
-            Vec::from_iter(targets.iter().map(|(_, level)| level).chain(targets.default_level()))
-        };
-        levels(others).into_iter().max() <= levels(&self.targets).into_iter().min()
+        levels(others).max() <= levels(&self.targets).min()
     }
 
     /// The most verbose level at which it selects any event.
     pub fn most_verbose(&self) -> LevelFilter {
-        let levels = self.targets.iter().map(|(_, level)| level);
-        levels.chain(self.targets.default_level()).max().unwrap_or(LevelFilter::OFF)
+        levels(&self.targets).max().unwrap_or(LevelFilter::OFF)
     }
 
     fn interest(&self, metadata: &'static Metadata<'static>) -> Interest {
@@ -117,6 +113,10 @@ impl Selection {
             || self.labels.are_declared_by(metadata);
         self.targets.would_enable(target, if explicit { &Level::ERROR } else { metadata.level() })
     }
+}
+
+fn levels(targets: &Targets) -> impl Iterator<Item = LevelFilter> {
+    targets.iter().map(|(_, level)| level).chain(targets.default_level())
 }
 
 fn parse(setting: &Setting) -> Result<Targets, Error> {

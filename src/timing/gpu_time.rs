@@ -2,7 +2,7 @@
 //!
 //! An entry is one enter and its exit; a future has one for each poll.
 
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use crate::base::{Throttle, Untimed};
 use crate::sys::{Measurement, Moment};
@@ -41,6 +41,11 @@ impl GpuTime {
 
     pub fn placement(&self) -> Option<Placement> {
         self.placement.filter(|_| self.untimed.is_none() && !self.has_unplaced_entry)
+    }
+
+    /// When its placement starts and ends, on the clock of exported spans.
+    pub fn wall_times(&self) -> Option<(SystemTime, SystemTime)> {
+        self.placement().map(|placement| (placement.start.wall, placement.end.wall))
     }
 
     /// The first reason stands.

@@ -12,6 +12,7 @@ mod dial;
 mod fields;
 mod gpu_time;
 mod labels;
+mod plain_span;
 mod position;
 mod slices;
 mod source;

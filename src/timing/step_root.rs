@@ -1,8 +1,9 @@
 //! The span that all ranks' steps of one number are children of. One rank exports it.
 
-use opentelemetry::trace::{SpanContext, SpanId, SpanKind, Status, TraceId};
+use opentelemetry::trace::{SpanContext, SpanId, TraceId};
 use opentelemetry_sdk::trace::SpanData;
 
+use super::plain_span::plain_span;
 use crate::base::names::{JOB_STEP, STEP, STEP_EPOCH, STEP_NUMBER};
 
 /// It follows from the trace's id, so a step's span shows by itself that it has such a parent.
@@ -15,25 +16,10 @@ pub fn root_of(step: &SpanData) -> Option<SpanData> {
     let (own, id) = (&step.span_context, step.parent_span_id);
     let shared =
         step.attributes.iter().filter(|a| [STEP_NUMBER, STEP_EPOCH].contains(&a.key.as_str()));
-    (step.name == STEP && id == step_root_id(own.trace_id())).then(|| SpanData {
-        span_context: SpanContext::new(
-            own.trace_id(),
-            id,
-            own.trace_flags(),
-            false,
-            Default::default(),
-        ),
-        parent_span_id: SpanId::INVALID,
-        parent_span_is_remote: false,
-        span_kind: SpanKind::Internal,
-        name: JOB_STEP.into(),
-        start_time: step.start_time,
-        end_time: step.end_time,
-        attributes: shared.cloned().collect(),
-        dropped_attributes_count: 0,
-        events: Default::default(),
-        links: Default::default(),
-        status: Status::Unset,
-        instrumentation_scope: step.instrumentation_scope.clone(),
+    (step.name == STEP && id == step_root_id(own.trace_id())).then(|| {
+        let root =
+            SpanContext::new(own.trace_id(), id, own.trace_flags(), false, Default::default());
+        let (scope, times) = (step.instrumentation_scope.clone(), (step.start_time, step.end_time));
+        plain_span(root, SpanId::INVALID, JOB_STEP, scope, times, shared.cloned().collect())
     })
 }

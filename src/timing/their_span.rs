@@ -126,7 +126,7 @@ impl TheirSpan {
         let mut attributes = Vec::new();
         self.annotations.add_attributes(&mut attributes, gpu);
         attributes.extend(of_request);
-        let own = gpu.placement().map(|placement| (placement.start.wall, placement.end.wall));
+        let own = gpu.wall_times();
         let ran = own.or(batches).unwrap_or_else(|| [SystemTime::now(); 2].into());
         let parent =
             SpanContext::new(self.trace, self.span, TraceFlags::SAMPLED, false, Default::default());

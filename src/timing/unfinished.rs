@@ -6,7 +6,7 @@
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
-use opentelemetry::trace::{SpanId, SpanKind, Status, TraceContextExt};
+use opentelemetry::trace::{SpanId, TraceContextExt};
 use opentelemetry::{InstrumentationScope, KeyValue};
 use opentelemetry_sdk::trace::SpanData;
 use tracing::Dispatch;
@@ -18,6 +18,7 @@ use tracing_subscriber::registry::LookupSpan;
 
 use super::hand_over;
 use super::open_spans::OpenSpans;
+use super::plain_span::plain_span;
 use crate::base::names::{SCOPE, TIMER_UNFINISHED};
 
 /// Shutdown waits no longer for this, since a span's own thread may be stuck with one of its locks.
@@ -60,21 +61,14 @@ impl LayerSpans {
             let Some(context) = context.filter(|context| context.span().is_recording()) else {
                 return;
             };
-            let mut copy = SpanData {
-                span_context: context.span().span_context().clone(),
-                parent_span_id: parent_of(id, &subscriber).unwrap_or(SpanId::INVALID),
-                parent_span_is_remote: false,
-                span_kind: SpanKind::Internal,
-                name: state.row.name.to_string().into(),
-                start_time: now.checked_sub(state.created.elapsed()).unwrap_or(now),
-                end_time: now,
-                attributes: vec![KeyValue::new(TIMER_UNFINISHED, true)],
-                dropped_attributes_count: 0,
-                events: Default::default(),
-                links: Default::default(),
-                status: Status::Unset,
-                instrumentation_scope: InstrumentationScope::builder(SCOPE).build(),
-            };
+            let mut copy = plain_span(
+                context.span().span_context().clone(),
+                parent_of(id, &subscriber).unwrap_or(SpanId::INVALID),
+                state.row.name.to_string(),
+                InstrumentationScope::builder(SCOPE).build(),
+                (now.checked_sub(state.created.elapsed()).unwrap_or(now), now),
+                vec![KeyValue::new(TIMER_UNFINISHED, true)],
+            );
             state.unfinished_annotations().write_alone(&mut copy);
             copies.push(copy);
         });

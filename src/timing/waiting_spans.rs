@@ -203,7 +203,7 @@ impl Span {
         let Closed { host, shares, lacks_a_share, requests, cost, .. } = closed;
         let (name, gpu) = (host.row.id, self.gpu.or_untimed(host.untimed));
         let seconds = gpu.seconds().ok().filter(|_| host.is_on_a_stream);
-        let ran = gpu.placement().map(|placement| (placement.start.wall, placement.end.wall));
+        let ran = gpu.wall_times();
         consequences.batch = requests.map(|all| (all, BatchTime { name, seconds, ran }));
         let own = host.is_on_a_stream.then_some((name, seconds));
         let resolution = recorder.resolution(&host, gpu);
