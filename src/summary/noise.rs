@@ -32,7 +32,7 @@ impl Estimate {
 
     /// The timer's time on one clock for each of the run's steps, or in all if it has none.
     pub fn per_step(run: &Summary, timer: &TimerSummary, is_gpu_time: bool) -> Option<Self> {
-        let mean = Self::of_mean(if is_gpu_time { timer.gpu } else { timer.host }?);
+        let mean = Self::of_mean(timer.on_clock(is_gpu_time)?);
         // GPU times that are missing count as the mean, unless those spans were on no stream.
         let on_gpu = timer.gpu.map(|gpu| {
             [timer.untimed, timer.skipped, timer.pending]

@@ -196,6 +196,10 @@ impl TimerSummary {
         })
     }
 
+    pub(super) fn on_clock(&self, is_gpu_time: bool) -> Option<Distribution> {
+        if is_gpu_time { self.gpu } else { self.host }
+    }
+
     /// How many of its spans the GPU figures cover, as in `3 of 30`, if any were skipped.
     pub(super) fn timed_part(&self) -> Option<String> {
         let timed = self.gpu.map_or(0, |gpu| gpu.count);

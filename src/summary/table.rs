@@ -4,7 +4,7 @@ use std::fmt;
 
 use textwrap::core::display_width;
 
-use super::text::{bytes, duration, percent, rate};
+use super::text::{bytes, duration, percent, rate, temperatures};
 use super::{DeviceSummary, Distribution, Summary, Throughput, TimerSummary};
 use crate::base::printable;
 
@@ -125,8 +125,7 @@ fn transfers(timer: &TimerSummary) -> Option<String> {
 }
 
 fn device(device: &DeviceSummary) -> String {
-    let heat =
-        device.temperature.map(|t| format!(": {:.0} °C on average, {:.0} at most", t.mean, t.max));
+    let heat = device.temperature.map(|t| format!(": {}", temperatures(t)));
     let name = format!(
         "{} (device {}){}",
         printable(&device.name),

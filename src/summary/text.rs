@@ -1,5 +1,7 @@
 //! Figures, as people read them.
 
+use super::samples::Distribution;
+
 fn three_digits(value: f64) -> String {
     let decimals = [99.95, 9.995].iter().filter(|&&limit| value < limit).count();
     format!("{value:.decimals$}")
@@ -27,6 +29,10 @@ pub fn bytes(count: f64) -> String {
 
 pub fn rate(per_second: f64) -> String {
     if per_second < 0.1 { format!("{per_second:.4}") } else { three_digits(per_second) }
+}
+
+pub fn temperatures(celsius: Distribution) -> String {
+    format!("{:.0} °C on average, {:.0} at most", celsius.mean, celsius.max)
 }
 
 pub fn percent(fraction: f64) -> String {

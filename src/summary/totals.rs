@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::names::{OTHER_NAMES, has_room};
+use super::names::row_in;
 use super::samples::Samples;
 use super::verdict::Evidence;
 
@@ -85,9 +85,7 @@ impl Totals {
         self.step_times.merge(&later.step_times);
         self.verdict.append(&later.verdict);
         for (name, timer) in &later.timers {
-            let fits = has_room(self.timers.len(), name, |name| self.timers.contains_key(name));
-            let name = if fits { name } else { OTHER_NAMES };
-            self.timers.entry(name.to_owned()).or_default().merge(timer);
+            row_in(&mut self.timers, name).merge(timer);
         }
         for (id, device) in &later.devices {
             self.devices.entry(id.clone()).or_default().append(device);

@@ -178,7 +178,7 @@ fn change(
     is_gpu_time: bool,
     is_per_step: bool,
 ) -> Option<TimerChange> {
-    let clock = |timer: &TimerSummary| if is_gpu_time { timer.gpu } else { timer.host };
+    let clock = |timer: &TimerSummary| timer.on_clock(is_gpu_time);
     // A timer that is there and lacks this clock has an unknown time, not none.
     let [old, new] = runs.map(|run| match run.timer(name) {
         None => Some(Estimate::default()),

@@ -60,7 +60,7 @@ impl<'a> Phase<'a> {
         for &(index, timer) in column {
             let run = &ranks[index].summary;
             times[index] = Estimate::per_step(run, timer, is_gpu_time);
-            let spans = if is_gpu_time { timer.gpu } else { timer.host };
+            let spans = timer.on_clock(is_gpu_time);
             if let Some((time, spans)) = times[index].zip(spans) {
                 let usual = Estimate::of_mean(spans).seconds.max(1e-12);
                 let calls = time.seconds / usual;

@@ -8,7 +8,7 @@ use super::{Gap, Job, Spread, Straggler, Waiting};
 use crate::base::printable;
 use crate::summary::DeviceSummary;
 use crate::summary::table::{by_clock, table, wrapped};
-use crate::summary::text::{duration, percent, rate};
+use crate::summary::text::{duration, percent, rate, temperatures};
 
 const HEADINGS: [&str; 8] = ["clock", "ranks", "mean", "min", "rank", "median", "max", "rank"];
 /// Of the gaps and of the stragglers.
@@ -128,9 +128,7 @@ impl fmt::Display for Straggler {
 
 fn condition(device: &DeviceSummary) -> String {
     let mut parts = vec![format!("{} (device {}, {})", device.name, device.ordinal, device.id)];
-    parts.extend(
-        device.temperature.map(|t| format!("{:.0} °C on average, {:.0} at most", t.mean, t.max)),
-    );
+    parts.extend(device.temperature.map(temperatures));
     if let Some(reasons) = &device.throttled {
         parts.extend(reasons.is_empty().then(|| "not throttled".into()));
         parts.extend(

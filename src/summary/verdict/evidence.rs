@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::summary::names::{OTHER_NAMES, has_room};
+use crate::summary::names::row_in;
 
 /// With no steps, the figures are those of a service's busiest GPU.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -96,6 +96,11 @@ impl Evidence {
         [self.steps, self.steps_left_out, self.steps_unfinished] != [0; 3]
     }
 
+    /// How many steps were not judged, for either reason.
+    pub fn steps_lost(&self) -> u64 {
+        self.steps_left_out.saturating_add(self.steps_unfinished)
+    }
+
     pub fn is_empty(&self) -> bool {
         !self.has_steps() && self.seconds + self.seconds_left_out == 0.0
     }
@@ -116,9 +121,7 @@ impl Evidence {
         self.busy += later.busy;
         self.idle += later.idle;
         for (name, spent) in &later.timers {
-            let fits = has_room(self.timers.len(), name, |name| self.timers.contains_key(name));
-            let name = if fits { name } else { OTHER_NAMES };
-            self.timers.entry(name.to_owned()).or_default().merge(spent);
+            row_in(&mut self.timers, name).merge(spent);
         }
         self.between_steps.merge(&later.between_steps);
         self.outside_spans.merge(&later.outside_spans);

@@ -156,9 +156,8 @@ impl<'a> Reading<'a> {
 
 pub fn find(evidence: &Evidence) -> Finding<'_> {
     let has_steps = evidence.has_steps();
-    let steps_lost = evidence.steps_left_out.saturating_add(evidence.steps_unfinished);
     if evidence.seconds <= 0.0
-        || has_steps && steps_lost >= evidence.steps
+        || has_steps && evidence.steps_lost() >= evidence.steps
         || evidence.seconds_left_out / (evidence.seconds + evidence.seconds_left_out)
             >= TOO_MUCH_LEFT_OUT
     {

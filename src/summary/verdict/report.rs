@@ -118,8 +118,7 @@ impl Verdict {
     /// Returns `None` if there is nothing to judge yet.
     pub(in crate::summary) fn of(evidence: &Evidence) -> Option<Self> {
         let seconds = evidence.seconds + evidence.seconds_left_out;
-        let has_lost_steps = evidence.steps_left_out > 0 || evidence.steps_unfinished > 0;
-        if seconds <= 0.0 && !has_lost_steps {
+        if seconds <= 0.0 && evidence.steps_lost() == 0 {
             return None;
         }
         let queue_delay = evidence.queue_delay.get();
@@ -210,7 +209,7 @@ impl Verdict {
                 format!("Steps are host-bound, {}{why}", self.at(part))
             }
             Finding::LeftOut => {
-                let lost = evidence.steps_left_out.saturating_add(evidence.steps_unfinished);
+                let lost = evidence.steps_lost();
                 format!(
                     "{lost} of {} steps overlap another, or have a span that could not be placed on \
                      the GPU's timeline, or too many spans ({} of the time)",
@@ -307,8 +306,7 @@ impl Verdict {
     }
 
     fn figures(&self, evidence: &Evidence) -> String {
-        let lost = evidence.steps_left_out.saturating_add(evidence.steps_unfinished);
-        let steps = self.steps.saturating_add(lost);
+        let steps = self.steps.saturating_add(evidence.steps_lost());
         let (over, mut figures) = match steps {
             0 => (duration(self.seconds), Vec::new()),
             _ => {
