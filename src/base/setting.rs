@@ -39,6 +39,23 @@ impl Setting {
         (!value.is_empty()).then(|| Self { name: name.to_owned(), value: value.to_owned() })
     }
 
+    /// What the builder was told or, failing that, what one of our own variables says.
+    pub fn unless_chosen<T>(
+        chosen: Option<T>,
+        name: &str,
+        parse: impl FnOnce(Self) -> Result<T, Error>,
+    ) -> Result<Option<T>, Error> {
+        match chosen {
+            None => Self::read(name)?.map(parse).transpose(),
+            chosen => Ok(chosen),
+        }
+    }
+
+    /// The value of another program's variable, about which we have no reason to complain.
+    pub fn value_of(name: &str) -> Option<String> {
+        Some(Self::read(name).ok()??.value)
+    }
+
     /// Reads a variable that the cluster or another program may have set for its own ends. A value
     /// that we cannot use gets one warning and counts as unset, since it must not stop the program.
     pub fn shared<T>(

@@ -48,10 +48,6 @@ const LAUNCHERS: [Launcher; 4] = [
     },
 ];
 
-fn value(name: &str) -> Option<String> {
-    Setting::read(name).ok().flatten().map(|setting| setting.value)
-}
-
 /// The first of `names` that is set, with its number. Scripts write -1 for a process on its own.
 fn number(names: &[&'static str]) -> Result<(&'static str, Option<u32>), Error> {
     for name in names {
@@ -82,9 +78,10 @@ impl Launcher {
         // `sbatch` gives its script task 0's number, and so everything that it starts without `srun`.
         let is_batch_script = (name, size_name) == ("SLURM_PROCID", "SLURM_NTASKS")
             && has_peers
-            && value("SLURM_JOB_ID").is_some()
-            && value(SLURM_STEP).is_none();
-        let says_alone = !has_peers && value("LOCAL_RANK").is_some_and(|number| number == "-1");
+            && Setting::value_of("SLURM_JOB_ID").is_some()
+            && Setting::value_of(SLURM_STEP).is_none();
+        let says_alone =
+            !has_peers && Setting::value_of("LOCAL_RANK").is_some_and(|number| number == "-1");
         if rank == 0 && (is_batch_script || says_alone) {
             return Ok(None);
         }
@@ -94,15 +91,20 @@ impl Launcher {
     /// Empty if it gives the job no name.
     pub fn job(&self) -> Vec<String> {
         // "none" is torchrun's default.
-        self.job.iter().filter_map(|name| value(name)).filter(|value| value != "none").collect()
+        self.job
+            .iter()
+            .filter_map(|name| Setting::value_of(name))
+            .filter(|value| value != "none")
+            .collect()
     }
 
     pub fn attempt(&self) -> Vec<String> {
         // A script that calls `srun` once for each node gives each node a step of its own.
         let is_one_step = self.rank != "RANK"
-            || value("SLURM_STEP_NUM_NODES").is_none()
-            || value("SLURM_STEP_NUM_NODES") == value("SLURM_JOB_NUM_NODES");
+            || Setting::value_of("SLURM_STEP_NUM_NODES").is_none()
+            || Setting::value_of("SLURM_STEP_NUM_NODES")
+                == Setting::value_of("SLURM_JOB_NUM_NODES");
         let names = self.attempt.iter().filter(|&&name| name != SLURM_STEP || is_one_step);
-        names.map(|name| value(name).unwrap_or_default()).collect()
+        names.map(|name| Setting::value_of(name).unwrap_or_default()).collect()
     }
 }

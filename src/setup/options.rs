@@ -87,10 +87,8 @@ impl Options {
                 .and_then(|s| Duration::try_from_secs_f64(s).ok())
                 .ok_or_else(|| setting.reject(remedy))
         };
-        let stall_after = match self.stall_after {
-            None => Setting::read("TRACING_GPU_STALL_AFTER")?.map(in_seconds).transpose()?,
-            chosen => chosen,
-        };
+        let stall_after =
+            Setting::unless_chosen(self.stall_after, "TRACING_GPU_STALL_AFTER", in_seconds)?;
         let stall_after = stall_after.unwrap_or(self.timing.stall_after);
         let as_count = |setting: Setting| match &*setting.value.to_lowercase() {
             "none" | "off" => Ok(0),
@@ -99,10 +97,8 @@ impl Options {
                 setting.reject("write a whole number: 10 times one step in ten, 1 all and 0 none")
             }),
         };
-        let time_one_in = match self.timing.time_one_in {
-            None => Setting::read("TRACING_GPU_TIME_ONE_IN")?.map(as_count).transpose()?,
-            chosen => chosen,
-        };
+        let time_one_in =
+            Setting::unless_chosen(self.timing.time_one_in, "TRACING_GPU_TIME_ONE_IN", as_count)?;
         Ok(timing::Options { stall_after, time_one_in, ..self.timing.clone() })
     }
 
@@ -116,10 +112,7 @@ impl Options {
             ("on", true),
             ("off", false),
         ];
-        let nvml = match self.nvml {
-            None => Setting::read("TRACING_GPU_NVML")?.map(|s| s.one_of(&words)).transpose()?,
-            chosen => chosen,
-        };
+        let nvml = Setting::unless_chosen(self.nvml, "TRACING_GPU_NVML", |s| s.one_of(&words))?;
         let is_first_on_machine = rank.is_none_or(|own| own.local_rank.unwrap_or(own.rank) == 0);
         let all_gpus = self.all_gpus.unwrap_or(is_first_on_machine);
         Ok(gauges::Options { nvml: nvml.unwrap_or(true), all_gpus, ..self.gauges })

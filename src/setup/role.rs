@@ -72,10 +72,10 @@ fn shared_steps(
     given: &Given,
     notices: &Notices,
 ) -> Result<Option<SharedSteps>, Error> {
-    let from_variable =
-        || Setting::read("TRACING_GPU_SHARED_STEPS")?.map_or(Ok(false), |s| s.boolean());
+    let is_wanted =
+        Setting::unless_chosen(options.shares_steps, "TRACING_GPU_SHARED_STEPS", |s| s.boolean())?;
     // A program that asks for this must still run on its own, with ordinary steps.
-    if !options.shares_steps.map_or_else(from_variable, Ok)? || !is_in_a_job {
+    if is_wanted != Some(true) || !is_in_a_job {
         return Ok(None);
     }
     let own = options.run_id.clone().filter(|id| !id.is_empty());

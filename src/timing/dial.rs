@@ -37,8 +37,8 @@ impl Dial {
 
     /// Call this at the first timed entry, by when the program has set what CUDA reads at its start.
     pub fn warn_of_one_queue(&self, notices: &Notices) {
-        let connections = Setting::read("CUDA_DEVICE_MAX_CONNECTIONS").ok().flatten();
-        if connections.is_some_and(|own| own.value == "1") && !self.is_set.load(Ordering::Relaxed) {
+        let connections = Setting::value_of("CUDA_DEVICE_MAX_CONNECTIONS");
+        if connections.is_some_and(|own| own == "1") && !self.is_set.load(Ordering::Relaxed) {
             let message = "with CUDA_DEVICE_MAX_CONNECTIONS=1, the events of a timed span can keep \
                            two streams from overlapping, as of communication and compute. To time \
                            one step in N, set TRACING_GPU_TIME_ONE_IN or Builder::time_one_in to N; \

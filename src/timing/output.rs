@@ -67,8 +67,8 @@ impl Output {
     pub fn start_delivery(self: &Arc<Self>) -> Result<(), Error> {
         // The SDK's batch processor drops what its queue cannot take, and does not tell us. So it
         // gets to empty that queue whenever we have filled half, and the backlog stays here.
-        let size = Setting::read("OTEL_BSP_MAX_QUEUE_SIZE").ok().flatten();
-        let flush_every = size.and_then(|size| size.value.parse().ok()).unwrap_or(2048) / 2;
+        let size = Setting::value_of("OTEL_BSP_MAX_QUEUE_SIZE");
+        let flush_every = size.and_then(|size| size.parse().ok()).unwrap_or(2048) / 2;
         let (own, mut unflushed) = (self.clone(), 0);
         self.lost.get_or_init(Arc::default);
         self.delivery.start("tgpu-delivery", move || {
