@@ -67,7 +67,9 @@ impl Sampler {
 
     pub fn join(&self, deadline: Deadline) {
         let worker = lock(&self.worker).take();
-        worker.and_then(|worker| worker.join(deadline));
+        if let Some(worker) = worker {
+            worker.join(deadline);
+        }
     }
 }
 

@@ -96,7 +96,9 @@ impl Builder {
         }
 
         let running = Running::start(timing, pipeline, timeline, role, &self.options)?;
-        propagator.into_iter().for_each(opentelemetry::global::set_text_map_propagator);
+        if let Some(propagator) = propagator {
+            opentelemetry::global::set_text_map_propagator(propagator);
+        }
         if let Some(pipeline) = &running.pipeline {
             pipeline.make_global();
         }

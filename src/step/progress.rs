@@ -65,7 +65,9 @@ impl Progress {
             .with_description("Items per second over the last 50 steps")
             .with_callback(move |gauge| {
                 let recent = || statistics.upgrade()?.throughput()?.recent_items_per_second;
-                recent().inspect(|&items| gauge.observe(items, &[]));
+                if let Some(items) = recent() {
+                    gauge.observe(items, &[]);
+                }
             })
             .build();
     }
@@ -94,13 +96,19 @@ impl Progress {
         own_items: u64,
     ) -> u64 {
         let items = own_items.saturating_add(self.loose_items.swap(0, Ordering::Relaxed));
-        self.items.get().filter(|_| items > 0).inspect(|counter| counter.add(items, &[]));
+        if items > 0
+            && let Some(counter) = self.items.get()
+        {
+            counter.add(items, &[]);
+        }
         if let Some(work) = work {
             work.end(items, epoch);
             // A step with nothing left on the GPU is now complete, and so in the line below.
             drop(work);
-            if number.checked_rem(self.log_every) == Some(0) {
-                self.statistics.throughput().inspect(|throughput| self.log(number, throughput));
+            if number.checked_rem(self.log_every) == Some(0)
+                && let Some(throughput) = self.statistics.throughput()
+            {
+                self.log(number, &throughput);
             }
         }
         items

@@ -58,7 +58,9 @@ impl Conditions {
             peak_reserved,
             throttle,
         };
-        reading.temperature.inspect(|&celsius| sample.temperature.add(celsius));
+        if let Some(celsius) = reading.temperature {
+            sample.temperature.add(celsius);
+        }
         let (known_id, totals) = self.devices.entry(ordinal).or_default();
         id.clone_into(known_id);
         totals.append(&sample);

@@ -75,8 +75,10 @@ impl State {
         }
         let draft = path.with_file_name(format!(".{FORMAT}-{}", random_id()));
         let mut file = File::create_new(&draft)?;
-        // Some network file systems have no permissions to set.
-        existing.map(|existing| file.set_permissions(existing.permissions()));
+        if let Some(existing) = existing {
+            // Some network file systems have no permissions to set.
+            _ = file.set_permissions(existing.permissions());
+        }
         let written = file.write_all(&json).and_then(|()| file.sync_all());
         drop(file);
         written

@@ -95,7 +95,9 @@ impl Statistics {
     pub fn add_reading(&self, device: &Device, reading: &DeviceReading) {
         let mut conditions = write(&self.conditions);
         // Spans are exported during a pause, and still need this.
-        reading.throttle.inspect(|&throttle| conditions.add_throttle(device.number(), throttle));
+        if let Some(throttle) = reading.throttle {
+            conditions.add_throttle(device.number(), throttle);
+        }
         let nothing = DeviceReading::default();
         let counted = if self.clock.is_paused() { &nothing } else { reading };
         conditions.add(device.number(), device.id(), &device.name, counted);

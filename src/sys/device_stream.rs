@@ -114,7 +114,9 @@ impl DeviceStream {
 
     /// Another clock has no way to wait for its device.
     pub fn synchronize(&self) {
-        self.cuda().inspect(|stream| stream.synchronize());
+        if let Some(stream) = self.cuda() {
+            stream.synchronize();
+        }
     }
 
     /// What another clock has said of its spans that are untimed for `reason`.

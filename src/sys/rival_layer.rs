@@ -67,31 +67,45 @@ impl<S: Subscriber, L: Layer<S>> Layer<S> for UnlessRivalled<L> {
         if self.is_alone.get().is_none() {
             self.search(id);
         }
-        self.active().inspect(|layer| layer.on_new_span(attributes, id, context));
+        if let Some(layer) = self.active() {
+            layer.on_new_span(attributes, id, context);
+        }
     }
 
     fn on_record(&self, id: &Id, values: &Record<'_>, context: Context<'_, S>) {
-        self.active().inspect(|layer| layer.on_record(id, values, context));
+        if let Some(layer) = self.active() {
+            layer.on_record(id, values, context);
+        }
     }
 
     fn on_follows_from(&self, id: &Id, follows: &Id, context: Context<'_, S>) {
-        self.active().inspect(|layer| layer.on_follows_from(id, follows, context));
+        if let Some(layer) = self.active() {
+            layer.on_follows_from(id, follows, context);
+        }
     }
 
     fn on_event(&self, event: &Event<'_>, context: Context<'_, S>) {
-        self.active().inspect(|layer| layer.on_event(event, context));
+        if let Some(layer) = self.active() {
+            layer.on_event(event, context);
+        }
     }
 
     fn on_enter(&self, id: &Id, context: Context<'_, S>) {
-        self.active().inspect(|layer| layer.on_enter(id, context));
+        if let Some(layer) = self.active() {
+            layer.on_enter(id, context);
+        }
     }
 
     fn on_exit(&self, id: &Id, context: Context<'_, S>) {
-        self.active().inspect(|layer| layer.on_exit(id, context));
+        if let Some(layer) = self.active() {
+            layer.on_exit(id, context);
+        }
     }
 
     fn on_close(&self, id: Id, context: Context<'_, S>) {
-        self.active().inspect(|layer| layer.on_close(id, context));
+        if let Some(layer) = self.active() {
+            layer.on_close(id, context);
+        }
     }
 
     unsafe fn downcast_raw(&self, id: TypeId) -> Option<*const ()> {

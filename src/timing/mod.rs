@@ -411,7 +411,9 @@ impl Drop for Timing {
         self.statistics().activity.stop(now);
         self.aggregator.recorder.stop(now);
         self.aggregator.output.stop(now);
-        self.resolved().map(|queue| queue.stop(now));
+        if let Some(queue) = self.resolved() {
+            queue.stop(now);
+        }
         self.check.stop(now);
         self.notices().stop(now);
     }

@@ -58,7 +58,9 @@ impl Request {
         }
         if let Some(inner) = links.inner.take() {
             self.awaits_inner_cost = true;
-            inner.send_to_request(id).inspect(|cost| self.add_inner_cost(cost));
+            if let Some(cost) = inner.send_to_request(id) {
+                self.add_inner_cost(&cost);
+            }
         }
         self.links = links;
     }

@@ -44,7 +44,9 @@ impl Exporter {
             Compression::Zstd => builder.with_compression(otlp::Compression::Zstd),
         };
         let mut exporter = builder.build().map_err(|error| error.to_string());
-        exporter.iter_mut().for_each(|exporter| exporter.set_resource(resource));
+        if let Ok(exporter) = &mut exporter {
+            exporter.set_resource(resource);
+        }
         Self(exporter, backlog)
     }
 

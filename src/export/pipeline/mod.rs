@@ -262,7 +262,9 @@ impl Pipeline {
             runtime.stop(deadline);
         }
         let own_exporter = lock(&self.own_exporter).take();
-        own_exporter.and_then(|thread| thread.join(deadline));
+        if let Some(thread) = own_exporter {
+            thread.join(deadline);
+        }
         Lost { spans: self.lost(Signal::Traces), logs: self.lost(Signal::Logs) }
     }
 

@@ -41,7 +41,9 @@ impl Runtime {
         let stopped = stop.clone();
         let worker = Worker::spawn("tgpu-export", move || {
             mark_export_thread();
-            runtime.0.as_ref().inspect(|runtime| runtime.block_on(stopped.notified()));
+            if let Some(runtime) = &runtime.0 {
+                runtime.block_on(stopped.notified());
+            }
             drop(runtime);
         })?;
         Ok(Self { handle, stop, worker: Mutex::new(Some(worker)) })
@@ -54,7 +56,9 @@ impl Runtime {
     pub fn stop(&self, deadline: Deadline) {
         self.stop.notify_one();
         let worker = lock(&self.worker).take();
-        worker.and_then(|worker| worker.join(deadline));
+        if let Some(worker) = worker {
+            worker.join(deadline);
+        }
     }
 }
 

@@ -30,8 +30,9 @@ pub fn reader(statistics: Arc<Statistics>, options: Options) -> impl FnMut(bool)
         if options.shows("system.cpu") {
             points.extend(cpus.get_or_insert_with(system::Cpus::new).read());
         }
-        let resident = points.iter().find(|point| point.is(&RESIDENT_MEMORY));
-        resident.inspect(|bytes| statistics.add_resident_memory(bytes.value as u64));
+        if let Some(resident) = points.iter().find(|point| point.is(&RESIDENT_MEMORY)) {
+            statistics.add_resident_memory(resident.value as u64);
+        }
         points
     }
 }

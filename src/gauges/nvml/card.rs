@@ -71,19 +71,18 @@ impl Card {
             self.read_fields(is_thorough, !ours.is_empty(), &sources.notices);
         let state =
             if failure.is_some() { State::Failed } else { State::of(&points, reading.throttle) };
-        failure.inspect(|error| {
-            sources.notices.once(
-                "gauges",
-                "failed",
-                format_args!("{} has failed: {error}", self.unit.id),
-            );
-        });
+        if let Some(error) = failure {
+            let message = format_args!("{} has failed: {error}", self.unit.id);
+            sources.notices.once("gauges", "failed", message);
+        }
         let mut health = Fields::of(&self.unit);
         state.report(&mut health);
         for status in &mut health.points {
             status.labels = status.labels.iter().chain(&self.driver_version).cloned().collect();
         }
-        self.xids.iter_mut().flatten().for_each(|xids| xids.report(&mut health));
+        if let Some(Some(xids)) = &mut self.xids {
+            xids.report(&mut health);
+        }
         points.append(&mut health.points);
 
         for device in &ours {
