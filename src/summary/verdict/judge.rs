@@ -16,7 +16,7 @@ use super::waits::{self, Experience, Wait};
 const WEIGHED_TOGETHER: usize = 4096;
 const FEWEST_STEPS: usize = 16;
 /// With more entries than this, whatever cannot be weighed yet is left out.
-pub const MAX_ENTRIES: usize = 1 << 17;
+const MAX_ENTRIES: usize = 1 << 17;
 /// The path is picked up afresh for every few steps, so that one mistaken wait does not send all of
 /// it along a background thread. It starts some steps later, because the last work of a step is
 /// often hidden behind the next.
@@ -49,7 +49,7 @@ pub struct Judge {
 
 /// The time of each spot in one weighing.
 #[derive(Default)]
-struct Tally(HashMap<Spot, Spent>);
+struct SpotTimes(HashMap<Spot, Spent>);
 
 impl Judge {
     pub fn starting_at(began: f64) -> Self {
@@ -204,7 +204,7 @@ impl Judge {
         let entries =
             Vec::from_iter(self.entries.iter().filter(|e| e.host.start <= last.completed));
         let lanes = Lanes::new(&entries, &loop_threads);
-        let (waits, mut tally) = (waits::find(&lanes, |_| true, experience), Tally::default());
+        let (waits, mut times) = (waits::find(&lanes, |_| true, experience), SpotTimes::default());
         for reading in 0..2 {
             let path = Path { lanes: &lanes, waits: &waits, follows_doubtful_waits: reading == 1 };
             let mut from = start.start;
@@ -213,18 +213,18 @@ impl Judge {
                 let (own, lead) =
                     (from..until, &steps[(next + STEPS_OF_LEAD).min(steps.len()) - 1]);
                 path.walk(lead.last_lane, from..lead.completed.max(until), |piece, spot, side| {
-                    tally.add(reading, judged.seconds_within(clip(&piece, &own)), spot, side);
+                    times.add(reading, judged.seconds_within(clip(&piece, &own)), spot, side);
                 });
                 from = from.max(until);
             }
             if reading == 0 {
                 path.synchronisations(|waited, spot| {
-                    tally.0.entry(spot).or_default().waiting += judged.seconds_within(waited);
+                    times.0.entry(spot).or_default().waiting += judged.seconds_within(waited);
                 });
             }
         }
         self.add_rest(&entries, &lanes, &judged, evidence);
-        tally.add_to(evidence, names);
+        times.add_to(evidence, names);
         judged
     }
 
@@ -251,17 +251,17 @@ impl Judge {
         evidence.seconds_left_out += blind.seconds_shared_with(&counted);
 
         let lanes = Lanes::new(&entries, &[]);
-        let (waits, mut tally) =
-            (waits::find(&lanes, Edge::is_on_stream, experience), Tally::default());
+        let (waits, mut times) =
+            (waits::find(&lanes, Edge::is_on_stream, experience), SpotTimes::default());
         for reading in 0..2 {
             let wait = |index: usize| waits[index].filter(|w: &Wait| w.is_certain || reading == 1);
             let idle = occupancy::divide(&lanes, wait, &judged, |seconds, spot, side| {
-                tally.add(reading, seconds, spot, side);
+                times.add(reading, seconds, spot, side);
             });
-            tally.add(reading, idle, Spot::BetweenSteps, Side::Host);
+            times.add(reading, idle, Spot::BetweenSteps, Side::Host);
         }
         self.add_rest(&entries, &lanes, &judged, evidence);
-        tally.add_to(evidence, names);
+        times.add_to(evidence, names);
         judged
     }
 
@@ -278,7 +278,7 @@ impl Judge {
     }
 }
 
-impl Tally {
+impl SpotTimes {
     fn add(&mut self, reading: usize, seconds: f64, spot: Spot, side: Side) {
         if seconds > 0.0 {
             let sides = &mut self.0.entry(spot).or_default().path[reading];
