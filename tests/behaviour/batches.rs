@@ -1,6 +1,6 @@
 //! One batch that serves several requests.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tracing::Span;
 use tracing_gpu::share_batch;
@@ -28,7 +28,9 @@ fn requests_that_end_before_their_batch_is_timed_get_their_weighted_share() {
     let outcome = Program::new().run(|| {
         let (_telemetry, gpu) = (init(), Gpu::new());
         gpu.hold();
+        let began = Instant::now();
         serve(&gpu, &[1, 2, 3].map(request), ms(30));
+        println!("at most {}", began.elapsed().as_secs_f64());
         sleep(ms(200));
         sim::release();
     });
@@ -36,7 +38,8 @@ fn requests_that_end_before_their_batch_is_timed_get_their_weighted_share() {
     assert_eq!((batch.int("batch.requests"), batch.links.len()), (3, 3));
     for (request, link) in outcome.named("request").into_iter().zip(&batch.links) {
         assert_near(request.double(SHARE), request.int("weight") as f64 * 0.005, 2e-6);
-        assert!(request.gpu_keys() == [SHARE] && request.seconds() < 0.2);
+        assert_eq!(request.gpu_keys(), [SHARE]);
+        assert_between(request.seconds(), [0.0, outcome.printed("at most ")], 0.0);
         assert_eq!((&link.trace_id, &link.span_id), (&request.trace_id, &request.span_id));
         assert_eq!(link.int("batch.weight"), request.int("weight"));
         assert!(request.links.iter().map(|link| &link.span_id).eq([&batch.span_id]));

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex};
 use std::thread::sleep;
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant};
 
 use tracing::{Span, info_span};
 use tracing_gpu::{Bound, ClockError, ClockReading, DeviceClock, Stream, builder, share_batch};
@@ -94,10 +94,6 @@ impl DeviceClock for Npu {
 
 fn on(stream: &Stream, name: &str) -> Span {
     info_span!("named", otel.name = name, gpu.stream = stream.id())
-}
-
-fn wall_seconds() -> f64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs_f64()
 }
 
 #[test]

@@ -4,6 +4,7 @@ use std::future::poll_fn;
 use std::panic::catch_unwind;
 use std::task::{Context, Poll, Waker};
 use std::thread::scope;
+use std::time::Instant;
 
 use example_support::open_device;
 use tracing::{Instrument, debug_span};
@@ -151,21 +152,24 @@ fn a_late_result_stretches_neither_the_span_nor_its_parent() {
     let outcome = Program::new().run(|| {
         let (telemetry, gpu) = (init(), Gpu::new());
         gpu.hold();
+        let began = Instant::now();
         let handle = info_span!("parent").in_scope(|| {
             let span = gpu.span("child");
             span.in_scope(|| (gpu.launch(ms(20)), sleep(ms(5))));
             span
         });
+        let at_most = began.elapsed().as_secs_f64();
         drop(info_span!("left").entered());
         sleep(ms(200));
         drop(handle);
         sim::release();
         let summary = telemetry.shutdown(AMPLE).summary;
-        println!("host={}", summary.timer("child").unwrap().host.unwrap().total);
+        assert_between(summary.timer("child").unwrap().host.unwrap().total, [0.005, at_most], 0.0);
+        println!("at most {at_most}");
     });
     let (child, left) = (outcome.span("child"), outcome.span("left"));
     assert_true_duration(child.double("gpu.duration"), ms(20));
-    assert!(child.seconds() >= 0.005);
+    assert_between(child.seconds(), [0.005, outcome.printed("at most ")], 0.0);
     for span in [child, outcome.span("parent")] {
         assert!(
             span.end_time_unix_nano <= left.start_time_unix_nano,
@@ -173,8 +177,6 @@ fn a_late_result_stretches_neither_the_span_nor_its_parent() {
             span.name
         );
     }
-    let counted = outcome.stdout.split_once("host=").unwrap().1.lines().next().unwrap();
-    assert_near(counted.parse().unwrap(), child.seconds(), 0.1);
 }
 
 #[test]
@@ -326,13 +328,17 @@ fn the_debugging_mode_puts_a_spans_gpu_work_into_its_host_time() {
     let outcome = Program::new().run(|| {
         let (telemetry, gpu) =
             (tracing_gpu::builder().synchronize_spans(true).init().unwrap(), Gpu::new());
-        gpu.launch(ms(1000));
+        gpu.launch(ms(300));
+        let queued_until = sim::kernel_end();
         gpu.timed("work", ms(50));
+        // It has its own kernel, and not the work that was queued before it.
+        let bounds = [0.05, wall_seconds() - queued_until];
         gpu.begin_capture();
         gpu.timed("captured", ms(1));
         gpu.end_capture().unwrap();
-        assert!((0.05..0.9).contains(&telemetry.timer("work").unwrap().host.unwrap().total));
+        assert_between(telemetry.timer("work").unwrap().host.unwrap().total, bounds, 0.0);
+        println!("bounds {bounds:?}");
     });
-    assert!((0.05..0.9).contains(&outcome.span("work").seconds()), "not the work queued before it");
+    assert_between(outcome.span("work").seconds(), outcome.printed("bounds "), 0.0);
     assert_eq!(outcome.span("captured").untimed(), "capturing");
 }

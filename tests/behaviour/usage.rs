@@ -215,31 +215,27 @@ fn a_stream_is_busy_from_the_launch_to_the_end_and_queue_delays_have_a_histogram
     let outcome = Program::new().run(|| {
         let (_telemetry, mut gpu) = (init(), Gpu::new());
         gpu.stream = gpu.stream.named("compute");
-        let mut busy = Duration::ZERO;
+        let [mut least, mut most] = [0.0; 2];
         for _ in 0..2 {
             // The stream runs untimed work first, and then two spans, one of them with another inside.
+            gpu.hold();
             gpu.launch(ms(100));
-            let began = Instant::now();
-            gpu.span("outer").in_scope(|| gpu.timed("inner", ms(100)));
+            let (before, outer) = (wall_seconds(), gpu.span("outer").entered());
+            let inside = wall_seconds();
+            gpu.timed("inner", ms(100));
+            drop(outer);
             gpu.timed("last", ms(100));
+            sim::release();
+            least += sim::kernel_end() - inside;
+            most += sim::kernel_end() - before;
             gpu.cuda.synchronize().unwrap();
-            busy += began.elapsed();
-            sleep(ms(400));
+            sleep(ms(100));
         }
-        println!("busy for {} s", busy.as_secs_f64());
+        println!("busy for {:?}", [least, most]);
     });
-    let truth: f64 = outcome
-        .stdout
-        .split("busy for ")
-        .nth(1)
-        .unwrap()
-        .split(' ')
-        .next()
-        .unwrap()
-        .parse()
-        .unwrap();
     let labels = [("gpu.stream.name", "compute"), ("hw.id", &*sim::uuid(0))];
-    assert_near(outcome.value("gpu.stream.busy", &labels).unwrap(), truth, 0.08);
+    let busy = outcome.value("gpu.stream.busy", &labels).unwrap();
+    assert_between(busy, outcome.printed("busy for "), 1e-3);
     let Some(Data::Histogram(delays)) = &outcome.metric("timer.queue_delay").unwrap().data else {
         panic!()
     };

@@ -8,7 +8,7 @@ mod receiver;
 mod relay;
 pub mod sim;
 
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 pub use authority::TestAuthority;
 pub use backends::{Backends, tag};
@@ -34,6 +34,11 @@ pub const MIB: f64 = (1 << 20) as f64;
 
 pub fn ms(milliseconds: u64) -> Duration {
     Duration::from_millis(milliseconds)
+}
+
+/// Since 1970, like the times of spans and of the simulator's kernels.
+pub fn wall_seconds() -> f64 {
+    UNIX_EPOCH.elapsed().unwrap().as_secs_f64()
 }
 
 pub fn init() -> tracing_gpu::Telemetry {
@@ -66,6 +71,12 @@ pub fn assert_near(actual: f64, expected: f64, tolerance: f64) {
     assert!((actual - expected).abs() <= tolerance, "{actual} is not {expected} ± {tolerance}");
 }
 
+#[track_caller]
+pub fn assert_between(actual: f64, [least, most]: [f64; 2], tolerance: f64) {
+    let allowed = least - tolerance..=most + tolerance;
+    assert!(allowed.contains(&actual), "{actual} is not from {least} to {most} ± {tolerance}");
+}
+
 /// The promised accuracy: 2 µs or 1 ppm.
 #[track_caller]
 pub fn assert_true_duration(actual: f64, truth: Duration) {
@@ -82,6 +93,13 @@ pub fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
         assert!(began.elapsed() < AMPLE, "gave up waiting for {what}");
         sleep(ms(20));
     }
+}
+
+/// Waits for these words on the program's own standard error, which `Program` has made a file.
+#[track_caller]
+pub fn await_console(words: &str) {
+    let said = || std::fs::read("/proc/self/fd/2").unwrap();
+    eventually(words, || String::from_utf8_lossy(&said()).contains(words).then_some(()));
 }
 
 /// The latest sample under this key of the flat snapshot.

@@ -68,6 +68,13 @@ impl Outcome {
             .collect()
     }
 
+    /// The JSON that the program printed after `label`.
+    #[track_caller]
+    pub fn printed<T: serde::de::DeserializeOwned>(&self, label: &str) -> T {
+        let (_, json) = self.stdout.lines().find_map(|line| line.split_once(label)).unwrap();
+        serde_json::from_str(json).unwrap()
+    }
+
     #[track_caller]
     pub fn assert_one_warning(&self, part: &str) {
         assert!(matches!(self.warnings()[..], [only] if only.contains(part)), "{}", self.stderr);

@@ -44,6 +44,11 @@ pub fn await_a_blocked_call() {
     super::eventually("a call to block", || (get("calls_blocked") > before).then_some(()));
 }
 
+/// When this thread's last kernel truly ends, in `wall_seconds`. Its stream must not be held.
+pub fn kernel_end() -> f64 {
+    get("kernel_end") as f64 / 1e9
+}
+
 /// The UUID of NVML's GPU `index`.
 pub fn uuid(index: usize) -> String {
     format!("GPU-513a000d-0e0f-4001-8002-0000000000{index:02x}")
