@@ -97,6 +97,7 @@ fn own_cpu_seconds() -> f64 {
 #[test]
 fn cpu_use_starts_absent_follows_a_spinning_core_and_falls_when_idle() {
     Program::new().without_export().run(|| {
+        let before_init = Instant::now();
         let telemetry = tracing_gpu::builder().system_gauges(true).init().unwrap();
         let (began, cpu_before) = (Instant::now(), own_cpu_seconds());
         let (cores, machine) = loop {
@@ -108,7 +109,7 @@ fn cpu_use_starts_absent_follows_a_spinning_core_and_falls_when_idle() {
             }
             assert!(began.elapsed() < AMPLE);
         };
-        assert!(began.elapsed() >= ms(400), "there is no figure without a window");
+        assert!(before_init.elapsed() >= ms(500), "there is no figure without a window");
         // One core, less what other tests took from this thread.
         assert_near(cores, (own_cpu_seconds() - cpu_before) / began.elapsed().as_secs_f64(), 0.25);
         assert!(cores > 0.0 && machine > 0.0 && machine <= 1.0);
@@ -235,8 +236,10 @@ fn process_gauges_follow_this_process() {
     let outcome = Program::new().without_driver().run(|| {
         let telemetry = init();
         let ballast = std::hint::black_box(vec![1u8; 200 << 20]);
-        let began = std::time::Instant::now();
-        while began.elapsed() < ms(1200) {}
+        let began = Instant::now();
+        while own_cpu_seconds() < 0.1 || gauge(&telemetry, "process.cpu.utilization").is_none() {
+            assert!(began.elapsed() < AMPLE);
+        }
         drop(telemetry);
         drop(ballast);
     });

@@ -27,7 +27,8 @@ fn version_3() -> PathBuf {
 fn still() -> tracing_gpu::Telemetry {
     let telemetry = init();
     telemetry.pause();
-    sleep(ms(100));
+    // The first sample may have begun before the pause.
+    eventually("a host sample", || gauge(&telemetry, "process.memory.usage"));
     telemetry.reset();
     telemetry
 }
@@ -251,6 +252,15 @@ fn a_bad_file_is_refused_by_cause_and_changes_nothing() {
     });
 }
 
+/// A thread that has yet to start is runnable, and so is not asleep.
+fn await_other_threads_asleep() {
+    let is_awake = |task: &fs::DirEntry| {
+        fs::read_to_string(task.path().join("stat")).is_ok_and(|stat| !stat.contains(") S "))
+    };
+    let awake = || fs::read_dir("/proc/self/task").unwrap().flatten().filter(is_awake).count();
+    eventually("the other threads to sleep", || (awake() == 1).then_some(()));
+}
+
 /// Lets this process map only so many more MiB.
 fn limit_address_space(spare: u64) {
     let bytes = (status("VmSize") << 10) + (spare << 20);
@@ -265,7 +275,7 @@ fn a_huge_file_of_any_shape_is_refused_in_little_memory() {
     let body = |cause: &str| {
         let telemetry = still();
         // Each of our threads maps a heap of its own as it starts.
-        sleep(ms(300));
+        await_other_threads_asleep();
         limit_address_space(200);
         let error = telemetry.load_state(std::env::var("STATE").unwrap()).unwrap_err();
         assert!(error.to_string().contains(cause), "{error:.200}, not {cause}");

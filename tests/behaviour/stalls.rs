@@ -17,6 +17,12 @@ fn await_stall(telemetry: &Handle) -> tracing_gpu::StreamStatus {
     })
 }
 
+/// Waits until a stall is older than `seconds`, and has the metrics exported meanwhile.
+fn export_stall_older_than(telemetry: &Handle, seconds: f64) {
+    eventually("an older stall", || (await_stall(telemetry).quiet_for > seconds).then_some(()));
+    assert!(telemetry.flush(AMPLE));
+}
+
 /// The timer's `gpu.stall.age` in each collection of metrics.
 fn ages(outcome: &Outcome, timer: &str) -> Vec<Option<f64>> {
     outcome.history("gpu.stall.age", &[("hw.id", &sim::uuid(0)), ("timer.name", timer)])
@@ -46,8 +52,12 @@ fn a_host_that_is_blocked_inside_a_span_gets_a_warning_a_gauge_and_its_spans() {
     let outcome = quick().env("RANK", "2").run(|| {
         let (telemetry, gpu) = (init(), Gpu::new());
         hang_in_all_reduce(telemetry.handle(), gpu);
-        sleep(ms(2000));
-        assert_eq!(await_stall(&telemetry).progress, SpanProgress::Open);
+        // The warning must come although nobody asks for the status.
+        await_console("no progress on stream ");
+        export_stall_older_than(&telemetry, 0.5);
+        let status = await_stall(&telemetry);
+        assert_eq!(status.progress, SpanProgress::Open);
+        export_stall_older_than(&telemetry, status.quiet_for.max(2.0));
         let began = Instant::now();
         assert_eq!(telemetry.shutdown(AMPLE).spans_lost, 0);
         assert!(began.elapsed() < ms(10_000));
@@ -84,7 +94,7 @@ fn a_stall_says_whether_the_span_has_begun_outlasts_the_timeout_and_ends() {
             gpu.span("second").in_scope(|| (case == "inside").then(|| gpu.hold()));
             (0..300).for_each(|_| gpu.timed("later", ms(0)));
             assert_eq!(await_stall(&telemetry).span, "second");
-            sleep(ms(1000));
+            export_stall_older_than(&telemetry, 1.0);
             sim::release();
             eventually("progress", || telemetry.status().streams.is_empty().then_some(()));
             sleep(ms(1000));
@@ -266,7 +276,7 @@ fn shutdown_amid_threads_that_open_and_close_spans_harms_none() {
                     }
                 });
             }
-            sleep(ms(100));
+            eventually("some work", || telemetry.timer("work")?.host.filter(|h| h.count >= 100));
             telemetry.shutdown(AMPLE);
             is_over.store(true, std::sync::atomic::Ordering::Relaxed);
         });
@@ -305,14 +315,18 @@ fn the_patience_is_read_as_people_write_it_and_the_builder_wins() {
         if case == "builder" { builder.stall_after(ms(0)) } else { builder }.init()
     };
     let body = |case: &str| {
-        let (_telemetry, gpu) = (start(case).map_err(|error| println!("{error}")), Gpu::new());
+        let Ok(_telemetry) = start(case).map_err(|error| println!("{error}")) else { return };
+        let gpu = Gpu::new();
         gpu.hold();
         gpu.timed("work", ms(1));
-        sleep(ms(1500));
+        match case {
+            "warns" => await_console("no progress"),
+            _ => sleep(ms(1500)),
+        }
         sim::release();
     };
     for (value, case, warns) in
-        [("\"0.2s\"\r", "", true), ("0", "", false), ("0.2", "builder", false)]
+        [("\"0.2s\"\r", "warns", true), ("0", "", false), ("0.2", "builder", false)]
     {
         let outcome = Program::new().env("TRACING_GPU_STALL_AFTER", value).run_case(case, body);
         assert_eq!(outcome.stderr.contains("no progress"), warns, "{value} {case}");
