@@ -64,8 +64,10 @@ fn a_saturated_gpu_has_children_delays_a_track_and_a_verdict_with_the_error_stat
 
 #[test]
 fn attempts_at_an_anchor_back_off_and_succeed_again() {
-    let outcome = Program::new().sim("latency_ns=1000000").run(|| {
-        let (telemetry, gpu, began) = (init(), Gpu::new(), Instant::now());
+    Program::new().sim("latency_ns=1000000").run(|| {
+        let kept = Kept::default();
+        let telemetry = tracing_gpu::builder().span_exporter(kept.clone()).init().unwrap();
+        let (gpu, began) = (Gpu::new(), Instant::now());
         let mut spans = 0;
         while began.elapsed() < ms(3000) {
             gpu.timed("slow", ms(1));
@@ -75,13 +77,24 @@ fn attempts_at_an_anchor_back_off_and_succeed_again() {
         assert!(telemetry.flush(AMPLE));
         let attempts = sim::get("cuEventRecord") - 2 * spans;
         assert!((3..=18).contains(&attempts), "{attempts}");
+        // Each span has a child, and both state the error.
+        assert_eq!(kept.having("gpu.placement_error") as i64, 2 * spans);
+
         sim::set("latency_ns", 5000);
+        let (mut records, began) = (sim::get("cuEventRecord") + 1, Instant::now());
         let _open = gpu.span("meanwhile").entered();
-        sleep(ms(5000));
-        gpu.timed("quick", ms(1));
+        // A thread that is descheduled for 200 µs rightly discards its attempt, so it has three.
+        let is_anchored = (0..3).any(|attempt| {
+            eventually("an attempt", || (sim::get("cuEventRecord") > records).then_some(()));
+            assert!(attempt > 0 || began.elapsed() < ms(5000), "{:?}", began.elapsed());
+            kept.0.lock().unwrap().clear();
+            gpu.timed("quick", ms(1));
+            assert!(telemetry.flush(AMPLE) && kept.gpu_durations().len() == 1);
+            records = sim::get("cuEventRecord");
+            kept.having("gpu.placement_error") == 0
+        });
+        assert!(is_anchored);
     });
-    assert!(outcome.named("slow").iter().all(|span| span.has("gpu.placement_error")));
-    assert!(!outcome.span("quick").has("gpu.placement_error"));
 }
 
 fn steps(telemetry: &Handle, gpu: &Gpu, case: &str) {
@@ -119,10 +132,12 @@ fn durations_alone_decide_the_verdict() {
 fn a_launch_queue_that_stays_full_costs_no_span_its_time() {
     let outcome = Program::new().sim("connections=1,launch_queue=1000").run(|| {
         let (telemetry, gpu) = (init(), Gpu::new());
-        gpu.launch(ms(300));
+        gpu.hold();
+        // The GPU starts only once the queue is full, however slow the host is.
+        std::thread::spawn(|| (sim::await_a_blocked_call(), sim::release()));
         for n in 1..=1500 {
             let _step = telemetry.step(n);
-            witnessed(&gpu, "work", ms(2));
+            gpu.timed("work", ms(2));
         }
         assert!(sim::get("calls_blocked") > 0 && sim::get("synchronisations") == 0);
         let verdict = telemetry.shutdown(AMPLE).summary.verdict.unwrap();

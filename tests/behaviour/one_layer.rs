@@ -44,6 +44,8 @@ fn a_step(telemetry: &tracing_gpu::Handle, gpu: &Gpu) {
     gpu.hold();
     gpu.span("forward").in_scope(|| (tracing::info!("hello"), gpu.launch(ms(7))));
     drop(debug_span!("detail").entered());
+    // This makes the queue delay longer than an anchor's error.
+    sleep(ms(1));
     sim::release();
 }
 
@@ -117,7 +119,7 @@ fn with_their_ids_the_child_carries_the_times_and_their_spans_and_logs_stay_thei
         let child = outcome.device_child(forward);
         assert_true_duration(child.double("gpu.duration"), ms(7));
         assert_near(child.seconds(), 0.007, 1e-5);
-        assert!(child.double("gpu.queue_delay") > 0.0 && child.text("hw.id") == sim::uuid(0));
+        assert!(child.double("gpu.queue_delay") > 500e-6 && child.text("hw.id") == sim::uuid(0));
         assert!(child.int("step.number") == 150 && !forward.has("gpu.duration"));
         assert_eq!(outcome.device_child(outcome.span("unknown")).untimed(), "unknown_stream");
         assert!(outcome.child(outcome.span("late"), "renamed [gpu]").has("gpu.duration"));
