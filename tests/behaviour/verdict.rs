@@ -4,7 +4,7 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use tracing::Instrument;
-use tracing_gpu::{Bound, Telemetry, Verdict};
+use tracing_gpu::{Bound, Step, Telemetry, Verdict};
 
 use crate::support::*;
 
@@ -25,6 +25,17 @@ impl Loop {
             let _step = self.telemetry.step(n);
             body();
         }
+        self.verdict()
+    }
+
+    /// The GPU starts only when all the steps are queued, so a late host leaves no gap in its work.
+    fn queued_steps(&self, count: u64, body: impl Fn()) -> Verdict {
+        self.gpu.hold();
+        for n in 1..=count {
+            let _step = self.telemetry.step(n);
+            body();
+        }
+        sim::release();
         self.verdict()
     }
 
@@ -88,7 +99,7 @@ fn assert_verdict(verdict: &Verdict, bound: Bound, span: Option<&str>, words: &s
 fn slow_kernels_are_found_in_the_innermost_span() {
     simulate("", |run| {
         await_gauge(&run.telemetry, "cuda0/gpu.throttled/power_cap", Some(0.0));
-        let verdict = run.steps(12, || {
+        let verdict = run.queued_steps(12, || {
             load(2);
             run.gpu
                 .span("forward")
@@ -268,8 +279,29 @@ fn there_is_no_verdict_during_the_warm_up_and_a_leaked_span_does_not_stop_it() {
     });
 }
 
-fn seconds_each(verdict: &Verdict) -> f64 {
-    verdict.seconds / verdict.steps as f64
+/// Ends a step, and returns the earliest and the latest time at which it can have done so.
+fn end(step: Step) -> [f64; 2] {
+    let before = wall_seconds();
+    drop(step);
+    [before, wall_seconds()]
+}
+
+/// Likewise for its completion, which also needs its last kernel.
+fn complete(step: Step) -> [f64; 2] {
+    end(step).map(|ended| ended.max(sim::kernel_end()))
+}
+
+/// The least and the most time between two such moments.
+fn between(first: [f64; 2], last: [f64; 2]) -> [f64; 2] {
+    [last[0] - first[1], last[1] - first[0]]
+}
+
+/// The verdict has every step after the two of the warm-up, and all the time that they really took.
+#[track_caller]
+fn assert_covers(verdict: &Verdict, completions: &[[f64; 2]]) {
+    let [_, warm, judged @ ..] = completions else { panic!("too few steps") };
+    assert_eq!(verdict.steps, judged.len() as u64);
+    assert_between(verdict.seconds, between(*warm, judged[judged.len() - 1]), 1e-3);
 }
 
 #[test]
@@ -289,16 +321,16 @@ fn a_timed_copy_on_the_loaders_thread_does_not_hide_the_loader() {
                     batches.send(()).unwrap();
                 }
             });
-            for (n, ()) in (1..).zip(loaded) {
-                let _step = run.telemetry.step(n);
+            let completions = Vec::from_iter((1..).zip(loaded).map(|(n, ())| {
+                let step = run.telemetry.step(n);
                 run.gpu.timed("forward", ms(10));
                 run.gpu.cuda.synchronize().unwrap();
-            }
+                complete(step)
+            }));
             let verdict = run.verdict();
             assert_verdict(&verdict, Bound::Host, is_in_a_span.then_some("load"), "host-bound");
-            assert!(
-                (0.049..0.07).contains(&seconds_each(&verdict)) && verdict.gpu_idle.unwrap() > 0.7
-            );
+            assert_covers(&verdict, &completions);
+            assert!(verdict.gpu_idle.unwrap() > 0.7);
         });
     }
 }
@@ -306,15 +338,16 @@ fn a_timed_copy_on_the_loaders_thread_does_not_hide_the_loader() {
 #[test]
 fn a_timed_copy_between_steps_does_not_hide_the_loader() {
     simulate("", |run| {
-        for n in 1..=20 {
+        let completions = Vec::from_iter((1..=20).map(|n| {
             load(50);
             run.gpu.timed("copy_in", ms(1));
-            let _step = run.telemetry.step(n);
+            let step = run.telemetry.step(n);
             run.gpu.timed("forward", ms(10));
-        }
+            complete(step)
+        }));
         let verdict = run.verdict();
         assert_verdict(&verdict, Bound::Host, Some("load"), "host-bound, in `load`");
-        assert!((0.049..0.07).contains(&seconds_each(&verdict)));
+        assert_covers(&verdict, &completions);
     });
 }
 
@@ -341,7 +374,10 @@ fn a_side_stream_that_only_waits_is_not_blamed_and_hidden_work_is_not_either() {
             }
             let verdict = run.verdict();
             assert_verdict(&verdict, Bound::Gpu, Some("backward"), "in `backward`");
-            assert!((0.55..0.82).contains(&verdict.shares[0].gpu), "{verdict:?}");
+            // A late host lengthens the run, so the share is held against the kernels' own time.
+            let kernels = 0.03 * if case == "service" { 20.0 } else { 18.0 };
+            let found = verdict.shares[0].gpu * verdict.seconds / kernels;
+            assert!((0.75..1.03).contains(&found), "{verdict:?}");
         });
     }
 }
@@ -406,25 +442,31 @@ fn steps_that_the_gpu_never_finishes_are_in_no_rate() {
 fn a_span_that_is_kept_and_entered_in_every_step_is_judged_like_any() {
     simulate("", |run| {
         let stored = run.gpu.span("stored");
-        let verdict = run.steps(12, || stored.in_scope(|| run.gpu.launch(ms(20))));
+        let verdict = run.queued_steps(12, || stored.in_scope(|| run.gpu.launch(ms(20))));
         assert_verdict(&verdict, Bound::Gpu, Some("stored"), "GPU-bound");
-        assert_near(seconds_each(&verdict), 0.02, 0.005);
+        assert_near(verdict.seconds / verdict.steps as f64, 0.02, 1e-4);
     });
 }
 
 #[test]
 fn what_is_left_out_is_named_with_its_size() {
     simulate("", |run| {
-        for n in 1..=42 {
-            let _step = run.telemetry.step(n);
+        let ends = Vec::from_iter((1..=42).map(|n| {
+            let step = run.telemetry.step(n);
             if n % 20 == 0 {
                 drop(info_span!("lost", gpu.stream = 5).entered());
             }
             load(20);
-        }
+            end(step)
+        }));
         let verdict = run.verdict();
         assert_verdict(&verdict, Bound::Host, Some("load"), ", not judged ");
-        assert!(verdict.steps == 36 && (0.05..0.2).contains(&verdict.left_out), "{verdict:?}");
+        assert_eq!(verdict.steps, 36);
+        assert_between(verdict.seconds, between(ends[1], ends[41]), 1e-5);
+        // Steps 20 and 40 are left out, each with the one after it.
+        let [first, second] = [20, 40].map(|n| between(ends[n - 2], ends[n]));
+        let left_out = [0, 1].map(|side| first[side] + second[side]);
+        assert_between(verdict.left_out * verdict.seconds, left_out, 1e-5);
     });
 }
 
@@ -453,15 +495,17 @@ fn a_service_with_no_steps_is_saturated_and_then_idle() {
     simulate("devices=2", |run| {
         let other_card = Gpu::on_device(1);
         assert_eq!(run.telemetry.summary().verdict, None);
+        run.gpu.hold();
         for _ in 0..20 {
             run.gpu
                 .span("batch")
                 .in_scope(|| (run.gpu.timed("prefill", ms(10)), run.gpu.timed("decode", ms(30))));
             other_card.timed("embed", ms(5));
         }
+        sim::release();
         let busy = run.verdict();
         assert_verdict(&busy, Bound::Gpu, Some("decode"), "The GPU is saturated");
-        assert_near(busy.shares[0].gpu * busy.seconds, 0.6, 0.02);
+        assert_near(busy.shares[0].gpu * busy.seconds, 0.6, 0.005);
         sleep(ms(1500));
         let idle = run.verdict();
         assert_verdict(&idle, Bound::Host, Some("decode"), "The GPU is mostly idle");
@@ -474,12 +518,20 @@ fn a_long_run_is_weighed_in_parts_that_add_up() {
     for case in ["steps", "service"] {
         Program::new().without_export().run_case(case, |case| {
             let run = Loop::new();
-            for n in 1..=400 {
-                let _step = (case == "steps").then(|| run.telemetry.step(n));
+            let pass = || {
                 (0..30).for_each(|_| run.gpu.timed("layer", Duration::from_micros(200)));
                 run.gpu.timed("head", ms(2));
-            }
-            let verdict = run.verdict();
+            };
+            let verdict = if case == "steps" {
+                run.queued_steps(400, pass)
+            } else {
+                // A service has no warm-up to hide a long hold, so the host gets only a head start.
+                run.gpu.hold();
+                (0..50).for_each(|_| pass());
+                sim::release();
+                (50..400).for_each(|_| pass());
+                run.verdict()
+            };
             assert_verdict(&verdict, Bound::Gpu, Some("layer"), "in `layer`");
             let head = verdict.shares.iter().find(|share| share.span.as_deref() == Some("head"));
             assert_near(head.unwrap().gpu * verdict.seconds, 0.8, 0.05);
@@ -494,7 +546,16 @@ fn the_time_of_a_step_that_timed_out_is_in_the_rate_once_a_later_one_is_complete
         let run = Loop { telemetry, gpu: Gpu::new() };
         for n in 1..=22 {
             let _step = run.telemetry.step(n);
-            run.gpu.timed("forward", ms(if n == 10 { 1000 } else { 10 }));
+            if n == 10 {
+                run.gpu.hold();
+                run.gpu.timed("forward", ms(700));
+                eventually("the timeout", || {
+                    run.telemetry.timer("forward").filter(|timer| timer.untimed == 1)
+                });
+                sim::release();
+            } else {
+                run.gpu.timed("forward", ms(10));
+            }
             run.gpu.cuda.synchronize().unwrap();
         }
         let verdict = run.verdict();
