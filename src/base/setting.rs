@@ -107,6 +107,12 @@ impl Setting {
         number.ok_or_else(|| self.reject(format!("write a whole number of {unit} above 0")))
     }
 
+    /// Our own variables also take `on` and `off`, which OpenTelemetry's do not.
+    pub fn switch(&self) -> Result<bool, Error> {
+        let words = [("true", "false"), ("1", "0"), ("on", "off")];
+        self.one_of(words.map(|(yes, no)| [(yes, true), (no, false)]).as_flattened())
+    }
+
     pub fn boolean(&self) -> Result<bool, Error> {
         self.one_of(&[("true", true), ("false", false), ("1", true), ("0", false)])
     }

@@ -104,15 +104,7 @@ impl Options {
 
     /// Those of the gauges, with the environment's and with what follows from this process's `rank`.
     pub fn for_gauges(&self, rank: Option<Rank>) -> Result<gauges::Options, Error> {
-        let words = [
-            ("true", true),
-            ("false", false),
-            ("1", true),
-            ("0", false),
-            ("on", true),
-            ("off", false),
-        ];
-        let nvml = Setting::unless_chosen(self.nvml, "TRACING_GPU_NVML", |s| s.one_of(&words))?;
+        let nvml = Setting::unless_chosen(self.nvml, "TRACING_GPU_NVML", |s| s.switch())?;
         let is_first_on_machine = rank.is_none_or(|own| own.local_rank.unwrap_or(own.rank) == 0);
         let all_gpus = self.all_gpus.unwrap_or(is_first_on_machine);
         Ok(gauges::Options { nvml: nvml.unwrap_or(true), all_gpus, ..self.gauges })

@@ -73,7 +73,7 @@ fn shared_steps(
     notices: &Notices,
 ) -> Result<Option<SharedSteps>, Error> {
     let is_wanted =
-        Setting::unless_chosen(options.shares_steps, "TRACING_GPU_SHARED_STEPS", |s| s.boolean())?;
+        Setting::unless_chosen(options.shares_steps, "TRACING_GPU_SHARED_STEPS", |s| s.switch())?;
     // A program that asks for this must still run on its own, with ordinary steps.
     if is_wanted != Some(true) || !is_in_a_job {
         return Ok(None);

@@ -74,7 +74,7 @@ fn our_own_malformed_or_contradictory_values_fail_at_init_by_name() {
         ("TRACING_GPU_SPAN_RANKS=3-1", &["SPAN_RANKS", "0,4,8-11"]),
         ("TRACING_GPU_LOG_RANKS=0-4000000000", &["LOG_RANKS", "up to"]),
         ("RANK=1 WORLD_SIZE=2 TRACING_GPU_SPAN_RANKS=2,3", &["none of these ranks"]),
-        ("RANK=1 TORCHELASTIC_RUN_ID=none TRACING_GPU_SHARED_STEPS=true", &["TRACING_GPU_RUN_ID"]),
+        ("RANK=1 TORCHELASTIC_RUN_ID=none TRACING_GPU_SHARED_STEPS=on", &["TRACING_GPU_RUN_ID"]),
     ] {
         let outcome = launched(variables).run(|| println!("{}", tracing_gpu::init().unwrap_err()));
         assert!(named.iter().all(|part| outcome.stdout.contains(part)), "{variables}");
