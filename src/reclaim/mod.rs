@@ -84,6 +84,15 @@ thread_local! {
     static IS_RECLAIMING: Cell<bool> = const { Cell::new(false) };
 }
 
+/// Clears `IS_RECLAIMING` when it is dropped, also if a layer of the application's panics.
+struct Reclaiming;
+
+impl Drop for Reclaiming {
+    fn drop(&mut self) {
+        IS_RECLAIMING.set(false);
+    }
+}
+
 impl Reclaimer {
     pub fn new(options: Options, notices: Arc<Notices>) -> Self {
         let (hooks, freed, regrowth) = Default::default();
@@ -114,6 +123,7 @@ impl Reclaimer {
         if std::thread::panicking() || is_capturing() || IS_RECLAIMING.replace(true) {
             return None;
         }
+        let reclaiming = Reclaiming;
         let span = tracing::info_span!(
             target: TARGET,
             parent: step.map_or_else(|| Span::current().id(), Span::id),
@@ -131,7 +141,7 @@ impl Reclaimer {
             reclaim.hooks.freed = Empty,
         );
         let reclaimed = span.in_scope(|| self.release(reason, &span));
-        IS_RECLAIMING.set(false);
+        drop(reclaiming);
         if step.is_some() {
             tag(&span);
         }

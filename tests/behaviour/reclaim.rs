@@ -237,3 +237,26 @@ fn memory_that_grows_during_a_trim_is_not_counted_as_freed() {
         assert_eq!(span.int("reclaim.host.freed"), change.max(0));
     }
 }
+
+#[test]
+fn a_thread_reclaims_again_after_a_layer_has_panicked_in_a_reclaim() {
+    use std::sync::atomic::{AtomicBool, Ordering};
+    use tracing::span::{Attributes, Id};
+    use tracing_subscriber::layer::{Context, Layer};
+
+    struct PanicsOnce(AtomicBool);
+
+    impl<S: tracing::Subscriber> Layer<S> for PanicsOnce {
+        fn on_new_span(&self, span: &Attributes<'_>, _: &Id, _: Context<'_, S>) {
+            let is_reclaim = span.metadata().name() == "garbage_collection";
+            assert!(!is_reclaim || self.0.swap(true, Ordering::Relaxed), "the layer fails");
+        }
+    }
+
+    Program::new().without_export().run(|| {
+        let telemetry = tracing_gpu::builder().layer(PanicsOnce(false.into())).init().unwrap();
+        let reclaim = std::panic::AssertUnwindSafe(|| telemetry.reclaim());
+        assert!(std::panic::catch_unwind(reclaim).is_err());
+        assert!(telemetry.reclaim().is_some());
+    });
+}
