@@ -202,10 +202,21 @@ fn the_collector_takes_every_signal_with_zstd_and_jaeger_takes_traces_by_itself(
             .env("OTEL_SERVICE_NAME", service)
             .run(body);
         assert_eq!(outcome.warnings(), [""; 0], "this test needs --features zstd");
+        // The older API, which Jaeger's page uses, fails on a span with such numbers.
+        let query = [
+            ("query.service_name", service),
+            ("query.num_traces", "1"),
+            ("query.start_time_min", "2000-01-01T00:00:00Z"),
+            ("query.start_time_max", "2200-01-01T00:00:00Z"),
+        ];
         let span = eventually("the span", || {
-            let found = backends.get("JAEGER_PORT", "/api/traces", &[("service", service)])?;
-            found["data"][0]["spans"].get(0).cloned()
+            let found = backends.get("JAEGER_PORT", "/api/v3/traces", &query)?;
+            found["result"]["resourceSpans"][0]["scopeSpans"][0]["spans"].get(0).cloned()
         });
-        assert_eq!([tag(&span, "loss"), tag(&span, "gain")], ["NaN", "+Inf"]);
+        let number = |key: &str| {
+            let found = span["attributes"].as_array().unwrap().iter().find(|a| a["key"] == key);
+            found.expect(key)["value"]["doubleValue"].clone()
+        };
+        assert_eq!([number("loss"), number("gain")], ["NaN", "Infinity"]);
     }
 }
