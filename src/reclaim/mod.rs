@@ -196,7 +196,7 @@ impl Reclaimer {
         let Some(trim @ (_, freed)) = lock(&self.regrowth).take_trim() else { return };
         let Ok(pools) = Pools::measure(&self.options) else { return };
         if lock(&self.regrowth).keeps_growing_back(trim, pools.held()) {
-            let message = format_args!(
+            let message = format!(
                 "the CUDA pools keep growing straight back after a reclaim ({} MiB the last time), \
                  which slows the next step; if that memory is kept on purpose, use \
                  Builder::trim_pools(false)",

@@ -53,7 +53,7 @@ impl Adopted {
         let unmatched = self.targets.iter().filter(|(_, matched)| !matched.load(Ordering::Relaxed));
         let names: Vec<_> = unmatched.map(|(name, _)| format!("{name:?}")).collect();
         if !names.is_empty() {
-            let message = format_args!(
+            let message = format!(
                 "no DEBUG or TRACE span was adopted from {}: check the spelling, load the model \
                  after telemetry has started, and see that no filter on the whole subscriber \
                  hides those levels",
