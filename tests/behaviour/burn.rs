@@ -20,7 +20,9 @@ fn the_examples_loss_falls_and_jaeger_shows_its_sections_on_the_device() {
     let loss = |line: &str| line.split_once(": loss ")?.1.parse::<f64>().ok();
     let losses = Vec::from_iter(out.lines().filter_map(loss));
     assert!(losses[losses.len() - 1] < losses[0] / 2.0, "{out}");
-    assert!(out.contains("Steps are "), "{out}");
+    // On lavapipe each edge waits for the device, so the verdict cannot tell which side is slow.
+    let verdict = out.replace('\n', " ");
+    assert!(verdict.contains("The time goes to: `") && verdict.contains("Over 40 steps"), "{out}");
 
     let query = [("service", "burn"), ("operation", "optimizer [gpu]"), ("limit", "1")];
     let trace = eventually("a trace", || {
