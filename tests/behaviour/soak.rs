@@ -108,5 +108,6 @@ fn a_million_steps_that_log_under_one_root_take_no_more_memory_than_the_first_te
         assert!(status("VmHWM") < early + (4 << 10), "from {early} KiB to {}", status("VmHWM"));
         std::mem::forget(root);
     });
-    assert_eq!(outcome.counted, 1_000_000);
+    // The root is exported too, as unfinished.
+    assert_eq!(outcome.counted, 1_000_001);
 }
