@@ -55,9 +55,9 @@ enter_scratch() {
     cd "$scratch"
 }
 
-# Both programs share Go's cache, and compile sooner without inlining and debug information.
+# Both programs share Go's cache, and compile much sooner without optimisation or debug information.
 prepare_go() {
-    export CGO_ENABLED=0 GOFLAGS="${GOFLAGS:-} -trimpath -ldflags=-s '-gcflags=all=-l -dwarf=false'"
+    export CGO_ENABLED=0 GOFLAGS="${GOFLAGS:-} -trimpath -ldflags=-s '-gcflags=all=-N -l -dwarf=false'"
 }
 
 install_collector() (
