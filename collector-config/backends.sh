@@ -11,7 +11,7 @@ usage: backends.sh install | start | restart | stop
   restart  start the Collector again, after a change to collector.yaml or a crash
   stop     stop what `start` started
 
-The first start takes about 10 minutes on two cores, and later ones a few seconds. It needs:
+The first start takes 5 to 10 minutes on two cores, and later ones a few seconds. It needs:
   Go                          to build the Collector and Jaeger
   micromamba, mamba or conda  to get Jaeger's web page from conda-forge, with curl
   apt-get, or prometheus      to unpack Debian's Prometheus, without root
@@ -131,7 +131,7 @@ announce() {
     if [[ ! -x $bin/otelcol || ! -x $bin/jaeger ]]; then
         has go || fail "Go is not installed; the Collector and Jaeger are built with it" \
             "(or put their release binaries at $bin/otelcol and $bin/jaeger)"
-        echo "Building with Go into $home. This takes about 10 minutes on two cores, once."
+        echo "Building with Go into $home. This takes 5 to 10 minutes on two cores, once."
     fi
     if [[ ! -x $bin/prometheus ]] && ! has prometheus && ! has apt-get; then
         fail "apt-get is not installed; install Prometheus yourself, on PATH or as $bin/prometheus"

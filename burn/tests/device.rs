@@ -26,7 +26,8 @@ fn bench() -> MutexGuard<'static, Bench> {
         let device = adapters.first().expect("install mesa-vulkan-drivers").clone();
         let telemetry = tracing_gpu::init().unwrap();
         let gpu = tracing_gpu_burn::stream::<Dispatch>(&telemetry, device.as_dispatch());
-        let matrix = Tensor::random([256, 256], Distribution::Normal(0.0, 0.06), &device);
+        // The truth includes the host's time to queue the work, which this size makes a small part.
+        let matrix = Tensor::random([512, 512], Distribution::Normal(0.0, 0.04), &device);
         let bench = Bench { telemetry, device, gpu, matrix };
         bench.synchronised(4);
         Mutex::new(bench)

@@ -39,8 +39,10 @@ fn the_examples_loss_falls_and_jaeger_shows_its_sections_on_the_device() {
     }
     assert!(backends.series("gpu_memory_pool_reserved_bytes{gpu_memory_pool_name='burn'}") > 0.0);
 
-    let output =
-        Command::new(example).env("VK_ICD_FILENAMES", scratch().join("none.json")).output();
+    // With no Vulkan driver, wgpu would take an OpenGL one.
+    let none = scratch().join("none.json");
+    let drivers = [("VK_ICD_FILENAMES", &none), ("__EGL_VENDOR_LIBRARY_FILENAMES", &none)];
+    let output = Command::new(example).envs(drivers).output();
     let (status, errors) = output.map(|own| (own.status, own.stderr)).unwrap();
     let errors = String::from_utf8_lossy(&errors);
     assert!(status.code() == Some(1) && errors.contains("mesa-vulkan-drivers"), "{errors}");

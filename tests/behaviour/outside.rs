@@ -110,7 +110,7 @@ fn the_oldest_rust_builds_the_lowest_cudarc_and_sysinfo_with_no_lock_file() {
         debug = false
         [dependencies]
         tracing-gpu = {{ path = {:?} }}
-        cudarc = {{ version = "=0.19.0", default-features = false }}
+        cudarc = {{ version = "=0.19.0", default-features = false, features = ["dynamic-linking"] }}
         sysinfo = {{ version = "=0.34.1", default-features = false }}"#,
         repository()
     );
@@ -124,7 +124,10 @@ fn the_oldest_rust_builds_the_lowest_cudarc_and_sysinfo_with_no_lock_file() {
     fs::write(folder.join("Cargo.toml"), manifest).unwrap();
     fs::write(folder.join("src/main.rs"), source).unwrap();
     let succeeds = |words: &[&str]| {
-        oldest_cargo().args(words).current_dir(&folder).status().unwrap().success()
+        // That cudarc is linked, since it would load every symbol and the simulator has only some.
+        let mut cargo = oldest_cargo();
+        cargo.env("LIBRARY_PATH", example_support::simulator::build(None).unwrap());
+        cargo.args(words).current_dir(&folder).status().unwrap().success()
     };
     assert!(succeeds(&["generate-lockfile", "--quiet"]));
     // Cargo gives us the newest sysinfo that we allow, beside the program's own, unless it is told.
