@@ -211,8 +211,8 @@ fn the_page_on_scale_has_the_measured_sizes() {
     backends
         .series(r#"timer_duration_seconds_count{timer_name="timer_0",timer_clock="gpu"} == 50"#);
     for (row, labels) in [
-        ("A timer", r#"timer_name="timer_0",__name__=~"timer_.*""#),
-        ("A card", r#"hw_id!="""#),
+        ("A timer", r#"timer_name="timer_0""#),
+        ("A card", r#"hw_id!="",timer_name="""#),
         ("The rest", r#"hw_id="",timer_name="""#),
     ] {
         assert_documented(row, 1, backends.series(&format!(r#"count({{job="rank",{labels}}})"#)));
