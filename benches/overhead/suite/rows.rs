@@ -64,7 +64,7 @@ fn exported(lab: &Lab) -> Result {
         " ns",
         "stock",
         &pairs(&rounds, [0, 1], |f| f.all_threads),
-        "≤ 2.5",
+        "≤ 3",
     );
     print_row(
         "GPU-timed span with `trace_ids`, beside stock, on its own thread",
