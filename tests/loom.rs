@@ -19,9 +19,8 @@ use inboxes::Inboxes;
 
 /// loom's types in place of the standard ones. No wait times out, so a lost wake-up is a deadlock.
 mod sync {
-    use loom::sync::MutexGuard;
     pub use loom::sync::atomic::{AtomicBool, Ordering};
-    pub use loom::sync::{Condvar, Mutex};
+    pub use loom::sync::{Condvar, Mutex, MutexGuard};
 
     pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
         mutex.lock().unwrap()
@@ -74,10 +73,7 @@ fn push_on_two_threads(
         let shared = shared.clone();
         spawn(move || {
             SHARD.with(|shard| shard.set(own));
-            let is_accepted = match own {
-                0 => shared.0.push(own).is_ok(),
-                _ => shared.0.add(|inbox| inbox.push(own)),
-            };
+            let is_accepted = shared.0.own().map(|mut inbox| inbox.push(own)).is_some();
             if shared.0.must_wake() {
                 shared.1.ring();
             }

@@ -5,10 +5,10 @@
 //! push either comes before that pass, which finds its item, or after, and sees the flag.
 
 use super::Sharded;
-use super::prefetch::prefetch_next_slot;
-use super::sync::{AtomicBool, Mutex, Ordering, lock};
+use super::prefetch::prefetch_ahead;
+use super::sync::{AtomicBool, Mutex, MutexGuard, Ordering, lock};
 
-/// An inbox gives back the memory of a larger burst.
+/// An inbox gives back the memory for more items than this, once a burst is over.
 const KEPT: usize = 2048;
 
 pub struct Inboxes<T> {
@@ -28,38 +28,35 @@ impl<T> Default for Inboxes<T> {
 }
 
 impl<T> Inboxes<T> {
-    /// Lets `add` add to this thread's inbox, unless they are closed. Returns whether it did.
+    /// This thread's inbox, unless they are closed.
     #[inline]
-    pub fn add(&self, add: impl FnOnce(&mut Vec<T>)) -> bool {
-        let mut inbox = lock(self.inboxes.own());
-        let is_open = !self.is_closed();
-        if is_open {
-            add(&mut inbox);
-            prefetch_next_slot(&inbox);
-        }
-        is_open
-    }
-
-    /// Gives the item back if they are closed.
-    #[inline]
-    pub fn push(&self, item: T) -> Result<(), T> {
-        let mut inbox = lock(self.inboxes.own());
-        if self.is_closed() {
-            return Err(item);
-        }
-        inbox.push(item);
-        prefetch_next_slot(&inbox);
-        Ok(())
+    pub fn own(&self) -> Option<OwnInbox<'_, T>> {
+        let items = lock(self.inboxes.own());
+        (!self.is_closed()).then_some(OwnInbox(items))
     }
 
     /// Hands every item to `take`. Those of one thread come in the order in which it left them.
     pub fn collect(&self, mut take: impl FnMut(T)) {
-        let mut spare = lock(&self.spare);
-        for mut inbox in self.inboxes.all().map(lock).filter(|inbox| !inbox.is_empty()) {
+        self.collect_lists(|items| items.drain(..).for_each(&mut take));
+    }
+
+    /// Likewise, with a list for each thread. `take` must leave an empty list.
+    pub fn collect_lists(&self, mut take: impl FnMut(&mut Vec<T>)) {
+        let (mut spare, is_dozing) = (lock(&self.spare), self.is_dozing.load(Ordering::Relaxed));
+        if is_dozing {
+            spare.shrink_to(KEPT);
+        }
+        let needs_a_visit =
+            |inbox: &Vec<T>| !inbox.is_empty() || is_dozing && inbox.capacity() > KEPT;
+        for mut inbox in self.inboxes.all().map(lock).filter(|inbox| needs_a_visit(inbox)) {
             std::mem::swap(&mut *inbox, &mut *spare);
             drop(inbox);
-            spare.drain(..).for_each(&mut take);
-            spare.shrink_to(KEPT);
+            let count = spare.len();
+            take(&mut spare);
+            // Under a steady load, growing a list again would cost its thread more than filling it.
+            if is_dozing || count < spare.capacity() / 16 {
+                spare.shrink_to(KEPT);
+            }
         }
     }
 
@@ -80,5 +77,20 @@ impl<T> Inboxes<T> {
     /// After a push: whether it is for this thread to wake the collector.
     pub fn must_wake(&self) -> bool {
         self.is_dozing.load(Ordering::Relaxed) && self.is_dozing.swap(false, Ordering::Relaxed)
+    }
+}
+
+/// What is pushed while this is held is collected together.
+pub struct OwnInbox<'a, T>(MutexGuard<'a, Vec<T>>);
+
+impl<T> OwnInbox<'_, T> {
+    #[inline(always)]
+    pub fn push(&mut self, item: T) {
+        self.0.push(item);
+        prefetch_ahead(&self.0);
+    }
+
+    pub fn waiting(&self) -> usize {
+        self.0.len()
     }
 }

@@ -25,7 +25,7 @@ mod worker;
 pub use alarm::Alarm;
 pub use collectives::WaitHint;
 pub use error::Error;
-pub use inboxes::Inboxes;
+pub use inboxes::{Inboxes, OwnInbox};
 pub use job_thread::JobThread;
 pub use log_record::message_of;
 pub use losses::{Loss, Losses, LostMetric};

@@ -150,6 +150,7 @@ impl Notices {
     }
 
     /// Runs the application's callback. If it panics, that costs its result and one warning.
+    #[inline]
     pub fn survive<T>(
         &self,
         kind: &'static str,

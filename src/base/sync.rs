@@ -2,8 +2,8 @@
 
 // Others take these from here, so that a test can put loom's in their place.
 pub use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-pub use std::sync::{Condvar, Mutex};
-use std::sync::{MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+pub use std::sync::{Condvar, Mutex, MutexGuard};
+use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::time::{Duration, Instant};
 
 // Poisoning is ignored throughout: one thread's panic must not spread to every traced thread.

@@ -24,10 +24,19 @@ pub struct Values(SmallVec<[(&'static str, Value); 3]>);
 
 impl Values {
     /// A field that is recorded again keeps only its last value. Returns whether there was one.
+    #[inline]
     pub fn update(&mut self, later: &mut Self) -> bool {
         if later.is_empty() {
             return false;
         }
+        if self.is_empty() {
+            std::mem::swap(self, later);
+            return false;
+        }
+        self.merge(later)
+    }
+
+    fn merge(&mut self, later: &mut Self) -> bool {
         let all = self.0.len() + later.0.len();
         for (name, value) in later.0.drain(..) {
             match self.0.iter_mut().find(|(known, _)| *known == name) {
@@ -71,6 +80,7 @@ impl Values {
         self.0.iter().map(pair).collect()
     }
 
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

@@ -5,6 +5,7 @@
 
 use std::any::{Any, TypeId, type_name};
 use std::fmt;
+use std::sync::Arc;
 
 use tracing::level_filters::LevelFilter;
 use tracing::span::{Attributes, Id, Record};
@@ -17,7 +18,7 @@ use tracing_subscriber::registry::LookupSpan;
 use tracing_subscriber::{Layer, Registry};
 
 use super::handle::Handle;
-use crate::timing::{BoxedLayer, Selection};
+use crate::timing::{BoxedLayer, Selection, TimingLayer};
 
 /// Timers and export, for a subscriber of your own; from
 /// [`Builder::build_layer`](crate::Builder::build_layer).
@@ -49,16 +50,36 @@ pub struct GpuLayer {
     handle: Option<Handle>,
     /// A [`BoxedLayer`] for the subscriber's type.
     layers: Option<Box<dyn Any + Send + Sync>>,
+    /// The timing layer, if it is the only one. It knows its own spans, so it gets their entries, exits
+    /// and closes directly. For each of those, the filter would look in the registry.
+    timers: Option<Arc<TimingLayer>>,
     /// `and_then` asks whether we have a filter before there is a subscriber, and this answers.
-    stand_in: Filtered<Identity, LevelFilter, Registry>,
+    stand_in: Filtered<Identity, Selection, Registry>,
     /// This is for a subscriber that takes no filter of a layer's own.
     by_hand: Option<Selection>,
 }
 
+/// What the timing layer still gets through the filter, if it is the only one.
+struct Openings(Arc<TimingLayer>);
+
+impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Openings {
+    fn on_register_dispatch(&self, subscriber: &Dispatch) {
+        Layer::<S>::on_register_dispatch(&*self.0, subscriber);
+    }
+
+    fn on_new_span(&self, attributes: &Attributes<'_>, id: &Id, context: Context<'_, S>) {
+        self.0.on_new_span(attributes, id, context);
+    }
+
+    fn on_record(&self, id: &Id, values: &Record<'_>, context: Context<'_, S>) {
+        self.0.on_record(id, values, context);
+    }
+}
+
 impl GpuLayer {
     pub(super) fn new(handle: Handle) -> Self {
-        let stand_in = Identity::new().with_filter(LevelFilter::OFF);
-        Self { handle: Some(handle), layers: None, stand_in, by_hand: None }
+        let stand_in = Identity::new().with_filter(handle.running().timing.selection.clone());
+        Self { handle: Some(handle), layers: None, timers: None, stand_in, by_hand: None }
     }
 
     #[inline]
@@ -73,13 +94,16 @@ impl<S: Subscriber + for<'a> LookupSpan<'a> + Send + Sync> Layer<S> for GpuLayer
         let (timing, pipeline) = (&handle.running().timing, &handle.running().pipeline);
         let exporting = pipeline.as_ref().map_or_else(Vec::new, |own| own.layers(timing));
         let selection = timing.selection.for_timing(!exporting.is_empty());
-        let mut layers = timing.layers_with(exporting, false);
         // What `fmt().finish()` returns panics if it is given a filter, and only its name says so.
-        if type_name::<S>().contains("tracing_subscriber::fmt::Subscriber<") {
+        let mut layers = if type_name::<S>().contains("tracing_subscriber::fmt::Subscriber<") {
             self.by_hand = Some(selection);
+            timing.layers_with(exporting, false)
+        } else if exporting.is_empty() {
+            let timers = self.timers.insert(Arc::new(timing.layer_alone(false)));
+            Openings(timers.clone()).with_filter(selection).boxed()
         } else {
-            layers = layers.with_filter(selection).boxed();
-        }
+            timing.layers_with(exporting, false).with_filter(selection).boxed()
+        };
         layers.on_layer(subscriber);
         self.layers = Some(Box::new(layers));
     }
@@ -128,24 +152,37 @@ impl<S: Subscriber + for<'a> LookupSpan<'a> + Send + Sync> Layer<S> for GpuLayer
     }
 
     fn on_enter(&self, id: &Id, context: Context<'_, S>) {
-        self.with(|layers| layers.on_enter(id, context));
+        match &self.timers {
+            Some(timers) => timers.on_enter(id, context),
+            None => _ = self.with(|layers| layers.on_enter(id, context)),
+        }
     }
 
     fn on_exit(&self, id: &Id, context: Context<'_, S>) {
-        self.with(|layers| layers.on_exit(id, context));
+        match &self.timers {
+            Some(timers) => timers.on_exit(id, context),
+            None => _ = self.with(|layers| layers.on_exit(id, context)),
+        }
     }
 
     fn on_close(&self, id: Id, context: Context<'_, S>) {
-        self.with(|layers| layers.on_close(id, context));
+        match &self.timers {
+            Some(timers) => timers.on_close(id, context),
+            None => _ = self.with(|layers| layers.on_close(id, context)),
+        }
     }
 
+    #[inline]
     #[expect(unsafe_code)]
     unsafe fn downcast_raw(&self, id: TypeId) -> Option<*const ()> {
         if id == TypeId::of::<Self>() {
             return Some(std::ptr::from_ref(self).cast());
         }
-        // SAFETY: either layer lives as long as `self`, and vouches for its own answer.
+        // SAFETY: each layer lives as long as `self`, and vouches for its own answer.
         unsafe {
+            if let Some(timers) = self.timers.as_deref() {
+                return Layer::<S>::downcast_raw(timers, id).or(self.stand_in.downcast_raw(id));
+            }
             let inner = self.with::<S, _>(|layers| layers.downcast_raw(id));
             inner.unwrap_or_else(|| self.stand_in.downcast_raw(id))
         }

@@ -121,13 +121,12 @@ impl Activity {
 
     #[inline]
     pub fn add(&self, record: Record) {
-        let mut waiting = 0;
-        self.records.add(|inbox| {
-            waiting = inbox.len();
-            if waiting < MAX_WAITING {
-                inbox.push(record);
-            }
-        });
+        let Some(mut inbox) = self.records.own() else { return };
+        let waiting = inbox.waiting();
+        if waiting < MAX_WAITING {
+            inbox.push(record);
+        }
+        drop(inbox);
         match waiting {
             WAKE_AT => self.thread.wake(),
             MAX_WAITING => self.has_dropped.store(true, Ordering::Relaxed),

@@ -5,10 +5,13 @@ use std::sync::{Arc, Mutex, MutexGuard, RwLock};
 use std::time::Instant;
 
 use foldhash::HashMap;
+use smallvec::SmallVec;
 
 use super::names::{NameId, OTHER_NAMES, has_room};
 use super::totals::TimerTotals;
 use crate::base::{Sharded, Untimed, lock, read, write};
+
+const ADDED_AT_ONCE: usize = 32;
 
 #[derive(Default)]
 pub struct Rows {
@@ -90,7 +93,7 @@ impl Rows {
     pub(super) fn whole(&self) -> HashMap<Arc<str>, Reading> {
         let mut readings = HashMap::<_, Reading>::default();
         for row in self.all() {
-            let (reading, figures) =
+            let (reading, mut figures) =
                 (readings.entry(row.name.clone()).or_default(), lock(&row.figures));
             reading.totals.merge(&figures.taken);
             figures.add_to(reading);
@@ -119,6 +122,7 @@ impl Rows {
             named.taken_at = None;
             for mut figures in named.rows.iter().map(|row| lock(&row.figures)) {
                 (figures.fresh, figures.taken, figures.pending) = Default::default();
+                figures.unadded.clear();
                 figures.generation.0 += 1;
             }
         }
@@ -174,6 +178,8 @@ pub struct Figures {
     /// These are since the last take, which moves them to `taken`. So a span is added only once.
     fresh: TimerTotals,
     taken: TimerTotals,
+    /// Host times that belong in `fresh`. Adding many at once costs each a third as much.
+    unadded: SmallVec<[f64; ADDED_AT_ONCE]>,
     generation: Generation,
     pending: u64,
     open: OpenStarts,
@@ -192,6 +198,7 @@ struct OpenStarts {
 
 impl OpenStarts {
     /// Subtracting instants is slow, and spans of one name are seldom open together.
+    #[inline(never)]
     fn after_first(&self, moment: Instant) -> i128 {
         match self.first {
             Some(first) if moment > first => (moment - first).as_nanos().cast_signed(),
@@ -200,17 +207,22 @@ impl OpenStarts {
         }
     }
 
+    #[inline]
     fn add(&mut self, start: Instant) {
         if self.count == 0 {
-            self.first = Some(start);
+            (self.first, self.nanoseconds_after_first) = (Some(start), 0);
+        } else {
+            self.nanoseconds_after_first += self.after_first(start);
         }
         self.count += 1;
-        self.nanoseconds_after_first += self.after_first(start);
     }
 
+    #[inline]
     fn remove(&mut self, start: Instant) {
         self.count = self.count.saturating_sub(1);
-        self.nanoseconds_after_first -= self.after_first(start);
+        if self.count > 0 {
+            self.nanoseconds_after_first -= self.after_first(start);
+        }
     }
 
     fn ages(&self, now: Instant) -> Option<f64> {
@@ -229,6 +241,7 @@ impl Row {
     }
 
     /// The span is running until `created` is given to [`Figures::close`] or [`Self::forget`].
+    #[inline]
     pub fn open(&self, created: Instant) {
         self.lock().open.add(created);
     }
@@ -248,11 +261,19 @@ impl Row {
 
 impl Figures {
     /// With `expects_gpu`, the span is pending until [`Self::add_gpu`].
+    #[inline]
     pub fn close(&mut self, created: Instant, seconds: f64, expects_gpu: bool) -> Generation {
         self.open.remove(created);
-        self.fresh.host.add(seconds);
+        self.unadded.push(seconds);
+        if self.unadded.len() == ADDED_AT_ONCE {
+            self.add_host_times();
+        }
         self.pending += u64::from(expects_gpu);
         self.generation
+    }
+
+    fn add_host_times(&mut self) {
+        self.unadded.drain(..).for_each(|seconds| self.fresh.host.add(seconds));
     }
 
     pub fn add_gpu(&mut self, closed_in: Generation, seconds: Result<f64, Untimed>) {
@@ -267,6 +288,7 @@ impl Figures {
     }
 
     /// Returns how many there now are.
+    #[inline]
     pub fn add_unreported(&mut self, kind: Reported, seconds: f64) -> usize {
         self.unreported[kind.index()].push(seconds);
         self.unreported[kind.index()].len()
@@ -276,7 +298,8 @@ impl Figures {
         std::mem::take(&mut self.unreported[kind.index()])
     }
 
-    fn add_to(&self, reading: &mut Reading) {
+    fn add_to(&mut self, reading: &mut Reading) {
+        self.add_host_times();
         reading.totals.merge(&self.fresh);
         reading.in_flight.pending += self.pending;
         if let Some(ages) = self.open.ages(Instant::now()) {

@@ -29,6 +29,7 @@ thread_local! {
 }
 
 /// Runs `call`, which uses OpenTelemetry's current context, unless that may be gone.
+#[inline]
 pub fn unless_thread_is_ending<T>(call: impl FnOnce() -> T) -> Option<T> {
     if PHASE.get() == Phase::Unwatched {
         watch();

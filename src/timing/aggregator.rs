@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 use super::inbox::Inbox;
 use super::message::Message;
 use super::output::Output;
-use super::pending_entry::PendingEntry;
+use super::pending_entry::{Entries, PendingEntry};
 use super::recorder::Recorder;
-use super::stalls::{Entries, Stalls};
+use super::stalls::Stalls;
 use super::status::StreamStatus;
 use super::usage::Usage;
 use super::waiting_spans::WaitingSpans;
@@ -235,7 +235,7 @@ impl State {
 
     fn explain(&self, fault: Fault, entry: UniqueId) -> Untimed {
         // An entry that has been given up has had its warning.
-        let Some(PendingEntry { stream, .. }) = self.entries.get(&entry) else {
+        let Some(PendingEntry { stream, .. }) = self.entries.get(&entry).map(Box::as_ref) else {
             return fault.reason();
         };
         if !fault.is_sticky() {
@@ -255,8 +255,8 @@ impl State {
                 }
                 let (lane, entered) = (stream.lane(entry.thread), start.recorded);
                 request(&mut self.requests, &stream, Request::Begin { entry, start });
-                self.entries
-                    .insert(entry, PendingEntry { stream, lane, position, entered, exit: None });
+                let pending = PendingEntry { stream, lane, position, entered, exit: None };
+                self.entries.insert(entry, Box::new(pending));
             }
             Message::Exited { entry, end, exit } => {
                 let Some(pending) = self.entries.get_mut(&entry) else { return };
@@ -268,14 +268,15 @@ impl State {
                 request(&mut self.requests, &pending.stream, end);
             }
             Message::Cancelled { entry } => {
-                let Some(PendingEntry { stream, .. }) = self.entries.remove(&entry) else { return };
-                request(&mut self.requests, &stream, Request::Cancel { entry });
+                let Some(pending) = self.entries.remove(&entry) else { return };
+                request(&mut self.requests, &pending.stream, Request::Cancel { entry });
                 self.spans.freed.entries += 1;
             }
             Message::Failed { stream, fault } => {
                 self.stalls.report_failure(fault, &stream, &self.entries)
             }
             Message::Closed { span, closed } => self.spans.close(span, closed),
+            Message::Theirs { span, theirs } => self.spans.hold_theirs(span, theirs),
             Message::NotExported { span } => self.spans.skip_export(span),
         }
     }
@@ -299,7 +300,7 @@ impl State {
 
     fn exited_by(&self, moment: Instant) -> impl Iterator<Item = (UniqueId, &PendingEntry)> {
         let has_exited = move |entry: &PendingEntry| entry.exited().is_some_and(|at| at <= moment);
-        self.entries.iter().filter(move |(_, entry)| has_exited(entry)).map(|(&id, e)| (id, e))
+        self.entries.iter().map(|(&id, entry)| (id, &**entry)).filter(move |(_, e)| has_exited(e))
     }
 
     /// A poller times its entries out by itself, after one last look at the device. So this is only

@@ -27,6 +27,13 @@ pub struct Annotations {
     pub name: Option<Arc<str>>,
     /// It is in a batch, and so lasts until it closes and not only until its last exit.
     pub is_request: bool,
+    pub untimed: Option<Untimed>,
+    pub facts: Facts,
+}
+
+/// The annotations that become attributes.
+#[derive(Clone, Default)]
+pub struct Facts {
     /// Its `gpu.stream` is that of `Stream::host()`, which is no device attribute.
     pub is_host_only: bool,
     /// The number and epoch of its step.
@@ -37,30 +44,24 @@ pub struct Annotations {
     /// How many entries were on a stream, and the stream of the first.
     pub entries: u64,
     pub stream: Option<Arc<StreamLabel>>,
-    pub untimed: Option<Untimed>,
 }
 
 impl Annotations {
-    pub fn is_empty(&self) -> bool {
-        self.adds_no_attribute()
-            && self.unsigned.is_empty()
-            && self.name.is_none()
-            && !self.is_request
+    /// What goes with the span into `init`'s export queue.
+    #[inline]
+    pub fn into_source(self) -> Option<Source> {
+        self.source.map(|source| source.with_unsigned(self.unsigned))
     }
 
-    fn adds_no_attribute(&self) -> bool {
-        self.entries == 0
-            && self.step.is_none()
-            && self.memory.is_none()
-            && !self.is_host_only
-            && self.batch_requests.is_none()
+    pub fn is_empty(&self) -> bool {
+        self.facts.is_empty() && self.unsigned.is_empty() && self.name.is_none() && !self.is_request
     }
 
     /// Annotates a span that the aggregator has no results for.
     #[inline]
     pub fn write_alone(&self, span: &mut SpanData) {
         self.correct(span);
-        if !self.adds_no_attribute() {
+        if !self.facts.is_empty() {
             self.add_attributes(&mut span.attributes, GpuTime::default().or_untimed(self.untimed));
         }
     }
@@ -77,28 +78,66 @@ impl Annotations {
 
     #[inline]
     fn correct(&self, span: &mut SpanData) {
-        self.unsigned.restore(&mut span.attributes);
+        // With a source, the export thread does this.
+        if self.source.is_none() {
+            self.unsigned.restore(&mut span.attributes);
+        }
         if let Some(name) = &self.name {
             span.name = name.to_string().into();
         }
     }
 
     /// Returns those that a device child shares with its parent.
-    pub fn add_attributes(&self, attributes: &mut Vec<KeyValue>, gpu: &GpuTime) -> Vec<KeyValue> {
-        let shared = self.shared_with_child(gpu);
-        let is_kept = |own: &KeyValue| {
-            let is_host_id = self.is_host_only && own.key.as_str() == GPU_STREAM;
+    fn add_attributes(&self, attributes: &mut Vec<KeyValue>, gpu: &GpuTime) -> Vec<KeyValue> {
+        let shared = self.facts.shared_with_child(gpu);
+        attributes.retain(|own| {
+            let is_host_id = self.facts.is_host_only && own.key.as_str() == GPU_STREAM;
             !is_host_id && shared.iter().all(|ours| ours.key != own.key)
-        };
-        // Growing the list in place would take the lock of the heap of the thread that made it.
-        let room = attributes.len() + shared.len() + if self.entries > 0 { 2 } else { 0 };
-        let own = std::mem::replace(attributes, Vec::with_capacity(room));
-        attributes.extend(own.into_iter().filter(is_kept));
+        });
+        let of_source = if self.source.is_some() { Source::ATTRIBUTES } else { 0 };
+        make_room(
+            attributes,
+            shared.len() + of_source + if self.facts.entries > 0 { 2 } else { 0 },
+        );
         attributes.extend_from_slice(&shared);
-        attributes.extend(self.memory_change());
+        self.facts.add_unshared(attributes, gpu);
+        shared
+    }
+}
+
+/// Growing the list in place would take the lock of the heap of the thread that made it, and leave
+/// that heap in pieces. Both slow that thread down.
+pub fn make_room(attributes: &mut Vec<KeyValue>, more: usize) {
+    if attributes.capacity() < attributes.len() + more {
+        let mut roomy = Vec::with_capacity(attributes.len() + more);
+        roomy.append(attributes);
+        *attributes = roomy;
+    }
+}
+
+impl Facts {
+    fn is_empty(&self) -> bool {
+        self.entries == 0
+            && self.step.is_none()
+            && self.memory.is_none()
+            && !self.is_host_only
+            && self.batch_requests.is_none()
+    }
+
+    /// All the attributes, for a device child whose parent cannot have them.
+    pub fn attributes(&self, gpu: &GpuTime) -> Vec<KeyValue> {
+        let mut attributes = self.shared_with_child(gpu);
+        self.add_unshared(&mut attributes, gpu);
+        attributes
+    }
+
+    fn add_unshared(&self, attributes: &mut Vec<KeyValue>, gpu: &GpuTime) {
+        if self.memory.is_some() {
+            attributes.extend(self.memory_change());
+        }
         attributes.extend(self.batch_requests.map(|n| KeyValue::new(BATCH_REQUESTS, n as i64)));
         if self.entries == 0 {
-            return shared;
+            return;
         }
         match gpu.seconds() {
             Ok(seconds) => attributes.push(KeyValue::new(GPU_DURATION, seconds)),
@@ -109,7 +148,6 @@ impl Annotations {
         }
         let delay = gpu.placement().map(|placement| placement.queue_delay);
         attributes.extend(delay.map(|delay| KeyValue::new(GPU_QUEUE_DELAY, delay)));
-        shared
     }
 
     fn shared_with_child(&self, gpu: &GpuTime) -> Vec<KeyValue> {

@@ -53,12 +53,12 @@ impl OpenEntry {
             inbox.free(Freed { entries: 1, ..Freed::default() });
             explain(fault, stream, inbox, recorder)
         })?;
+        let Some(messages) = inbox.for_messages() else {
+            stream.discard(start);
+            return Err(Untimed::Timeout);
+        };
         let (id, window) = (UniqueId::next(), start.window());
-        send(
-            Message::Entered { entry: id, stream: stream.clone(), start, position },
-            stream,
-            inbox,
-        )?;
+        messages.send(Message::Entered { entry: id, stream: stream.clone(), start, position });
         Ok(Self { id, span, window, inbox: Some(inbox.clone()) })
     }
 
@@ -75,8 +75,12 @@ impl OpenEntry {
         let end = stream
             .mark_end(self.window)
             .map_err(|fault| explain(fault, stream, inbox, recorder))?;
-        let (now, exit) = (end.recorded, exit(self.span));
-        send(Message::Exited { entry: self.id, end, exit }, stream, inbox)?;
+        let Some(messages) = inbox.for_messages() else {
+            stream.discard(end);
+            return Err(Untimed::Timeout);
+        };
+        let now = end.recorded;
+        messages.send(Message::Exited { entry: self.id, end, exit: exit(self.span) });
         self.inbox = None;
         Ok(now)
     }
@@ -92,18 +96,6 @@ fn explain(fault: Fault, stream: &DeviceStream, inbox: &Inbox, recorder: &Record
         inbox.send(Message::Failed { stream: stream.label.clone(), fault });
     }
     fault.reason()
-}
-
-/// Fails after shutdown, and then takes back the message's mark.
-#[inline]
-fn send(message: Message, stream: &DeviceStream, inbox: &Inbox) -> Result<(), Untimed> {
-    let Some(Message::Entered { start: mark, .. } | Message::Exited { end: mark, .. }) =
-        inbox.send(message)
-    else {
-        return Ok(());
-    };
-    stream.discard(mark);
-    Err(Untimed::Timeout)
 }
 
 impl Drop for OpenEntry {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::message::{Ended, Message};
-use crate::base::{Inboxes, JobThread, UniqueId, Untimed};
+use crate::base::{Inboxes, JobThread, OwnInbox, UniqueId, Untimed};
 use crate::sys::Origin;
 
 /// How much the spans that wait may [weigh](super::weight) together. It is a little less than our
@@ -78,14 +78,28 @@ impl Inbox {
         }
     }
 
-    /// Gives the message back after shutdown.
+    /// Returns `None` after shutdown.
     #[inline]
-    pub fn send(&self, message: Message) -> Option<Message> {
-        if let Err(refused) = self.messages.push(message) {
-            return Some(refused);
+    pub fn for_messages(&self) -> Option<Sending<'_, Message>> {
+        self.open(&self.messages)
+    }
+
+    /// Likewise, for a span that has been admitted.
+    #[inline]
+    pub fn for_ended(&self) -> Option<Sending<'_, Ended>> {
+        self.open(&self.ended)
+    }
+
+    #[inline]
+    fn open<'a, T>(&'a self, inboxes: &'a Inboxes<T>) -> Option<Sending<'a, T>> {
+        Some(Sending { own: inboxes.own()?, inboxes, aggregator: &self.aggregator })
+    }
+
+    /// This is for a message that means nothing after shutdown.
+    pub fn send(&self, message: Message) {
+        if let Some(sending) = self.for_messages() {
+            sending.send(message);
         }
-        self.wake_if(self.messages.must_wake());
-        None
     }
 
     /// Fails, with the reason, if the span cannot wait for its results.
@@ -97,23 +111,6 @@ impl Inbox {
         self.free(Freed { spans: has_place.into(), ..Freed::default() });
         self.send(Message::NotExported { span });
         Err(if self.is_closed() { Untimed::Timeout } else { Untimed::Overflow })
-    }
-
-    /// Takes a span that has been admitted, or gives it back after shutdown.
-    #[inline]
-    pub fn hold(&self, span: Ended) -> Option<Ended> {
-        if let Err(refused) = self.ended.push(span) {
-            return Some(refused);
-        }
-        self.wake_if(self.ended.must_wake());
-        None
-    }
-
-    /// Waking a thread costs more than the rest of a span, so a busy aggregator polls instead.
-    fn wake_if(&self, is_dozing: bool) {
-        if is_dozing {
-            self.aggregator.wake();
-        }
     }
 
     /// If the next collections then find nothing, the aggregator may sleep until it is woken.
@@ -139,5 +136,31 @@ impl Inbox {
 
     pub fn is_closed(&self) -> bool {
         self.messages.is_closed()
+    }
+}
+
+/// This thread's queue, which cannot be closed while this is held. So what is to be sent need not be
+/// put together before it is sure to be taken.
+pub struct Sending<'a, T> {
+    own: OwnInbox<'a, T>,
+    inboxes: &'a Inboxes<T>,
+    aggregator: &'a JobThread,
+}
+
+impl<T> Sending<'_, T> {
+    /// Adds an item ahead of the one that is sent.
+    #[inline(always)]
+    pub fn add(&mut self, item: T) {
+        self.own.push(item);
+    }
+
+    #[inline(always)]
+    pub fn send(mut self, item: T) {
+        self.own.push(item);
+        drop(self.own);
+        // Waking a thread costs more than the rest of a span, so a busy aggregator polls instead.
+        if self.inboxes.must_wake() {
+            self.aggregator.wake();
+        }
     }
 }

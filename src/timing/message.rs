@@ -43,6 +43,12 @@ pub enum Message {
         span: UniqueId,
         closed: Closed,
     },
+    /// The application exports the span by itself. Its `Closed` comes next, and has no room for this:
+    /// a box would be freed by another thread, which slows the heap of the one that made it.
+    Theirs {
+        span: UniqueId,
+        theirs: TheirSpan,
+    },
     /// The span will not come as an [`Ended`] after all.
     NotExported {
         span: UniqueId,
@@ -70,10 +76,8 @@ pub struct Closed {
     /// It is in a batch that has no record of it, so the sum of its shares would be short.
     pub lacks_a_share: bool,
     pub requests: Option<Box<Requests>>,
-    /// Whether it also comes as an [`Ended`] or a `NotExported`.
+    /// Whether it also comes as an [`Ended`], a `Theirs` or a `NotExported`.
     pub is_exported: bool,
-    /// This is for a span that the application exports by itself.
-    pub theirs: Option<Box<TheirSpan>>,
     pub cost: CostLinks,
 }
 

@@ -165,6 +165,7 @@ pub use adoption::Adopted;
 pub use batch::share_batch;
 pub use filter::Selection;
 pub use labels::LabelNames;
+pub use layer::TimingLayer;
 pub use open_spans::OpenSpans;
 pub use resolved::{Callback, ResolvedSpan};
 pub use slices::{Slice, SliceSink};
@@ -173,8 +174,8 @@ pub use step_root::step_root_id;
 pub use their_span::TraceIds;
 #[cfg(feature = "_otlp")]
 pub use {
-    adoption::was_stored, annotations::is_device_child, fields::as_integer, output::SpanQueue,
-    source::Source, usage_totals::MAX_GPU_TIME_SERIES, weight::weight,
+    adoption::was_stored, annotations::is_device_child, annotations::make_room, fields::as_integer,
+    output::SpanQueue, source::Source, usage_totals::MAX_GPU_TIME_SERIES, weight::weight,
 };
 
 use crate::base::{Deadline, Error, Notices, finish_by, lock};
@@ -183,7 +184,6 @@ use crate::summary::Statistics;
 use crate::sys::Polling;
 use aggregator::Aggregator;
 use hand_over::{Directory, EndHandOver, HandOver};
-use layer::TimingLayer;
 use processor::WrappedProcessor;
 use recorder::Recorder;
 use resolved::ResolvedQueue;
@@ -334,14 +334,19 @@ impl Timing {
     where
         S: Subscriber + for<'a> LookupSpan<'a>,
     {
-        self.selection.sightings.subscriber.note();
         if exporting.is_empty() {
-            let ids = self.options.trace_ids.clone().filter(|_| self.aggregator.output.has_queue());
-            let hand_over = ids.map_or(HandOver::Nothing, HandOver::Theirs);
-            return self.bare_layer(hand_over, has_console).boxed();
+            return self.layer_alone(has_console).boxed();
         }
+        self.selection.sightings.subscriber.note();
         let end = EndHandOver(self.aggregator.inbox.clone());
         self.bare_layer(HandOver::Direct, true).and_then(exporting).and_then(end).boxed()
+    }
+
+    /// The timing layer where none exports for us, with no filter.
+    pub fn layer_alone(&self, has_console: bool) -> TimingLayer {
+        self.selection.sightings.subscriber.note();
+        let ids = self.options.trace_ids.clone().filter(|_| self.aggregator.output.has_queue());
+        self.bare_layer(ids.map_or(HandOver::Nothing, HandOver::Theirs), has_console)
     }
 
     /// Returns what to call if the subscriber turns out to have another OpenTelemetry layer.

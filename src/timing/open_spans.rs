@@ -18,8 +18,30 @@ pub enum OpenSpan {
     Stored(Arc<Stored>),
 }
 
+/// Most spans close before their thread makes another, and so never reach the table.
+#[derive(Default)]
+struct Shard {
+    latest: Option<(u64, OpenSpan)>,
+    earlier: HashMap<u64, OpenSpan>,
+}
+
+impl Shard {
+    #[inline]
+    fn get(&mut self, id: &Id) -> Option<&mut OpenSpan> {
+        match &mut self.latest {
+            Some((latest, span)) if *latest == id.into_u64() => Some(span),
+            _ => self.earlier.get_mut(&id.into_u64()),
+        }
+    }
+
+    fn ids(&self) -> impl Iterator<Item = Id> {
+        let latest = self.latest.iter().map(|(id, _)| id);
+        latest.chain(self.earlier.keys()).copied().map(Id::from_u64)
+    }
+}
+
 pub struct OpenSpans {
-    shards: Sharded<Mutex<HashMap<u64, OpenSpan>>>,
+    shards: Sharded<Mutex<Shard>>,
     origin: Origin,
 }
 
@@ -34,41 +56,47 @@ impl OpenSpans {
         Arc::new(Self { shards: Sharded::default(), origin: Origin::here() })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn insert(&self, id: &Id, span: OpenSpan) {
-        lock(self.shards.at(shard_of(id))).insert(id.into_u64(), span);
+        let mut shard = lock(self.shards.at(shard_of(id)));
+        if let Some((id, span)) = shard.latest.replace((id.into_u64(), span)) {
+            shard.earlier.insert(id, span);
+        }
     }
 
     #[inline]
     pub fn remove(&self, id: &Id) -> Option<OpenSpan> {
-        lock(self.shards.at(shard_of(id))).remove(&id.into_u64())
+        let (mut shard, id) = (lock(self.shards.at(shard_of(id))), id.into_u64());
+        let latest = shard.latest.take_if(|(latest, _)| *latest == id);
+        latest.map(|(_, span)| span).or_else(|| shard.earlier.remove(&id))
     }
 
     /// `access` runs under a lock, so it must not call CUDA or the application's code.
+    #[inline(always)]
     pub fn with_timer<T>(&self, id: &Id, access: impl FnOnce(&mut SpanState) -> T) -> Option<T> {
-        match lock(self.shards.at(shard_of(id))).get_mut(&id.into_u64())? {
+        match lock(self.shards.at(shard_of(id))).get(id)? {
             OpenSpan::Timer(state) => Some(access(state)),
             OpenSpan::Stored(_) => None,
         }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.shards.all().all(|shard| lock(shard).is_empty())
+        self.shards.all().all(|shard| lock(shard).ids().next().is_none())
     }
 
     /// `access` runs under the lock of the span's shard.
     pub fn for_each_timer(&self, mut access: impl FnMut(&Id, &SpanState)) {
         for shard in self.shards.all() {
-            let ids = Vec::from_iter(lock(shard).keys().copied());
+            let ids = Vec::from_iter(lock(shard).ids());
             // The lock is let go between spans, so that other threads are not held up for long.
-            for id in ids.into_iter().map(Id::from_u64) {
+            for id in ids {
                 self.with_timer(&id, |state| access(&id, state));
             }
         }
     }
 
     pub fn with_stored<T>(&self, id: &Id, access: impl FnOnce(&Arc<Stored>) -> T) -> Option<T> {
-        match lock(self.shards.at(shard_of(id))).get(&id.into_u64())? {
+        match lock(self.shards.at(shard_of(id))).get(id)? {
             OpenSpan::Timer(_) => None,
             OpenSpan::Stored(stored) => Some(access(stored)),
         }
@@ -77,8 +105,9 @@ impl OpenSpans {
     /// A span's fields, for our own console. A forked child may have inherited the lock locked.
     pub fn values(&self, id: &Id) -> Option<Values> {
         let shard = self.shards.at(shard_of(id));
-        let spans = if self.origin.is_inherited() { shard.try_lock().ok()? } else { lock(shard) };
-        Some(match spans.get(&id.into_u64())? {
+        let mut spans =
+            if self.origin.is_inherited() { shard.try_lock().ok()? } else { lock(shard) };
+        Some(match spans.get(id)? {
             OpenSpan::Timer(state) => state.values.clone(),
             OpenSpan::Stored(stored) => stored.values(),
         })

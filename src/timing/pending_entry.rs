@@ -3,12 +3,17 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use foldhash::HashMap;
+
 use super::message::Exit;
 use super::position::Position;
 use super::recorder::Recorder;
 use crate::base::{Throttle, UniqueId, Untimed};
 use crate::summary::{Entry, Lane, OnDevice};
 use crate::sys::{DeviceStream, LaneKey, Measurement};
+
+/// The boxes keep the table small enough to stay in the processor's cache.
+pub type Entries = HashMap<UniqueId, Box<PendingEntry>>;
 
 /// An entry that is open, or that has exited and waits for its poller's answer.
 pub struct PendingEntry {

@@ -42,21 +42,22 @@ fn hold_or_send(
     }
     if let Some(span) = awaited_as {
         let weight = weight(&data);
-        let Err(reason) = aggregator.inbox.admit_span(span, weight) else {
-            let ended = Ended { span, data, annotations, weight, processor: processor.cloned() };
-            // Shutdown has come in between, and only this thread can still send the span on.
-            let Some(Ended { mut data, mut annotations, .. }) = aggregator.inbox.hold(ended) else {
-                return;
-            };
-            annotations.untimed.get_or_insert(Untimed::Timeout);
-            annotations.write_alone(&mut data);
-            return send(data, annotations.source);
+        let reason = match aggregator.inbox.admit_span(span, weight) {
+            Ok(()) => {
+                let processor = processor.cloned();
+                if let Some(held) = aggregator.inbox.for_ended() {
+                    return held.send(Ended { span, data, annotations, weight, processor });
+                }
+                // Shutdown has come in between, and only this thread can still send the span on.
+                Untimed::Timeout
+            }
+            Err(reason) => reason,
         };
         explain_refusal(aggregator, &annotations, reason);
         annotations.untimed.get_or_insert(reason);
     }
     annotations.write_alone(&mut data);
-    send(data, annotations.source);
+    send(data, annotations.into_source());
 }
 
 /// Warns of a span that could not be held, and counts it.
@@ -68,7 +69,7 @@ fn explain_refusal(aggregator: &Aggregator, annotations: &Annotations, reason: U
              are too many; shorten them, or sample"
         );
         aggregator.recorder.notices.once("untimed", "held", message);
-        if annotations.entries > 0 && annotations.untimed.is_none() {
+        if annotations.facts.entries > 0 && annotations.untimed.is_none() {
             aggregator.recorder.count_untimed(reason);
         }
     }

@@ -152,6 +152,7 @@ impl Recorder {
     }
 
     /// Counts a closed span's host time. It goes into the summary only if the span was `opened` there.
+    #[inline]
     pub fn record_host(
         &self,
         row: &Row,
@@ -176,11 +177,18 @@ impl Recorder {
     ) {
         let unreported = self.histograms.get().map_or(0, |_| figures.add_unreported(kind, seconds));
         drop(figures);
+        if matches!(unreported, WAKE_AT | MAX_UNREPORTED) {
+            self.relieve(row, kind, unreported);
+        }
+    }
+
+    #[cold]
+    fn relieve(&self, row: &Row, kind: Reported, unreported: usize) {
         match (unreported, kind) {
             (WAKE_AT, _) => self.metrics_thread.wake(),
-            (MAX_UNREPORTED, Reported::Duration(Clock::Host)) => self.update_row(row, kind),
+            (_, Reported::Duration(Clock::Host)) => self.update_row(row, kind),
             // The aggregator must not call a histogram, which may be why nobody has come.
-            (MAX_UNREPORTED, _) => {
+            _ => {
                 let count = row.lock().take_unreported(kind).len();
                 if let Reported::Duration(_) = kind {
                     self.missing_from_histogram.fetch_add(count as u64, Ordering::Relaxed);
@@ -188,7 +196,6 @@ impl Recorder {
                 let message = "timer.duration is too slow for all GPU times";
                 self.notices.once("metrics", "slow", message);
             }
-            _ => {}
         }
     }
 
@@ -264,9 +271,12 @@ impl Recorder {
     /// The bytes go into the summary only if `is_counted`.
     #[inline]
     pub fn record_bytes(&self, row: &Row, [sent, received]: [u64; 2], is_counted: bool) {
-        if (sent, received) == (0, 0) {
-            return;
+        if (sent, received) != (0, 0) {
+            self.record_some_bytes(row, [sent, received], is_counted);
         }
+    }
+
+    fn record_some_bytes(&self, row: &Row, [sent, received]: [u64; 2], is_counted: bool) {
         if is_counted {
             row.add_bytes(sent, received);
         }
@@ -279,6 +289,7 @@ impl Recorder {
     }
 
     /// Warns, the first time, that spans go untimed for `reason`, which it returns.
+    #[cold]
     pub fn explain(&self, reason: Untimed, detail: impl Display) -> Untimed {
         self.explain_as(reason.as_str(), reason, detail)
     }

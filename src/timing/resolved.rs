@@ -117,7 +117,8 @@ impl ResolvedQueue {
             return;
         }
         let waiting = self.waiting.fetch_add(1, Ordering::Relaxed);
-        if waiting >= MAX_WAITING || self.queue.push(resolution).is_err() {
+        if waiting >= MAX_WAITING || self.queue.own().map(|mut own| own.push(resolution)).is_none()
+        {
             self.waiting.fetch_sub(1, Ordering::Relaxed);
             self.lost.fetch_add(1, Ordering::Relaxed);
             self.warn_of_loss();

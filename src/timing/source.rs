@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use tracing::Metadata;
 
+use super::fields::UnsignedFields;
 use crate::base::Values;
 
 #[derive(Clone)]
@@ -15,11 +16,15 @@ pub struct Source {
     metadata: &'static Metadata<'static>,
     thread_id: Option<i64>,
     thread_name: Option<Arc<str>>,
+    pub unsigned: UnsignedFields,
     /// The span's fields, if one of them was recorded more than once.
     pub latest: Option<Box<Values>>,
 }
 
 impl Source {
+    /// How many attributes it gives, at most.
+    pub const ATTRIBUTES: usize = 6;
+
     #[inline]
     pub fn here(metadata: &'static Metadata<'static>) -> Self {
         fn this_thread() -> (Option<i64>, Option<Arc<str>>) {
@@ -31,7 +36,12 @@ impl Source {
         thread_local!(static THREAD: (Option<i64>, Option<Arc<str>>) = this_thread());
         let (thread_id, thread_name) =
             THREAD.try_with(Clone::clone).unwrap_or_else(|_| this_thread());
-        Self { metadata, thread_id, thread_name, latest: None }
+        Self { metadata, thread_id, thread_name, unsigned: UnsignedFields::default(), latest: None }
+    }
+
+    #[inline]
+    pub fn with_unsigned(self, unsigned: UnsignedFields) -> Self {
+        Self { unsigned, ..self }
     }
 
     /// Those of `latest` that are exported as they were recorded.
@@ -48,7 +58,7 @@ impl Source {
     pub fn attributes(self) -> impl Iterator<Item = opentelemetry::KeyValue> {
         use opentelemetry::KeyValue;
         let Self { metadata, thread_id, thread_name, .. } = self;
-        let all = [
+        let all: [_; Self::ATTRIBUTES] = [
             metadata.file().map(|file| KeyValue::new("code.file.path", file)),
             metadata.module_path().map(|module| KeyValue::new("code.module.name", module)),
             metadata.line().map(|line| KeyValue::new("code.line.number", i64::from(line))),

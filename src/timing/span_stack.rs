@@ -40,7 +40,7 @@ pub struct Frame {
     pub name: NameId,
     pub place: Place,
     pub has_own_stream: bool,
-    pub step: Option<InStep>,
+    pub step: Option<Arc<InStep>>,
     /// It is a step's own span, or it is inside one on this thread.
     pub is_the_step: bool,
     pub is_in_loop: bool,
@@ -72,10 +72,17 @@ thread_local! {
 
 impl SpanStack {
     /// Returns `None` once this thread's locals have been destroyed.
+    #[inline(always)]
     pub fn with<T>(access: impl FnOnce(&mut Self) -> Option<T>) -> Option<T> {
-        STACK.try_with(|stack| access(&mut *stack.try_borrow_mut().ok()?)).ok()?
+        STACK
+            .try_with(
+                #[inline(always)]
+                |stack| access(&mut *stack.try_borrow_mut().ok()?),
+            )
+            .ok()?
     }
 
+    #[inline]
     pub fn innermost(&self, layer: usize) -> Option<&Frame> {
         self.0.iter().rfind(|frame| frame.key.layer == layer)
     }
@@ -104,6 +111,12 @@ impl SpanStack {
         let frames = || self.0.iter().filter(|frame| frame.key.layer == layer);
         let own = frames().rfind(|frame| frame.is_the_step);
         own.into_iter().chain(frames()).find_map(|frame| frame.step.as_ref()?.work.upgrade())
+    }
+
+    #[inline]
+    pub fn remove(&mut self, at: usize) {
+        // The innermost one is dropped where it is, which saves copying it.
+        if at + 1 == self.0.len() { self.0.truncate(at) } else { drop(self.0.remove(at)) }
     }
 
     /// The span's frames, outermost first.

@@ -9,7 +9,7 @@ use opentelemetry::trace::SpanContext;
 use tracing::Metadata;
 use tracing::span::Id;
 
-use super::annotations::Annotations;
+use super::annotations::{Annotations, Facts};
 use super::cost::{CostLinks, CostSum};
 use super::dial::Turn;
 use super::fields::{Fields, Place, UnsignedFields};
@@ -36,7 +36,7 @@ pub struct SpanState {
     pub was_entered: bool,
     /// The span's own `gpu.stream`. Without one, it inherits.
     place: Option<Place>,
-    pub step: Option<InStep>,
+    pub step: Option<Arc<InStep>>,
     /// A step's own span keeps the step's totals open from its start.
     own_step: Option<Arc<StepRecord>>,
     bytes: [u64; 2],
@@ -66,13 +66,12 @@ pub struct SpanState {
 }
 
 impl SpanState {
-    /// A span that is no step of its own is part of `step`.
+    /// Call [`Self::inherit`] next if it has a parent, and then [`Self::update`] with the same fields.
     #[inline]
     pub fn open(
         recorder: &Recorder,
         metadata: &'static Metadata<'static>,
         fields: &mut Fields,
-        mut step: Option<InStep>,
     ) -> Box<Self> {
         let name = fields.name.take();
         let row = match &name {
@@ -83,71 +82,101 @@ impl SpanState {
         if is_counted {
             row.open(created);
         }
-        let number = fields.step.filter(|_| (metadata.name(), metadata.target()) == (STEP, TARGET));
-        let begin = |number: i64| recorder.statistics.steps.begin(number.unsigned_abs());
-        let own_step = number.filter(|_| is_counted).map(begin);
-        if let Some(number) = number {
-            let record = own_step.as_ref().map_or_else(Weak::new, Arc::downgrade);
-            step = Some(InStep { number, epoch: None, record, work: StepWork::claim() });
-        }
-        let mut state = Box::new(Self {
-            row,
-            is_counted,
-            created,
-            suspended: None,
-            last_exit: None,
-            was_entered: false,
-            place: None,
-            step,
-            own_step,
-            bytes: [0; 2],
-            tracks_memory: false,
-            #[cfg(feature = "nvtx")]
-            style: Default::default(),
-            values: std::mem::take(&mut fields.values),
-            has_repeated_a_field: false,
-            annotations: Annotations::default(),
-            id: None,
-            entries_sent: 0,
-            requests: None,
-            shares: 0,
-            lacks_a_share: false,
-            listing: None,
-            identity: Identity::Unknown,
-            parent: None,
-            labels: None,
-            has_own_labels: false,
-            turn: None,
-            cost: CostLinks::default(),
-        });
+        // With the box made first, the state is built in it and not copied there.
+        let mut state = Box::write(
+            Box::new_uninit(),
+            Self {
+                row,
+                is_counted,
+                created,
+                suspended: None,
+                last_exit: None,
+                was_entered: false,
+                place: None,
+                step: None,
+                own_step: None,
+                bytes: [0; 2],
+                tracks_memory: false,
+                #[cfg(feature = "nvtx")]
+                style: Default::default(),
+                values: Values::default(),
+                has_repeated_a_field: false,
+                annotations: Annotations::default(),
+                id: None,
+                entries_sent: 0,
+                requests: None,
+                shares: 0,
+                lacks_a_share: false,
+                listing: None,
+                identity: Identity::Unknown,
+                parent: None,
+                labels: None,
+                has_own_labels: false,
+                turn: None,
+                cost: CostLinks::default(),
+            },
+        );
         if *state.row.name == *OTHER_NAMES {
             state.annotations.name = Some(name.as_deref().unwrap_or(metadata.name()).into());
         }
         state.annotations.unsigned = UnsignedFields::of(metadata.fields());
-        state.update(recorder, fields);
+        if let Some(number) = fields.step
+            && (metadata.name(), metadata.target()) == (STEP, TARGET)
+        {
+            state.begin_step(recorder, number);
+        }
         state
     }
 
+    #[cold]
+    fn begin_step(&mut self, recorder: &Recorder, number: i64) {
+        let begin = || recorder.statistics.steps.begin(number.unsigned_abs());
+        self.own_step = self.is_counted.then(begin);
+        let record = self.own_step.as_ref().map_or_else(Weak::new, Arc::downgrade);
+        self.step = Some(Arc::new(InStep { number, epoch: None, record, work: StepWork::claim() }));
+    }
+
+    /// A span that is no step of its own is part of its parent's.
+    #[inline]
+    pub fn inherit(
+        &mut self,
+        parent: &Id,
+        step: &Option<Arc<InStep>>,
+        labels: &Option<Arc<LabelScope>>,
+        turn: Option<Turn>,
+    ) {
+        (self.parent, self.labels, self.turn) = (Some(parent.clone()), labels.clone(), turn);
+        if self.step.is_none() {
+            self.step = step.clone();
+        }
+    }
+
+    #[cold]
+    fn rename(&mut self, recorder: &Recorder, name: &str) {
+        self.annotations.name = Some(name.into());
+        let former = std::mem::replace(&mut self.row, recorder.row(name));
+        if self.is_counted {
+            former.forget(self.created);
+            self.row.open(self.created);
+        }
+    }
+
     /// Takes what the span's creation, or a later `record`, said.
+    #[inline]
     pub fn update(&mut self, recorder: &Recorder, fields: &mut Fields) {
         if let Some(name) = &fields.name {
-            self.annotations.name = Some(name.as_str().into());
-            let former = std::mem::replace(&mut self.row, recorder.row(name));
-            if self.is_counted {
-                former.forget(self.created);
-                self.row.open(self.created);
-            }
+            self.rename(recorder, name);
         }
         if let Some(place) = fields.place.take() {
-            self.annotations.is_host_only = matches!(place, Place::Host);
+            self.annotations.facts.is_host_only = matches!(place, Place::Host);
             // The caller drops the former stream, once it holds no lock.
             fields.place = self.place.replace(place);
         }
         if let Some(number) = fields.step {
-            self.step.get_or_insert_default().number = number;
+            Arc::make_mut(self.step.get_or_insert_default()).number = number;
         }
-        if let Some(step) = &mut self.step {
-            step.epoch = fields.epoch.or(step.epoch);
+        if let Some((step, epoch)) = self.step.as_mut().zip(fields.epoch) {
+            Arc::make_mut(step).epoch = Some(epoch);
         }
         self.has_repeated_a_field |= self.values.update(&mut fields.values);
         self.bytes = [0, 1].map(|way| fields.bytes[way].unwrap_or(self.bytes[way]));
@@ -212,8 +241,8 @@ impl SpanState {
 
     /// Takes the outcome of the entry, if one has ended. Returns whether to measure memory.
     #[inline]
-    pub fn exit(&mut self, outcome: Option<Result<Instant, Untimed>>) -> bool {
-        self.last_exit = Some(outcome.and_then(Result::ok).unwrap_or_else(Instant::now));
+    pub fn exit(&mut self, outcome: Option<Result<Instant, Untimed>>, now: Instant) -> bool {
+        self.last_exit = Some(now);
         match outcome {
             Some(Ok(_)) => self.entries_sent += 1,
             Some(Err(reason)) => self.fail_entry(reason),
@@ -241,21 +270,21 @@ impl SpanState {
     /// Whether it has GPU time for its parent's cost. A batch's goes to its requests instead.
     #[inline]
     pub fn has_cost_for_parent(&self) -> bool {
-        let has_own = self.annotations.entries > 0 && !self.cost.is_in_parents_time;
-        let is_in_a_window = self.annotations.entries == 0 && self.cost.is_in_parents_time;
+        let has_own = self.annotations.facts.entries > 0 && !self.cost.is_in_parents_time;
+        let is_in_a_window = self.annotations.facts.entries == 0 && self.cost.is_in_parents_time;
         (has_own || self.cost.inner.is_some() && !is_in_a_window || self.annotations.is_request)
             && self.requests.is_none()
     }
 
     /// This is for a span that is closing, and that the application exports.
-    pub fn take_their_span(&mut self) -> Option<Box<TheirSpan>> {
-        let Identity::Sampled(trace, span) = self.identity else { return None };
-        if self.annotations.entries == 0 && !self.annotations.is_request {
+    #[inline]
+    pub fn take_their_span(&mut self) -> Option<TheirSpan> {
+        let Identity::Sampled(ids) = self.identity else { return None };
+        if self.annotations.facts.entries == 0 && !self.annotations.is_request {
             return None;
         }
-        let mut annotations = self.take_ticket().annotations;
-        let name = annotations.name.take().unwrap_or_else(|| self.row.name.clone());
-        Some(Box::new(TheirSpan { trace, span, name, annotations }))
+        let name = self.annotations.name.take().unwrap_or_else(|| self.row.name.clone());
+        Some(TheirSpan { ids, name, facts: self.take_facts() })
     }
 
     pub fn slice_label(&self) -> SliceLabel {
@@ -263,26 +292,28 @@ impl SpanState {
         SliceLabel::here(self.row.name.clone(), step, &self.values)
     }
 
+    #[inline]
     pub fn id(&mut self) -> UniqueId {
         *self.id.get_or_insert_with(UniqueId::next)
     }
 
     /// Counts an entry at `place`, and returns the span's id if that entry is to be timed.
+    #[inline]
     fn add_entry(&mut self, place: &Place) -> Option<UniqueId> {
         if matches!(place, Place::Host) || self.annotations.untimed.is_some() {
             return None;
         }
-        if self.annotations.entries == 0 {
-            self.annotations.stream = place.stream().map(|stream| stream.label.clone());
+        if self.annotations.facts.entries == 0 {
+            self.annotations.facts.stream = place.stream().map(|stream| stream.label.clone());
         }
-        self.annotations.entries += 1;
+        self.annotations.facts.entries += 1;
         Some(self.id())
     }
 
     /// Like `add_entry`, in the place of an entry that has been cancelled if one `was_open`.
     pub fn move_entry(&mut self, was_open: bool, place: &Place) -> Option<UniqueId> {
-        self.annotations.entries -= u64::from(was_open);
-        self.annotations.stream.take_if(|_| self.annotations.entries == 0);
+        self.annotations.facts.entries -= u64::from(was_open);
+        self.annotations.facts.stream.take_if(|_| self.annotations.facts.entries == 0);
         self.add_entry(place)
     }
 
@@ -293,27 +324,39 @@ impl SpanState {
     /// Why the span's GPU time cannot be complete. An entry has neither a reason nor an end if it
     /// was still open as its thread's locals were destroyed.
     fn untimed(&self) -> Option<Untimed> {
-        let has_open_entry = self.annotations.entries > self.entries_sent;
+        let has_open_entry = self.annotations.facts.entries > self.entries_sent;
         self.annotations.untimed.or(has_open_entry.then_some(Untimed::Timeout))
     }
 
     /// The span's id, if the aggregator has or will have results for it or from it.
+    #[inline]
     pub fn awaited_as(&self) -> Option<UniqueId> {
         let has_requests = self.requests.as_ref().is_some_and(|requests| requests.lists_any());
         self.id.filter(|_| self.entries_sent > 0 || self.shares > 0 || has_requests)
     }
 
+    /// Adds what the span keeps elsewhere.
     #[inline]
-    fn ticket(&self, mut annotations: Annotations) -> Ticket {
-        annotations.step = self.step.as_ref().map(|step| (step.number, step.epoch));
-        annotations.untimed = self.untimed();
-        annotations.batch_requests = self.requests.as_ref().map(|requests| requests.count);
-        Ticket { annotations, awaited_as: self.awaited_as() }
+    fn complete(&self, facts: Facts) -> Facts {
+        let step = self.step.as_ref().map(|step| (step.number, step.epoch));
+        Facts { step, batch_requests: self.requests.as_ref().map(|all| all.count), ..facts }
+    }
+
+    #[inline]
+    fn take_facts(&mut self) -> Facts {
+        let own = &mut self.annotations.facts;
+        let facts = Facts { stream: own.stream.take(), memory: own.memory.take(), ..*own };
+        self.complete(facts)
+    }
+
+    fn annotations_so_far(&self) -> Annotations {
+        let own = self.annotations.clone();
+        Annotations { facts: self.complete(own.facts), untimed: self.untimed(), ..own }
     }
 
     /// This is for a span that is exported although it is still open, and so has no GPU time.
     pub fn unfinished_annotations(&self) -> Annotations {
-        let mut annotations = self.ticket(self.annotations.clone()).annotations;
+        let mut annotations = self.annotations_so_far();
         if let Some(source) = &mut annotations.source {
             source.latest = Some(self.values.clone().into());
         }
@@ -323,25 +366,28 @@ impl SpanState {
     /// This is for a span that is closing.
     #[inline]
     pub fn take_ticket(&mut self) -> Ticket {
-        let (stream, memory) = (self.annotations.stream.take(), self.annotations.memory.take());
         let (name, mut source) = (self.annotations.name.take(), self.annotations.source.take());
         if self.has_repeated_a_field
             && let Some(source) = &mut source
         {
             source.latest = Some(std::mem::take(&mut self.values).into());
         }
-        self.ticket(Annotations { source, name, stream, memory, ..self.annotations })
+        let (facts, untimed) = (self.take_facts(), self.untimed());
+        let annotations = Annotations { source, name, facts, untimed, ..self.annotations };
+        Ticket { annotations, awaited_as: self.awaited_as() }
     }
 
     /// Brings the span's listed ticket up to date. Returns false if there is something to list, but
     /// the span's `exported` identity has never been given.
     pub fn list(&mut self, exported: Option<&SpanContext>) -> bool {
-        let ticket = self.ticket(self.annotations.clone());
+        let ticket =
+            Ticket { annotations: self.annotations_so_far(), awaited_as: self.awaited_as() };
         let is_empty = ticket.annotations.is_empty() && ticket.awaited_as.is_none();
         is_empty || self.listing.as_mut().is_none_or(|listing| listing.update(exported, ticket))
     }
 
     /// An async step waits for a future between that future's polls too.
+    #[cold]
     fn record_suspension(&self, recorder: &Recorder) -> Option<()> {
         let ((since, depth), until) = self.suspended.zip(self.last_exit)?;
         self.step
@@ -367,7 +413,7 @@ impl SpanState {
         // request is held, and not entered, while its work is done.
         let end = self.last_exit.filter(|_| !self.annotations.is_request);
         let seconds = (end.unwrap_or_else(Instant::now) - self.created).as_secs_f64();
-        let is_on_a_stream = self.annotations.entries > 0;
+        let is_on_a_stream = self.annotations.facts.entries > 0;
         let opened = self.is_counted.then_some(self.created);
         recorder.record_bytes(&self.row, self.bytes, self.is_counted);
         if self.suspended.is_some() {
@@ -384,6 +430,6 @@ impl SpanState {
         };
         let (entries, shares, lacks_a_share) = (self.entries_sent, self.shares, self.lacks_a_share);
         let (requests, cost) = (self.requests, self.cost);
-        Closed { host, entries, shares, lacks_a_share, requests, is_exported, theirs: None, cost }
+        Closed { host, entries, shares, lacks_a_share, requests, is_exported, cost }
     }
 }

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 
 use super::lane_watch::{Front, LaneWatch, Marks};
-use super::pending_entry::PendingEntry;
+use super::pending_entry::{Entries, PendingEntry};
 use super::position::Position;
 use super::recorder::Recorder;
 use super::status::{SpanProgress, StreamStatus};
@@ -31,8 +31,6 @@ const LAST_VALID_FOR: Duration = Duration::from_secs(5);
 /// How many starts one question asks about, and how many spans a device error names.
 const STARTS_ASKED: usize = 64;
 const SPANS_NAMED: usize = 8;
-
-pub type Entries = HashMap<UniqueId, PendingEntry>;
 
 pub struct Stalls {
     stall_after: Duration,

@@ -13,12 +13,14 @@ use opentelemetry_sdk::trace::SpanData;
 use tracing::span::Id;
 use tracing::{Dispatch, Span};
 
-use super::annotations::{Annotations, device_child};
+use super::annotations::{Facts, device_child};
 use super::gpu_time::GpuTime;
 use crate::base::Notices;
 use crate::base::names::scope;
 
-type FindIds = dyn Fn(&Span) -> Option<([u8; 16], [u8; 8])> + Send + Sync;
+/// Those of a trace and of a span in it.
+type Ids = ([u8; 16], [u8; 8]);
+type FindIds = dyn Fn(&Span) -> Option<Ids> + Send + Sync;
 
 /// The application's way of finding a span's ids.
 #[derive(Clone)]
@@ -32,6 +34,7 @@ impl fmt::Debug for TraceIds {
 
 impl TraceIds {
     /// This runs the application's code, so no lock of ours may be held.
+    #[inline]
     pub fn ask(&self, span: &Span, notices: &Notices) -> Identity {
         let ids = notices.survive("closure", "trace_ids", || self.0(span)).flatten();
         let Some((trace, span)) = ids else { return Identity::NotSampled };
@@ -42,7 +45,7 @@ impl TraceIds {
             notices.once("set-up", "ids", message);
             return Identity::NotSampled;
         }
-        Identity::Sampled(TraceId::from_bytes(trace), SpanId::from_bytes(span))
+        Identity::Sampled((trace, span))
     }
 }
 
@@ -55,7 +58,7 @@ pub enum Identity {
     /// by then `tracing` has no way left to make a handle.
     ToBeAsked(Span),
     NotSampled,
-    Sampled(TraceId, SpanId),
+    Sampled(Ids),
 }
 
 impl Identity {
@@ -77,10 +80,20 @@ impl Identity {
 }
 
 /// A handle of the span `id`, if that is the current span of its subscriber on this thread.
+#[inline]
 pub fn current_handle(id: &Id, subscriber: impl FnOnce() -> Option<Dispatch>) -> Option<Span> {
-    let current = || Some(Span::current()).filter(|span| span.id().as_ref() == Some(id));
-    // A span may be entered on a thread whose default subscriber is another, or none.
-    current().or_else(|| tracing::dispatcher::with_default(&subscriber()?, current))
+    if_current(id).or_else(|| if_current_in(&subscriber()?, id))
+}
+
+#[inline]
+fn if_current(id: &Id) -> Option<Span> {
+    Some(Span::current()).filter(|span| span.id().as_ref() == Some(id))
+}
+
+/// A span may be entered on a thread whose default subscriber is another, or none.
+#[cold]
+fn if_current_in(subscriber: &Dispatch, id: &Id) -> Option<Span> {
+    tracing::dispatcher::with_default(subscriber, || if_current(id))
 }
 
 thread_local! {
@@ -108,10 +121,9 @@ pub fn is_being_prolonged() -> bool {
 
 /// A closed span that is sampled.
 pub struct TheirSpan {
-    pub trace: TraceId,
-    pub span: SpanId,
+    pub ids: Ids,
     pub name: Arc<str>,
-    pub annotations: Annotations,
+    pub facts: Facts,
 }
 
 impl TheirSpan {
@@ -123,13 +135,12 @@ impl TheirSpan {
         of_request: Vec<KeyValue>,
         batches: Option<(SystemTime, SystemTime)>,
     ) -> SpanData {
-        let mut attributes = Vec::new();
-        self.annotations.add_attributes(&mut attributes, gpu);
+        let mut attributes = self.facts.attributes(gpu);
         attributes.extend(of_request);
         let own = gpu.wall_times();
         let ran = own.or(batches).unwrap_or_else(|| [SystemTime::now(); 2].into());
-        let parent =
-            SpanContext::new(self.trace, self.span, TraceFlags::SAMPLED, false, Default::default());
+        let (trace, span) = (TraceId::from_bytes(self.ids.0), SpanId::from_bytes(self.ids.1));
+        let parent = SpanContext::new(trace, span, TraceFlags::SAMPLED, false, Default::default());
         device_child(&parent, &self.name, scope(), ran, attributes)
     }
 }

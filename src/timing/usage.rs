@@ -7,9 +7,8 @@ use foldhash::HashMap;
 
 use super::coverage::{Coverage, Stretch};
 use super::labels::LabelValues;
-use super::pending_entry::PendingEntry;
+use super::pending_entry::{Entries, PendingEntry};
 use super::usage_totals::UsageTotals;
-use crate::base::UniqueId;
 use crate::sys::{LaneKey, Measurement};
 
 /// Compacting looks at every pending entry, so it also waits for as many to have been added.
@@ -68,7 +67,7 @@ impl Usage {
         Some(own)
     }
 
-    pub fn compact_if_due(&mut self, pending: &HashMap<UniqueId, PendingEntry>) {
+    pub fn compact_if_due(&mut self, pending: &Entries) {
         if self.added_since_compacting < COMPACT_AFTER.max(pending.len()) {
             return;
         }

@@ -56,7 +56,8 @@ struct Consequences {
 pub struct WaitingSpans {
     /// The aggregator gives this room back to the inbox at the end of each round.
     pub freed: Freed,
-    spans: HashMap<UniqueId, Span>,
+    /// The boxes keep the table small enough to stay in the processor's cache.
+    spans: HashMap<UniqueId, Box<Span>>,
     /// The ended requests that lack only a share, oldest first, and how many there may be.
     requests: BTreeSet<(Instant, UniqueId)>,
     max_requests: usize,
@@ -84,10 +85,10 @@ impl WaitingSpans {
         });
     }
 
-    pub fn close(&mut self, id: UniqueId, mut closed: Closed) {
+    pub fn close(&mut self, id: UniqueId, closed: Closed) {
         self.update(id, |span| {
             if !closed.is_exported {
-                span.export = closed.theirs.take().map_or(Export::Done, Export::Theirs);
+                span.export = Export::Done;
             }
             span.closed = Some(closed);
         });
@@ -95,6 +96,10 @@ impl WaitingSpans {
 
     pub fn hold(&mut self, ended: Ended) {
         self.update(ended.span, |span| span.export = Export::Held(Box::new(ended)));
+    }
+
+    pub fn hold_theirs(&mut self, id: UniqueId, theirs: TheirSpan) {
+        self.update(id, |span| span.export = Export::Theirs(Box::new(theirs)));
     }
 
     pub fn skip_export(&mut self, id: UniqueId) {
@@ -236,7 +241,7 @@ impl Span {
                 let Ended { mut data, annotations, weight, processor, .. } = *ended;
                 let child = annotations.write(&mut data, &self.gpu);
                 data.attributes.extend(of_request());
-                output.send(data, annotations.source, child, processor);
+                output.send(data, annotations.into_source(), child, processor);
                 freed.spans += 1;
                 freed.weight += weight;
             }
@@ -278,17 +283,8 @@ mod tests {
                     untimed: None,
                 };
                 let (shares, requests) = (requests.is_none().into(), requests.map(Box::new));
-                let (lacks_a_share, theirs, cost) = Default::default();
-                Closed {
-                    host,
-                    entries,
-                    shares,
-                    lacks_a_share,
-                    requests,
-                    is_exported: true,
-                    theirs,
-                    cost,
-                }
+                let (lacks_a_share, cost) = Default::default();
+                Closed { host, entries, shares, lacks_a_share, requests, is_exported: true, cost }
             };
             let mut news = [0, 1, 2, 3, 4, 5];
             fastrand::Rng::with_seed(seed).shuffle(&mut news);

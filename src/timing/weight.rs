@@ -12,13 +12,13 @@ const ORDINARY_LISTS: usize = 1536;
 pub fn weight(span: &SpanData) -> usize {
     let mut text = span.name.len() + span.events.iter().map(|e| e.name.len()).sum::<usize>();
     let mut lists = size_of_val(&span.events[..]) + size_of_val(&span.links[..]);
-    let of_events = span.events.iter().map(|event| &event.attributes);
-    for attributes in
-        of_events.chain(span.links.iter().map(|l| &l.attributes)).chain([&span.attributes])
-    {
+    let mut add = |attributes: &Vec<KeyValue>| {
         text += attributes.iter().map(text_bytes).sum::<usize>();
         lists += attributes.capacity() * size_of::<KeyValue>();
-    }
+    };
+    add(&span.attributes);
+    span.events.iter().for_each(|event| add(&event.attributes));
+    span.links.iter().for_each(|link| add(&link.attributes));
     text.saturating_sub(ORDINARY_TEXT) + lists.saturating_sub(ORDINARY_LISTS)
 }
 

@@ -49,6 +49,8 @@ pub enum Subject {
     Floor {
         exports: bool,
     },
+    /// The stock layer, and after it one that only asks for each span's ids, as we must.
+    FloorBesideStock,
     /// With a reporter that only counts.
     Fastrace,
 }
@@ -97,6 +99,15 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Stopwatch {
         {
             REPORTED.fetch_add(1, Ordering::Relaxed);
         }
+    }
+}
+
+/// Calls the closure of `trace_ids`, which needs a handle of the span, and counts the span.
+struct AskForIds;
+
+impl<S: Subscriber> Layer<S> for AskForIds {
+    fn on_enter(&self, _: &Id, _: Context<'_, S>) {
+        REPORTED.fetch_add(ids_of(&tracing::Span::current()).is_some().into(), Ordering::Relaxed);
     }
 }
 
@@ -163,6 +174,15 @@ impl Subject {
                     .with(LevelFilter::INFO)
                     .try_init()?;
                 Ok(provider.map_or(Running::Nothing, Running::Provider))
+            }
+            Self::FloorBesideStock => {
+                let provider = provider(QUEUE)?;
+                registry
+                    .with(stock(&provider))
+                    .with(AskForIds)
+                    .with(LevelFilter::INFO)
+                    .try_init()?;
+                Ok(Running::Provider(provider))
             }
             Self::Sdk => Ok(Running::Provider(provider(QUEUE)?)),
             Self::TracingTiming => {

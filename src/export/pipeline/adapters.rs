@@ -17,7 +17,7 @@ use super::counters::Counters;
 use super::queue::Queue;
 use super::weight::{Log, Span};
 use crate::base::lock;
-use crate::timing::{Source, SpanQueue};
+use crate::timing::{Source, SpanQueue, weight};
 
 /// Only enqueues. The pipeline flushes and closes the queues itself, under one deadline.
 pub struct Enqueue<T>(pub Arc<Queue<T>>);
@@ -41,18 +41,30 @@ macro_rules! nothing_to_flush {
 }
 
 impl SpanQueue for Enqueue<Span> {
-    #[inline]
+    #[inline(always)]
     fn push(&self, span: SpanData, source: Option<Source>, child: Option<SpanData>) {
-        if span.span_context.is_sampled() {
-            self.0.push((span, source), child.map(|child| (child, None)));
+        if !span.span_context.is_sampled() {
+            return;
         }
+        let count = 1 + usize::from(child.is_some());
+        self.0.add(
+            count,
+            weight(&span) + child.as_ref().map_or(0, weight),
+            count as u64,
+            |inbox| {
+                inbox.push((span, source));
+                if let Some(child) = child {
+                    inbox.push((child, None));
+                }
+            },
+        );
     }
 }
 
 impl LogProcessor for Enqueue<Log> {
     fn emit(&self, record: &mut SdkLogRecord, scope: &InstrumentationScope) {
         super::logs::describe_event(record);
-        self.0.push((record.clone(), scope.clone()), None);
+        self.0.push((record.clone(), scope.clone()));
     }
 
     nothing_to_flush!();
@@ -68,7 +80,7 @@ impl PushMetricExporter for EnqueueMetrics {
     async fn export(&self, metrics: &ResourceMetrics) -> OTelSdkResult {
         let mut collection = metrics.into();
         lock(&self.counters).correct(&mut collection);
-        self.queue.push(collection, None);
+        self.queue.push(collection);
         Ok(())
     }
 

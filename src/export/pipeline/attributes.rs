@@ -9,7 +9,7 @@ use opentelemetry_sdk::trace::SpanData;
 
 use super::event_fields::UnsignedEventFields;
 use super::limits::AttributeLimits;
-use crate::timing::Source;
+use crate::timing::{Source, make_room};
 
 /// `source` gets what room the span's own attributes leave.
 pub fn finish_span(
@@ -19,6 +19,8 @@ pub fn finish_span(
 ) -> SpanData {
     keep_last_values(&mut span.attributes, |pair| pair.key.as_str());
     if let Some(source) = source {
+        source.unsigned.restore(&mut span.attributes);
+        make_room(&mut span.attributes, Source::ATTRIBUTES);
         // The SDK counts every `record` against its limit, and then drops the latest.
         let latest = source.latest_fields().filter(|_| span.dropped_attributes_count > 0);
         let fields = Vec::from_iter(latest);
@@ -31,8 +33,9 @@ pub fn finish_span(
                 None => add_if_room(&mut span, field, limits.count),
             }
         }
+        let own_count = span.attributes.len();
         for pair in source.attributes() {
-            if span.attributes.iter().all(|own| own.key != pair.key) {
+            if span.attributes[..own_count].iter().all(|own| own.key != pair.key) {
                 add_if_room(&mut span, pair, limits.count);
             }
         }

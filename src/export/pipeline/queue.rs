@@ -9,7 +9,7 @@ use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 
 use super::weight::Weigh;
-use crate::base::{Deadline, Inboxes, Loss, Losses, Notices, lock};
+use crate::base::{Deadline, Inboxes, Loss, Losses, Notices, OwnInbox, lock};
 use crate::export::otlp::{Closing, Finished};
 use crate::export::signal::Signal;
 use crate::sys::Origin;
@@ -89,16 +89,24 @@ impl<T: Weigh> Queue<T> {
         }
     }
 
-    /// Takes both items or neither.
-    #[inline]
-    pub fn push(&self, item: T, follower: Option<T>) {
+    pub fn push(&self, item: T) {
+        self.add(1, item.weight(), item.losses(), |inbox| inbox.push(item));
+    }
+
+    /// Lets `fill` push `count` items of this `weight` in all, unless there is no room for them, when
+    /// it counts `if_lost`. So a span is copied only once, straight into its place.
+    #[inline(always)]
+    pub fn add(
+        &self,
+        count: usize,
+        weight: usize,
+        if_lost: u64,
+        fill: impl FnOnce(&mut OwnInbox<T>),
+    ) {
         if self.origin.is_inherited() {
             return;
         }
-        let count = 1 + usize::from(follower.is_some());
         let more = |held| Some(held + count).filter(|&held| held <= self.limits.capacity);
-        let weight = item.weight() + follower.as_ref().map_or(0, T::weight);
-        let if_lost = item.losses() + u64::from(follower.is_some());
         let is_too_heavy =
             weight > 0 && self.unbatched_weight.load(Ordering::Relaxed) > self.limits.bytes / 2;
         if is_too_heavy
@@ -111,19 +119,15 @@ impl<T: Weigh> Queue<T> {
         let fills_a_batch = (before + 1..=before + count).contains(&self.limits.batch);
         let is_heavy = weight > 0
             && self.unbatched_weight.fetch_add(weight, Ordering::Relaxed) + weight >= BATCH_WEIGHT;
-        let add = |inbox: &mut Vec<T>| {
-            inbox.push(item);
-            if let Some(follower) = follower {
-                inbox.push(follower);
-            }
-        };
-        if !self.inboxes.add(add) {
-            self.lose(Loss::Shutdown, if_lost);
-        } else if fills_a_batch || is_heavy || self.inboxes.must_wake() {
+        let Some(mut inbox) = self.inboxes.own() else { return self.lose(Loss::Shutdown, if_lost) };
+        fill(&mut inbox);
+        drop(inbox);
+        if fills_a_batch || is_heavy || self.inboxes.must_wake() {
             self.batch_ready.notify_one();
         }
     }
 
+    #[cold]
     fn lose(&self, loss: Loss, count: u64) {
         self.lost.add(loss, count);
         if matches!(loss, Loss::QueueFull)
@@ -139,7 +143,14 @@ impl<T: Weigh> Queue<T> {
     /// The state, with every item that has been accepted so far.
     fn collect(&self) -> MutexGuard<'_, State<T>> {
         let mut state = lock(&self.state);
-        self.inboxes.collect(|item| state.items.push_back(item));
+        self.inboxes.collect_lists(|list| {
+            if state.items.is_empty() {
+                // Spans are large, and this copies none.
+                *list = std::mem::replace(&mut state.items, std::mem::take(list).into()).into();
+            } else {
+                state.items.extend(list.drain(..));
+            }
+        });
         state
     }
 
@@ -152,10 +163,12 @@ impl<T: Weigh> Queue<T> {
             {
                 let mut state = self.collect();
                 let (first, count) = (state.batched, state.items.len().min(self.limits.batch));
-                let is_full = count == self.limits.batch
-                    || self.unbatched_weight.load(Ordering::Relaxed) >= BATCH_WEIGHT;
+                let all_weight = self.unbatched_weight.load(Ordering::Relaxed);
+                let is_full = count == self.limits.batch || all_weight >= BATCH_WEIGHT;
                 if count > 0 && (waited || is_full || first < state.send_up_to) {
-                    let (count, weight) = first_batch(&state.items, self.limits.batch);
+                    // Weighing reads every attribute, and most spans weigh nothing.
+                    let weigh = |item: &T| if all_weight == 0 { 0 } else { item.weight() };
+                    let (count, weight) = first_batch(&state.items, self.limits.batch, weigh);
                     self.unbatched_weight.fetch_sub(weight, Ordering::Relaxed);
                     batch.extend(state.items.drain(..count));
                     state.batched += count as u64;
@@ -163,8 +176,10 @@ impl<T: Weigh> Queue<T> {
                     self.unbatched.fetch_sub(count, Ordering::Relaxed);
                     return Some(Ticket { first, count });
                 }
-                // Gives back the memory of a burst.
-                state.items.shrink_to(4 * self.limits.batch);
+                if waited {
+                    // This gives back the memory of a burst.
+                    state.items.shrink_to(4 * self.limits.batch);
+                }
             }
             if std::mem::take(&mut waited) {
                 self.batch_ready.notified().await;
@@ -198,14 +213,18 @@ impl<T: Weigh> Queue<T> {
 
 /// How many of `items` make a batch of at most `limit`, and their weight. It never ends between an
 /// item and its follower, so those two alone may be a batch of more than a limit of 1.
-fn first_batch<T: Weigh>(items: &VecDeque<T>, limit: usize) -> (usize, usize) {
+fn first_batch<T: Weigh>(
+    items: &VecDeque<T>,
+    limit: usize,
+    weigh: impl Fn(&T) -> usize,
+) -> (usize, usize) {
     let (mut count, mut weight) = (0, 0);
     while count < items.len() && weight < BATCH_WEIGHT {
         let size = 1 + usize::from(items.get(count + 1).is_some_and(T::follows_the_last));
         if count > 0 && count + size > limit {
             break;
         }
-        weight += items.range(count..count + size).map(T::weight).sum::<usize>();
+        weight += items.range(count..count + size).map(&weigh).sum::<usize>();
         count += size;
     }
     (count, weight)

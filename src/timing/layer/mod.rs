@@ -2,40 +2,40 @@
 //!
 //! They keep each span's state, record its marks and count its host time. Everything that takes
 //! longer is left to the aggregator, as a message.
+//!
+//! Every span runs this code, together with the whole of any OpenTelemetry layer, and the two overflow
+//! a processor's instruction cache. So what few spans need is kept out of line.
 
+mod export;
+mod frames;
 mod stored;
 
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use opentelemetry::trace::TraceContextExt;
 use tracing::dispatcher::WeakDispatch;
 use tracing::span::{Attributes, Id, Record};
-use tracing::{Dispatch, Span, Subscriber};
+use tracing::{Dispatch, Subscriber};
 use tracing_subscriber::Layer;
 use tracing_subscriber::layer::Context;
 use tracing_subscriber::registry::LookupSpan;
 
-use super::adoption::{self, Adopted, Stored};
-use super::entry::OpenEntry;
+use super::adoption::{self, Adopted};
 use super::fields::{Fields, Place};
 use super::gpu_time::GpuTime;
 use super::hand_over::{self, HandOver, Listing};
 use super::inbox::Inbox;
-use super::message::{Closed, Exit, Message};
+use super::message::{Closed, Message};
 use super::open_spans::{OpenSpan, OpenSpans};
 use super::output::Output;
-use super::position::Position;
 use super::recorder::Recorder;
 use super::set_up_check::Sightings;
 use super::source::Source;
-use super::span_stack::{Key, SpanStack};
+use super::span_stack::{Frame, Key, SpanStack};
 use super::span_state::SpanState;
-use super::their_span::{self, Identity};
-use crate::base::{UniqueId, Untimed};
+use super::their_span::{self, TheirSpan};
+use crate::base::Untimed;
 use crate::gauges::Allocators;
-use crate::summary::{Entry, Statistics};
-use crate::sys::unless_thread_is_ending;
 
 pub struct TimingLayer {
     pub spans: Arc<OpenSpans>,
@@ -66,28 +66,8 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
         let (layer, metadata) = (self.key(id).layer, attributes.metadata());
         let is_adopted = self.adopted.includes(metadata);
         if is_adopted && !adoption::is_making_stand_in() {
-            self.adopted.note_match(metadata);
-            return self.spans.insert(id, OpenSpan::Stored(Stored::new(attributes)));
+            return self.open_stored(attributes, id);
         }
-        let named =
-            attributes.parent().and_then(|_| context.span(id)?.parent()).and_then(|parent| {
-                let id = parent.id();
-                self.spans.with_timer(&id, |own| {
-                    (Some(id.clone()), own.step.clone(), own.labels.clone(), own.turn)
-                })
-            });
-        // The registry's parent may be a stored span, whose ancestors are those of load time.
-        let innermost = |stack: &mut SpanStack| {
-            let frame = stack.innermost(layer).filter(|_| !attributes.is_root())?;
-            Some((
-                Some(frame.key.span.clone()),
-                frame.step.clone(),
-                frame.labels.clone(),
-                frame.turn,
-            ))
-        };
-        let (parent, step, labels, turn) =
-            named.or_else(|| SpanStack::with(innermost)).unwrap_or_default();
         let mut fields = self.empty_fields();
         attributes.record(&mut fields);
         let inherited = || SpanStack::with(|stack| Some(stack.innermost(layer)?.place.clone()));
@@ -95,9 +75,22 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
         if fields.place.is_some() {
             self.sightings.gpu_span.note();
         }
-        let mut state = SpanState::open(&self.recorder, metadata, &mut fields, step);
-        (state.parent, state.labels) = (parent, labels);
-        state.turn = self.recorder.dial.turn(turn, state.created);
+        let mut state = SpanState::open(&self.recorder, metadata, &mut fields);
+        if attributes
+            .parent()
+            .and_then(|_| self.inherit_from_named(id, &mut state, &context))
+            .is_none()
+            && !attributes.is_root()
+        {
+            // The registry's parent may be a stored span, whose ancestors are those of load time.
+            SpanStack::with(|stack| {
+                let Frame { key, step, labels, turn, .. } = stack.innermost(layer)?;
+                state.inherit(&key.span, step, labels, *turn);
+                Some(())
+            });
+        }
+        state.update(&self.recorder, &mut fields);
+        state.turn = self.recorder.dial.turn(state.turn, state.created);
         if self.recorder.labels.are_declared_by(metadata) {
             state.own_labels().record(self.recorder.labels.read(|own| attributes.record(own)));
         }
@@ -150,7 +143,8 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
             if let (Some(true), Some(place)) = (has_moved, &place) {
                 let at = stack.0.iter().position(|frame| frame.key == key)?;
                 let was_open = stack.0[at].entry.take().is_some();
-                let span = self.spans.with_timer(id, |state| state.move_entry(was_open, place))?;
+                let span =
+                    self.spans.with_timer(id, |state| state.move_entry(was_open, place))??;
                 self.begin_entry(span, stack, at);
             }
             Some(())
@@ -186,7 +180,9 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
             if self.recorder.slices.is_some() {
                 stack.0[at].entered = Some(Instant::now());
             }
-            self.begin_entry(span, stack, at);
+            if let Some(span) = span {
+                self.begin_entry(span, stack, at);
+            }
             let frame = &mut stack.0[at];
             let is_for_verdict = self.recorder.statistics.activity.has_steps()
                 || !matches!(frame.place, Place::Host);
@@ -209,34 +205,37 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
         if !self.adopted.is_empty() && adoption::exit(&key, || self.subscriber()) {
             return self.note_stored(id);
         }
-        // There is no frame if the span was entered on another thread, or this one is ending.
         let (mut wants_memory_of, mut to_ask) = (None, None);
-        let mut exit = |state: &mut SpanState, outcome| {
-            to_ask = state.identity.take_handle();
-            (state.exit(outcome), state.last_exit)
-        };
         let had_frame = SpanStack::with(|stack| {
             let at = stack.0.iter().rposition(|frame| frame.key == key)?;
             let outcome = self.end_frame(stack, at);
-            let left = self.spans.with_timer(id, |state| exit(state, outcome));
-            if let Some((wants_memory, Some(exited))) = left {
+            let exited = outcome.and_then(Result::ok).unwrap_or_else(Instant::now);
+            let wants_memory = self.spans.with_timer(id, |state| {
+                to_ask = state.identity.take_handle();
+                state.exit(outcome, exited)
+            });
+            if let Some(wants_memory) = wants_memory {
                 let failure = outcome.and_then(Result::err).or(stack.0[at].failure);
                 if failure.is_some() || outcome.is_none() && stack.0[at].timed_on_host.is_some() {
                     self.record_on_host(stack, at, exited, failure);
                 }
                 wants_memory_of = wants_memory.then(|| stack.0[at].place.clone());
             }
-            stack.0.remove(at);
+            stack.remove(at);
             Some(())
         });
+        // There is no frame if the span was entered on another thread, or this one is ending.
         if had_frame.is_none() {
-            self.spans.with_timer(id, |state| exit(state, None));
+            self.spans.with_timer(id, |state| {
+                to_ask = state.identity.take_handle();
+                state.exit(None, Instant::now())
+            });
         }
         if let Some(place) = wants_memory_of {
             self.measure_memory(id, 1, &place);
         }
-        if let Some(span) = to_ask {
-            self.ask_for_ids(id, &span);
+        if let Some(span) = &to_ask {
+            self.ask_for_ids(id, span);
         }
         if self.list(id) == Some(false) {
             self.sightings.unexported_span.note();
@@ -254,44 +253,80 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
         if matches!(self.hand_over, HandOver::Direct) {
             is_exported = true;
             hand_over::leave(state.take_ticket(), &self.inbox);
-        } else if let Some((listing, span)) = state.listing.take().zip(context.span(&id)) {
-            // The registry drops the listing once every layer has seen the close.
-            is_exported = listing.is_awaited;
-            let mut extensions = span.extensions_mut();
-            let others: Option<Vec<Listing>> = extensions.remove();
-            extensions.insert(Vec::from_iter(others.into_iter().flatten().chain([*listing])));
+        } else if let Some(listing) = state.listing.take() {
+            is_exported = export::keep_until_closed(*listing, &id, &context);
         }
-        if state.has_cost_for_parent()
-            && let Some(parent) = &state.parent
+        if let Some(parent) = &state.parent
+            && state.has_cost_for_parent()
         {
             let sum = self.spans.with_timer(parent, |parent| parent.sum_for_child(state.created));
             state.cost.parent = sum.flatten();
         }
         let theirs = state.take_their_span();
-        let mut closed = Closed { theirs, ..state.close(&self.recorder, is_exported) };
-        if let Some(span) = awaited_as {
-            let Some(Message::Closed { closed: refused, .. }) =
-                self.inbox.send(Message::Closed { span, closed })
-            else {
-                return;
-            };
-            // The aggregator has shut down, so the span is finished here, with no GPU time.
-            closed = refused;
-            closed.host.untimed.get_or_insert(Untimed::Timeout);
+        let closed = state.close(&self.recorder, is_exported || theirs.is_some());
+        let Some(span) = awaited_as else { return self.finish_here(closed, theirs) };
+        let Some(mut messages) = self.inbox.for_messages() else {
+            return self.finish_after_shutdown(closed, theirs);
+        };
+        if let Some(theirs) = theirs {
+            messages.add(Message::Theirs { span, theirs });
         }
-        self.finish_here(closed);
+        messages.send(Message::Closed { span, closed });
     }
 }
 
 impl TimingLayer {
     /// In a forked child the layer does nothing.
+    #[inline]
     pub fn is_inherited(&self) -> bool {
         self.inbox.origin.is_inherited()
     }
 
+    pub fn subscriber(&self) -> Option<Dispatch> {
+        self.subscriber.get()?.upgrade()
+    }
+
+    #[inline]
+    pub fn key(&self, span: &Id) -> Key {
+        Key { layer: std::ptr::from_ref(self).addr(), span: span.clone() }
+    }
+
+    #[inline]
+    fn empty_fields(&self) -> Fields {
+        Fields { keeps_values: self.keeps_values, ..Fields::default() }
+    }
+
+    /// Returns `None` if the parent that the span names is no timer.
+    #[inline(never)]
+    fn inherit_from_named<S: Subscriber + for<'a> LookupSpan<'a>>(
+        &self,
+        id: &Id,
+        state: &mut SpanState,
+        context: &Context<'_, S>,
+    ) -> Option<()> {
+        let parent = context.span(id)?.parent()?.id();
+        self.spans
+            .with_timer(&parent, |its| state.inherit(&parent, &its.step, &its.labels, its.turn))
+    }
+
     /// Finishes a span that has no GPU time to wait for.
     #[inline]
-    fn finish_here(&self, Closed { host, theirs, cost, lacks_a_share, .. }: Closed) {
+    fn finish_here(&self, closed: Closed, theirs: Option<TheirSpan>) {
+        let Closed { host, cost, .. } = &closed;
+        let has_more_to_tell = host.is_on_a_stream || host.step.is_some() || cost.parent.is_some();
+        if has_more_to_tell || theirs.is_some() || self.recorder.resolved.is_some() {
+            self.finish_untimed(closed, theirs);
+        }
+    }
+
+    #[cold]
+    fn finish_after_shutdown(&self, mut closed: Closed, theirs: Option<TheirSpan>) {
+        closed.host.untimed.get_or_insert(Untimed::Timeout);
+        self.finish_untimed(closed, theirs);
+    }
+
+    fn finish_untimed(&self, closed: Closed, theirs: Option<TheirSpan>) {
+        let Closed { host, cost, lacks_a_share, .. } = closed;
         let mut gpu = GpuTime::default();
         let gpu = gpu.or_untimed(host.untimed);
         if let Some(span) = theirs {
@@ -307,158 +342,5 @@ impl TimingLayer {
         if host.is_on_a_stream || host.step.is_some() {
             self.recorder.finish(host, gpu);
         }
-    }
-
-    /// Call this only where `id` has just been entered, or is likely to be the current span.
-    fn keep_handle(&self, id: &Id, state: &mut SpanState) {
-        if matches!(state.identity, Identity::Unknown)
-            && let Some(handle) = their_span::current_handle(id, || self.subscriber())
-        {
-            state.identity = Identity::ToBeAsked(handle);
-        }
-    }
-
-    fn keep_handle_if_entered(&self, id: &Id) {
-        if matches!(self.hand_over, HandOver::Theirs(_)) {
-            self.spans.with_timer(id, |state| self.keep_handle(id, state));
-        }
-    }
-
-    /// Returns whether the application exports the span, if that is for its closure to say.
-    pub fn ask_for_ids(&self, id: &Id, span: &Span) -> Option<bool> {
-        let HandOver::Theirs(ids) = &self.hand_over else { return None };
-        let identity = unless_thread_is_ending(|| ids.ask(span, &self.recorder.notices))?;
-        let is_sampled = identity.is_sampled();
-        // A handle that it still holds is dropped outside the lock.
-        drop(self.spans.with_timer(id, |state| std::mem::replace(&mut state.identity, identity)));
-        is_sampled
-    }
-
-    pub fn subscriber(&self) -> Option<Dispatch> {
-        self.subscriber.get()?.upgrade()
-    }
-
-    pub fn key(&self, span: &Id) -> Key {
-        Key { layer: std::ptr::from_ref(self).addr(), span: span.clone() }
-    }
-
-    fn empty_fields(&self) -> Fields {
-        Fields { keeps_values: self.keeps_values, ..Fields::default() }
-    }
-
-    /// Begins an entry for the frame at index `at`, if its `span` is to be timed.
-    #[inline]
-    fn begin_entry(&self, span: Option<UniqueId>, stack: &mut SpanStack, at: usize) {
-        let Some(span) = span else { return };
-        let (position, frame) = (stack.position(at), &mut stack.0[at]);
-        match OpenEntry::begin(
-            span,
-            &frame.place,
-            frame.turn,
-            position,
-            &self.inbox,
-            &self.recorder,
-        ) {
-            Ok(entry) => frame.entry = Some(entry),
-            Err(reason) => {
-                frame.failure = Some(reason);
-                self.spans.with_timer(&frame.key.span, |state| state.fail_entry(reason));
-            }
-        }
-    }
-
-    /// If the frame at index `at` has an entry, this returns when it ended or why it is untimed.
-    fn end_frame(&self, stack: &mut SpanStack, at: usize) -> Option<Result<Instant, Untimed>> {
-        let frame = &stack.0[at];
-        let step = frame.entry.as_ref().and_then(|_| stack.step_work(frame.key.layer));
-        let frame = &mut stack.0[at];
-        let (mut label, mut outcome) = (None, None);
-        if frame.entered.is_some() {
-            label = self.spans.with_timer(&frame.key.span, |state| state.slice_label());
-        }
-        if let Place::Device(stream) = &frame.place {
-            let (name, slice, labels) =
-                (frame.name, label.clone().map(Box::new), frame.labels.take());
-            let exit = |span| Exit { span, name, step, slice, labels };
-            outcome = frame.entry.take().map(|entry| entry.end(stream, exit, &self.recorder));
-            if self.synchronizes {
-                self.synchronize_if_asked(|| Some(frame.place.clone()));
-                outcome = outcome.map(|outcome| outcome.map(|_| Instant::now()));
-            }
-        }
-        if let Some(label) = label
-            && let (Some(slices), Some(entered)) = (&self.recorder.slices, frame.entered)
-        {
-            slices.add(label.on_host(entered));
-        }
-        outcome
-    }
-
-    /// Tells the verdict of a frame that the aggregator will not tell it of.
-    fn record_on_host(
-        &self,
-        stack: &SpanStack,
-        at: usize,
-        exited: Instant,
-        failure: Option<Untimed>,
-    ) {
-        let (Statistics { clock, activity, .. }, frame) =
-            (&*self.recorder.statistics, &stack.0[at]);
-        let host =
-            clock.wall_time_at(frame.timed_on_host.unwrap_or(exited))..clock.wall_time_at(exited);
-        // While a graph is being captured, nothing runs on the GPU.
-        if !matches!(frame.place, Place::Host) && failure != Some(Untimed::Capturing) {
-            if failure == Some(Untimed::Overflow)
-                && let Some(step) = stack.step_work(frame.key.layer)
-            {
-                step.mark_unfinished();
-            }
-            // The verdict has left out all the time in which spans are skipped.
-            if failure != Some(Untimed::Skipped) {
-                activity.add_blind(host);
-            }
-            return;
-        }
-        if activity.has_steps() {
-            let (name, thread, depth) =
-                (frame.name, frame.lane(), Position::verdict_depth(at as u16));
-            activity.add_entry(Entry { name, thread, depth, host, device: None });
-        }
-    }
-
-    fn synchronize_if_asked(&self, place: impl FnOnce() -> Option<Place>) {
-        if self.synchronizes
-            && !self.inbox.is_closed()
-            && let Some(Place::Device(stream)) = place()
-        {
-            stream.synchronize();
-        }
-    }
-
-    /// Notes the allocated bytes at a span's first entry (0) or its last exit (1).
-    fn measure_memory(&self, id: &Id, at: usize, place: &Place) {
-        let device = place.stream().and_then(|stream| stream.label.device());
-        let bytes = self.allocators.allocated(device.map(|device| device.number()));
-        self.spans
-            .with_timer(id, |state| state.annotations.memory.get_or_insert_default()[at] = bytes);
-    }
-
-    /// Lists the span's ticket for the application's processor. Do not call this for a span that is
-    /// yet to be entered: asking for its exported id starts it, which breaks `set_parent`.
-    /// If it had to look for the exported span, it returns whether there is one.
-    #[inline]
-    fn list(&self, id: &Id) -> Option<bool> {
-        if !matches!(self.hand_over, HandOver::Listed(_))
-            || self.spans.with_timer(id, |state| state.list(None))?
-        {
-            return None;
-        }
-        let context = tracing_opentelemetry::get_otel_context(id, &self.subscriber()?);
-        let Some(context) = context else { return Some(false) };
-        self.sightings.exported_span.note();
-        if context.span().is_recording() {
-            self.spans.with_timer(id, |state| state.list(Some(context.span().span_context())));
-        }
-        Some(true)
     }
 }

@@ -3,16 +3,22 @@
 use std::sync::Arc;
 
 use tracing::Subscriber;
-use tracing::span::Id;
+use tracing::span::{Attributes, Id};
 use tracing_subscriber::layer::Context;
 use tracing_subscriber::registry::LookupSpan;
 
 use super::TimingLayer;
 use crate::timing::adoption::{self, Stored};
 use crate::timing::hand_over::HandOver;
+use crate::timing::open_spans::OpenSpan;
 use crate::timing::span_state::SpanState;
 
 impl TimingLayer {
+    pub(super) fn open_stored(&self, attributes: &Attributes<'_>, id: &Id) {
+        self.adopted.note_match(attributes.metadata());
+        self.spans.insert(id, OpenSpan::Stored(Stored::new(attributes)));
+    }
+
     pub(super) fn note_stored(&self, id: &Id) {
         if matches!(self.hand_over, HandOver::Direct) {
             adoption::note_stored(id);
@@ -20,6 +26,7 @@ impl TimingLayer {
     }
 
     /// Returns false if the span is not a stored one.
+    #[inline(never)]
     pub(super) fn enter_stored<S: Subscriber + for<'a> LookupSpan<'a>>(
         &self,
         id: &Id,
