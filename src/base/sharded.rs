@@ -14,6 +14,7 @@ struct Padded<T>(T);
 pub struct Sharded<T>(Box<[Padded<T>; SHARDS]>);
 
 /// A number that no other thread has. It has no destructor, and so works while the thread is ending.
+#[inline]
 pub fn own_shard() -> usize {
     static NEXT: AtomicUsize = AtomicUsize::new(0);
     thread_local!(static OWN: Cell<Option<usize>> = const { Cell::new(None) });

@@ -175,6 +175,10 @@ impl<S: Subscriber + for<'a> LookupSpan<'a> + Send + Sync> Layer<S> for GpuLayer
     #[inline]
     #[expect(unsafe_code)]
     unsafe fn downcast_raw(&self, id: TypeId) -> Option<*const ()> {
+        // Every close of a handle searches the subscriber for this, several times.
+        if id == TypeId::of::<Registry>() {
+            return None;
+        }
         if id == TypeId::of::<Self>() {
             return Some(std::ptr::from_ref(self).cast());
         }

@@ -253,7 +253,7 @@ impl State {
                 if !std::mem::replace(&mut self.has_had_an_entry, true) {
                     self.recorder.dial.warn_of_one_queue(&self.recorder.notices);
                 }
-                let (lane, entered) = (stream.lane(entry.thread), start.recorded);
+                let (lane, entered) = (stream.lane(position.thread), start.recorded);
                 request(&mut self.requests, &stream, Request::Begin { entry, start });
                 let pending = PendingEntry { stream, lane, position, entered, exit: None };
                 self.entries.insert(entry, Box::new(pending));

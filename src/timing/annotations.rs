@@ -199,7 +199,7 @@ pub fn device_child(
     plain_span(own, parent.span_id(), [name, CHILD_SUFFIX].concat(), scope, ran, attributes)
 }
 
-/// A device child is queued straight after its parent, and the two must be sent or lost together.
+/// A device child is encoded straight after its parent, and the two must be sent or lost together.
 #[cfg(feature = "_otlp")]
 pub fn is_device_child(name: &str) -> bool {
     name.ends_with(CHILD_SUFFIX)

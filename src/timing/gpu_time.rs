@@ -7,7 +7,7 @@ use std::time::{Instant, SystemTime};
 use crate::base::{Throttle, Untimed};
 use crate::sys::{Measurement, Moment};
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct GpuTime {
     /// How many entries have been added, with or without their time.
     pub entries: u64,

@@ -35,13 +35,14 @@
 //! 7. **The aggregator** adds the answer to the span (`waiting_spans.rs`, `gpu_time.rs`), and tells
 //!    the verdict (`pending_entry.rs`), the stall report (`stalls.rs`) and `gpu.time` (`usage.rs`).
 //!    Once the span has closed and has all its answers, its GPU time goes into the summary and its
-//!    step (`recorder.rs`), and it gets its attributes and its `[gpu]` child (`annotations.rs`).
-//! 8. **It leaves** through `output.rs`, into our export queue (`export/pipeline/queue.rs`), from
-//!    which the export thread encodes and sends it. With `build_parts`, the delivery thread gives
-//!    it to your processor instead.
+//!    step (`recorder.rs`).
+//! 8. **It leaves** through `output.rs`, into our export queue (`export/pipeline/queue.rs`). The
+//!    export thread gives it its attributes and its `[gpu]` child (`outgoing.rs`, `annotations.rs`),
+//!    and encodes and sends them. With `build_parts`, the delivery thread makes them, for your
+//!    processor.
 //!
-//! With `trace_ids` there is no step 4: the layer asks for the span's ids at its exit, and the
-//! aggregator makes only the child (`their_span.rs`). A request also waits for its batches and the
+//! With `trace_ids` there is no step 4: the layer asks for the span's ids at its exit, and we
+//! export only the child (`their_span.rs`). A request also waits for its batches and the
 //! spans inside it (`request.rs`, `cost.rs`).
 //!
 //! A span with no stream and no batch skips steps 5 to 7, and sends no message. Host times never
@@ -111,6 +112,8 @@ mod their_span;
 
 mod message;
 
+mod outgoing;
+
 // Where results go.
 mod inbox;
 mod output;
@@ -175,7 +178,8 @@ pub use their_span::TraceIds;
 #[cfg(feature = "_otlp")]
 pub use {
     adoption::was_stored, annotations::is_device_child, annotations::make_room, fields::as_integer,
-    output::SpanQueue, source::Source, usage_totals::MAX_GPU_TIME_SERIES, weight::weight,
+    outgoing::Outgoing, output::SpanQueue, source::Source, usage_totals::MAX_GPU_TIME_SERIES,
+    weight::weight,
 };
 
 use crate::base::{Deadline, Error, Notices, finish_by, lock};

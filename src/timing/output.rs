@@ -12,8 +12,7 @@ use opentelemetry::metrics::Meter;
 use opentelemetry_sdk::error::OTelSdkError;
 use opentelemetry_sdk::trace::{SpanData, SpanProcessor};
 
-use super::source::Source;
-use super::weight::weight;
+use super::outgoing::Outgoing;
 use crate::base::{Deadline, Error, JobThread, Loss, Losses, LostMetric, Notices, Setting, lock};
 
 /// This many is every entry that may be pending by default, with its child.
@@ -22,8 +21,12 @@ const MAX_WEIGHT: usize = 24 << 20;
 
 /// The export queue of `init`.
 pub trait SpanQueue: Send + Sync {
-    /// Takes both spans or neither, and never blocks.
-    fn push(&self, span: SpanData, source: Option<Source>, child: Option<SpanData>);
+    /// It never blocks.
+    fn push(&self, span: Outgoing);
+
+    /// Like `push` for a span that is ready, which it spares several copies.
+    #[cfg(feature = "_otlp")]
+    fn push_ready(&self, span: SpanData, source: Option<super::source::Source>);
 }
 
 pub struct Output {
@@ -42,11 +45,9 @@ struct Waiting {
     weight: usize,
 }
 
-/// A span and its child, which are delivered or lost together.
 struct Parcel {
     processor: Arc<dyn SpanProcessor>,
-    spans: Vec<SpanData>,
-    weight: usize,
+    span: Outgoing,
 }
 
 impl Output {
@@ -74,7 +75,9 @@ impl Output {
         self.delivery.start("tgpu-delivery", move || {
             // Only those that are there now, so that a flush ends although more keep coming.
             let count = lock(&own.waiting).parcels.len();
-            for Parcel { processor, spans, .. } in std::iter::from_fn(|| own.next()).take(count) {
+            for Parcel { processor, span } in std::iter::from_fn(|| own.next()).take(count) {
+                let mut spans = Vec::new();
+                span.finish(|span, _| spans.push(span));
                 unflushed += spans.len();
                 own.deliver(&*processor, spans);
                 if unflushed >= flush_every {
@@ -92,23 +95,17 @@ impl Output {
         }
     }
 
-    pub fn send(
-        &self,
-        span: SpanData,
-        source: Option<Source>,
-        child: Option<SpanData>,
-        to: Option<Arc<dyn SpanProcessor>>,
-    ) {
+    /// With no processor to send it `to`, the span goes to our own queue.
+    pub fn send(&self, span: Outgoing, to: Option<Arc<dyn SpanProcessor>>) {
         let Some(processor) = to else {
-            return self.own_queue.get().map_or((), |queue| queue.push(span, source, child));
+            return self.own_queue.get().map_or((), |queue| queue.push(span));
         };
-        let (weight, spans) = (weight(&span), Vec::from_iter([span].into_iter().chain(child)));
-        let mut waiting = lock(&self.waiting);
-        if waiting.spans + spans.len() > MAX_SPANS || waiting.weight + weight > MAX_WEIGHT {
-            return self.shed(Loss::QueueFull, spans.len());
+        let (count, weight, mut waiting) = (span.count(), span.weight(), lock(&self.waiting));
+        if waiting.spans + count > MAX_SPANS || waiting.weight + weight > MAX_WEIGHT {
+            return self.shed(Loss::QueueFull, count);
         }
-        (waiting.spans, waiting.weight) = (waiting.spans + spans.len(), waiting.weight + weight);
-        waiting.parcels.push_back(Parcel { processor, spans, weight });
+        (waiting.spans, waiting.weight) = (waiting.spans + count, waiting.weight + weight);
+        waiting.parcels.push_back(Parcel { processor, span });
         if waiting.parcels.len() == 1 {
             self.delivery.wake();
         }
@@ -126,8 +123,8 @@ impl Output {
     fn next(&self) -> Option<Parcel> {
         let mut waiting = lock(&self.waiting);
         let parcel = waiting.parcels.pop_front()?;
-        waiting.spans -= parcel.spans.len();
-        waiting.weight -= parcel.weight;
+        waiting.spans -= parcel.span.count();
+        waiting.weight -= parcel.span.weight();
         Some(parcel)
     }
 

@@ -59,7 +59,7 @@ impl PendingEntry {
         if ran.is_some() {
             statistics.activity.add_entry(Entry {
                 name,
-                thread: position.thread,
+                thread: position.lane(),
                 depth: Position::verdict_depth(position.depth),
                 host: at(entered)..at(exited),
                 device: Some(OnDevice {

@@ -8,7 +8,9 @@ pub const ENCLOSING_KEPT: usize = 8;
 #[derive(Clone, Copy)]
 pub struct Position {
     pub name: NameId,
-    pub thread: Lane,
+    /// The [number](crate::base::own_shard) of its thread, and whether that was running a step.
+    pub thread: usize,
+    pub is_in_loop: bool,
     /// How many spans its thread was inside already.
     pub depth: u16,
     /// The innermost of those come first, and only as many as `depth` mean anything.
@@ -19,6 +21,10 @@ pub struct Position {
 }
 
 impl Position {
+    pub fn lane(&self) -> Lane {
+        if self.is_in_loop { Lane::Loop } else { Lane::Thread(self.thread) }
+    }
+
     /// The spans around it, the innermost first.
     pub fn enclosing(&self) -> &[NameId] {
         &self.enclosing[..ENCLOSING_KEPT.min(self.depth.into())]

@@ -95,7 +95,7 @@ impl<Q: super::output::SpanQueue> SpanProcessor for OwnProcessor<Q> {
     fn on_start(&self, _: &mut Span, _: &Context) {}
 
     fn on_end(&self, span: SpanData) {
-        let send = |span, source| self.queue.push(span, source, None);
+        let send = |span, source| self.queue.push_ready(span, source);
         if self.adds_step_roots
             && let Some(root) = root_of(&span)
         {

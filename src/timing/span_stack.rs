@@ -100,9 +100,9 @@ impl SpanStack {
             // A span that is kept and entered again still has the number of its first step.
             step = outer.step.as_ref().filter(|_| outer.is_the_step).or(step);
         }
-        let Frame { name, has_own_stream, .. } = *frame;
+        let Frame { name, has_own_stream, is_in_loop, .. } = *frame;
         let step = step.map(|step| step.number);
-        Position { name, thread: frame.lane(), depth, enclosing, step, has_own_stream }
+        Position { name, thread: own_shard(), is_in_loop, depth, enclosing, step, has_own_stream }
     }
 
     /// The step that this thread is working for, if it is not complete yet.

@@ -127,18 +127,14 @@ pub struct TheirSpan {
 }
 
 impl TheirSpan {
-    /// A request's child covers its batches. One that cannot be placed has no length, and is there
-    /// only for its attributes.
     pub fn child(
         self,
         gpu: &GpuTime,
         of_request: Vec<KeyValue>,
-        batches: Option<(SystemTime, SystemTime)>,
+        ran: (SystemTime, SystemTime),
     ) -> SpanData {
         let mut attributes = self.facts.attributes(gpu);
         attributes.extend(of_request);
-        let own = gpu.wall_times();
-        let ran = own.or(batches).unwrap_or_else(|| [SystemTime::now(); 2].into());
         let (trace, span) = (TraceId::from_bytes(self.ids.0), SpanId::from_bytes(self.ids.1));
         let parent = SpanContext::new(trace, span, TraceFlags::SAMPLED, false, Default::default());
         device_child(&parent, &self.name, scope(), ran, attributes)

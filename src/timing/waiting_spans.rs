@@ -13,6 +13,7 @@ use super::cost::Delivery;
 use super::gpu_time::GpuTime;
 use super::inbox::Freed;
 use super::message::{Closed, Ended, Requests};
+use super::outgoing::{Outgoing, Results};
 use super::output::Output;
 use super::recorder::Recorder;
 use super::request::{BatchTime, Request};
@@ -232,22 +233,23 @@ impl Span {
         }
     }
 
-    /// Annotates the span and sends it on, if it is being held.
+    /// Sends the span on, if it is being held.
     fn export(&mut self, output: &Output, recorder: &Recorder, freed: &mut Freed) {
         let request = self.request.as_deref();
-        let of_request = || request.map_or(Vec::new(), |own| own.attributes(&recorder.statistics));
+        let results = || Results {
+            gpu: self.gpu.clone(),
+            of_request: request.map_or(Vec::new(), |own| own.attributes(&recorder.statistics)),
+        };
         match std::mem::replace(&mut self.export, Export::Done) {
-            Export::Held(ended) => {
-                let Ended { mut data, annotations, weight, processor, .. } = *ended;
-                let child = annotations.write(&mut data, &self.gpu);
-                data.attributes.extend(of_request());
-                output.send(data, annotations.into_source(), child, processor);
+            Export::Held(mut ended) => {
                 freed.spans += 1;
-                freed.weight += weight;
+                freed.weight += ended.weight;
+                let processor = ended.processor.take();
+                output.send(Outgoing::Held(ended, results()), processor);
             }
             Export::Theirs(span) => {
-                let child = span.child(&self.gpu, of_request(), request.and_then(|own| own.ran));
-                output.send(child, None, None, None);
+                let batches = request.and_then(|own| own.ran);
+                output.send(Outgoing::child_of(*span, results(), batches), None);
             }
             Export::Expected | Export::Done => {}
         }

@@ -15,9 +15,9 @@ use opentelemetry_sdk::trace::SpanData;
 
 use super::counters::Counters;
 use super::queue::Queue;
-use super::weight::{Log, Span};
+use super::weight::Log;
 use crate::base::lock;
-use crate::timing::{Source, SpanQueue, weight};
+use crate::timing::{Outgoing, Source, SpanQueue, weight};
 
 /// Only enqueues. The pipeline flushes and closes the queues itself, under one deadline.
 pub struct Enqueue<T>(pub Arc<Queue<T>>);
@@ -40,24 +40,18 @@ macro_rules! nothing_to_flush {
     };
 }
 
-impl SpanQueue for Enqueue<Span> {
-    #[inline(always)]
-    fn push(&self, span: SpanData, source: Option<Source>, child: Option<SpanData>) {
-        if !span.span_context.is_sampled() {
-            return;
+impl SpanQueue for Enqueue<Outgoing> {
+    fn push(&self, span: Outgoing) {
+        if !matches!(&span, Outgoing::Held(ended, _) if !ended.data.span_context.is_sampled()) {
+            self.0.push(span);
         }
-        let count = 1 + usize::from(child.is_some());
-        self.0.add(
-            count,
-            weight(&span) + child.as_ref().map_or(0, weight),
-            count as u64,
-            |inbox| {
-                inbox.push((span, source));
-                if let Some(child) = child {
-                    inbox.push((child, None));
-                }
-            },
-        );
+    }
+
+    #[inline(always)]
+    fn push_ready(&self, span: SpanData, source: Option<Source>) {
+        if span.span_context.is_sampled() {
+            self.0.push_with(1, weight(&span), 1, || Outgoing::Ready(span, source));
+        }
     }
 }
 

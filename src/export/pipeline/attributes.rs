@@ -9,14 +9,31 @@ use opentelemetry_sdk::trace::SpanData;
 
 use super::event_fields::UnsignedEventFields;
 use super::limits::AttributeLimits;
-use crate::timing::{Source, make_room};
+use crate::timing::{Outgoing, Source, make_room};
 
-/// `source` gets what room the span's own attributes leave.
-pub fn finish_span(
-    (mut span, source): (SpanData, Option<Source>),
+/// Empties `batch`.
+pub fn finish_spans(
+    batch: &mut Vec<Outgoing>,
     limits: AttributeLimits,
     unsigned: &UnsignedEventFields,
-) -> SpanData {
+) -> Vec<SpanData> {
+    let mut spans = Vec::with_capacity(batch.iter().map(Outgoing::count).sum());
+    for outgoing in batch.drain(..) {
+        outgoing.finish(|mut span, source| {
+            finish_span(&mut span, source, limits, unsigned);
+            spans.push(span);
+        });
+    }
+    spans
+}
+
+/// `source` gets what room the span's own attributes leave.
+fn finish_span(
+    span: &mut SpanData,
+    source: Option<Source>,
+    limits: AttributeLimits,
+    unsigned: &UnsignedEventFields,
+) {
     keep_last_values(&mut span.attributes, |pair| pair.key.as_str());
     if let Some(source) = source {
         source.unsigned.restore(&mut span.attributes);
@@ -30,13 +47,13 @@ pub fn finish_span(
         for field in fields {
             match span.attributes.iter_mut().find(|own| own.key == field.key) {
                 Some(own) => *own = field,
-                None => add_if_room(&mut span, field, limits.count),
+                None => add_if_room(span, field, limits.count),
             }
         }
         let own_count = span.attributes.len();
         for pair in source.attributes() {
             if span.attributes[..own_count].iter().all(|own| own.key != pair.key) {
-                add_if_room(&mut span, pair, limits.count);
+                add_if_room(span, pair, limits.count);
             }
         }
     }
@@ -49,7 +66,6 @@ pub fn finish_span(
         keep_last_values(attributes, |pair| pair.key.as_str());
         cut_texts(attributes, limits.length);
     }
-    span
 }
 
 fn add_if_room(span: &mut SpanData, pair: KeyValue, limit: usize) {

@@ -40,14 +40,14 @@ use crate::base::names::scope;
 use crate::base::{Deadline, Error, Notices, Worker, finish_by, lock};
 use crate::gauges::CounterStarts;
 use crate::sys::{SkipHidden, UnlessRivalled, UntilThreadEnds};
-use crate::timing::{BoxedLayer, SpanExport, Timing, was_stored};
+use crate::timing::{BoxedLayer, Outgoing, SpanExport, Timing, was_stored};
 use adapters::{Enqueue, EnqueueMetrics};
 use counters::Counters;
 use event_fields::UnsignedEventFields;
 use limits::AttributeLimits;
 use queue::{Progress, Queue};
 use runtime::{Runtime, Task};
-use weight::{Span, Weigh};
+use weight::Weigh;
 
 /// What the last collection of metrics, which runs the application's callbacks, leaves for sending.
 const SEND_RESERVE: Duration = Duration::from_secs(1);
@@ -124,9 +124,7 @@ impl Pipeline {
         match signal {
             Signal::Traces => {
                 let (queue, finish) = self.add_traces(timing, given, resource);
-                delivery::task(queue, sender, move |spans| {
-                    encoder.spans(spans.drain(..).map(&finish).collect())
-                })
+                delivery::task(queue, sender, move |spans| encoder.spans(finish(spans)))
             }
             Signal::Metrics => {
                 let (queue, temporality) =
@@ -159,13 +157,13 @@ impl Pipeline {
         }
     }
 
-    /// Returns the queue of spans, and what makes each ready to leave.
+    /// Returns the queue of spans, and what makes a batch of them ready to leave.
     fn add_traces(
         &mut self,
         timing: &Timing,
         given: &Given,
         resource: &Resource,
-    ) -> (Arc<Queue<Span>>, impl Fn(Span) -> SpanData + Send + use<>) {
+    ) -> (Arc<Queue<Outgoing>>, impl Fn(&mut Vec<Outgoing>) -> Vec<SpanData> + Send + use<>) {
         let notices = timing.notices();
         let queue = self.add_queue(Signal::Traces, notices);
         let enqueue = Arc::new(Enqueue(queue.clone()));
@@ -179,7 +177,7 @@ impl Pipeline {
         }
         let (limits, unsigned) =
             (AttributeLimits::from_env("SPAN", notices), self.unsigned.clone());
-        (queue, move |span| attributes::finish_span(span, limits, &unsigned))
+        (queue, move |batch| attributes::finish_spans(batch, limits, &unsigned))
     }
 
     fn add_queue<T>(&mut self, signal: Signal, notices: &Arc<Notices>) -> Arc<Queue<T>>

@@ -14,9 +14,9 @@ use opentelemetry_sdk::trace::{SpanData, SpanExporter};
 
 use super::queue::Queue;
 use super::runtime::Runtime;
-use super::weight::Span;
 use crate::base::{Error, Loss, Notices, Worker, lock, mark_export_thread, printable};
 use crate::export::otlp::Finished;
+use crate::timing::Outgoing;
 
 /// `SpanExporter`, in a form that can be boxed.
 trait Export: Send {
@@ -50,9 +50,9 @@ impl OwnExporter {
     /// The thread shuts the exporter down and ends once `queue` is closed.
     pub fn start(
         self,
-        queue: Arc<Queue<Span>>,
+        queue: Arc<Queue<Outgoing>>,
         resource: Resource,
-        finish: impl Fn(Span) -> SpanData + Send + 'static,
+        finish: impl Fn(&mut Vec<Outgoing>) -> Vec<SpanData> + Send + 'static,
         notices: Arc<Notices>,
     ) -> Result<Worker, Error> {
         // The thread owns it, since an exporter that outlasts shutdown would panic at a dead one.
@@ -82,7 +82,7 @@ impl OwnExporter {
                 Ok(())
             });
             while let Some(ticket) = block_on(queue.next_batch(&mut items)) {
-                let mut export = || exporter.export_now(items.drain(..).map(&finish).collect());
+                let mut export = || exporter.export_now(finish(&mut items));
                 let lost = if succeeds(&mut export) { 0 } else { ticket.count as u64 };
                 let (count, loss) = (ticket.count, Loss::Rejected);
                 queue.finish_part(&ticket, Finished { count, lost, loss });

@@ -9,7 +9,7 @@ use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 
 use super::weight::Weigh;
-use crate::base::{Deadline, Inboxes, Loss, Losses, Notices, OwnInbox, lock};
+use crate::base::{Deadline, Inboxes, Loss, Losses, Notices, lock};
 use crate::export::otlp::{Closing, Finished};
 use crate::export::signal::Signal;
 use crate::sys::Origin;
@@ -54,9 +54,11 @@ pub struct Queue<T> {
     progressed: Condvar,
 }
 
-/// Items are numbered as they are collected.
+/// Items are numbered as they are collected, and each takes as many numbers as its count.
 struct State<T> {
     items: VecDeque<T>,
+    /// The count of those.
+    waiting: usize,
     batched: u64,
     /// The first item of each unfinished batch, and how many are left. They finish in any order.
     unfinished: BTreeMap<u64, usize>,
@@ -67,6 +69,7 @@ impl<T: Weigh> Queue<T> {
     pub fn new(signal: Signal, limits: Limits, notices: Arc<Notices>) -> Self {
         let state = State {
             items: VecDeque::new(),
+            waiting: 0,
             batched: 0,
             unfinished: BTreeMap::new(),
             send_up_to: 0,
@@ -90,19 +93,12 @@ impl<T: Weigh> Queue<T> {
     }
 
     pub fn push(&self, item: T) {
-        self.add(1, item.weight(), item.losses(), |inbox| inbox.push(item));
+        self.push_with(item.count(), item.weight(), item.losses(), || item);
     }
 
-    /// Lets `fill` push `count` items of this `weight` in all, unless there is no room for them, when
-    /// it counts `if_lost`. So a span is copied only once, straight into its place.
+    /// Like `push`, given what [`Weigh`] would say of the item, which is then made in its place.
     #[inline(always)]
-    pub fn add(
-        &self,
-        count: usize,
-        weight: usize,
-        if_lost: u64,
-        fill: impl FnOnce(&mut OwnInbox<T>),
-    ) {
+    pub fn push_with(&self, count: usize, weight: usize, if_lost: u64, item: impl FnOnce() -> T) {
         if self.origin.is_inherited() {
             return;
         }
@@ -120,7 +116,7 @@ impl<T: Weigh> Queue<T> {
         let is_heavy = weight > 0
             && self.unbatched_weight.fetch_add(weight, Ordering::Relaxed) + weight >= BATCH_WEIGHT;
         let Some(mut inbox) = self.inboxes.own() else { return self.lose(Loss::Shutdown, if_lost) };
-        fill(&mut inbox);
+        inbox.push(item());
         drop(inbox);
         if fills_a_batch || is_heavy || self.inboxes.must_wake() {
             self.batch_ready.notify_one();
@@ -144,6 +140,7 @@ impl<T: Weigh> Queue<T> {
     fn collect(&self) -> MutexGuard<'_, State<T>> {
         let mut state = lock(&self.state);
         self.inboxes.collect_lists(|list| {
+            state.waiting += list.iter().map(T::count).sum::<usize>();
             if state.items.is_empty() {
                 // Spans are large, and this copies none.
                 *list = std::mem::replace(&mut state.items, std::mem::take(list).into()).into();
@@ -162,15 +159,17 @@ impl<T: Weigh> Queue<T> {
             self.inboxes.set_dozing(waited);
             {
                 let mut state = self.collect();
-                let (first, count) = (state.batched, state.items.len().min(self.limits.batch));
+                let (first, count) = (state.batched, state.waiting.min(self.limits.batch));
                 let all_weight = self.unbatched_weight.load(Ordering::Relaxed);
                 let is_full = count == self.limits.batch || all_weight >= BATCH_WEIGHT;
                 if count > 0 && (waited || is_full || first < state.send_up_to) {
                     // Weighing reads every attribute, and most spans weigh nothing.
                     let weigh = |item: &T| if all_weight == 0 { 0 } else { item.weight() };
-                    let (count, weight) = first_batch(&state.items, self.limits.batch, weigh);
+                    let (length, count, weight) =
+                        first_batch(&state.items, self.limits.batch, weigh);
                     self.unbatched_weight.fetch_sub(weight, Ordering::Relaxed);
-                    batch.extend(state.items.drain(..count));
+                    batch.extend(state.items.drain(..length));
+                    state.waiting -= count;
                     state.batched += count as u64;
                     state.unfinished.insert(first, count);
                     self.unbatched.fetch_sub(count, Ordering::Relaxed);
@@ -211,23 +210,21 @@ impl<T: Weigh> Queue<T> {
     }
 }
 
-/// How many of `items` make a batch of at most `limit`, and their weight. It never ends between an
-/// item and its follower, so those two alone may be a batch of more than a limit of 1.
+/// How many of `items` make a batch with a count of at most `limit`, that count, and their weight.
+/// One item alone may be more than the limit.
 fn first_batch<T: Weigh>(
     items: &VecDeque<T>,
     limit: usize,
     weigh: impl Fn(&T) -> usize,
-) -> (usize, usize) {
-    let (mut count, mut weight) = (0, 0);
-    while count < items.len() && weight < BATCH_WEIGHT {
-        let size = 1 + usize::from(items.get(count + 1).is_some_and(T::follows_the_last));
-        if count > 0 && count + size > limit {
+) -> (usize, usize, usize) {
+    let (mut length, mut count, mut weight) = (0, 0, 0);
+    for item in items {
+        if weight >= BATCH_WEIGHT || count > 0 && count + item.count() > limit {
             break;
         }
-        weight += items.range(count..count + size).map(&weigh).sum::<usize>();
-        count += size;
+        (length, count, weight) = (length + 1, count + item.count(), weight + weigh(item));
     }
-    (count, weight)
+    (length, count, weight)
 }
 
 /// The side of a queue that does not depend on its items.
@@ -244,7 +241,7 @@ pub trait Progress: Send + Sync {
 impl<T: Send + Weigh> Progress for Queue<T> {
     fn send_now(&self) -> u64 {
         let mut state = self.collect();
-        state.send_up_to = state.batched + state.items.len() as u64;
+        state.send_up_to = state.batched + state.waiting as u64;
         self.batch_ready.notify_one();
         state.send_up_to
     }
@@ -263,7 +260,8 @@ impl<T: Send + Weigh> Progress for Queue<T> {
     fn close(&self) {
         self.inboxes.close();
         let mut state = self.collect();
-        let waiting = std::mem::take(&mut state.items).len();
+        state.items = VecDeque::new();
+        let waiting = std::mem::take(&mut state.waiting);
         let being_sent: usize = std::mem::take(&mut state.unfinished).values().sum();
         self.lose(Loss::Shutdown, (waiting + being_sent) as u64);
         state.batched += waiting as u64;

@@ -1,16 +1,14 @@
-//! What a queue needs to know of its items: their memory, which a count does not bound, and which
-//! belong together.
+//! What a queue needs to know of its items: their memory, which a count does not bound, and how
+//! many each stands for.
 
 use opentelemetry::InstrumentationScope;
 use opentelemetry::logs::AnyValue;
 use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceRequest;
 use opentelemetry_sdk::logs::SdkLogRecord;
-use opentelemetry_sdk::trace::SpanData;
 
 use crate::export::otlp::data_points;
-use crate::timing::{self, Source};
+use crate::timing::Outgoing;
 
-pub type Span = (SpanData, Option<Source>);
 pub type Log = (SdkLogRecord, InstrumentationScope);
 
 /// Less text than this is within what any log record takes, and counts as nothing.
@@ -20,24 +18,24 @@ pub trait Weigh {
     /// The bytes that it takes beyond what an ordinary item does.
     fn weight(&self) -> usize;
 
-    /// Whether it must be sent or lost together with the item before it.
-    fn follows_the_last(&self) -> bool {
-        false
+    /// How many places it takes in a queue and in a batch.
+    fn count(&self) -> usize {
+        1
     }
 
     /// How many spans, log records or data points are lost with it.
     fn losses(&self) -> u64 {
-        1
+        self.count() as u64
     }
 }
 
-impl Weigh for Span {
+impl Weigh for Outgoing {
     fn weight(&self) -> usize {
-        timing::weight(&self.0)
+        Outgoing::weight(self)
     }
 
-    fn follows_the_last(&self) -> bool {
-        timing::is_device_child(&self.0.name)
+    fn count(&self) -> usize {
+        Outgoing::count(self)
     }
 }
 

@@ -27,6 +27,7 @@ use super::hand_over::{self, HandOver, Listing};
 use super::inbox::Inbox;
 use super::message::{Closed, Message};
 use super::open_spans::{OpenSpan, OpenSpans};
+use super::outgoing::{Outgoing, Results};
 use super::output::Output;
 use super::recorder::Recorder;
 use super::set_up_check::Sightings;
@@ -330,7 +331,8 @@ impl TimingLayer {
         let mut gpu = GpuTime::default();
         let gpu = gpu.or_untimed(host.untimed);
         if let Some(span) = theirs {
-            self.output.send(span.child(gpu, Vec::new(), None), None, None, None);
+            let results = Results { gpu: gpu.clone(), of_request: Vec::new() };
+            self.output.send(Outgoing::child_of(span, results, None), None);
         }
         if cost.parent.is_some() {
             // Its parent is still open, so this completes no request's cost.
