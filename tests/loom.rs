@@ -12,6 +12,7 @@ mod gate;
 #[path = "../src/base/inboxes.rs"]
 mod inboxes;
 #[path = "../src/base/prefetch.rs"]
+#[expect(dead_code)]
 mod prefetch;
 
 use alarm::Alarm;

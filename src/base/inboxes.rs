@@ -5,7 +5,7 @@
 //! push either comes before that pass, which finds its item, or after, and sees the flag.
 
 use super::Sharded;
-use super::prefetch::prefetch_ahead;
+use super::prefetch::prefetch_for_pushes;
 use super::sync::{AtomicBool, Mutex, MutexGuard, Ordering, lock};
 
 /// An inbox gives back the memory for more items than this, once a burst is over.
@@ -87,7 +87,7 @@ impl<T> OwnInbox<'_, T> {
     #[inline(always)]
     pub fn push(&mut self, item: T) {
         self.0.push(item);
-        prefetch_ahead(&self.0);
+        prefetch_for_pushes(&self.0);
     }
 
     pub fn waiting(&self) -> usize {

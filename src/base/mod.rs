@@ -30,6 +30,7 @@ pub use job_thread::JobThread;
 pub use log_record::message_of;
 pub use losses::{Loss, Losses, LostMetric};
 pub use notices::{Notices, warn_on_standard_error};
+pub use prefetch::prefetch_for_pops;
 pub use printable::printable;
 pub use rank::{Rank, Ranks};
 pub use setting::Setting;

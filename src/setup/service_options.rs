@@ -108,7 +108,7 @@ impl Builder {
         mut self,
         find: impl Fn(&Span) -> Option<([u8; 16], [u8; 8])> + Send + Sync + 'static,
     ) -> Self {
-        self.options.timing.trace_ids = Some(TraceIds(Arc::new(find)));
+        self.options.timing.trace_ids = Some(TraceIds::new(find));
         self
     }
 }

@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::driver::{Driver, Raw, Timing, check};
 use super::fault::{Fault, NOT_READY};
 use super::gate::Gate;
-use crate::base::{Sharded, lock, own_shard};
+use crate::base::{Sharded, lock, own_shard, prefetch_for_pops};
 
 /// A timing event. It has no destructor, since CUDA must not be called from just any drop: give
 /// it back to its [`EventStore`].
@@ -62,12 +62,18 @@ impl EventStore {
     #[inline]
     pub fn take(&self) -> Result<Event, Fault> {
         let shard = own_shard();
-        let own = lock(self.idle.at(shard)).pop();
-        let idle = own.or_else(|| self.idle.all().find_map(|idle| lock(idle).pop()));
-        Ok(Event { raw: idle.map_or_else(|| self.create(), Ok)?, shard })
+        let mut idle = lock(self.idle.at(shard));
+        let own = idle.pop();
+        prefetch_for_pops(&idle);
+        drop(idle);
+        Ok(Event { raw: own.map_or_else(|| self.take_any_or_create(), Ok)?, shard })
     }
 
-    fn create(&self) -> Result<Raw, Fault> {
+    #[cold]
+    fn take_any_or_create(&self) -> Result<Raw, Fault> {
+        if let Some(event) = self.idle.all().find_map(|idle| lock(idle).pop()) {
+            return Ok(event);
+        }
         let _relaxed = self.driver.relax()?;
         let mut event = Raw::NULL;
         // SAFETY: the pointer is to a live local. Flags of 0 enable timing.

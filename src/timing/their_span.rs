@@ -18,13 +18,18 @@ use super::gpu_time::GpuTime;
 use crate::base::Notices;
 use crate::base::names::scope;
 
-/// Those of a trace and of a span in it.
-type Ids = ([u8; 16], [u8; 8]);
+/// Those of a trace and of a span in it. As arrays of bytes, they would be slow to move.
+#[derive(Clone, Copy)]
+pub struct Ids {
+    trace: [u64; 2],
+    span: u64,
+}
+
 type FindIds = dyn Fn(&Span) -> Option<Ids> + Send + Sync;
 
 /// The application's way of finding a span's ids.
 #[derive(Clone)]
-pub struct TraceIds(pub Arc<FindIds>);
+pub struct TraceIds(Arc<FindIds>);
 
 impl fmt::Debug for TraceIds {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -33,19 +38,32 @@ impl fmt::Debug for TraceIds {
 }
 
 impl TraceIds {
+    pub fn new(
+        find: impl Fn(&Span) -> Option<([u8; 16], [u8; 8])> + Send + Sync + 'static,
+    ) -> Self {
+        Self(Arc::new(move |span| {
+            let (trace, span) = find(span)?;
+            let trace = u128::from_be_bytes(trace);
+            Some(Ids {
+                trace: [(trace >> 64) as u64, trace as u64],
+                span: u64::from_be_bytes(span),
+            })
+        }))
+    }
+
     /// This runs the application's code, so no lock of ours may be held.
     #[inline]
     pub fn ask(&self, span: &Span, notices: &Notices) -> Identity {
         let ids = notices.survive("closure", "trace_ids", || self.0(span)).flatten();
-        let Some((trace, span)) = ids else { return Identity::NotSampled };
-        if trace == [0; 16] || span == [0; 8] {
+        let Some(ids) = ids else { return Identity::NotSampled };
+        if ids.trace[0] | ids.trace[1] == 0 || ids.span == 0 {
             let message = "trace_ids gave ids of all zeros, so a span has no [gpu] child: see that \
                            your OpenTelemetry layer's filter passes it, that the closure uses that \
                            layer's release, and that it returns None for a span that is not sampled";
             notices.once("set-up", "ids", message);
             return Identity::NotSampled;
         }
-        Identity::Sampled((trace, span))
+        Identity::Sampled(ids)
     }
 }
 
@@ -135,7 +153,8 @@ impl TheirSpan {
     ) -> SpanData {
         let mut attributes = self.facts.attributes(gpu);
         attributes.extend(of_request);
-        let (trace, span) = (TraceId::from_bytes(self.ids.0), SpanId::from_bytes(self.ids.1));
+        let [high, low] = self.ids.trace.map(u128::from);
+        let (trace, span) = (TraceId::from(high << 64 | low), SpanId::from(self.ids.span));
         let parent = SpanContext::new(trace, span, TraceFlags::SAMPLED, false, Default::default());
         device_child(&parent, &self.name, scope(), ran, attributes)
     }

@@ -66,7 +66,13 @@ impl Trial {
             (_, Work::Steps { .. }) => made * SPANS_IN_A_STEP..=made * SPANS_IN_A_STEP,
             _ => made..=made,
         };
-        let is_peer = matches!(subject, Subject::Stock { .. } | Subject::Sdk);
+        let is_peer = matches!(
+            subject,
+            Subject::Stock { .. }
+                | Subject::StockAsShipped
+                | Subject::FloorBesideStock
+                | Subject::Sdk
+        );
         let is_timed =
             matches!(work, Work::GpuSpans | Work::DeliveredGpuSpans | Work::Steps { .. })
                 && !is_peer;

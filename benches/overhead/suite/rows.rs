@@ -12,8 +12,9 @@ const ALL_ROUNDS: usize = usize::MAX;
 
 type Group = fn(&Lab) -> Result;
 
-const GROUPS: [(&str, Group); 11] = [
+const GROUPS: [(&str, Group); 12] = [
     ("exported", exported),
+    ("trace_ids", beside_stock),
     ("timer", timer),
     ("adopted", adopted),
     ("steps", steps),
@@ -54,7 +55,7 @@ fn pairs<const N: usize>(
 
 fn exported(lab: &Lab) -> Result {
     let trial = |subject, work| Trial::new(subject, work, size(lab, 200_000));
-    let subjects = [Subject::Ours, STOCK, Subject::OursBesideStock];
+    let subjects = [Subject::Ours, STOCK];
     let on_gpu = subjects.map(|subject| trial(subject, Work::GpuSpans));
     let (rounds, driver) = (lab.interleave(ALL_ROUNDS, on_gpu)?, labels(lab)[0]);
     let title = format!("GPU-timed, exported span, on its own thread ({driver})");
@@ -65,13 +66,6 @@ fn exported(lab: &Lab) -> Result {
         "stock",
         &pairs(&rounds, [0, 1], |f| f.all_threads),
         "≤ 3",
-    );
-    print_row(
-        "GPU-timed span with `trace_ids`, beside stock, on its own thread",
-        " ns",
-        "stock alone",
-        &pairs(&rounds, [2, 1], |f| f.thread),
-        "≤ 1.6",
     );
     let subjects = [Subject::Ours, STOCK, Subject::Floor { exports: true }];
     let rounds =
@@ -89,6 +83,27 @@ fn exported(lab: &Lab) -> Result {
         "stock",
         &pairs(&rounds, [2, 1], |f| f.thread),
         "",
+    );
+    Ok(())
+}
+
+fn beside_stock(lab: &Lab) -> Result {
+    let [lean, shipped] =
+        [false, true].map(|is_as_shipped| Subject::OursBesideStock { is_as_shipped });
+    let subjects = [lean, STOCK, Subject::FloorBesideStock, shipped, Subject::StockAsShipped];
+    let trials = subjects.map(|subject| Trial::new(subject, Work::GpuSpans, size(lab, 200_000)));
+    let rounds = lab.interleave(ALL_ROUNDS, trials)?;
+    let [lean, floor, shipped] =
+        [[0, 1], [2, 1], [3, 4]].map(|at| pairs(&rounds, at, |f| f.thread));
+    let title = format!("GPU-timed span with `trace_ids`, on its own thread ({})", labels(lab)[0]);
+    print_row(&title, " ns", "stock alone", &lean, "≤ 1.6");
+    print_row("Floor: a layer that only asks for the ids", " ns", "stock alone", &floor, "");
+    print_row(
+        "With stock's default options on both sides",
+        " ns",
+        "stock alone",
+        &shipped,
+        "≤ 1.6",
     );
     Ok(())
 }
