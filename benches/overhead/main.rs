@@ -3,9 +3,9 @@
 //! `cargo bench --bench overhead [-- WORD]` runs the rows whose titles have that word. With
 //! `-- --brief` it only shows that it still runs.
 //!
-//! A whole run takes 20 to 50 minutes. The groups are `exported`, `timer`, `adopted`, `steps`,
-//! `reclaim`, `threads`, `burst`, `receiver`, `idle`, `long`, `reference` and `embed-service`,
-//! which downloads its model.
+//! A whole run takes 20 to 50 minutes. The groups are `exported`, `trace_ids`, `timer`, `adopted`,
+//! `steps`, `reclaim`, `threads`, `burst`, `receiver`, `idle`, `long`, `reference` and
+//! `embed-service`, which downloads its model.
 //!
 //! The *Floor* rows show what is spent before any work of ours.
 //!

@@ -8,8 +8,10 @@ use super::Sharded;
 use super::prefetch::prefetch_for_pushes;
 use super::sync::{AtomicBool, Mutex, MutexGuard, Ordering, lock};
 
-/// An inbox gives back the memory for more items than this, once a burst is over.
-const KEPT: usize = 2048;
+/// An inbox gives back the memory of a burst that is larger than both. With less, a busy thread
+/// would have to grow its inbox again after every collection.
+const KEPT_ITEMS: usize = 2048;
+const KEPT_BYTES: usize = 1 << 20;
 
 pub struct Inboxes<T> {
     inboxes: Sharded<Mutex<Vec<T>>>,
@@ -42,21 +44,12 @@ impl<T> Inboxes<T> {
 
     /// Likewise, with a list for each thread. `take` must leave an empty list.
     pub fn collect_lists(&self, mut take: impl FnMut(&mut Vec<T>)) {
-        let (mut spare, is_dozing) = (lock(&self.spare), self.is_dozing.load(Ordering::Relaxed));
-        if is_dozing {
-            spare.shrink_to(KEPT);
-        }
-        let needs_a_visit =
-            |inbox: &Vec<T>| !inbox.is_empty() || is_dozing && inbox.capacity() > KEPT;
-        for mut inbox in self.inboxes.all().map(lock).filter(|inbox| needs_a_visit(inbox)) {
+        let mut spare = lock(&self.spare);
+        for mut inbox in self.inboxes.all().map(lock).filter(|inbox| !inbox.is_empty()) {
             std::mem::swap(&mut *inbox, &mut *spare);
             drop(inbox);
-            let count = spare.len();
             take(&mut spare);
-            // Under a steady load, growing a list again would cost its thread more than filling it.
-            if is_dozing || count < spare.capacity() / 16 {
-                spare.shrink_to(KEPT);
-            }
+            spare.shrink_to(KEPT_ITEMS.max(KEPT_BYTES / size_of::<T>()));
         }
     }
 

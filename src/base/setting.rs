@@ -4,6 +4,8 @@ use std::env::{self, VarError};
 
 use super::{Error, Notices};
 
+const BOOLEANS: [(&str, bool); 4] = [("true", true), ("false", false), ("1", true), ("0", false)];
+
 /// A variable that is set and not empty. It has no `Debug`, as its value may be a secret.
 #[derive(Clone)]
 pub struct Setting {
@@ -109,11 +111,10 @@ impl Setting {
 
     /// Our own variables also take `on` and `off`, which OpenTelemetry's do not.
     pub fn switch(&self) -> Result<bool, Error> {
-        let words = [("true", "false"), ("1", "0"), ("on", "off")];
-        self.one_of(words.map(|(yes, no)| [(yes, true), (no, false)]).as_flattened())
+        self.one_of(&[&BOOLEANS[..], &[("on", true), ("off", false)]].concat())
     }
 
     pub fn boolean(&self) -> Result<bool, Error> {
-        self.one_of(&[("true", true), ("false", false), ("1", true), ("0", false)])
+        self.one_of(&BOOLEANS)
     }
 }

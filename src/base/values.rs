@@ -30,7 +30,7 @@ impl Values {
             return false;
         }
         if self.is_empty() {
-            std::mem::swap(self, later);
+            *self = std::mem::take(later);
             return false;
         }
         self.merge(later)

@@ -7,6 +7,7 @@ mod gather;
 mod gpu_layer;
 mod handle;
 mod launcher;
+mod option_setters;
 mod options;
 mod parts;
 mod reading;

@@ -56,9 +56,16 @@ impl Buckets {
         self.zeros > 0
     }
 
+    #[inline]
     pub fn add(&mut self, value: f64) {
         if value > SMALLEST {
-            self.cover((value.min(LARGEST).ln() / LOG_WIDTH).floor() as i32, 1)[0] += 1;
+            // A cast rounds a positive number down, whereas `floor` is a call on most x86 targets.
+            let above_first = value.min(LARGEST).ln() / LOG_WIDTH - f64::from(*KEYS.start());
+            let key = above_first as i32 + KEYS.start();
+            match self.counts.get_mut((key - self.first_key) as usize) {
+                Some(count) => *count += 1,
+                None => self.cover(key, 1)[0] += 1,
+            }
         } else {
             self.zeros += 1;
         }

@@ -178,7 +178,7 @@ pub struct Figures {
     /// These are since the last take, which moves them to `taken`. So a span is added only once.
     fresh: TimerTotals,
     taken: TimerTotals,
-    /// Host times that belong in `fresh`. Adding many at once costs each a third as much.
+    /// Host times that belong in `fresh`. The processor can overlap the work of adding several.
     unadded: SmallVec<[f64; ADDED_AT_ONCE]>,
     generation: Generation,
     pending: u64,

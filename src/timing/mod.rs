@@ -177,8 +177,13 @@ pub use step_root::step_root_id;
 pub use their_span::TraceIds;
 #[cfg(feature = "_otlp")]
 pub use {
-    adoption::was_stored, annotations::is_device_child, annotations::make_room, fields::as_integer,
-    outgoing::Outgoing, output::SpanQueue, source::Source, usage_totals::MAX_GPU_TIME_SERIES,
+    adoption::was_stored,
+    annotations::{is_device_child, make_room},
+    fields::as_integer,
+    outgoing::Outgoing,
+    output::SpanQueue,
+    source::Source,
+    usage_totals::MAX_GPU_TIME_SERIES,
     weight::weight,
 };
 

@@ -12,6 +12,7 @@ use super::gpu_time::GpuTime;
 use super::message::Ended;
 use super::source::Source;
 use super::their_span::TheirSpan;
+use super::weight::weight_of_name;
 
 pub enum Outgoing {
     /// It had no results to wait for.
@@ -50,8 +51,10 @@ impl Outgoing {
         match self {
             #[cfg(feature = "_otlp")]
             Self::Ready(span, _) => super::weight::weight(span),
-            Self::Held(ended, _) => ended.weight,
-            Self::Theirs(..) => 0,
+            Self::Held(ended, _) => {
+                ended.weight + ended.annotations.name.as_deref().map_or(0, weight_of_name)
+            }
+            Self::Theirs(theirs, ..) => weight_of_name(&theirs.name),
         }
     }
 

@@ -74,12 +74,7 @@ impl SpanStack {
     /// Returns `None` once this thread's locals have been destroyed.
     #[inline(always)]
     pub fn with<T>(access: impl FnOnce(&mut Self) -> Option<T>) -> Option<T> {
-        STACK
-            .try_with(
-                #[inline(always)]
-                |stack| access(&mut *stack.try_borrow_mut().ok()?),
-            )
-            .ok()?
+        STACK.try_with(|stack| access(&mut *stack.try_borrow_mut().ok()?)).ok()?
     }
 
     #[inline]

@@ -22,6 +22,11 @@ pub fn weight(span: &SpanData) -> usize {
     text.saturating_sub(ORDINARY_TEXT) + lists.saturating_sub(ORDINARY_LISTS)
 }
 
+/// Likewise for a name that a span is yet to be given.
+pub fn weight_of_name(name: &str) -> usize {
+    name.len().saturating_sub(ORDINARY_TEXT)
+}
+
 fn text_bytes(pair: &KeyValue) -> usize {
     match &pair.value {
         Value::String(text) => text.as_str().len(),

@@ -66,13 +66,8 @@ impl Trial {
             (_, Work::Steps { .. }) => made * SPANS_IN_A_STEP..=made * SPANS_IN_A_STEP,
             _ => made..=made,
         };
-        let is_peer = matches!(
-            subject,
-            Subject::Stock { .. }
-                | Subject::StockAsShipped
-                | Subject::FloorBesideStock
-                | Subject::Sdk
-        );
+        let is_peer =
+            matches!(subject, Subject::Stock { .. } | Subject::FloorBesideStock | Subject::Sdk);
         let is_timed =
             matches!(work, Work::GpuSpans | Work::DeliveredGpuSpans | Work::Steps { .. })
                 && !is_peer;

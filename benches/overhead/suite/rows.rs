@@ -88,23 +88,13 @@ fn exported(lab: &Lab) -> Result {
 }
 
 fn beside_stock(lab: &Lab) -> Result {
-    let [lean, shipped] =
-        [false, true].map(|is_as_shipped| Subject::OursBesideStock { is_as_shipped });
-    let subjects = [lean, STOCK, Subject::FloorBesideStock, shipped, Subject::StockAsShipped];
+    let subjects = [Subject::OursBesideStock, STOCK, Subject::FloorBesideStock];
     let trials = subjects.map(|subject| Trial::new(subject, Work::GpuSpans, size(lab, 200_000)));
     let rounds = lab.interleave(ALL_ROUNDS, trials)?;
-    let [lean, floor, shipped] =
-        [[0, 1], [2, 1], [3, 4]].map(|at| pairs(&rounds, at, |f| f.thread));
+    let [ours, floor] = [0, 2].map(|at| pairs(&rounds, [at, 1], |f| f.thread));
     let title = format!("GPU-timed span with `trace_ids`, on its own thread ({})", labels(lab)[0]);
-    print_row(&title, " ns", "stock alone", &lean, "≤ 1.6");
+    print_row(&title, " ns", "stock alone", &ours, "≤ 1.6");
     print_row("Floor: a layer that only asks for the ids", " ns", "stock alone", &floor, "");
-    print_row(
-        "With stock's default options on both sides",
-        " ns",
-        "stock alone",
-        &shipped,
-        "≤ 1.6",
-    );
     Ok(())
 }
 

@@ -37,11 +37,7 @@ pub enum Subject {
     /// With two such layers: hiding stored spans from the exporter takes one more filter.
     OursBesideTwo,
     /// Our one layer, with `trace_ids`, after the stock one.
-    OursBesideStock {
-        is_as_shipped: bool,
-    },
-    /// The stock layer with its default options, which also add a span's busy and idle time.
-    StockAsShipped,
+    OursBesideStock,
     /// tracing-opentelemetry with the attributes that we export, and the SDK's batch processor and OTLP exporter.
     Stock {
         queue: usize,
@@ -117,11 +113,10 @@ impl<S: Subscriber> Layer<S> for AskForIds {
 
 fn stock<S: Subscriber + for<'a> LookupSpan<'a>>(
     provider: &SdkTracerProvider,
-    is_as_shipped: bool,
 ) -> impl Layer<S> + use<S> {
     tracing_opentelemetry::layer()
         .with_tracer(provider.tracer("stock"))
-        .with_tracked_inactivity(is_as_shipped)
+        .with_tracked_inactivity(false)
 }
 
 fn ids_of(span: &tracing::Span) -> Option<([u8; 16], [u8; 8])> {
@@ -160,28 +155,22 @@ impl Subject {
                 })
             }
             Self::OursBesideTwo => ours(builder.layer(idle()).layer(idle())),
-            Self::OursBesideStock { is_as_shipped } => {
+            Self::OursBesideStock => {
                 let (provider, builder) = (provider(QUEUE)?, builder.trace_ids(ids_of));
                 let (telemetry, layer) = builder.build_layer()?;
-                let stock = stock(&provider, is_as_shipped);
-                registry.with(stock).with(layer).with(LevelFilter::INFO).try_init()?;
+                registry.with(stock(&provider)).with(layer).with(LevelFilter::INFO).try_init()?;
                 Ok(Running::Both(telemetry, provider))
             }
             Self::Stock { queue } => {
                 let provider = provider(queue)?;
-                registry.with(stock(&provider, false)).with(LevelFilter::INFO).try_init()?;
-                Ok(Running::Provider(provider))
-            }
-            Self::StockAsShipped => {
-                let provider = provider(QUEUE)?;
-                registry.with(stock(&provider, true)).with(LevelFilter::INFO).try_init()?;
+                registry.with(stock(&provider)).with(LevelFilter::INFO).try_init()?;
                 Ok(Running::Provider(provider))
             }
             Self::Floor { exports } => {
                 let provider = exports.then(|| provider(QUEUE)).transpose()?;
                 registry
                     .with(Stopwatch)
-                    .with(provider.as_ref().map(|provider| stock(provider, false)))
+                    .with(provider.as_ref().map(stock))
                     .with(LevelFilter::INFO)
                     .try_init()?;
                 Ok(provider.map_or(Running::Nothing, Running::Provider))
@@ -189,7 +178,7 @@ impl Subject {
             Self::FloorBesideStock => {
                 let provider = provider(QUEUE)?;
                 registry
-                    .with(stock(&provider, false))
+                    .with(stock(&provider))
                     .with(AskForIds)
                     .with(LevelFilter::INFO)
                     .try_init()?;

@@ -175,10 +175,8 @@ impl<T: Weigh> Queue<T> {
                     self.unbatched.fetch_sub(count, Ordering::Relaxed);
                     return Some(Ticket { first, count });
                 }
-                if waited {
-                    // This gives back the memory of a burst.
-                    state.items.shrink_to(4 * self.limits.batch);
-                }
+                // This gives back the memory of a burst.
+                state.items.shrink_to(4 * self.limits.batch);
             }
             if std::mem::take(&mut waited) {
                 self.batch_ready.notified().await;
@@ -271,5 +269,33 @@ impl<T: Send + Weigh> Progress for Queue<T> {
 
     fn lost(&self) -> &Arc<Losses> {
         &self.lost
+    }
+}
+
+#[test]
+fn a_batch_is_the_longest_that_fits_and_is_never_empty() {
+    struct Item(usize, usize);
+    impl Weigh for Item {
+        fn count(&self) -> usize {
+            self.0
+        }
+
+        fn weight(&self) -> usize {
+            self.1
+        }
+    }
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..500 {
+        let (limit, heaviest) = (random.usize(1..40), random.usize(1..BATCH_WEIGHT / 4));
+        let item = |_| Item(random.usize(1..=2), random.usize(..heaviest));
+        let items = VecDeque::from_iter((0..30).map(item));
+        let count = |length| items.range(..length).map(Item::count).sum::<usize>();
+        let weight = |length| items.range(..length).map(Item::weight).sum::<usize>();
+        let fits = |&length: &usize| count(length) <= limit && weight(length - 1) < BATCH_WEIGHT;
+        let length = (1..=30).rfind(fits).unwrap_or(1);
+        assert_eq!(
+            first_batch(&items, limit, Item::weight),
+            (length, count(length), weight(length))
+        );
     }
 }

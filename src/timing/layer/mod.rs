@@ -77,12 +77,9 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
             self.sightings.gpu_span.note();
         }
         let mut state = SpanState::open(&self.recorder, metadata, &mut fields);
-        if attributes
-            .parent()
-            .and_then(|_| self.inherit_from_named(id, &mut state, &context))
-            .is_none()
-            && !attributes.is_root()
-        {
+        let has_inherited =
+            attributes.parent().is_some() && self.inherit_from_named(id, &mut state, &context);
+        if !has_inherited && !attributes.is_root() {
             // The registry's parent may be a stored span, whose ancestors are those of load time.
             SpanStack::with(|stack| {
                 let Frame { key, step, labels, turn, .. } = stack.innermost(layer)?;
@@ -144,9 +141,8 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
             if let (Some(true), Some(place)) = (has_moved, &place) {
                 let at = stack.0.iter().position(|frame| frame.key == key)?;
                 let was_open = stack.0[at].entry.take().is_some();
-                let span =
-                    self.spans.with_timer(id, |state| state.move_entry(was_open, place))??;
-                self.begin_entry(span, stack, at);
+                let span = self.spans.with_timer(id, |state| state.move_entry(was_open, place));
+                self.begin_entry(span.flatten()?, stack, at);
             }
             Some(())
         });
@@ -297,17 +293,20 @@ impl TimingLayer {
         Fields { keeps_values: self.keeps_values, ..Fields::default() }
     }
 
-    /// Returns `None` if the parent that the span names is no timer.
+    /// Returns false if the parent that the span names is no timer.
     #[inline(never)]
     fn inherit_from_named<S: Subscriber + for<'a> LookupSpan<'a>>(
         &self,
         id: &Id,
         state: &mut SpanState,
         context: &Context<'_, S>,
-    ) -> Option<()> {
-        let parent = context.span(id)?.parent()?.id();
-        self.spans
-            .with_timer(&parent, |its| state.inherit(&parent, &its.step, &its.labels, its.turn))
+    ) -> bool {
+        let Some(parent) = context.span(id).and_then(|span| Some(span.parent()?.id())) else {
+            return false;
+        };
+        let inherit =
+            |its: &mut SpanState| state.inherit(&parent, &its.step, &its.labels, its.turn);
+        self.spans.with_timer(&parent, inherit).is_some()
     }
 
     /// Finishes a span that has no GPU time to wait for.
