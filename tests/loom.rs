@@ -12,11 +12,11 @@ mod gate;
 #[path = "../src/base/inboxes.rs"]
 mod inboxes;
 #[path = "../src/base/prefetch.rs"]
-#[expect(dead_code)]
+#[expect(dead_code, reason = "an inbox uses only the hint for pushes")]
 mod prefetch;
 
 use alarm::Alarm;
-use inboxes::Inboxes;
+use inboxes::{Inboxes, OwnInbox};
 
 /// loom's types in place of the standard ones. No wait times out, so a lost wake-up is a deadlock.
 mod sync {
@@ -74,7 +74,11 @@ fn push_on_two_threads(
         let shared = shared.clone();
         spawn(move || {
             SHARD.with(|shard| shard.set(own));
-            let is_accepted = shared.0.own().map(|mut inbox| inbox.push(own)).is_some();
+            let push = |mut inbox: OwnInbox<'_, _>| {
+                inbox.push(own);
+                assert_eq!(inbox.waiting(), 1);
+            };
+            let is_accepted = shared.0.own().map(push).is_some();
             if shared.0.must_wake() {
                 shared.1.ring();
             }
