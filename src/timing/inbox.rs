@@ -139,8 +139,8 @@ impl Inbox {
     }
 }
 
-/// This thread's queue, which cannot be closed while this is held. So what is to be sent need not be
-/// put together before it is sure to be taken.
+/// This thread's queue. What is added while this is held is collected, even if the queue closes
+/// meanwhile. So what is to be sent need not be put together before it is sure to be taken.
 pub struct Sending<'a, T> {
     own: OwnInbox<'a, T>,
     inboxes: &'a Inboxes<T>,

@@ -1,7 +1,7 @@
 //! A span on its way out, with its results.
 //!
 //! Its attributes and its `[gpu]` child are made by the thread that sends it. They are then still in
-//! that processor's cache when they are encoded, and no thread frees what another has just allocated.
+//! that processor's cache when they are encoded, and the thread that allocates them also frees them.
 
 use std::time::SystemTime;
 

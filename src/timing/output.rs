@@ -18,6 +18,8 @@ use crate::base::{Deadline, Error, JobThread, Loss, Losses, LostMetric, Notices,
 /// This many is every entry that may be pending by default, with its child.
 const MAX_SPANS: usize = 131_072;
 const MAX_WEIGHT: usize = 24 << 20;
+/// An empty queue keeps room for this many parcels, which is about half a megabyte.
+const ROOM_KEPT: usize = 1024;
 
 /// The export queue of `init`.
 pub trait SpanQueue: Send + Sync {
@@ -125,6 +127,10 @@ impl Output {
         let parcel = waiting.parcels.pop_front()?;
         waiting.spans -= parcel.span.count();
         waiting.weight -= parcel.span.weight();
+        if waiting.parcels.is_empty() {
+            // The room that a stalled processor made us take would otherwise be ours for good.
+            waiting.parcels.shrink_to(ROOM_KEPT);
+        }
         Some(parcel)
     }
 
