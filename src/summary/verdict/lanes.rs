@@ -8,6 +8,8 @@ use crate::summary::names::NameId;
 
 /// The error of a device time on the host's clock: half the widest bracket of an anchor.
 pub const PLACEMENT_ERROR: f64 = 100e-6;
+/// The edges of an ordinary weighing take less than this. Those after a stall may take 40 MiB.
+const ORDINARY_BYTES: usize = 2 << 20;
 
 /// The start or the end of an entry, on one lane. The time from the edge before it on that lane is
 /// called its *piece*.
@@ -60,7 +62,11 @@ impl Lanes {
             }
         }
         // A stream reaches its marks in the order in which they were recorded.
-        edges.sort_by(|a, b| a.lane.cmp(&b.lane).then(a.recorded.total_cmp(&b.recorded)));
+        // A stable sort would need no last key, but at least half as much memory again.
+        edges.sort_unstable_by(|a, b| {
+            (a.lane.cmp(&b.lane).then_with(|| a.recorded.total_cmp(&b.recorded)))
+                .then_with(|| (a.entry, a.is_end).cmp(&(b.entry, b.is_end)))
+        });
 
         // Threads are sorted before streams, so a stream's edges find theirs listed here.
         let (mut on_thread, mut index) = (vec![[0; 2]; entries.len()], 0);
@@ -102,6 +108,15 @@ impl Lanes {
         let edge = &self.edges[index];
         let before = self.before(index).map_or(f64::NEG_INFINITY, |before| before.at);
         (if edge.is_on_stream() { before.max(edge.recorded) } else { before })..edge.at
+    }
+}
+
+impl Drop for Lanes {
+    /// Once glibc has freed a large block, it lets every thread's arena keep twice that much, which
+    /// no trim gives back. A block that is shrunk first goes back to the system without that effect.
+    fn drop(&mut self) {
+        self.edges.clear();
+        self.edges.shrink_to(ORDINARY_BYTES / size_of::<Edge>());
     }
 }
 
