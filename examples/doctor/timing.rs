@@ -1,7 +1,9 @@
 //! Are the durations and their places true, and what does a span cost?
 
+use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
+use cudarc::driver::CudaStream;
 use example_support::Result;
 use tracing::info_span;
 use tracing_gpu::Stream;
@@ -11,6 +13,32 @@ use crate::recording::gpu_seconds;
 use crate::witness::{Watched, narrowest_bracket, seconds_between, watch_stream_catch_up};
 
 const REPEATS: usize = 9;
+const LONGEST_LEAD: Duration = Duration::from_millis(200);
+
+/// The GPU time of a span around a kernel of this length.
+///
+/// Each span is queued behind other work, so that the stream does not sit idle inside it. If the host
+/// was held up for longer than that work, the span's true time is not known, so it is made again.
+fn typical_seconds(bench: &Bench, stream: &Arc<CudaStream>, length: Duration) -> Result<f64> {
+    let (gpu, mut lead, mut seconds) = (Stream::new(stream), Duration::from_millis(3), Vec::new());
+    while seconds.len() < REPEATS {
+        let began = Instant::now();
+        bench.spin.launch(stream, lead)?;
+        info_span!("spin", gpu.stream = gpu.id()).in_scope(|| bench.spin.launch(stream, length))?;
+        let was_queued = began.elapsed() < lead;
+        let measured = gpu_seconds(bench.recording.take_spans()?.first("spin")?)?;
+        if was_queued {
+            seconds.push(measured);
+        } else if lead < LONGEST_LEAD {
+            lead *= 2;
+        } else {
+            return Err("the host could not queue a span ahead of the device: it is too busy, or \
+                        launches block"
+                .into());
+        }
+    }
+    median(seconds)
+}
 
 pub fn known_lengths(bench: &Bench) -> Result<Finding> {
     let cases = [
@@ -21,15 +49,7 @@ pub fn known_lengths(bench: &Bench) -> Result<Finding> {
     ];
     let (mut passed, mut lines) = (true, Vec::new());
     for (kind, stream, microseconds) in cases {
-        let (gpu, length) = (Stream::new(&stream), Duration::from_micros(microseconds));
-        for _ in 0..REPEATS {
-            // Behind other work, so that the stream does not sit idle inside the span.
-            bench.spin.launch(&stream, Duration::from_millis(3))?;
-            info_span!("spin", gpu.stream = gpu.id())
-                .in_scope(|| bench.spin.launch(&stream, length))?;
-        }
-        let spans = bench.recording.take_spans()?;
-        let measured = median(spans.named("spin").map(gpu_seconds).collect::<Result<_>>()?)? * 1e6;
+        let measured = typical_seconds(bench, &stream, Duration::from_micros(microseconds))? * 1e6;
         // A real device takes some microseconds to start and to retire a kernel.
         let allowed = 25.0 + microseconds as f64 * 1e-3;
         passed &= (measured - microseconds as f64).abs() <= allowed;
