@@ -50,6 +50,12 @@ fn check_prometheus(backends: &Backends, service: &str) {
 
 /// Gives every metric a value, bar those of a cgroup with a limit, which the caller arranges.
 fn report_everything() {
+    // An idle machine has no active CPUs to give a mean of. The thread ends with the program.
+    std::thread::spawn(|| {
+        loop {
+            std::hint::spin_loop();
+        }
+    });
     let (telemetry, gpu) = (
         tracing_gpu::builder().system_gauges(true).warm_up(0).stall_after(ms(100)).init().unwrap(),
         Gpu::new(),
@@ -70,7 +76,9 @@ fn report_everything() {
 /// Both ways: nothing is observed that the reference lacks, and nothing is there unobserved.
 fn check_reference(backends: &Backends, service: &str) {
     backends.series(&format!("gpu_xid{{job={service:?}}}"));
-    let query = [("match[]", &*format!("{{job={service:?}}}"))];
+    // The stall raises an alert, whose series are Prometheus's own although they have our `job`.
+    backends.series(&format!(r#"ALERTS{{job={service:?},alertname="GpuStalled"}}"#));
+    let query = [("match[]", &*format!(r#"{{job={service:?},alertname=""}}"#))];
     let names = backends.get("PROMETHEUS_PORT", "/api/v1/label/__name__/values", &query).unwrap();
     let names = names["data"].as_array().unwrap().iter().map(|name| name.as_str().unwrap());
     let histograms = ["timer_duration_seconds", "timer_queue_delay_seconds"];
