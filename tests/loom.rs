@@ -9,6 +9,8 @@ use loom::thread::spawn;
 mod alarm;
 #[path = "../src/sys/gate.rs"]
 mod gate;
+#[path = "../src/base/in_place.rs"]
+mod in_place;
 #[path = "../src/base/inboxes.rs"]
 mod inboxes;
 #[path = "../src/base/prefetch.rs"]

@@ -5,6 +5,7 @@
 //! push either comes before that pass, which finds its item, or after, and sees the flag.
 
 use super::Sharded;
+use super::in_place::push_in_place;
 use super::prefetch::prefetch_for_pushes;
 use super::sync::{AtomicBool, Mutex, MutexGuard, Ordering, lock};
 
@@ -79,7 +80,13 @@ pub struct OwnInbox<'a, T>(MutexGuard<'a, Vec<T>>);
 impl<T> OwnInbox<'_, T> {
     #[inline(always)]
     pub fn push(&mut self, item: T) {
-        self.0.push(item);
+        self.push_with(|| item);
+    }
+
+    /// `make` runs under the inbox's lock.
+    #[inline(always)]
+    pub fn push_with(&mut self, make: impl FnOnce() -> T) {
+        push_in_place(&mut self.0, make);
         prefetch_for_pushes(&self.0);
     }
 

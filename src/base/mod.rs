@@ -3,6 +3,8 @@
 mod alarm;
 mod collectives;
 mod error;
+#[expect(unsafe_code)]
+mod in_place;
 mod inboxes;
 mod job_thread;
 mod log_record;
@@ -25,6 +27,7 @@ mod worker;
 pub use alarm::Alarm;
 pub use collectives::WaitHint;
 pub use error::Error;
+pub use in_place::push_in_place;
 pub use inboxes::{Inboxes, OwnInbox};
 pub use job_thread::JobThread;
 pub use log_record::message_of;

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 // Poisoning is ignored throughout: one thread's panic must not spread to every traced thread.
 
+#[inline]
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -69,6 +69,7 @@ impl RunClock {
         state.last_reset = state.now();
     }
 
+    #[inline]
     pub fn is_paused(&self) -> bool {
         self.is_paused.load(Ordering::Relaxed)
     }

@@ -5,13 +5,14 @@ use std::sync::{Arc, Mutex, MutexGuard, RwLock};
 use std::time::Instant;
 
 use foldhash::HashMap;
-use smallvec::SmallVec;
 
 use super::names::{NameId, OTHER_NAMES, has_room};
 use super::totals::TimerTotals;
 use crate::base::{Sharded, Untimed, lock, read, write};
 
 const ADDED_AT_ONCE: usize = 32;
+/// This keeps a row's unadded times within 32 KiB.
+const MAX_LEFT_FOR_GPU_TIMES: u64 = 4000;
 
 #[derive(Default)]
 pub struct Rows {
@@ -178,8 +179,9 @@ pub struct Figures {
     /// These are since the last take, which moves them to `taken`. So a span is added only once.
     fresh: TimerTotals,
     taken: TimerTotals,
-    /// Host times that belong in `fresh`. The processor can overlap the work of adding several.
-    unadded: SmallVec<[f64; ADDED_AT_ONCE]>,
+    /// Host times that belong in `fresh`. One is left for each GPU time that is pending, and is added
+    /// with it, off the span's thread. The processor can overlap the work of adding several others.
+    unadded: Vec<f64>,
     generation: Generation,
     pending: u64,
     open: OpenStarts,
@@ -236,6 +238,7 @@ impl Row {
         Arc::new(Self { name, id, figures: Mutex::default() })
     }
 
+    #[inline]
     pub fn lock(&self) -> MutexGuard<'_, Figures> {
         lock(&self.figures)
     }
@@ -265,20 +268,25 @@ impl Figures {
     pub fn close(&mut self, created: Instant, seconds: f64, expects_gpu: bool) -> Generation {
         self.open.remove(created);
         self.unadded.push(seconds);
-        if self.unadded.len() == ADDED_AT_ONCE {
-            self.add_host_times();
-        }
         self.pending += u64::from(expects_gpu);
+        let left = self.pending.min(MAX_LEFT_FOR_GPU_TIMES) as usize;
+        if self.unadded.len() >= left + ADDED_AT_ONCE {
+            self.add_host_times(left);
+        }
         self.generation
     }
 
-    fn add_host_times(&mut self) {
-        self.unadded.drain(..).for_each(|seconds| self.fresh.host.add(seconds));
+    /// Adds all but the first `left` of them.
+    fn add_host_times(&mut self, left: usize) {
+        self.unadded.drain(left..).for_each(|seconds| self.fresh.host.add(seconds));
     }
 
     pub fn add_gpu(&mut self, closed_in: Generation, seconds: Result<f64, Untimed>) {
         if self.generation == closed_in {
             self.pending = self.pending.saturating_sub(1);
+            if let Some(host_seconds) = self.unadded.pop() {
+                self.fresh.host.add(host_seconds);
+            }
             match seconds {
                 Ok(seconds) => self.fresh.gpu.add(seconds),
                 Err(Untimed::Skipped) => self.fresh.skipped += 1,
@@ -299,7 +307,7 @@ impl Figures {
     }
 
     fn add_to(&mut self, reading: &mut Reading) {
-        self.add_host_times();
+        self.add_host_times(0);
         reading.totals.merge(&self.fresh);
         reading.in_flight.pending += self.pending;
         if let Some(ages) = self.open.ages(Instant::now()) {
@@ -319,4 +327,29 @@ fn the_ages_of_open_spans_add_up_whichever_closes_first() {
     assert_eq!(open.ages(at(10)), None);
     open.add(at(9));
     assert_eq!(open.ages(at(10)), Some(1.0));
+}
+
+#[test]
+fn every_host_time_is_counted_once_however_far_behind_the_gpu_times_are() {
+    for seed in 0..20 {
+        let (mut random, mut figures) = (fastrand::Rng::with_seed(seed), Figures::default());
+        let (now, mut count, mut total) = (Instant::now(), 0, 0.0);
+        for _ in 0..10 {
+            for _ in 0..random.usize(..6000) {
+                let seconds = f64::from(random.u8(..));
+                figures.close(now, seconds, seed > 0 && random.bool());
+                (count, total) = (count + 1, total + seconds);
+                assert!(figures.unadded.len() <= 4096);
+            }
+            for _ in 0..random.u64(..=figures.pending) {
+                figures.add_gpu(Generation::default(), Ok(1.0));
+            }
+            if random.bool() {
+                let mut reading = Reading::default();
+                figures.add_to(&mut reading);
+                let host = reading.totals.host.distribution().unwrap();
+                assert_eq!((host.count, host.total), (count, total), "seed {seed}");
+            }
+        }
+    }
 }

@@ -51,7 +51,8 @@ impl ClockStream {
         Self { shared, jobs, origin: Origin::here(), has_thread, is_per_thread: C::IS_PER_THREAD }
     }
 
-    pub fn mark_start(&self) -> Result<Mark, Fault> {
+    /// Returns the new window, and the time just before it.
+    pub fn begin_window(&self) -> Result<(usize, Instant), Fault> {
         if self.origin.is_inherited() {
             return Err(Fault::Forked);
         }
@@ -60,17 +61,15 @@ impl ClockStream {
             true => shared.windows.begin(),
             false => Err(ClockError::Failed("no thread could be started for its clock".into())),
         };
-        let window = begun.map_err(|error| shared.fault_of(error))?;
-        Ok(Mark::of_window(window, recorded))
+        Ok((begun.map_err(|error| shared.fault_of(error))?, recorded))
     }
 
-    pub fn mark_end(&self, window: usize) -> Result<Mark, Fault> {
-        self.shared.windows.end(window).map_err(|error| self.shared.fault_of(error))?;
-        Ok(Mark::of_window(window, Instant::now()))
+    pub fn end_window(&self, window: usize) -> Result<(), Fault> {
+        self.shared.windows.end(window).map_err(|error| self.shared.fault_of(error))
     }
 
-    pub fn discard(&self, mark: Mark) {
-        _ = self.jobs.send(Job::Discard(mark.window()));
+    pub fn discard(&self, window: usize) {
+        _ = self.jobs.send(Job::Discard(window));
     }
 
     pub fn submit(&self, requests: &mut Vec<Request>) {
@@ -81,7 +80,7 @@ impl ClockStream {
     /// A clock never takes more than half of `limit`, and far less while its reading is blocked, so
     /// that there is room for the other streams.
     pub fn has_room_within(&self, limit: usize) -> bool {
-        // In a forked child, which may have inherited a lock, `mark_start` refuses.
+        // In a forked child, which may have inherited a lock, `begin_window` refuses.
         let backlog = if self.origin.is_inherited() { 0 } else { self.shared.windows.count() };
         backlog <= limit / 16 || backlog < limit / 2 && !self.is_blocked()
     }

@@ -1,12 +1,10 @@
 //! One of the application's CUDA streams, and the calls on it.
 
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
 
-use super::confidential::ensure_trusted_times;
 use super::context::Context;
 use super::driver::{Driver, Raw, check};
-use super::events::{Event, Mark};
+use super::events::Event;
 use super::fault::Fault;
 use super::label::StreamLabel;
 use super::pending::Request;
@@ -33,22 +31,9 @@ impl CudaStream {
         Self { label, raw, stated_context: context, poller, owner }
     }
 
-    /// Both marks of an entry must be recorded on one thread, since the per-thread stream is a
-    /// different one on each.
-    pub fn mark_start(&self) -> Result<Mark, Fault> {
-        ensure_trusted_times()?;
-        let (event, recorded) = self.record(Instant::now)?;
-        Ok(Mark { event, recorded })
-    }
-
-    /// The host's time is taken afterwards, so that it can also serve as the span's exit.
-    pub fn mark_end(&self) -> Result<Mark, Fault> {
-        Ok(Mark { event: self.record(|| ())?.0, recorded: Instant::now() })
-    }
-
-    /// Calls `just_before` once there is an event, since making one may be slow.
+    /// Records an event. It calls `just_before` once it has one, since making one may be slow.
     #[inline]
-    fn record<T>(&self, just_before: impl FnOnce() -> T) -> Result<(Event, T), Fault> {
+    pub fn record<T>(&self, just_before: impl FnOnce() -> T) -> Result<(Event, T), Fault> {
         let context = &*self.bind()?.context;
         let record = || {
             let (event, before) = (context.events.take()?, just_before());
@@ -70,10 +55,10 @@ impl CudaStream {
         unsafe { context.run(record) }
     }
 
-    /// Takes back a mark of this stream that nobody will read.
-    pub fn discard(&self, mark: Mark) {
+    /// Takes back the event of a mark of this stream that nobody will read.
+    pub fn discard(&self, event: Event) {
         if let Some(poller) = self.poller.get() {
-            poller.context.events.give_back([mark.event]);
+            poller.context.events.give_back([event]);
         }
     }
 

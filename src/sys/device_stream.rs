@@ -7,8 +7,9 @@ use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use super::clock_stream::ClockStream;
+use super::confidential::ensure_trusted_times;
 use super::cuda_stream::CudaStream;
-use super::events::Mark;
+use super::events::{Event, Mark};
 use super::fault::Fault;
 use super::label::StreamLabel;
 use super::pending::{LaneKey, Question, Request, Sign};
@@ -28,28 +29,38 @@ pub(super) enum Kind {
 impl DeviceStream {
     /// Both marks of an entry must be recorded on one thread, since a stream may be a different one
     /// on each.
-    #[inline]
+    #[inline(always)]
     pub fn mark_start(&self) -> Result<Mark, Fault> {
-        match &self.kind {
-            Kind::Cuda(stream) => stream.mark_start(),
-            Kind::Clock(stream) => stream.mark_start(),
-        }
+        let (event, recorded) = match &self.kind {
+            Kind::Cuda(stream) => {
+                ensure_trusted_times()?;
+                stream.record(Instant::now)?
+            }
+            Kind::Clock(stream) => {
+                let (window, recorded) = stream.begin_window()?;
+                (Event::of_window(window), recorded)
+            }
+        };
+        Ok(Mark { event, recorded })
     }
 
-    /// `window` is that of the start's mark.
-    #[inline]
+    /// `window` is that of the start's mark. The host's time is taken afterwards, so that it can also
+    /// serve as the span's exit.
+    #[inline(always)]
     pub fn mark_end(&self, window: usize) -> Result<Mark, Fault> {
-        match &self.kind {
-            Kind::Cuda(stream) => stream.mark_end(),
-            Kind::Clock(stream) => stream.mark_end(window),
-        }
+        let event = match &self.kind {
+            Kind::Cuda(stream) => stream.record(|| ())?.0,
+            Kind::Clock(stream) => stream.end_window(window).map(|()| Event::of_window(window))?,
+        };
+        Ok(Mark { event, recorded: Instant::now() })
     }
 
     /// Takes back a mark of this stream that nobody will read.
+    #[inline(always)]
     pub fn discard(&self, mark: Mark) {
         match &self.kind {
-            Kind::Cuda(stream) => stream.discard(mark),
-            Kind::Clock(stream) => stream.discard(mark),
+            Kind::Cuda(stream) => stream.discard(mark.event),
+            Kind::Clock(stream) => stream.discard(mark.window()),
         }
     }
 

@@ -16,6 +16,14 @@ pub struct Event {
     shard: usize,
 }
 
+impl Event {
+    /// The window's number takes the place of the event's handle, and never reaches an [`EventStore`].
+    #[inline]
+    pub(super) fn of_window(window: usize) -> Self {
+        Self { raw: Raw(window), shard: 0 }
+    }
+}
+
 /// An event that has been recorded on one of the application's streams, or an edge of another
 /// clock's window.
 pub struct Mark {
@@ -25,11 +33,6 @@ pub struct Mark {
 }
 
 impl Mark {
-    /// The window's number takes the place of the event's handle, and never reaches an [`EventStore`].
-    pub(super) fn of_window(window: usize, recorded: Instant) -> Self {
-        Self { event: Event { raw: Raw(window), shard: 0 }, recorded }
-    }
-
     /// This means something only to another clock.
     #[inline]
     pub fn window(&self) -> usize {
@@ -53,13 +56,14 @@ impl EventStore {
     }
 
     /// The gate may have closed while this thread's last call was blocked, so each call asks again.
+    #[inline]
     fn api(&self) -> Result<&'static Timing, Fault> {
         if self.gate.is_closed() { Err(Fault::Released) } else { Ok(&self.driver.api) }
     }
 
     /// Reuses an event of this thread, or else of any, so that there are never more events than
     /// were once in use together.
-    #[inline]
+    #[inline(always)]
     pub fn take(&self) -> Result<Event, Fault> {
         let shard = own_shard();
         let mut idle = lock(self.idle.at(shard));

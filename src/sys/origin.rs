@@ -27,6 +27,7 @@ impl Origin {
         Self(FORKS.load(Ordering::Relaxed))
     }
 
+    #[inline]
     pub fn is_inherited(self) -> bool {
         self.0 != FORKS.load(Ordering::Relaxed)
     }

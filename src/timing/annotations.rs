@@ -18,7 +18,7 @@ use crate::sys::StreamLabel;
 const CHILD_SUFFIX: &str = " [gpu]";
 
 /// What the application's threads know about a span. The aggregator knows the rest.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Annotations {
     /// Only `init`'s spans have this, and its export queue takes it with the span.
     pub source: Option<Source>,
@@ -32,7 +32,7 @@ pub struct Annotations {
 }
 
 /// The annotations that become attributes.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Facts {
     /// Its `gpu.stream` is that of `Stream::host()`, which is no device attribute.
     pub is_host_only: bool,
@@ -47,6 +47,23 @@ pub struct Facts {
 }
 
 impl Annotations {
+    /// Every span starts with these. A constant is written in place, where a `default` is copied.
+    pub const NONE: Self = Self {
+        source: None,
+        unsigned: UnsignedFields::NONE,
+        name: None,
+        is_request: false,
+        untimed: None,
+        facts: Facts {
+            is_host_only: false,
+            step: None,
+            memory: None,
+            batch_requests: None,
+            entries: 0,
+            stream: None,
+        },
+    };
+
     /// What goes with the span into `init`'s export queue.
     #[inline]
     pub fn into_source(self) -> Option<Source> {

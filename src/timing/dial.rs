@@ -1,33 +1,36 @@
 //! Which steps and requests are timed on the GPU, when not all of them are to be.
 
+use std::num::NonZero;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use siphasher::sip::SipHasher13;
 
 use crate::base::{Notices, Setting};
 
 /// A span around a whole program must not decide for all that ever happens inside it.
-const LONGEST_TURN: Duration = Duration::from_secs(10);
+const LONGEST_TURN_MS: u64 = 10_000;
 
 pub struct Dial {
     /// 0 times nothing.
     one_in: AtomicU64,
     is_set: AtomicBool,
     turns: AtomicU64,
+    made: Instant,
 }
 
 /// What the spans of one request share, so that they are timed together or not at all.
 #[derive(Clone, Copy)]
 pub struct Turn {
-    number: u64,
-    began: Instant,
+    number: NonZero<u64>,
+    /// In milliseconds from the making of the dial. With an `Instant`, it would be slow to copy.
+    ends: u64,
 }
 
 impl Dial {
     /// It times everything.
     pub fn new() -> Self {
-        Self { one_in: 1.into(), is_set: false.into(), turns: 0.into() }
+        Self { one_in: 1.into(), is_set: false.into(), turns: 0.into(), made: Instant::now() }
     }
 
     pub fn set(&self, one_in: u64) {
@@ -55,9 +58,14 @@ impl Dial {
     /// The turn of a span that opens `now`. There is none while all or nothing is timed.
     #[inline]
     pub fn turn(&self, inherited: Option<Turn>, now: Instant) -> Option<Turn> {
-        let next = || Turn { number: self.turns.fetch_add(1, Ordering::Relaxed), began: now };
-        let current = || inherited.filter(|turn| now - turn.began < LONGEST_TURN);
-        (self.one_in() > 1).then(|| current().unwrap_or_else(next))
+        (self.one_in() > 1).then(|| {
+            let now = (now - self.made).as_millis() as u64;
+            inherited.filter(|turn| now < turn.ends).unwrap_or_else(|| Turn {
+                number: NonZero::<u64>::MIN
+                    .saturating_add(self.turns.fetch_add(1, Ordering::Relaxed)),
+                ends: now + LONGEST_TURN_MS,
+            })
+        })
     }
 
     /// Whether to time an entry. A step goes by its number, so that all ranks time the same ones.
@@ -67,7 +75,7 @@ impl Dial {
             0 => false,
             1 => true,
             one_in => {
-                let number = step.map(i64::unsigned_abs).or(turn.map(|turn| turn.number));
+                let number = step.map(i64::unsigned_abs).or(turn.map(|turn| turn.number.get() - 1));
                 number.is_some_and(|number| is_chosen(number, one_in))
             }
         }
@@ -88,4 +96,14 @@ fn one_of_each_run_is_chosen_and_no_rhythm_of_the_program_is_favoured() {
         let even = chosen.iter().filter(|&n| n % 2 == 0).count();
         assert!((430..570).contains(&even), "{even} for one in {one_in}");
     }
+}
+
+#[test]
+fn a_turn_is_inherited_for_ten_seconds() {
+    let dial = Dial::new();
+    dial.set(2);
+    let at = |ms| dial.made + std::time::Duration::from_millis(ms);
+    let first = dial.turn(None, at(5_000));
+    let number_at = |ms| dial.turn(first, at(ms)).map(|turn| turn.number.get());
+    assert_eq!([number_at(14_999), number_at(15_000)], [Some(1), Some(2)]);
 }

@@ -49,38 +49,48 @@ impl OpenEntry {
             );
             return Err(recorder.explain(Untimed::Overflow, detail));
         }
-        let start = stream.mark_start().map_err(|fault| {
-            inbox.free(Freed { entries: 1, ..Freed::default() });
-            explain(fault, stream, inbox, recorder)
-        })?;
+        let start = match stream.mark_start() {
+            Ok(start) => start,
+            Err(fault) => {
+                inbox.free(Freed { entries: 1, ..Freed::default() });
+                return Err(explain(fault, stream, inbox, recorder));
+            }
+        };
         let Some(messages) = inbox.for_messages() else {
             stream.discard(start);
             return Err(Untimed::Timeout);
         };
         let (id, window) = (UniqueId::next(), start.window());
-        messages.send(Message::Entered { entry: id, stream: stream.clone(), start, position });
+        messages.send_with(|| Message::Entered {
+            entry: id,
+            stream: stream.clone(),
+            start,
+            position,
+        });
         Ok(Self { id, span, window, inbox: Some(inbox.clone()) })
     }
 
-    /// On success, it returns the time, and the aggregator will add this entry to its span.
-    #[inline]
+    /// On success, it returns the time, and the aggregator will add this entry to its span. Drop it
+    /// next, whatever the outcome.
+    #[inline(always)]
     pub fn end(
-        mut self,
+        &mut self,
         stream: &DeviceStream,
         exit: impl FnOnce(UniqueId) -> Exit,
         recorder: &Recorder,
     ) -> Result<Instant, Untimed> {
         let inbox =
             self.inbox.as_ref().filter(|inbox| !inbox.is_closed()).ok_or(Untimed::Timeout)?;
-        let end = stream
-            .mark_end(self.window)
-            .map_err(|fault| explain(fault, stream, inbox, recorder))?;
+        let end = match stream.mark_end(self.window) {
+            Ok(end) => end,
+            Err(fault) => return Err(explain(fault, stream, inbox, recorder)),
+        };
         let Some(messages) = inbox.for_messages() else {
             stream.discard(end);
             return Err(Untimed::Timeout);
         };
         let now = end.recorded;
-        messages.send(Message::Exited { entry: self.id, end, exit: exit(self.span) });
+        messages.send_with(|| Message::Exited { entry: self.id, end, exit: exit(self.span) });
         self.inbox = None;
         Ok(now)
     }

@@ -51,7 +51,7 @@ impl Place {
 
 /// The fields of one span that have held an unsigned integer. `tracing-opentelemetry` turns those
 /// into text, and we turn them back.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub struct UnsignedFields {
     /// There is a bit for each field, up to as many as the attributes that a span keeps by default.
     bits: [u64; 2],
@@ -59,6 +59,8 @@ pub struct UnsignedFields {
 }
 
 impl UnsignedFields {
+    pub const NONE: Self = Self { bits: [0; 2], names: None };
+
     pub fn of(names: &'static FieldSet) -> Self {
         Self { bits: [0; 2], names: Some(names) }
     }
@@ -67,6 +69,7 @@ impl UnsignedFields {
         self.bits == [0; 2]
     }
 
+    #[inline]
     pub fn include(&mut self, bits: [u64; 2]) {
         self.bits = [0, 1].map(|word| self.bits[word] | bits[word]);
     }
@@ -95,9 +98,18 @@ pub fn as_integer(value: &Value) -> Option<i64> {
 }
 
 /// What one creation or `record` of a span said.
-#[derive(Default)]
 pub struct Fields {
     pub place: Option<Place>,
+    /// These are the bits of [`UnsignedFields`].
+    pub unsigned: [u64; 2],
+    /// Every field is kept here too, if anything of ours shows them.
+    pub values: Option<Values>,
+    pub rare: Option<RareFields>,
+}
+
+/// The fields that most spans have none of, and so need not be checked for one by one.
+#[derive(Default)]
+pub struct RareFields {
     pub step: Option<i64>,
     pub epoch: Option<i64>,
     pub name: Option<String>,
@@ -108,11 +120,6 @@ pub struct Fields {
     pub misused: Option<(&'static str, &'static str)>,
     #[cfg(feature = "nvtx")]
     pub style: crate::sys::nvtx::Style,
-    /// These are the bits of [`UnsignedFields`].
-    pub unsigned: [u64; 2],
-    /// Every field is kept here too, if anything of ours shows them.
-    pub values: Values,
-    pub keeps_values: bool,
 }
 
 macro_rules! record_wide {
@@ -144,7 +151,7 @@ impl Visit for Fields {
     fn record_bool(&mut self, field: &Field, value: bool) {
         self.keep(|values| values.record_bool(field, value));
         match field.name() {
-            GPU_MEMORY_TRACK => self.tracks_memory = Some(value),
+            GPU_MEMORY_TRACK => self.rare().tracks_memory = Some(value),
             _ => self.read_text(field, &value),
         }
     }
@@ -161,24 +168,40 @@ impl Visit for Fields {
 }
 
 impl Fields {
-    fn keep(&mut self, record: impl FnOnce(&mut Values)) {
-        if self.keeps_values {
-            record(&mut self.values);
+    #[inline]
+    pub fn new(keeps_values: bool) -> Self {
+        Self {
+            place: None,
+            unsigned: [0; 2],
+            values: keeps_values.then(Values::default),
+            rare: None,
         }
+    }
+
+    fn keep(&mut self, record: impl FnOnce(&mut Values)) {
+        if let Some(values) = &mut self.values {
+            record(values);
+        }
+    }
+
+    #[cold]
+    fn rare(&mut self) -> &mut RareFields {
+        self.rare.get_or_insert_default()
     }
 
     fn read_integer(&mut self, field: &Field, value: i64) {
         match field.name() {
             GPU_STREAM => self.place = Some(Place::of(value)),
-            STEP_NUMBER => self.step = Some(value),
-            STEP_EPOCH => self.epoch = Some(value),
-            IO_SENT if value >= 0 => self.bytes[0] = Some(value.unsigned_abs()),
-            IO_RECEIVED if value >= 0 => self.bytes[1] = Some(value.unsigned_abs()),
+            STEP_NUMBER => self.rare().step = Some(value),
+            STEP_EPOCH => self.rare().epoch = Some(value),
+            IO_SENT if value >= 0 => self.rare().bytes[0] = Some(value.unsigned_abs()),
+            IO_RECEIVED if value >= 0 => self.rare().bytes[1] = Some(value.unsigned_abs()),
             #[cfg(feature = "nvtx")]
             NVTX_COLOR if u32::try_from(value).is_ok() => {
                 let color = value as u32;
                 // 0xRRGGBB would otherwise be transparent.
-                self.style.color = Some(if color >> 24 == 0 { color | 0xff00_0000 } else { color });
+                self.rare().style.color =
+                    Some(if color >> 24 == 0 { color | 0xff00_0000 } else { color });
             }
             _ => self.read_text(field, &value),
         }
@@ -187,21 +210,24 @@ impl Fields {
     fn read_text(&mut self, field: &Field, value: &dyn fmt::Debug) {
         match field.name() {
             GPU_STREAM => self.place = Some(Place::Unknown),
-            NAME => self.name = Some(String::from(debug_text(value))),
+            NAME => self.rare().name = Some(String::from(debug_text(value))),
             name @ (IO_SENT | IO_RECEIVED) => {
-                self.misused = Some((name, "a whole number of bytes"))
+                self.rare().misused = Some((name, "a whole number of bytes"))
             }
-            GPU_MEMORY_TRACK => self.misused = Some((GPU_MEMORY_TRACK, "true or false")),
+            GPU_MEMORY_TRACK => self.rare().misused = Some((GPU_MEMORY_TRACK, "true or false")),
             #[cfg(feature = "nvtx")]
-            "nvtx.domain" => self.style.domain = Some(String::from(debug_text(value))),
+            "nvtx.domain" => self.rare().style.domain = Some(String::from(debug_text(value))),
             #[cfg(feature = "nvtx")]
-            "nvtx.category" => self.style.category = Some(String::from(debug_text(value))),
+            "nvtx.category" => self.rare().style.category = Some(String::from(debug_text(value))),
             #[cfg(feature = "nvtx")]
             NVTX_COLOR => match csscolorparser::parse(&String::from(debug_text(value))) {
                 Ok(color) => {
-                    self.style.color = Some(u32::from_be_bytes(color.to_rgba8()).rotate_right(8))
+                    self.rare().style.color =
+                        Some(u32::from_be_bytes(color.to_rgba8()).rotate_right(8))
                 }
-                Err(_) => self.misused = Some((NVTX_COLOR, "a CSS colour, or a number 0xRRGGBB")),
+                Err(_) => {
+                    self.rare().misused = Some((NVTX_COLOR, "a CSS colour, or a number 0xRRGGBB"))
+                }
             },
             _ => {}
         }

@@ -150,13 +150,18 @@ pub struct Sending<'a, T> {
 impl<T> Sending<'_, T> {
     /// Adds an item ahead of the one that is sent.
     #[inline(always)]
-    pub fn add(&mut self, item: T) {
-        self.own.push(item);
+    pub fn add_with(&mut self, make: impl FnOnce() -> T) {
+        self.own.push_with(make);
     }
 
     #[inline(always)]
-    pub fn send(mut self, item: T) {
-        self.own.push(item);
+    pub fn send(self, item: T) {
+        self.send_with(|| item);
+    }
+
+    #[inline(always)]
+    pub fn send_with(mut self, make: impl FnOnce() -> T) {
+        self.own.push_with(make);
         drop(self.own);
         // Waking a thread costs more than the rest of a span, so a busy aggregator polls instead.
         if self.inboxes.must_wake() {

@@ -44,6 +44,7 @@ impl LabelValues {
 pub struct LabelNames(pub Arc<[Arc<str>]>);
 
 impl LabelNames {
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

@@ -18,7 +18,7 @@
 //! on a stream, and an entry has two. Files are in this folder unless they name another folder.
 //!
 //! 1. **The span is made.** `layer/mod.rs` has the subscriber's callbacks. It reads the span's
-//!    fields (`fields.rs`) and keeps a `SpanState` (`span_state.rs`) in its table
+//!    fields (`fields.rs`) and keeps a `SpanState` (`span_state/`) in its table
 //!    (`open_spans.rs`).
 //! 2. **It is entered.** It inherits its stream and step from the thread's stack (`span_stack.rs`).
 //!    `entry.rs` records the start mark (`sys/device_stream.rs`) and leaves an `Entered` message

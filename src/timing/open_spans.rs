@@ -107,10 +107,10 @@ impl OpenSpans {
         let shard = self.shards.at(shard_of(id));
         let mut spans =
             if self.origin.is_inherited() { shard.try_lock().ok()? } else { lock(shard) };
-        Some(match spans.get(id)? {
+        match spans.get(id)? {
             OpenSpan::Timer(state) => state.values.clone(),
-            OpenSpan::Stored(stored) => stored.values(),
-        })
+            OpenSpan::Stored(stored) => Some(stored.values()),
+        }
     }
 }
 

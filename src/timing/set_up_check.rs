@@ -38,6 +38,7 @@ impl Sighting {
         }
     }
 
+    #[inline]
     fn was_made(&self) -> bool {
         self.0.load(Ordering::Relaxed)
     }

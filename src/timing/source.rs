@@ -36,7 +36,7 @@ impl Source {
         thread_local!(static THREAD: (Option<i64>, Option<Arc<str>>) = this_thread());
         let (thread_id, thread_name) =
             THREAD.try_with(Clone::clone).unwrap_or_else(|_| this_thread());
-        Self { metadata, thread_id, thread_name, unsigned: UnsignedFields::default(), latest: None }
+        Self { metadata, thread_id, thread_name, unsigned: UnsignedFields::NONE, latest: None }
     }
 
     #[inline]

@@ -104,8 +104,8 @@ impl SpanStack {
     #[inline]
     pub fn step_work(&self, layer: usize) -> Option<Arc<StepWork>> {
         let frames = || self.0.iter().filter(|frame| frame.key.layer == layer);
-        let own = frames().rfind(|frame| frame.is_the_step);
-        own.into_iter().chain(frames()).find_map(|frame| frame.step.as_ref()?.work.upgrade())
+        let work = |frame: &Frame| frame.step.as_ref()?.work.upgrade();
+        frames().rfind(|frame| frame.is_the_step).and_then(work).or_else(|| frames().find_map(work))
     }
 
     #[inline]

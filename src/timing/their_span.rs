@@ -68,50 +68,41 @@ impl TraceIds {
 }
 
 /// What we know of an open span's ids.
-#[derive(Default)]
+#[derive(Clone, Copy)]
 pub enum Identity {
-    #[default]
     Unknown,
-    /// It is to be asked at its exit. Older releases let a span change its trace from inside, and
-    /// by then `tracing` has no way left to make a handle.
-    ToBeAsked(Span),
     NotSampled,
     Sampled(Ids),
 }
 
 impl Identity {
+    #[inline]
     pub fn is_sampled(&self) -> Option<bool> {
         match self {
-            Self::Unknown | Self::ToBeAsked(_) => None,
+            Self::Unknown => None,
             known => Some(matches!(known, Self::Sampled(..))),
         }
     }
+}
 
-    #[inline]
-    pub fn take_handle(&mut self) -> Option<Span> {
-        if !matches!(self, Self::ToBeAsked(_)) {
-            return None;
-        }
-        let Self::ToBeAsked(handle) = std::mem::take(self) else { return None };
-        Some(handle)
+/// Puts in `slot` a handle of the span `id`, if that is the current span of its subscriber on this
+/// thread. A handle is slow to move while it is new, so it is checked where it is kept.
+#[inline]
+pub fn keep_if_current(
+    slot: &mut Option<Span>,
+    id: &Id,
+    subscriber: impl FnOnce() -> Option<Dispatch>,
+) {
+    if slot.insert(Span::current()).id().as_ref() != Some(id) {
+        *slot = subscriber().and_then(|subscriber| if_current_in(&subscriber, id));
     }
-}
-
-/// A handle of the span `id`, if that is the current span of its subscriber on this thread.
-#[inline]
-pub fn current_handle(id: &Id, subscriber: impl FnOnce() -> Option<Dispatch>) -> Option<Span> {
-    if_current(id).or_else(|| if_current_in(&subscriber()?, id))
-}
-
-#[inline]
-fn if_current(id: &Id) -> Option<Span> {
-    Some(Span::current()).filter(|span| span.id().as_ref() == Some(id))
 }
 
 /// A span may be entered on a thread whose default subscriber is another, or none.
 #[cold]
 fn if_current_in(subscriber: &Dispatch, id: &Id) -> Option<Span> {
-    tracing::dispatcher::with_default(subscriber, || if_current(id))
+    let current = tracing::dispatcher::with_default(subscriber, Span::current);
+    (current.id().as_ref() == Some(id)).then_some(current)
 }
 
 thread_local! {

@@ -29,10 +29,13 @@ impl Adopted {
         self.targets.is_empty()
     }
 
+    #[inline]
     pub fn includes(&self, metadata: &Metadata<'_>) -> bool {
-        *metadata.level() > Level::INFO
-            && metadata.is_span()
-            && self.targets.iter().any(|(adopted, _)| covers(adopted, metadata.target()))
+        *metadata.level() > Level::INFO && metadata.is_span() && self.has(metadata.target())
+    }
+
+    fn has(&self, target: &str) -> bool {
+        self.targets.iter().any(|(adopted, _)| covers(adopted, target))
     }
 
     /// Whether to sample a stored span's tree of this number. A span that is made anew for each call

@@ -16,10 +16,8 @@ impl TimingLayer {
     /// Call this only where `id` has just been entered, or is likely to be the current span.
     #[inline]
     pub(super) fn keep_handle(&self, id: &Id, state: &mut SpanState) {
-        if matches!(state.identity, Identity::Unknown)
-            && let Some(handle) = their_span::current_handle(id, || self.subscriber())
-        {
-            state.identity = Identity::ToBeAsked(handle);
+        if matches!(state.identity, Identity::Unknown) && state.handle.is_none() {
+            their_span::keep_if_current(&mut state.handle, id, || self.subscriber());
         }
     }
 
@@ -30,13 +28,12 @@ impl TimingLayer {
     }
 
     /// Returns whether the application exports the span, if that is for its closure to say.
+    #[inline]
     pub fn ask_for_ids(&self, id: &Id, span: &Span) -> Option<bool> {
         let HandOver::Theirs(ids) = &self.hand_over else { return None };
         let identity = unless_thread_is_ending(|| ids.ask(span, &self.recorder.notices))?;
-        let is_sampled = identity.is_sampled();
-        // A handle that it still holds is dropped outside the lock.
-        drop(self.spans.with_timer(id, |state| std::mem::replace(&mut state.identity, identity)));
-        is_sampled
+        self.spans.with_timer(id, |state| state.identity = identity);
+        identity.is_sampled()
     }
 
     /// Lists the span's ticket for the application's processor. Do not call this for a span that is

@@ -12,7 +12,7 @@ use crate::timing::fields::Place;
 use crate::timing::message::Exit;
 use crate::timing::position::Position;
 use crate::timing::slices::SliceLabel;
-use crate::timing::span_stack::SpanStack;
+use crate::timing::span_stack::{Frame, SpanStack};
 
 /// When an entry ended, or why it is untimed.
 type Outcome = Result<Instant, Untimed>;
@@ -69,14 +69,23 @@ impl TimingLayer {
         &self,
         stack: &mut SpanStack,
         at: usize,
-        slice: Option<Box<SliceLabel>>,
+        mut slice: Option<Box<SliceLabel>>,
     ) -> Option<Outcome> {
-        let entry = stack.0[at].entry.take()?;
-        let step = stack.step_work(stack.0[at].key.layer);
-        let frame = &mut stack.0[at];
-        let (name, labels) = (frame.name, frame.labels.take());
-        let exit = |span| Exit { span, name, step, slice, labels };
-        Some(entry.end(frame.place.stream()?, exit, &self.recorder))
+        stack.0[at].entry.as_ref()?;
+        let mut step = stack.step_work(stack.0[at].key.layer);
+        let Frame { entry, place, name, labels, .. } = &mut stack.0[at];
+        // A closure that owns nothing has nothing to drop, and so can stay in registers.
+        let exit = |span| Exit {
+            span,
+            name: *name,
+            step: step.take(),
+            slice: slice.take(),
+            labels: labels.take(),
+        };
+        let open = entry.as_mut().zip(place.stream());
+        let outcome = open.map(|(entry, stream)| entry.end(stream, exit, &self.recorder));
+        *entry = None;
+        outcome
     }
 
     /// Tells the verdict of a frame that the aggregator will not tell it of.

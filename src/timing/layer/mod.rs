@@ -69,7 +69,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
         if is_adopted && !adoption::is_making_stand_in() {
             return self.open_stored(attributes, id);
         }
-        let mut fields = self.empty_fields();
+        let mut fields = Fields::new(self.keeps_values);
         attributes.record(&mut fields);
         let inherited = || SpanStack::with(|stack| Some(stack.innermost(layer)?.place.clone()));
         self.synchronize_if_asked(|| fields.place.clone().or_else(inherited));
@@ -89,7 +89,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
         }
         state.update(&self.recorder, &mut fields);
         state.turn = self.recorder.dial.turn(state.turn, state.created);
-        if self.recorder.labels.are_declared_by(metadata) {
+        if !self.recorder.labels.is_empty() && self.recorder.labels.are_declared_by(metadata) {
             state.own_labels().record(self.recorder.labels.read(|own| attributes.record(own)));
         }
         match &self.hand_over {
@@ -109,12 +109,14 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
         if self.is_inherited() {
             return;
         }
-        let (key, mut fields) = (self.key(id), self.empty_fields());
+        let (key, mut fields) = (self.key(id), Fields::new(self.keeps_values));
         if let Some(stored) = self.spans.with_stored(id, Arc::clone) {
             return adoption::record(&key, &stored, values, self.subscriber());
         }
         values.record(&mut fields);
-        let (place, changes_step) = (fields.place.clone(), fields.step.or(fields.epoch).is_some());
+        let place = fields.place.clone();
+        let changes_step =
+            fields.rare.as_ref().is_some_and(|rare| rare.step.or(rare.epoch).is_some());
         let names = &self.recorder.labels;
         let labels = (!names.is_empty()).then(|| names.read(|own| values.record(own)));
         let updated = self.spans.with_timer(id, |state| {
@@ -202,13 +204,13 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
         if !self.adopted.is_empty() && adoption::exit(&key, || self.subscriber()) {
             return self.note_stored(id);
         }
-        let (mut wants_memory_of, mut to_ask) = (None, None);
+        let (mut wants_memory_of, mut handle, mut is_unknown) = (None, None, false);
         let had_frame = SpanStack::with(|stack| {
             let at = stack.0.iter().rposition(|frame| frame.key == key)?;
             let outcome = self.end_frame(stack, at);
             let exited = outcome.and_then(Result::ok).unwrap_or_else(Instant::now);
             let wants_memory = self.spans.with_timer(id, |state| {
-                to_ask = state.identity.take_handle();
+                (handle, is_unknown) = (state.handle.take(), state.identity.is_sampled().is_none());
                 state.exit(outcome, exited)
             });
             if let Some(wants_memory) = wants_memory {
@@ -216,7 +218,9 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
                 if failure.is_some() || outcome.is_none() && stack.0[at].timed_on_host.is_some() {
                     self.record_on_host(stack, at, exited, failure);
                 }
-                wants_memory_of = wants_memory.then(|| stack.0[at].place.clone());
+                if wants_memory {
+                    wants_memory_of = Some(stack.0[at].place.clone());
+                }
             }
             stack.remove(at);
             Some(())
@@ -224,14 +228,14 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
         // There is no frame if the span was entered on another thread, or this one is ending.
         if had_frame.is_none() {
             self.spans.with_timer(id, |state| {
-                to_ask = state.identity.take_handle();
+                (handle, is_unknown) = (state.handle.take(), state.identity.is_sampled().is_none());
                 state.exit(None, Instant::now())
             });
         }
         if let Some(place) = wants_memory_of {
             self.measure_memory(id, 1, &place);
         }
-        if let Some(span) = &to_ask {
+        if is_unknown && let Some(span) = &handle {
             self.ask_for_ids(id, span);
         }
         if self.list(id) == Some(false) {
@@ -259,16 +263,23 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
             let sum = self.spans.with_timer(parent, |parent| parent.sum_for_child(state.created));
             state.cost.parent = sum.flatten();
         }
-        let theirs = state.take_their_span();
-        let closed = state.close(&self.recorder, is_exported || theirs.is_some());
-        let Some(span) = awaited_as else { return self.finish_here(closed, theirs) };
-        let Some(mut messages) = self.inbox.for_messages() else {
-            return self.finish_after_shutdown(closed, theirs);
+        let (counted, ids) = (state.count(&self.recorder), state.ids_for_child());
+        let is_exported = is_exported || ids.is_some();
+        let _place = state.take_place();
+        let Some((span, mut messages)) =
+            awaited_as.and_then(|span| Some((span, self.inbox.for_messages()?)))
+        else {
+            let theirs = ids.map(|ids| state.take_their_span(ids));
+            let closed = state.close(counted, is_exported);
+            return match awaited_as {
+                None => self.finish_here(closed, theirs),
+                Some(_) => self.finish_after_shutdown(closed, theirs),
+            };
         };
-        if let Some(theirs) = theirs {
-            messages.add(Message::Theirs { span, theirs });
+        if let Some(ids) = ids {
+            messages.add_with(|| Message::Theirs { span, theirs: state.take_their_span(ids) });
         }
-        messages.send(Message::Closed { span, closed });
+        messages.send_with(|| Message::Closed { span, closed: state.close(counted, is_exported) });
     }
 }
 
@@ -286,11 +297,6 @@ impl TimingLayer {
     #[inline]
     pub fn key(&self, span: &Id) -> Key {
         Key { layer: std::ptr::from_ref(self).addr(), span: span.clone() }
-    }
-
-    #[inline]
-    fn empty_fields(&self) -> Fields {
-        Fields { keeps_values: self.keeps_values, ..Fields::default() }
     }
 
     /// Returns false if the parent that the span names is no timer.

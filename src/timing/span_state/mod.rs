@@ -2,28 +2,29 @@
 //!
 //! None of our threads sees it before shutdown. When the span closes, it becomes a message and a ticket.
 
+mod closing;
+
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use opentelemetry::trace::SpanContext;
-use tracing::Metadata;
 use tracing::span::Id;
+use tracing::{Metadata, Span};
 
 use super::annotations::{Annotations, Facts};
 use super::cost::{CostLinks, CostSum};
 use super::dial::Turn;
-use super::fields::{Fields, Place, UnsignedFields};
+use super::fields::{Fields, Place, RareFields, UnsignedFields};
 use super::hand_over::{Listing, Ticket};
 use super::labels::{LabelScope, LabelValues};
-use super::message::{Closed, HostTime, Requests};
-use super::position::Position;
+use super::message::Requests;
 use super::recorder::Recorder;
 use super::slices::SliceLabel;
 use super::span_stack::{Frame, InStep, Key, SpanStack};
-use super::their_span::{Identity, TheirSpan};
+use super::their_span::Identity;
 use crate::base::names::{STEP, TARGET};
-use crate::base::{UniqueId, Untimed, Values};
-use crate::summary::{Entry, Lane, OTHER_NAMES, Row, StepRecord, StepWork};
+use crate::base::{UniqueId, Untimed, Values, push_in_place};
+use crate::summary::{OTHER_NAMES, Row, StepRecord, StepWork};
 
 pub struct SpanState {
     pub row: Arc<Row>,
@@ -44,18 +45,21 @@ pub struct SpanState {
     #[cfg(feature = "nvtx")]
     style: crate::sys::nvtx::Style,
     /// The span's fields, for our own console and the timeline.
-    pub values: Values,
+    pub values: Option<Values>,
     has_repeated_a_field: bool,
     pub annotations: Annotations,
     /// The span gets an id once it has anything to tell the aggregator.
     id: Option<UniqueId>,
     entries_sent: u64,
-    /// These three are as in [`Closed`].
+    /// These three are as in [`Closed`](super::message::Closed).
     pub requests: Option<Box<Requests>>,
     pub shares: u64,
     pub lacks_a_share: bool,
     pub listing: Option<Box<Listing>>,
     pub identity: Identity,
+    /// This is kept from an enter to its exit, when the span is asked for its ids. Older releases let
+    /// a span change its trace from inside, and by its exit `tracing` has no way to make a handle.
+    pub handle: Option<Span>,
     /// The nearest timer among its ancestors.
     pub parent: Option<Id>,
     /// Its own scope, or else the nearest ancestor's.
@@ -73,7 +77,7 @@ impl SpanState {
         metadata: &'static Metadata<'static>,
         fields: &mut Fields,
     ) -> Box<Self> {
-        let name = fields.name.take();
+        let name = fields.rare.as_mut().and_then(|rare| rare.name.take());
         let row = match &name {
             Some(name) => recorder.row(name),
             None => recorder.row_of_callsite(metadata),
@@ -99,9 +103,9 @@ impl SpanState {
                 tracks_memory: false,
                 #[cfg(feature = "nvtx")]
                 style: Default::default(),
-                values: Values::default(),
+                values: None,
                 has_repeated_a_field: false,
-                annotations: Annotations::default(),
+                annotations: Annotations::NONE,
                 id: None,
                 entries_sent: 0,
                 requests: None,
@@ -109,6 +113,7 @@ impl SpanState {
                 lacks_a_share: false,
                 listing: None,
                 identity: Identity::Unknown,
+                handle: None,
                 parent: None,
                 labels: None,
                 has_own_labels: false,
@@ -120,7 +125,7 @@ impl SpanState {
             state.annotations.name = Some(name.as_deref().unwrap_or(metadata.name()).into());
         }
         state.annotations.unsigned = UnsignedFields::of(metadata.fields());
-        if let Some(number) = fields.step
+        if let Some(RareFields { step: Some(number), .. }) = fields.rare
             && (metadata.name(), metadata.target()) == (STEP, TARGET)
         {
             state.begin_step(recorder, number);
@@ -162,15 +167,28 @@ impl SpanState {
     }
 
     /// Takes what the span's creation, or a later `record`, said.
-    #[inline]
+    #[inline(always)]
     pub fn update(&mut self, recorder: &Recorder, fields: &mut Fields) {
-        if let Some(name) = &fields.name {
-            self.rename(recorder, name);
-        }
         if let Some(place) = fields.place.take() {
             self.annotations.facts.is_host_only = matches!(place, Place::Host);
             // The caller drops the former stream, once it holds no lock.
-            fields.place = self.place.replace(place);
+            if let Some(former) = self.place.replace(place) {
+                fields.place = Some(former);
+            }
+        }
+        if let Some(values) = &mut fields.values {
+            self.has_repeated_a_field |= self.values.get_or_insert_default().update(values);
+        }
+        self.annotations.unsigned.include(fields.unsigned);
+        if let Some(rare) = &mut fields.rare {
+            self.update_rare(recorder, rare);
+        }
+    }
+
+    #[inline(never)]
+    fn update_rare(&mut self, recorder: &Recorder, fields: &mut RareFields) {
+        if let Some(name) = &fields.name {
+            self.rename(recorder, name);
         }
         if let Some(number) = fields.step {
             Arc::make_mut(self.step.get_or_insert_default()).number = number;
@@ -178,10 +196,8 @@ impl SpanState {
         if let Some((step, epoch)) = self.step.as_mut().zip(fields.epoch) {
             Arc::make_mut(step).epoch = Some(epoch);
         }
-        self.has_repeated_a_field |= self.values.update(&mut fields.values);
         self.bytes = [0, 1].map(|way| fields.bytes[way].unwrap_or(self.bytes[way]));
         self.tracks_memory = fields.tracks_memory.unwrap_or(self.tracks_memory);
-        self.annotations.unsigned.include(fields.unsigned);
         #[cfg(feature = "nvtx")]
         self.style.update(std::mem::take(&mut fields.style));
         if let Some((field, expected)) = fields.misused {
@@ -219,7 +235,7 @@ impl SpanState {
             // Its parent's window on another clock covers the spans inside this one too.
             self.cost.is_in_parents_time = self.parent.as_ref() == Some(&outer.key.span);
         }
-        stack.0.push(Frame {
+        push_in_place(&mut stack.0, || Frame {
             key,
             name: self.row.id,
             place,
@@ -276,20 +292,13 @@ impl SpanState {
             && self.requests.is_none()
     }
 
-    /// This is for a span that is closing, and that the application exports.
-    #[inline]
-    pub fn take_their_span(&mut self) -> Option<TheirSpan> {
-        let Identity::Sampled(ids) = self.identity else { return None };
-        if self.annotations.facts.entries == 0 && !self.annotations.is_request {
-            return None;
-        }
-        let name = self.annotations.name.take().unwrap_or_else(|| self.row.name.clone());
-        Some(TheirSpan { ids, name, facts: self.take_facts() })
-    }
-
     pub fn slice_label(&self) -> SliceLabel {
         let step = self.step.as_ref().map(|step| step.number);
-        SliceLabel::here(self.row.name.clone(), step, &self.values)
+        SliceLabel::here(
+            self.row.name.clone(),
+            step,
+            self.values.as_ref().unwrap_or(&Values::default()),
+        )
     }
 
     #[inline]
@@ -342,13 +351,6 @@ impl SpanState {
         Facts { step, batch_requests: self.requests.as_ref().map(|all| all.count), ..facts }
     }
 
-    #[inline]
-    fn take_facts(&mut self) -> Facts {
-        let own = &mut self.annotations.facts;
-        let facts = Facts { stream: own.stream.take(), memory: own.memory.take(), ..*own };
-        self.complete(facts)
-    }
-
     fn annotations_so_far(&self) -> Annotations {
         let own = self.annotations.clone();
         Annotations { facts: self.complete(own.facts), untimed: self.untimed(), ..own }
@@ -358,23 +360,9 @@ impl SpanState {
     pub fn unfinished_annotations(&self) -> Annotations {
         let mut annotations = self.annotations_so_far();
         if let Some(source) = &mut annotations.source {
-            source.latest = Some(self.values.clone().into());
+            source.latest = self.values.clone().map(Box::new);
         }
         Annotations { untimed: annotations.untimed.or(Some(Untimed::Timeout)), ..annotations }
-    }
-
-    /// This is for a span that is closing.
-    #[inline]
-    pub fn take_ticket(&mut self) -> Ticket {
-        let (name, mut source) = (self.annotations.name.take(), self.annotations.source.take());
-        if self.has_repeated_a_field
-            && let Some(source) = &mut source
-        {
-            source.latest = Some(std::mem::take(&mut self.values).into());
-        }
-        let (facts, untimed) = (self.take_facts(), self.untimed());
-        let annotations = Annotations { source, name, facts, untimed, ..self.annotations };
-        Ticket { annotations, awaited_as: self.awaited_as() }
     }
 
     /// Brings the span's listed ticket up to date. Returns false if there is something to list, but
@@ -384,52 +372,5 @@ impl SpanState {
             Ticket { annotations: self.annotations_so_far(), awaited_as: self.awaited_as() };
         let is_empty = ticket.annotations.is_empty() && ticket.awaited_as.is_none();
         is_empty || self.listing.as_mut().is_none_or(|listing| listing.update(exported, ticket))
-    }
-
-    /// An async step waits for a future between that future's polls too.
-    #[cold]
-    fn record_suspension(&self, recorder: &Recorder) -> Option<()> {
-        let ((since, depth), until) = self.suspended.zip(self.last_exit)?;
-        self.step
-            .as_ref()?
-            .work
-            .upgrade()
-            .filter(|step| step.is_async && self.own_step.is_none())?;
-        let clock = &recorder.statistics.clock;
-        recorder.statistics.activity.add_entry(Entry {
-            name: self.row.id,
-            thread: Lane::Loop,
-            depth: Position::verdict_depth(depth) - 1,
-            host: clock.wall_time_at(since)..clock.wall_time_at(until),
-            device: None,
-        });
-        Some(())
-    }
-
-    /// Counts the span's host time, and returns what is needed to count the rest.
-    #[inline]
-    pub fn close(self: Box<Self>, recorder: &Recorder, is_exported: bool) -> Closed {
-        // The exported span also ends at its last exit, however long a handle outlives that. Only a
-        // request is held, and not entered, while its work is done.
-        let end = self.last_exit.filter(|_| !self.annotations.is_request);
-        let seconds = (end.unwrap_or_else(Instant::now) - self.created).as_secs_f64();
-        let is_on_a_stream = self.annotations.facts.entries > 0;
-        let opened = self.is_counted.then_some(self.created);
-        recorder.record_bytes(&self.row, self.bytes, self.is_counted);
-        if self.suspended.is_some() {
-            self.record_suspension(recorder);
-        }
-        let host = HostTime {
-            generation: recorder.record_host(&self.row, opened, seconds, is_on_a_stream),
-            untimed: self.untimed(),
-            row: self.row,
-            seconds,
-            step: self.own_step.or(self.step.and_then(|step| step.record.upgrade())),
-            labels: self.labels,
-            is_on_a_stream,
-        };
-        let (entries, shares, lacks_a_share) = (self.entries_sent, self.shares, self.lacks_a_share);
-        let (requests, cost) = (self.requests, self.cost);
-        Closed { host, entries, shares, lacks_a_share, requests, is_exported, cost }
     }
 }
