@@ -17,9 +17,9 @@
 //!   target on the span's own thread. We turn that off, and add the same attributes on the export
 //!   thread. The row for the CPU of all threads includes that work.
 //! - Each measurement is a process of its own. A round runs every side once, in rotating order.
-//!   There are 7 rounds: 3 for reclaim, the slow receiver, idling and the long runs, and 13 for the
-//!   service, which has 16 clients. A ratio is the median of the rounds' own ratios, with the least
-//!   and the greatest.
+//!   There are 7 rounds: 3 for reclaim, the slow receiver, idling and the long runs, 25 for `trace_ids`,
+//!   and 13 for the service, which has 16 clients. A ratio is the median of the rounds' own ratios,
+//!   with the least and the greatest.
 //! - Spans have two fields and come in bursts of 1,000 with pauses between. The cost on a span's
 //!   own thread is that thread's CPU time in the median burst.
 //! - Every run fails unless its spans reached a receiver on loopback, or its statistics counted

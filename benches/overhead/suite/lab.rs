@@ -82,8 +82,9 @@ impl Lab {
         Ok(Self { receiver: Receiver::start()?, is_brief, drivers })
     }
 
-    pub fn rounds(&self) -> usize {
-        if self.is_brief { 1 } else { 7 }
+    /// How many to run, where a full run has `full`.
+    pub fn rounds(&self, full: usize) -> usize {
+        if self.is_brief { 1 } else { full }
     }
 
     /// Each round runs every trial once, so that the machine's moods touch all alike.
@@ -99,7 +100,7 @@ impl Lab {
             }
             Ok(figures)
         };
-        (0..rounds.min(self.rounds())).map(round).collect()
+        (0..self.rounds(rounds)).map(round).collect()
     }
 
     fn run(&self, mut trial: Trial) -> Result<Figures> {

@@ -8,7 +8,10 @@ use super::subjects::{QUEUE, Subject};
 use super::table::{print_figure, print_heading, print_row};
 
 const STOCK: Subject = Subject::Stock { queue: QUEUE };
-const ALL_ROUNDS: usize = usize::MAX;
+const ROUNDS: usize = 7;
+/// Stock's cost differs by up to 40% from one process to the next, which moves a median of seven by
+/// more than a ratio that is near its target can bear.
+const MANY_ROUNDS: usize = 25;
 
 type Group = fn(&Lab) -> Result;
 
@@ -57,7 +60,7 @@ fn exported(lab: &Lab) -> Result {
     let trial = |subject, work| Trial::new(subject, work, size(lab, 200_000));
     let subjects = [Subject::Ours, STOCK];
     let on_gpu = subjects.map(|subject| trial(subject, Work::GpuSpans));
-    let (rounds, driver) = (lab.interleave(ALL_ROUNDS, on_gpu)?, labels(lab)[0]);
+    let (rounds, driver) = (lab.interleave(ROUNDS, on_gpu)?, labels(lab)[0]);
     let title = format!("GPU-timed, exported span, on its own thread ({driver})");
     print_row(&title, " ns", "stock", &pairs(&rounds, [0, 1], |f| f.thread), "≤ 1.5");
     print_row(
@@ -68,8 +71,7 @@ fn exported(lab: &Lab) -> Result {
         "≤ 3",
     );
     let subjects = [Subject::Ours, STOCK, Subject::Floor { exports: true }];
-    let rounds =
-        lab.interleave(ALL_ROUNDS, subjects.map(|subject| trial(subject, Work::HostSpans)))?;
+    let rounds = lab.interleave(ROUNDS, subjects.map(|subject| trial(subject, Work::HostSpans)))?;
     print_row(
         "Host-only exported span",
         " ns",
@@ -90,7 +92,7 @@ fn exported(lab: &Lab) -> Result {
 fn beside_stock(lab: &Lab) -> Result {
     let subjects = [Subject::OursBesideStock, STOCK, Subject::FloorBesideStock];
     let trials = subjects.map(|subject| Trial::new(subject, Work::GpuSpans, size(lab, 200_000)));
-    let rounds = lab.interleave(ALL_ROUNDS, trials)?;
+    let rounds = lab.interleave(MANY_ROUNDS, trials)?;
     let [ours, floor] = [0, 2].map(|at| pairs(&rounds, [at, 1], |f| f.thread));
     let title = format!("GPU-timed span with `trace_ids`, on its own thread ({})", labels(lab)[0]);
     print_row(&title, " ns", "stock alone", &ours, "≤ 1.6");
@@ -101,7 +103,7 @@ fn beside_stock(lab: &Lab) -> Result {
 fn timer(lab: &Lab) -> Result {
     let trial = |subject| Trial::new(subject, Work::HostSpans, size(lab, 200_000)).to(None);
     let rounds = lab.interleave(
-        ALL_ROUNDS,
+        ROUNDS,
         [Subject::Ours, Subject::TracingTiming, Subject::Floor { exports: false }].map(trial),
     )?;
     let other = "tracing-timing";
@@ -126,8 +128,7 @@ fn timer(lab: &Lab) -> Result {
 fn adopted(lab: &Lab) -> Result {
     let [adopting, plain] = [true, false].map(|adopts| Subject::OursBesideTrace { adopts });
     let trial = |subject| Trial::new(subject, Work::Entries, size(lab, 200_000));
-    let rounds =
-        lab.interleave(ALL_ROUNDS, [adopting, plain, Subject::OursBesideTwo].map(trial))?;
+    let rounds = lab.interleave(ROUNDS, [adopting, plain, Subject::OursBesideTwo].map(trial))?;
     let [ours, floor] = [0, 2].map(|at| pairs(&rounds, [at, 1], |f| f.thread));
     print_row("Adopted entry that is not sampled", " ns", "not adopted", &ours, "≤ 1.6");
     print_row("Floor: one more filtered layer, doing nothing", " ns", "not adopted", &floor, "");
@@ -140,7 +141,7 @@ fn steps(lab: &Lab) -> Result {
     {
         let subjects = [Subject::Ours, Subject::OursSynchronising, Subject::Nothing, STOCK];
         let rounds = lab.interleave(
-            ALL_ROUNDS,
+            ROUNDS,
             subjects.map(|s| Trial::new(s, Work::Steps { host, gpu }, count)),
         )?;
         let title = format!("Step of 20 timed spans, {bound}-bound ({})", labels(lab)[1]);
@@ -173,7 +174,7 @@ fn threads(lab: &Lab) -> Result {
             Trial::new(subject, Work::GpuSpans, size(lab, 100_000)).on_threads(threads)
         },
     );
-    let rounds = lab.interleave(ALL_ROUNDS, trials)?;
+    let rounds = lab.interleave(ROUNDS, trials)?;
     let title = format!("Span on each of two threads and streams ({})", labels(lab)[0]);
     print_row(&title, " ns", "one thread", &pairs(&rounds, [0, 1], |f| f.thread), "≤ 1.3");
     print_row("The same for stock", " ns", "one thread", &pairs(&rounds, [2, 3], |f| f.thread), "");
@@ -184,7 +185,7 @@ fn burst(lab: &Lab) -> Result {
     let count = size(lab, 50_000);
     let trial = |subject| Trial::new(subject, Work::Flood { on_gpu: true }, count);
     let rounds =
-        lab.interleave(ALL_ROUNDS, [Subject::Ours, Subject::Stock { queue: 2048 }].map(trial))?;
+        lab.interleave(ROUNDS, [Subject::Ours, Subject::Stock { queue: 2048 }].map(trial))?;
     let percent = |spans: u64| spans as f64 * 100.0 / count as f64;
     let title = format!("Burst of {count} timed spans: arrived ({})", labels(lab)[1]);
     print_figure(&title, "%", rounds.iter().map(|[ours, _]| percent(ours.arrived)), "All");
@@ -261,7 +262,7 @@ fn reference(lab: &Lab) -> Result {
         ("The bare SDK, exported", trial(Subject::Sdk, Work::HostSpans)),
         ("fastrace's local span, not exported", trial(Subject::Fastrace, Work::HostSpans)),
     ];
-    let rounds = lab.interleave(ALL_ROUNDS, rows.map(|(_, trial)| trial))?;
+    let rounds = lab.interleave(ROUNDS, rows.map(|(_, trial)| trial))?;
     for (at, (title, _)) in rows.iter().enumerate() {
         print_figure(title, " ns", rounds.iter().map(|round| round[at].thread), "");
     }
