@@ -47,6 +47,7 @@ use crate::base::names::BATCH_WEIGHT;
 /// | Case | Outcome |
 /// |---|---|
 /// | A request ends before its batch is timed | Its export waits, for `pending_timeout` at most. Its own times do not change |
+/// | Spans were made inside the batch before this call | Their later work goes to the requests' labels too, unless the batch is over 64 spans deep |
 /// | A request is in several batches | The sum of its shares |
 /// | Any of its batches has no GPU time | No share. If that or a span inside it has none, no whole cost |
 /// | A request has a `gpu.stream` itself | What runs inside it on that stream is one part, under its own name |

@@ -13,6 +13,10 @@ use tracing::field::{Field, Visit};
 
 use crate::base::{debug_text, lock};
 
+/// Deeper than this, only a span with label fields or a batch adds a scope. Each GPU span's time
+/// passes through all the scopes around it, and some programs chain spans without end.
+const SHALLOW: usize = 64;
+
 /// A value for each of the [`LabelNames`], in their order. It never ends in a `None`, so that equal
 /// labels are equal lists.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -82,10 +86,11 @@ impl Visit for Reader<'_> {
     }
 }
 
-/// The labels of a span that has label fields or is a batch, and of the spans inside it.
+/// The labels of a span that has label fields, children or requests, and of the spans inside it.
 pub struct LabelScope {
     own: Mutex<Own>,
     outer: Option<Arc<LabelScope>>,
+    depth: usize,
 }
 
 #[derive(Default)]
@@ -97,7 +102,19 @@ struct Own {
 
 impl LabelScope {
     pub fn new(values: LabelValues, outer: Option<Arc<Self>>) -> Arc<Self> {
-        Arc::new(Self { own: Mutex::new(Own { values, requests: HashMap::default() }), outer })
+        let own = Mutex::new(Own { values, requests: HashMap::default() });
+        let depth = outer.as_ref().map_or(0, |outer| outer.depth + 1);
+        Arc::new(Self { own, outer, depth })
+    }
+
+    pub fn is_shallow(&self) -> bool {
+        self.depth < SHALLOW
+    }
+
+    /// Whether nobody has been named to pay, here or further out.
+    pub fn is_empty(&self) -> bool {
+        let mut scopes = self.outwards().map(|scope| lock(&scope.own));
+        scopes.all(|own| own.values.0.is_empty() && own.requests.is_empty())
     }
 
     pub fn record(&self, mut later: LabelValues) {

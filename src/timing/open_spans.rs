@@ -80,6 +80,10 @@ impl OpenSpans {
         }
     }
 
+    pub fn contains(&self, id: &Id) -> bool {
+        lock(self.shards.at(shard_of(id))).get(id).is_some()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.shards.all().all(|shard| lock(shard).ids().next().is_none())
     }

@@ -9,6 +9,7 @@ mod support;
 
 mod accuracy;
 mod adoption;
+mod ancestry;
 mod backends;
 mod backlog;
 mod batches;

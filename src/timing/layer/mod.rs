@@ -6,6 +6,7 @@
 //! Every span runs this code, together with the whole of any OpenTelemetry layer, and the two overflow
 //! a processor's instruction cache. So what few spans need is kept out of line.
 
+mod ancestry;
 mod export;
 mod frames;
 mod stored;
@@ -32,7 +33,7 @@ use super::output::Output;
 use super::recorder::Recorder;
 use super::set_up_check::Sightings;
 use super::source::Source;
-use super::span_stack::{Frame, Key, SpanStack};
+use super::span_stack::{Key, SpanStack};
 use super::span_state::SpanState;
 use super::their_span::{self, TheirSpan};
 use crate::base::Untimed;
@@ -77,20 +78,11 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
             self.sightings.gpu_span.note();
         }
         let mut state = SpanState::open(&self.recorder, metadata, &mut fields);
-        let has_inherited =
-            attributes.parent().is_some() && self.inherit_from_named(id, &mut state, &context);
-        if !has_inherited && !attributes.is_root() {
-            // The registry's parent may be a stored span, whose ancestors are those of load time.
-            SpanStack::with(|stack| {
-                let Frame { key, step, labels, turn, .. } = stack.innermost(layer)?;
-                state.inherit(&key.span, step, labels, *turn);
-                Some(())
-            });
-        }
+        self.inherit(attributes, id, &mut state, &context);
         state.update(&self.recorder, &mut fields);
         state.turn = self.recorder.dial.turn(state.turn, state.created);
-        if !self.recorder.labels.is_empty() && self.recorder.labels.are_declared_by(metadata) {
-            state.own_labels().record(self.recorder.labels.read(|own| attributes.record(own)));
+        if !self.recorder.labels.is_empty() {
+            self.open_labels(attributes, &mut state);
         }
         match &self.hand_over {
             HandOver::Nothing | HandOver::Theirs(_) => {}
@@ -297,22 +289,6 @@ impl TimingLayer {
     #[inline]
     pub fn key(&self, span: &Id) -> Key {
         Key { layer: std::ptr::from_ref(self).addr(), span: span.clone() }
-    }
-
-    /// Returns false if the parent that the span names is no timer.
-    #[inline(never)]
-    fn inherit_from_named<S: Subscriber + for<'a> LookupSpan<'a>>(
-        &self,
-        id: &Id,
-        state: &mut SpanState,
-        context: &Context<'_, S>,
-    ) -> bool {
-        let Some(parent) = context.span(id).and_then(|span| Some(span.parent()?.id())) else {
-            return false;
-        };
-        let inherit =
-            |its: &mut SpanState| state.inherit(&parent, &its.step, &its.labels, its.turn);
-        self.spans.with_timer(&parent, inherit).is_some()
     }
 
     /// Finishes a span that has no GPU time to wait for.
