@@ -141,6 +141,9 @@ impl Builder {
     /// streams that run at once count twice. Where two threads' spans overlap on one stream, the
     /// one that ends first takes the overlap. A request's labels count as they were at
     /// `share_batch`.
+    ///
+    /// A span that is no timer, such as a DEBUG one, leads to the request that it was made in. If it
+    /// is entered inside another timer, the one with labels pays, or else the one that began later.
     pub fn label(mut self, name: &str) -> Self {
         let (name, known) = (name.trim(), &self.options.timing.labels.0);
         let others = known.iter().filter(|known| ***known != *name).cloned();
