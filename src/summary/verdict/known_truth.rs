@@ -144,3 +144,51 @@ fn the_time_of_any_loop_is_covered_once_however_often_it_is_weighed() {
         }
     }
 }
+
+/// Steps of about 30 ms whose kernel is launched by a worker, on a machine that wakes its threads
+/// late. The step waits either for the kernel, or only for its launch and then works for longer.
+fn verdict_on_a_workers_launch(seed: u64, awaits_kernel: bool) -> Verdict {
+    let (mut judge, mut random, mut now) = (Judge::default(), Rng::with_seed(seed), 0.0);
+    let [to_wake, to_finish] = [(); 2].map(|()| 30e-6 * 60f64.powf(random.f64()));
+    let stream = (0, None);
+    judge.expect_steps();
+    // The clocks are matched afresh half way through.
+    let errors = [(); 2].map(|()| (random.f64() - 0.5) * 160e-6);
+    for step in 0..20 {
+        let mut delay = |mean: f64| -mean * (1.0 - random.f64()).ln();
+        let (began, launched) = (now, now + 200e-6 + delay(to_wake));
+        let (exited, finish) = (launched + delay(30e-6), 1e-3 + delay(to_finish));
+        let kernel = if awaits_kernel { 30e-3 } else { 30e-3 - delay(2e-3).min(20e-3) };
+        now = launched + 30e-3 + finish;
+
+        let ran = launched..launched + kernel + errors[step / 10];
+        let device = Some(OnDevice { stream, ordinal: 0, ran, throttle: None });
+        let (name, host) = (NameId::new(1), launched..exited);
+        judge.add(Record::Entry(Entry { name, thread: Lane::Thread(1), depth: 0, host, device }));
+        let (name, host) = (NameId::new(0), began..now);
+        judge.add(Record::Entry(Entry { name, thread: Lane::Loop, depth: 0, host, device: None }));
+        judge.add(Record::Step(CompletedStep {
+            thread: Some(0),
+            last_lane: Lane::Loop,
+            completed: now,
+            windows: std::iter::once(began..now).collect(),
+            overlaps: false,
+            is_unfinished: false,
+        }));
+    }
+    let names = ["step".into(), "infer".into()];
+    Verdict::of(&judge.evidence(None, &Union::default(), &names)).unwrap()
+}
+
+#[test]
+fn a_wait_for_a_workers_kernel_is_told_from_a_wait_for_its_launch() {
+    for (awaits_kernel, truth, fewest_right, most_wrong) in
+        [(true, Bound::Gpu, 990, 5), (false, Bound::Host, 950, 15)]
+    {
+        let verdict = |seed| verdict_on_a_workers_launch(seed, awaits_kernel).bound;
+        let bounds = Vec::from_iter((0..1000).map(verdict));
+        let count = |wanted| bounds.iter().filter(|&&bound| bound == wanted).count();
+        let (right, wrong) = (count(truth), 1000 - count(truth) - count(Bound::Unclear));
+        assert!(right >= fewest_right && wrong <= most_wrong, "{truth:?}: {right}, {wrong} wrong");
+    }
+}

@@ -21,6 +21,8 @@ const KEPT: usize = 6;
 const WAKING: f64 = 300e-6;
 /// Events and the host's clock scatter by this much, so a steadier time proves nothing more.
 const SCATTER_FLOOR: f64 = 10e-6;
+/// A scatter of up to so many times another's is no worse, in the 20 or so steps of a weighing.
+const AS_STEADY: f64 = 1.3;
 /// Fewer pieces say nothing about their scatter, and may all be near an edge by chance.
 const FEWEST_PIECES: usize = 3;
 /// The natural logarithm of the odds that settle a question: about 150 to 1.
@@ -137,7 +139,7 @@ pub fn find(
         let pattern = Pattern::of(sightings, log_odds);
         candidates.extend(sightings.iter().filter_map(|sighting| {
             let is_certain = pattern.judge(sighting, &edges[sighting.piece])?;
-            Some(Candidate { sighting, is_certain, log_odds })
+            Some(Candidate { sighting, is_certain, log_odds, scatter: pattern.scatter })
         }));
     }
     candidates
@@ -154,6 +156,7 @@ struct Candidate<'a> {
     sighting: &'a Sighting,
     is_certain: bool,
     log_odds: f64,
+    scatter: Option<f64>,
 }
 
 /// The nearest release of those that are certain, or else of all. One that explains the piece far
@@ -161,11 +164,21 @@ struct Candidate<'a> {
 fn choose(candidates: &[Candidate<'_>]) -> Option<Wait> {
     let is_certain = candidates.iter().any(|candidate| candidate.is_certain);
     let eligible = || candidates.iter().filter(|candidate| candidate.is_certain == is_certain);
-    let best = eligible().map(|candidate| candidate.log_odds).fold(0.0, f64::max);
-    let good_enough = best - DECISIVE.max(best / 4.0);
-    let good = eligible().filter(|c| c.log_odds >= good_enough || c.sighting.is_immediate());
+    let best = eligible().max_by(|a, b| a.log_odds.total_cmp(&b.log_odds))?;
+    let good_enough = best.log_odds.max(0.0) - DECISIVE.max(best.log_odds / 4.0);
+    // A kernel of steady length ends as steady a time before the piece does as its launch. The odds
+    // of the two may still be far apart, since those that could be chance count for nothing.
+    let is_as_steady = |other: &Candidate<'_>| {
+        let Some((own, of_best)) = other.scatter.zip(best.scatter) else { return false };
+        best.log_odds >= DECISIVE && less_placement_error(own) <= AS_STEADY * of_best
+    };
+    let good = candidates.iter().filter(|c| {
+        c.is_certain == is_certain && (c.log_odds >= good_enough || c.sighting.is_immediate())
+            || is_as_steady(c)
+    });
     let nearest = good.min_by(|a, b| a.sighting.tail.abs().total_cmp(&b.sighting.tail.abs()));
-    Some(Wait { until: nearest.or(eligible().next())?.sighting.release, is_certain })
+    let Candidate { sighting, is_certain, .. } = nearest.or(eligible().next())?;
+    Some(Wait { until: sighting.release, is_certain: *is_certain })
 }
 
 impl Experience {
@@ -262,6 +275,8 @@ fn sight(
 struct Pattern {
     /// The natural logarithm of the odds for a wait, from the scatter.
     log_odds: f64,
+    /// That of the tails, unless they are too few to tell.
+    scatter: Option<f64>,
     is_usually_close: bool,
     is_usually_near: bool,
     is_often_immediate: bool,
@@ -274,8 +289,10 @@ impl Pattern {
             let is_enough = count >= FEWEST_PIECES || sightings.iter().all(|s| s.is_own_work);
             is_enough && count * 4 >= sightings.len() * quarters
         };
+        let of_tails = || scatter(sightings.iter().map(|s| s.tail)) + SCATTER_FLOOR;
         Self {
             log_odds,
+            scatter: (sightings.len() >= FEWEST_PIECES).then(of_tails),
             is_usually_close: holds(Sighting::is_close, 2) && holds(Sighting::is_near, 3),
             is_usually_near: holds(Sighting::is_near, 3),
             is_often_immediate: holds(Sighting::is_immediate, 1),
@@ -322,9 +339,8 @@ fn log_odds(sightings: &[Sighting], unreleased: impl Iterator<Item = f64>) -> f6
         (of_lengths, scatter_of(|s| s.tail), (sightings.len() + unreleased.len() - 1) as f64)
     };
 
-    // The error of placing an event scatters the tails too, which says nothing against a wait.
     let (of_lengths, of_tails, weight) = scatters(&Vec::from_iter(unreleased));
-    let of_true_tails = (of_tails.powi(2) - (PLACEMENT_ERROR * 0.6).powi(2)).max(0.0).sqrt();
+    let of_true_tails = less_placement_error(of_tails);
     if of_true_tails > of_lengths {
         return weight * (of_lengths / of_true_tails).ln();
     }
@@ -336,6 +352,11 @@ fn log_odds(sightings: &[Sighting], unreleased: impl Iterator<Item = f64>) -> f6
         return 0.0;
     }
     weight * (of_lengths / of_tails).ln().max(0.0)
+}
+
+/// The error of placing an event scatters the tails too, which says nothing against a wait.
+fn less_placement_error(of_tails: f64) -> f64 {
+    (of_tails.powi(2) - (PLACEMENT_ERROR * 0.6).powi(2)).max(0.0).sqrt()
 }
 
 /// The mean distance from the median, which one stall does not dominate as it would a variance.
