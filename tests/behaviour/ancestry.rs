@@ -10,10 +10,6 @@ use tracing_subscriber::{fmt, registry};
 
 use crate::support::*;
 
-fn on_another_thread(work: impl FnOnce() + Send) {
-    std::thread::scope(|threads| drop(threads.spawn(work)));
-}
-
 /// Runs 63 ms of work for one request, under six names and through spans that are no timers.
 fn serve(gpu: &Gpu) {
     let stored = info_span!("load").in_scope(|| trace_span!("layer"));
@@ -23,7 +19,7 @@ fn serve(gpu: &Gpu) {
         debug_span!("outer").in_scope(|| debug_span!("detail").in_scope(Span::current))
     });
     let run = |name, length| detail.in_scope(|| gpu.timed(name, ms(length)));
-    on_another_thread(|| {
+    on_thread("worker", || {
         run("alone", 1);
         worker.in_scope(|| run("in a worker", 2));
         info_span!(parent: &detail, "named", gpu.stream = gpu.id()).in_scope(|| gpu.launch(ms(4)));

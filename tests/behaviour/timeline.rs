@@ -33,12 +33,6 @@ fn writing() -> (Program, PathBuf) {
     (Program::new().without_export().env("TRACING_GPU_TIMELINE", &path), path)
 }
 
-fn on_thread(name: &str, work: impl FnOnce() + Send) {
-    std::thread::scope(|s| {
-        drop(std::thread::Builder::new().name(name.into()).spawn_scoped(s, work))
-    });
-}
-
 /// Is killed with 404 slices in its timeline, some of which cross.
 fn killed_after_work() {
     let (telemetry, gpu) = (init(), Gpu::new());

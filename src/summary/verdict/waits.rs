@@ -160,7 +160,8 @@ struct Candidate<'a> {
 }
 
 /// The nearest release of those that are certain, or else of all. One that explains the piece far
-/// worse than another is passed over, unless the piece ends straight after it.
+/// worse than another is passed over, unless the piece ends straight after it. One that is as steady
+/// as the best is a rival even if it is doubtful, and then so is the wait.
 fn choose(candidates: &[Candidate<'_>]) -> Option<Wait> {
     let is_certain = candidates.iter().any(|candidate| candidate.is_certain);
     let eligible = || candidates.iter().filter(|candidate| candidate.is_certain == is_certain);

@@ -47,6 +47,12 @@ pub fn init() -> tracing_gpu::Telemetry {
     tracing_gpu::init().unwrap()
 }
 
+pub fn on_thread(name: &str, work: impl FnOnce() + Send) {
+    std::thread::scope(|s| {
+        drop(std::thread::Builder::new().name(name.into()).spawn_scoped(s, work))
+    });
+}
+
 /// Runs a slow test for all `cases` at once.
 pub fn side_by_side(cases: &[&'static str], test: impl Fn(&'static str) + Sync) {
     let name = std::thread::current().name().unwrap().to_owned();
