@@ -89,6 +89,31 @@ fn an_option_that_cannot_be_used_is_named_and_no_secret_is_shown() {
 }
 
 #[test]
+fn an_endpoint_that_is_refused_is_shown_without_its_secrets() {
+    for (endpoint, shown) in [
+        ("ftp://host:1?user=me@corp.example&key=SECRET", "ftp://host:1?…"),
+        ("ftp://host/SECRET/v1/traces#SECRET", "ftp://host/…/v1/traces#…"),
+        ("ftp://host/SECRET@SECRET", "ftp://…"),
+        ("host?next=http://SECRET", "host?…"),
+        ("host:4318/SECRET", "host:4318/…"),
+        ("http://host key=SECRET", "http://host…"),
+        ("http://host:1&key=SECRET", "http://host:1…"),
+        ("http://SECRET@host?to=a@SECRET", "http://…"),
+        ("http://me:SECRET@SECRET@host", "http://…@host"),
+        ("http://me:SECRET/SECRET@host", "http://…"),
+        ("http://me:SECRET?a=SECRET@host", "http://…"),
+        ("http://me:SECRET#SECRET@host", "http://…"),
+    ] {
+        let outcome = Program::new().run_case(endpoint, |endpoint| {
+            println!("{:?}", builder().endpoint(endpoint).init().unwrap_err());
+        });
+        let expected = format!("Builder::endpoint={shown:?}: ");
+        assert!(outcome.stdout.contains(&expected), "{endpoint}: {}", outcome.stdout);
+        assert!(!outcome.stdout.contains("SECRET"), "{endpoint}: {}", outcome.stdout);
+    }
+}
+
+#[test]
 fn the_console_can_be_left_to_a_layer_of_the_applications() {
     let outcome = Program::new().run(|| {
         let own = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).without_time();
@@ -107,9 +132,8 @@ fn json_lines_keep_any_text_and_have_the_ids_that_were_exported() {
         )
     };
     for rust_log in ["info", "debug", "info,[none]=debug"] {
-        let outcome = Program::new()
-            .env("RUST_LOG", format!("{rust_log},hyper_util=off,reqwest=off"))
-            .run(|| {
+        let outcome =
+            Program::new().env("RUST_LOG", format!("{rust_log},hyper_util=off")).run(|| {
                 let _telemetry = builder().console(Console::Json).init().unwrap();
                 let other = info_span!("other");
                 let _request = info_span!("request", name = text(0), n = 7).entered();

@@ -1,6 +1,9 @@
 //! Export where collectors really live: behind balancers, ingresses and proxies, on sockets, and
 //! with certificates that are renewed.
 
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{Ipv4Addr, Ipv6Addr, TcpListener, TcpStream};
+use std::sync::mpsc;
 use std::time::Instant;
 
 use crate::support::*;
@@ -78,7 +81,7 @@ fn a_sign_in_page_is_no_success() {
 fn a_redirect_is_followed_only_on_the_same_server() {
     let other = Receiver::accepting();
     let elsewhere = format!("{}/v1/traces", other.url()).leak();
-    for (place, arrivals) in [("/otlp/traces/", 1), (&*elsewhere, 0)] {
+    for (place, arrivals) in [("/otlp/traces/", 1), ("../otlp/traces/", 1), (&*elsewhere, 0)] {
         let policy = move |request: &Seen| match &*request.path {
             "/v1/traces" => Answer::Moved(308, place),
             _ => Answer::Accept,
@@ -87,6 +90,58 @@ fn a_redirect_is_followed_only_on_the_same_server() {
         assert_eq!((outcome.spans.len(), outcome.warnings().len()), (arrivals, 1 - arrivals));
     }
     assert!(other.take().requests.is_empty());
+}
+
+#[test]
+fn a_loop_of_redirects_ends_after_five() {
+    let receiver = Receiver::judging(|_| Answer::Moved(307, "/v1/traces"));
+    let outcome = only_traces("").receiver(receiver).run(|| one_by_one(1));
+    assert_eq!(outcome.requests.len(), 6);
+    outcome.assert_one_warning("307");
+}
+
+#[test]
+fn a_fragment_does_not_take_the_signals_path_with_it() {
+    let program = only_traces("").env("OTEL_EXPORTER_OTLP_ENDPOINT", "http://{address}#team");
+    assert_eq!(program.run(|| one_by_one(1)).spans.len(), 1);
+}
+
+#[test]
+fn no_part_of_an_endpoints_secrets_is_shown_when_the_receiver_repeats_them() {
+    for (protocol, rest, is_proxied) in [
+        ("http/protobuf", "?user=me@corp.example&key=SECRET", false),
+        ("http/protobuf", "?key=SECRET%2Fa+b'c&SECRET2#SECRET3", false),
+        ("http/json", "/tenant/SECRET", false),
+        ("http/protobuf", "/tenant/SE:CR%C3%A9T", false),
+        ("http/protobuf", "", true),
+        ("grpc", "/tenant/SECRET?key=SECRET2", false),
+    ] {
+        let receiver = Receiver::answering(|signal, _| match signal {
+            "traces" => Answer::Echo,
+            _ => Answer::Accept,
+        });
+        let url = receiver.url();
+        let proxy = if is_proxied { "http://SECRET1:SECRET%402@{address}" } else { "" };
+        let outcome = (Program::new().protocol(protocol).receiver(receiver))
+            .env("OTEL_EXPORTER_OTLP_ENDPOINT", format!("{url}{rest}"))
+            .env("HTTP_PROXY", proxy)
+            .env("RUST_LOG", "trace")
+            .env("TRACING_GPU_FILTER", "trace")
+            .run(|| {
+                let telemetry = init();
+                drop(info_span!("work").entered());
+                telemetry.flush(AMPLE);
+                tracing::info!("{telemetry:?}");
+            });
+        outcome.assert_one_warning("denied");
+        outcome.assert_one_warning(&url);
+        assert_eq!(outcome.logs.len(), 1, "{rest}");
+        let all = format!("{}{}{:?}", outcome.stdout, outcome.stderr, outcome.logs);
+        // The last is the start of the proxy's credentials in base64.
+        for secret in ["SECRET", "SE:CR", "CRé", "CR%", "corp", "U0VDUkVU"] {
+            assert_eq!(all.lines().find(|line| line.contains(secret)), None, "{rest}");
+        }
+    }
 }
 
 #[test]
@@ -157,6 +212,97 @@ fn http_goes_through_the_proxy_unless_its_host_is_exempt() {
             [is_direct, !is_direct].map(usize::from)
         );
         assert!(proxied.requests.iter().all(|(_, h)| h["proxy-authorization"] == "Basic bWU6cHc="));
+    }
+}
+
+#[test]
+fn a_proxy_is_told_the_whole_url_and_may_itself_be_behind_tls() {
+    let (seen, targets) = mpsc::channel();
+    let proxy = Receiver::judging(move |request| {
+        seen.send(request.target.clone()).unwrap();
+        Answer::Accept
+    });
+    let (receiver, authority) = (Receiver::accepting(), TestAuthority::new());
+    let through = |proxy: &Receiver| {
+        (only_traces("").env("HTTP_PROXY", proxy.url()))
+            .env("OTEL_EXPORTER_OTLP_ENDPOINT", receiver.url())
+            .env("OTEL_EXPORTER_OTLP_CERTIFICATE", &authority.pem_file)
+            .run(|| one_by_one(1));
+        proxy.take().spans.len()
+    };
+    assert_eq!([through(&proxy), through(&Receiver::secure(&authority))], [1, 1]);
+    assert_eq!(Vec::from_iter(targets.try_iter()), [format!("{}/v1/traces", receiver.url())]);
+}
+
+/// Answers a SOCKS 4 or 5 handshake. Returns the credentials, host and port that it was given.
+fn socks_handshake(mut near: &TcpStream) -> (String, String, u16) {
+    fn take<const N: usize>(from: &mut impl Read) -> [u8; N] {
+        let mut bytes = [0; N];
+        from.read_exact(&mut bytes).unwrap();
+        bytes
+    }
+    fn counted(from: &mut impl Read) -> String {
+        let [length] = take(from);
+        std::io::read_to_string(from.take(length.into())).unwrap()
+    }
+    let from = &mut BufReader::new(near);
+    if take(from) == [4] {
+        let ([_], port, address) = (take(from), take(from), Ipv4Addr::from(take::<4>(from)));
+        let mut texts = from.split(0).map(|text| String::from_utf8(text.unwrap()).unwrap());
+        let user = texts.next().unwrap();
+        let has_name = address.octets()[0] == 0;
+        let host = if has_name { texts.next().unwrap() } else { address.to_string() };
+        near.write_all(&[0, 90, 0, 0, 0, 0, 0, 0]).unwrap();
+        return (user, host, u16::from_be_bytes(port));
+    }
+    assert_eq!(counted(from), "\x02", "it should offer a password");
+    near.write_all(&[5, 2]).unwrap();
+    let ([_], user, password) = (take(from), counted(from), counted(from));
+    near.write_all(&[1, 0]).unwrap();
+    let host = match take(from) {
+        [5, 1, 0, 1] => Ipv4Addr::from(take::<4>(from)).to_string(),
+        [5, 1, 0, 4] => Ipv6Addr::from(take::<16>(from)).to_string(),
+        _ => counted(from),
+    };
+    let port = u16::from_be_bytes(take(from));
+    near.write_all(&[5, 0, 0, 1, 0, 0, 0, 0, 0, 0]).unwrap();
+    (format!("{user}:{password}"), host, port)
+}
+
+#[test]
+fn http_and_https_go_through_each_kind_of_socks_proxy() {
+    let authority = TestAuthority::new();
+    for (scheme, is_secure, credentials, hosts) in [
+        ("socks4", false, "", &["127.0.0.1"][..]),
+        ("socks4a", false, "", &["localhost"]),
+        ("socks5", false, "me:pw", &["127.0.0.1", "::1"]),
+        ("socks5h", false, "me:pw", &["localhost"]),
+        ("socks5h", true, "me:pw", &["127.0.0.1"]),
+    ] {
+        let receiver = if is_secure { Receiver::secure(&authority) } else { Receiver::accepting() };
+        let (address, listener) = (receiver.address(), TcpListener::bind("127.0.0.1:0").unwrap());
+        let proxy = format!("{scheme}://me:pw@{}", listener.local_addr().unwrap());
+        let (far_address, (asked, handshakes)) = (address.clone(), mpsc::channel());
+        std::thread::spawn(move || {
+            let (near, _) = listener.accept().unwrap();
+            asked.send(socks_handshake(&near)).unwrap();
+            let far = TcpStream::connect(far_address).unwrap();
+            std::thread::scope(|threads| {
+                threads.spawn(|| std::io::copy(&mut &far, &mut &near));
+                _ = std::io::copy(&mut &near, &mut &far);
+                far.shutdown(std::net::Shutdown::Both)
+            })
+        });
+        // The certificate is for the address.
+        let url = receiver.url().replace("http://127.0.0.1", "http://localhost");
+        let outcome = (only_traces("").receiver(receiver).env("ALL_PROXY", proxy))
+            .env("OTEL_EXPORTER_OTLP_ENDPOINT", url)
+            .env("OTEL_EXPORTER_OTLP_CERTIFICATE", &authority.pem_file)
+            .run(|| one_by_one(2));
+        assert_eq!(outcome.spans.len(), 2, "{scheme}");
+        let (given, host, port) = handshakes.try_recv().unwrap();
+        assert_eq!((&*given, format!("127.0.0.1:{port}")), (credentials, address), "{scheme}");
+        assert!(hosts.contains(&&*host), "{scheme}: {host}");
     }
 }
 

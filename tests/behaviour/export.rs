@@ -1,5 +1,9 @@
 //! What goes over the wire.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use rustls::crypto::{CryptoProvider, GetRandomFailed, SecureRandom};
+
 use crate::support::*;
 
 fn one_of_everything() {
@@ -55,6 +59,44 @@ fn tls_gzip_and_headers_work_on_both_protocols() {
         for (_, headers) in &outcome.requests {
             assert_eq!([&headers[encoding], &headers["authorization"]], ["gzip", "Bearer abc="]);
         }
+    }
+}
+
+#[test]
+fn https_installs_no_provider_and_uses_one_that_the_application_installs() {
+    #[derive(Debug)]
+    struct Counting(AtomicUsize);
+    impl SecureRandom for Counting {
+        fn fill(&self, bytes: &mut [u8]) -> Result<(), GetRandomFailed> {
+            self.0.fetch_add(1, Ordering::Relaxed);
+            rustls_graviola::default_provider().secure_random.fill(bytes)
+        }
+    }
+    static RANDOM: Counting = Counting(AtomicUsize::new(0));
+
+    let authority = TestAuthority::new();
+    for (protocol, when) in
+        [("http/protobuf", "before"), ("http/protobuf", "after"), ("grpc", "after")]
+    {
+        let program = Program::new().receiver(Receiver::secure(&authority)).protocol(protocol);
+        let program = program.env("OTEL_EXPORTER_OTLP_CERTIFICATE", &authority.pem_file);
+        let outcome = program.run_case(when, |when| {
+            let install = || {
+                let own = rustls_graviola::default_provider();
+                CryptoProvider { secure_random: &RANDOM, ..own }.install_default().unwrap()
+            };
+            (when == "before").then(install);
+            let telemetry = init();
+            let export = || {
+                drop(info_span!("work").entered());
+                assert!(telemetry.flush(AMPLE));
+            };
+            export();
+            (when == "after").then(install);
+            export();
+            assert_ne!(RANDOM.0.load(Ordering::Relaxed), 0);
+        });
+        assert_eq!(outcome.named("work").len(), 2);
     }
 }
 

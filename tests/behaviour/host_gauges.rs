@@ -164,6 +164,29 @@ fn many_threads_and_samples_take_no_more_descriptors() {
     });
 }
 
+/// sysinfo raises the limit once in a process. That it still does so for the program shows that we
+/// did not make it raise the limit for a moment either.
+#[test]
+fn the_limit_on_open_files_stays_and_the_programs_own_sysinfo_is_as_without_us() {
+    let soft_limit = || {
+        let limits = fs::read_to_string("/proc/self/limits").unwrap();
+        let line = limits.lines().find_map(|line| line.strip_prefix("Max open files")).unwrap();
+        line.split_whitespace().next().unwrap().to_owned()
+    };
+    Program::new().under("prlimit --nofile=256:512").run(|| {
+        let telemetry = tracing_gpu::builder().system_gauges(true).init().unwrap();
+        for name in ["process.cpu.cores", "system.cpu.utilization", "system.memory.limit"] {
+            eventually(name, || gauge(&telemetry, name));
+        }
+        drop(telemetry);
+        assert_eq!(soft_limit(), "256");
+
+        let own = [sysinfo::get_current_pid().unwrap()];
+        sysinfo::System::new().refresh_processes(sysinfo::ProcessesToUpdate::Some(&own), true);
+        assert_eq!(soft_limit(), "512");
+    });
+}
+
 #[test]
 fn each_switch_governs_both_the_metrics_and_the_snapshot() {
     let names = [

@@ -1,4 +1,4 @@
-//! Services with an OpenTelemetry and a Rust of their own, which add the one layer.
+//! Programs with an OpenTelemetry, a TLS and a Rust of their own, which add us.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -119,6 +119,8 @@ fn the_oldest_rust_builds_the_lowest_cudarc_and_sysinfo_with_no_lock_file() {
         let stream = cudarc::driver::CudaContext::new(0).unwrap().new_stream().unwrap();
         let gpu = tracing_gpu::Stream::new(&stream);
         drop(tracing_gpu::tracing::info_span!("work", gpu.stream = gpu.id()).entered());
+        drop(_telemetry);
+        print!("{}", std::fs::read_to_string("/proc/self/limits").unwrap());
     }"#;
     fs::create_dir(folder.join("src")).unwrap();
     fs::write(folder.join("Cargo.toml"), manifest).unwrap();
@@ -140,9 +142,108 @@ fn the_oldest_rust_builds_the_lowest_cudarc_and_sysinfo_with_no_lock_file() {
         [1, 1]
     );
     assert!(succeeds(&["build", "--quiet"]));
-    let outcome = Program::new().run_binary(&target().join("debug/lowest"), &[]);
+    let limited = Program::new().under("prlimit --nofile=256:512");
+    let outcome = limited.run_binary(&target().join("debug/lowest"), &[]);
+    let limit = outcome.stdout.lines().find_map(|line| line.strip_prefix("Max open files"));
+    assert_eq!(Vec::from_iter(limit.unwrap().split_whitespace()), ["256", "512", "files"]);
     assert!(outcome.span("work").double("gpu.duration") >= 0.0);
     for gauge in ["process.memory.usage", "system.memory.limit", "system.cpu.logical.count"] {
         assert!(outcome.value(gauge, &[]) > Some(0.0), "{gauge}");
+    }
+}
+
+/// A crate, features of it, and what they would change in a program that uses that crate too.
+const HARMFUL: &[(&str, &[&str], &str)] = &[
+    ("cudarc", &["dynamic-linking", "dynamic-loading", "static-linking"], "two fail the build"),
+    ("flate2", &["any_zlib"], "it compresses with another library"),
+    ("hyper-util", &["http2"], "an axum server starts to take HTTP/2"),
+    ("hyper-util", &["client-proxy-system"], "clients start to use the desktop's proxy"),
+    ("opentelemetry", &["internal-logs"], "its SDK starts to log"),
+    ("opentelemetry-otlp", &["grpc-tonic", "http-json", "http-proto"], "the default transport"),
+    ("opentelemetry_sdk", &["internal-logs"], "its SDK starts to log"),
+    ("reqwest", &["__tls", "socks"], "its clients' TLS and proxies"),
+    ("rustls", &["aws_lc_rs", "custom-provider", "ring"], "it can no longer choose a provider"),
+    ("rustls", &["brotli", "logging", "prefer-post-quantum", "zlib"], "handshakes and logs"),
+    ("serde_json", &["arbitrary_precision", "float_roundtrip", "preserve_order"], "its values"),
+    ("sysinfo", &["multithread"], "it starts rayon's global pool"),
+    ("tokio", &["parking_lot", "process", "signal"], "its runtimes get other locks and drivers"),
+    ("tonic", &["_tls-any"], "its channels start to do TLS themselves"),
+    ("tracing", &["log", "log-always"], "events become log records too"),
+    ("tracing-subscriber", &["ansi"], "its logs get colours"),
+    ("tracing-subscriber", &["tracing-log"], "its `init` becomes the logger, or panics"),
+    ("uuid", &["fast-rng"], "a forked child repeats its parent's ids"),
+];
+
+#[test]
+fn we_turn_on_no_feature_that_changes_a_crate_for_the_application() {
+    // These edges leave out what only our tests turn on.
+    let tree = "tree --quiet --package=tracing-gpu --all-features --edges=normal --prefix=none";
+    let mut cargo = cargo();
+    cargo.args(tree.split(' ')).arg("--format={p} [{f}]").current_dir(repository());
+    let output = cargo.output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let tree = String::from_utf8(output.stdout).unwrap();
+    let is_on = |name: &str, feature: &str| {
+        let lines = tree.lines().filter(|line| line.split(' ').next() == Some(name));
+        lines.flat_map(|line| line.split(['[', ',', ']'])).any(|word| word == feature)
+    };
+    assert!(is_on("rustls", "std"), "{tree}");
+    for (name, features, change) in HARMFUL {
+        let on = Vec::from_iter(features.iter().filter(|feature| is_on(name, feature)));
+        assert!(on.is_empty(), "{name} has {on:?}: {change}");
+    }
+}
+
+/// One of `tests/outside/own-tls`. Each is built alone, or Cargo would merge their features.
+fn with_own_tls(name: &str) -> PathBuf {
+    // The crates of consumers.rs are built there too, aws-lc among them.
+    let target = Path::new(env!("CARGO_TARGET_TMPDIR")).join("consumers");
+    let mut cargo = cargo();
+    cargo.args(["build", "--quiet", "--package=own-tls", "--bin", name, "--features", name]);
+    cargo.arg("--target-dir").arg(&target).current_dir(repository().join("tests/outside"));
+    assert!(cargo.status().unwrap().success(), "{name} did not build");
+    target.join("debug").join(name)
+}
+
+fn over_mutual_tls(protocol: &str) -> Program {
+    let authority = TestAuthority::new();
+    (Program::new().without_driver().protocol(protocol).receiver(Receiver::mutual(&authority)))
+        .env("OTEL_EXPORTER_OTLP_CERTIFICATE", &authority.pem_file)
+        .env("OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE", &authority.client_file)
+        .env("OTEL_EXPORTER_OTLP_CLIENT_KEY", &authority.client_file)
+}
+
+#[test]
+#[ignore = "builds the crate four times; .ci/run runs it"]
+fn a_programs_own_tls_is_as_without_us_and_https_export_works_beside_it() {
+    // Only aws-lc has a post-quantum key exchange, and it comes first by default.
+    for (name, says) in [
+        ("alone", ""),
+        ("on-rustls", "X25519MLKEM768\n"),
+        ("on-ring", "X25519\n"),
+        ("on-reqwest", "404 Not Found\n"),
+    ] {
+        let (binary, server) = (with_own_tls(name), Receiver::accepting());
+        for protocol in PROTOCOLS {
+            let outcome = over_mutual_tls(protocol).run_binary(&binary, &[&server.url()]);
+            assert_eq!(outcome.stdout, says, "{name}");
+            assert_eq!(outcome.named("work").len(), 2, "{name}");
+            assert_eq!(outcome.warnings(), [""; 0], "{name}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "builds the crate twice; .ci/run runs it"]
+fn on_an_old_cpu_https_uses_the_programs_provider_or_says_how_to_add_one() {
+    for protocol in PROTOCOLS {
+        // With this, a debug build of Graviola finds no AES instructions, and panics if it is used.
+        let program = || over_mutual_tls(protocol).env("GRAVIOLA_CPU_DISABLE_aes", "1");
+        assert_eq!(program().run_binary(&with_own_tls("on-ring"), &[]).named("work").len(), 2);
+
+        let outcome = program().run_binary(&with_own_tls("alone"), &[]);
+        assert!(outcome.stderr.contains("cargo add rustls"), "{}", outcome.stderr);
+        assert!(!outcome.stderr.contains("panicked"), "{}", outcome.stderr);
+        assert_eq!(outcome.requests.len(), 0);
     }
 }

@@ -34,7 +34,7 @@ impl Complaints {
             (.., Route::Proxy(_)) => "; it goes through a proxy unless NO_PROXY lists its host",
             _ => "",
         };
-        let secrets = Secrets::of(headers, &endpoint.uri);
+        let secrets = Secrets::of(headers, &endpoint.uri, endpoint.proxy());
         let (signal, receiver, reported) = (*signal, endpoint.shown(), Mutex::default());
         Self { signal, receiver, hint, secrets, reported, notices }
     }

@@ -8,6 +8,8 @@ use percent_encoding::percent_decode_str;
 use super::batch::Compression;
 use super::endpoint::Endpoint;
 #[cfg(feature = "tls")]
+use super::endpoint::is_https;
+#[cfg(feature = "tls")]
 use super::tls::Tls;
 use crate::base::{Error, Notices, Setting};
 use crate::export::given::Given;
@@ -45,7 +47,7 @@ impl Destination {
         if !signal.is_requested(given, notices)? {
             return Ok(None);
         }
-        let default = if cfg!(feature = "http") { Protocol::Protobuf } else { Protocol::Grpc };
+        let default = default_protocol(signal.endpoint(given)?);
         let protocol =
             chosen.or_else(|| signal.shared("PROTOCOL", notices, protocol)).unwrap_or(default);
         let endpoint = Endpoint::new(signal, protocol == Protocol::Grpc, given, notices)?;
@@ -68,9 +70,12 @@ impl Destination {
             headers,
             compression: compression.unwrap_or(Compression::None),
             #[cfg(feature = "tls")]
-            tls: (endpoint.uri.scheme_str() == Some("https"))
-                .then(|| Tls::from_env(signal))
-                .transpose()?,
+            tls: match endpoint.forwarding_proxy() {
+                _ if is_https(&endpoint.uri) => Some(Tls::from_env(signal)?),
+                // A proxy is the cluster's setting, and so must not stop the program.
+                Some(proxy) if is_https(proxy.uri()) => Tls::from_env(signal).ok(),
+                _ => None,
+            },
             endpoint,
             timeout: timeout.unwrap_or(Duration::from_secs(10)).min(retry_for),
             retry_for,
@@ -82,6 +87,14 @@ impl Destination {
         headers.entry(header::USER_AGENT).or_insert(HeaderValue::from_static(USER_AGENT));
         headers
     }
+}
+
+/// Port 4317 is OTLP's for gRPC. With a path after it, HTTP is what was meant.
+fn default_protocol(endpoint: Option<Setting>) -> Protocol {
+    let is_for_grpc =
+        endpoint.is_some_and(|url| url.value.trim_end_matches('/').ends_with(":4317"));
+    let is_grpc = !cfg!(feature = "http") || is_for_grpc && cfg!(feature = "grpc");
+    if is_grpc { Protocol::Grpc } else { Protocol::Protobuf }
 }
 
 fn protocol(setting: &Setting) -> Result<Protocol, Error> {

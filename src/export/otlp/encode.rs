@@ -1,8 +1,4 @@
-//! From the SDK's data to a batch.
-//!
-//! `opentelemetry-otlp` encodes and compresses the spans of `http/protobuf`. Logs and metrics need
-//! corrections that the SDK's read-only records do not allow, so they go through the conversions in
-//! `opentelemetry-proto` that it would call, as does whatever is sent as gRPC or JSON.
+//! From the SDK's data to a batch, through the conversions in `opentelemetry-proto`.
 
 use std::io;
 
@@ -17,14 +13,10 @@ use opentelemetry_sdk::trace::SpanData;
 
 use super::batch::{Batch, Compression, Logs, Metrics, Request, Spans};
 use super::destination::{Destination, Protocol};
-#[cfg(feature = "http")]
-use super::stock;
 
 pub struct Encoder {
     resource: ResourceAttributesWithSchema,
     compression: Compression,
-    #[cfg(feature = "http")]
-    stock: Option<stock::Exporter>,
 }
 
 impl Encoder {
@@ -32,19 +24,10 @@ impl Encoder {
         // The other protocols convert a batch as they send it, and compress it then.
         let is_final = destination.protocol == Protocol::Protobuf;
         let compression = if is_final { destination.compression } else { Compression::None };
-        Self {
-            resource: resource.into(),
-            compression,
-            #[cfg(feature = "http")]
-            stock: is_final.then(|| stock::Exporter::new(compression, resource)),
-        }
+        Self { resource: resource.into(), compression }
     }
 
     pub fn spans(&self, spans: Vec<SpanData>) -> io::Result<Batch> {
-        #[cfg(feature = "http")]
-        if let Some(stock) = &self.stock {
-            return stock.encode(spans);
-        }
         let resource_spans = group_spans_by_resource_and_scope(spans, &self.resource);
         Batch::of(Spans { resource_spans }, self.compression)
     }

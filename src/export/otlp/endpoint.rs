@@ -11,14 +11,16 @@ use crate::base::{Error, Notices, Setting};
 use crate::export::given::Given;
 use crate::export::signal::Signal;
 
+/// It has no `Debug`, since its URL may hold secrets.
+#[derive(Clone)]
 pub struct Endpoint {
     pub uri: Uri,
     pub route: Route,
 }
 
+#[derive(Clone)]
 pub enum Route {
     Direct,
-    #[cfg_attr(not(feature = "grpc"), expect(dead_code))]
     Proxy(Box<Intercept>),
     Socket(PathBuf),
 }
@@ -68,11 +70,12 @@ impl Endpoint {
             _ => return Err(reject("start it with http://, https:// or unix://")),
         }
 
+        // A fragment is never sent, and would take the signal's path with it.
+        let rest = rest.split_once('#').map_or(rest, |(rest, _)| rest);
         let (address, query) = rest.split_at(rest.find('?').unwrap_or(rest.len()));
         let base = address.trim_end_matches('/');
-        // The same flag often feeds the application's own exporter, which wants the whole URL.
-        let base =
-            base.strip_suffix("/v1/traces").filter(|_| given.endpoint.is_some()).unwrap_or(base);
+        // The same setting often feeds the application's own exporter, which wants the whole URL.
+        let base = base.strip_suffix("/v1/traces").unwrap_or(base);
         let url = if is_grpc {
             // A query would come before the method's name.
             format!("{scheme}://{base}")
@@ -96,24 +99,45 @@ impl Endpoint {
 
     pub fn shown(&self) -> String {
         match &self.route {
-            Route::Socket(path) => format!("unix://{}", path.display()),
+            Route::Socket(path) => without_secrets(&format!("unix://{}", path.display())),
             _ => without_secrets(&self.uri.to_string()),
         }
     }
+
+    pub fn proxy(&self) -> Option<&Intercept> {
+        match &self.route {
+            Route::Proxy(proxy) => Some(proxy),
+            _ => None,
+        }
+    }
+
+    /// The proxy, if it reads each request and passes it on. Any other only carries the connection.
+    pub fn forwarding_proxy(&self) -> Option<&Intercept> {
+        let speaks_http =
+            |proxy: &&Intercept| matches!(proxy.uri().scheme_str(), Some("http" | "https"));
+        self.proxy().filter(speaks_http).filter(|_| !is_https(&self.uri))
+    }
+}
+
+pub fn is_https(uri: &Uri) -> bool {
+    uri.scheme_str() == Some("https")
+}
+
+/// The host, without the brackets of an IPv6 address.
+pub fn bare_host(uri: &Uri) -> &str {
+    uri.host().unwrap_or_default().trim_matches(['[', ']'])
 }
 
 fn route(uri: &Uri, is_grpc: bool, proxies: &Matcher) -> Route {
     let is_local = |uri: &Uri| {
-        let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
+        let host = bare_host(uri);
         host.eq_ignore_ascii_case("localhost")
             || host.parse().is_ok_and(|a: IpAddr| a.is_loopback())
     };
     // A proxy on another machine cannot reach a collector on this machine's loopback.
     let proxy = proxies.intercept(uri).filter(|proxy| !is_local(uri) || is_local(proxy.uri()));
     // As in gRPC's own clients, `HTTP_PROXY` is for plain HTTP only: few proxies would tunnel to it.
-    let can_tunnel = |proxy: &Intercept| {
-        uri.scheme_str() == Some("https") && proxy.uri().scheme_str() == Some("http")
-    };
+    let can_tunnel = |proxy: &Intercept| is_https(uri) && proxy.uri().scheme_str() == Some("http");
     let proxy = proxy.filter(|proxy| !is_grpc || can_tunnel(proxy));
     proxy.map_or(Route::Direct, |proxy| Route::Proxy(proxy.into()))
 }

@@ -1,14 +1,9 @@
 //! OTLP over gRPC, through tonic's channel and the generated clients.
-//!
-//! `opentelemetry-otlp`'s gRPC exporter takes a partial success for a whole one and hides why a
-//! request failed, so with it losses could not be counted, nor large batches split.
 
 use std::error::Error;
 use std::time::Duration;
 
 use http::{Response, Uri, header};
-use hyper_util::client::legacy::connect::proxy::Tunnel;
-use hyper_util::client::legacy::connect::{Connection, HttpConnector, dns::Name};
 use opentelemetry_proto::tonic::collector::logs::v1::logs_service_client::LogsServiceClient;
 use opentelemetry_proto::tonic::collector::metrics::v1::metrics_service_client::MetricsServiceClient;
 use opentelemetry_proto::tonic::collector::trace::v1::trace_service_client::TraceServiceClient;
@@ -17,12 +12,11 @@ use tonic::metadata::MetadataMap;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Request, Status};
 use tonic_types::StatusExt;
-use tower::{BoxError, Service, ServiceExt, service_fn};
+use tower::ServiceExt;
 
 use super::batch::{Batch, Compression};
+use super::connector::Connector;
 use super::destination::Destination;
-use super::dns::look_up;
-use super::endpoint::Route;
 use super::reply::{Failure, Kind, MAX_RESPONSE_BYTES, Receipt};
 use crate::export::signal::Signal;
 
@@ -36,26 +30,13 @@ pub struct Client(Channel);
 impl Client {
     /// This must be called inside the runtime. It connects when the first request is sent.
     pub fn new(destination: &Destination) -> Self {
-        let mut tcp =
-            HttpConnector::new_with_resolver(service_fn(|name: Name| look_up(name.to_string())));
-        tcp.enforce_http(false);
-        tcp.set_nodelay(true);
-        tcp.set_keepalive(Some(KEEP_ALIVE));
-        Self(match &destination.endpoint.route {
-            Route::Proxy(proxy) => {
-                let tunnel = Tunnel::new(proxy.uri().clone(), tcp);
-                let tunnel =
-                    proxy.basic_auth().into_iter().cloned().fold(tunnel, Tunnel::with_auth);
-                channel_with_tls_if_asked(destination, tunnel)
-            }
-            #[cfg(unix)]
-            Route::Socket(path) => {
-                let path = path.clone();
-                let socket = service_fn(move |_| tokio::net::UnixStream::connect(path.clone()));
-                channel(destination, socket.map_response(hyper_util::rt::TokioIo::new))
-            }
-            _ => channel_with_tls_if_asked(destination, tcp),
-        })
+        // tonic is not told the real address. If the application has turned its TLS on, it would
+        // insist on doing that itself for https, and it cannot be given our configuration.
+        let endpoint = Endpoint::from(Uri::from_static("http://unused"))
+            .origin(destination.endpoint.uri.clone())
+            .http2_keep_alive_interval(KEEP_ALIVE)
+            .keep_alive_timeout(KEEP_ALIVE);
+        Self(endpoint.connect_with_connector_lazy(Connector::new(destination)))
     }
 
     pub async fn send(&self, to: &Destination, batch: &Batch) -> Result<Receipt, Failure> {
@@ -86,34 +67,6 @@ impl Client {
             Signal::Logs => export!(LogsServiceClient, rejected_log_records),
         })
     }
-}
-
-fn channel_with_tls_if_asked<C>(destination: &Destination, connector: C) -> Channel
-where
-    C: Service<Uri, Error: Into<BoxError>, Future: Send> + Clone + Send + 'static,
-    C::Response: Connection + hyper::rt::Read + hyper::rt::Write + Send + Unpin,
-{
-    #[cfg(feature = "tls")]
-    if let Some(tls) = &destination.tls {
-        let secure = hyper_rustls::HttpsConnectorBuilder::new().with_tls_config(tls.config());
-        return channel(destination, secure.https_only().enable_http2().wrap_connector(connector));
-    }
-    channel(destination, connector)
-}
-
-fn channel<C>(destination: &Destination, connector: C) -> Channel
-where
-    C: Service<Uri, Error: Into<BoxError>, Future: Send> + Clone + Send + 'static,
-    C::Response: hyper::rt::Read + hyper::rt::Write + Send + Unpin,
-{
-    // tonic is not told the real address. If the application has turned its TLS on, it would insist
-    // on doing that itself for https, and it cannot be given our configuration.
-    let uri = destination.endpoint.uri.clone();
-    let endpoint = (Endpoint::from(Uri::from_static("http://unused")).origin(uri.clone()))
-        .http2_keep_alive_interval(KEEP_ALIVE)
-        .keep_alive_timeout(KEEP_ALIVE);
-    let connect = move |_| connector.clone().map_err(Into::into).oneshot(uri.clone());
-    endpoint.connect_with_connector_lazy(service_fn(connect))
 }
 
 /// tonic would read an ingress's error page as a damaged message, which is not worth a retry.

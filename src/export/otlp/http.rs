@@ -1,4 +1,4 @@
-//! OTLP over HTTP, as protobuf or JSON, through reqwest.
+//! OTLP over HTTP, as protobuf or JSON, through hyper's client.
 
 use std::io;
 use std::sync::Arc;
@@ -6,64 +6,38 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
 use ciborium::Value;
-use http::{HeaderMap, HeaderValue, StatusCode, header};
-use http_body_util::{BodyExt, Limited};
+use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, header};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Incoming;
+use hyper_util::client::legacy;
+use hyper_util::rt::{TokioExecutor, TokioTimer};
 use opentelemetry_proto::tonic::collector::trace::v1::{
     ExportTracePartialSuccess, ExportTraceServiceResponse,
 };
 use prost::Message;
-use reqwest::dns::{Addrs, Name, Resolve, Resolving};
-use reqwest::redirect::{Action, Attempt, Policy};
+use url::Url;
 
 use super::batch::{Batch, Compression, Logs, Metrics, Spans};
+use super::connector::Connector;
 use super::destination::{Destination, Protocol};
-use super::dns::look_up;
-use super::endpoint::Route;
 use super::reply::{Failure, MAX_RESPONSE_BYTES, Receipt};
 use crate::export::signal::Signal;
 
-struct Resolver;
-
-impl Resolve for Resolver {
-    fn resolve(&self, name: Name) -> Resolving {
-        Box::pin(async move { Ok(Box::new(look_up(name.as_str().into()).await?) as Addrs) })
-    }
-}
-
-/// Any other redirect would drop the request's body, or take our headers to another server.
-fn follow_if_safe(attempt: Attempt<'_>) -> Action {
-    let is_same_server =
-        attempt.previous().iter().all(|url| url.origin() == attempt.url().origin());
-    let is_safe = matches!(attempt.status().as_u16(), 307 | 308) && is_same_server;
-    if is_safe && attempt.previous().len() <= 5 { attempt.follow() } else { attempt.stop() }
-}
+const MOST_REDIRECTS: usize = 5;
 
 #[derive(Clone)]
 pub struct Client {
-    client: reqwest::Client,
+    client: legacy::Client<Connector, Full<Bytes>>,
     /// The URL ends in a slash after OTLP's usual path, and the receiver has answered that with 404.
     has_stray_slash: Arc<AtomicBool>,
 }
 
 impl Client {
-    pub fn new(destination: &Destination) -> Result<Self, Failure> {
-        let builder = (reqwest::Client::builder().http1_only())
-            .dns_resolver(Arc::new(Resolver))
-            .redirect(Policy::custom(follow_if_safe));
-        let builder = match &destination.endpoint.route {
-            // reqwest reads the same variables.
-            Route::Proxy(_) => builder,
-            #[cfg(unix)]
-            Route::Socket(path) => builder.no_proxy().unix_socket(path.clone()),
-            _ => builder.no_proxy(),
-        };
-        #[cfg(feature = "tls")]
-        let builder = match &destination.tls {
-            Some(tls) => builder.use_preconfigured_tls(tls.config()),
-            None => builder,
-        };
-        let client = builder.build().map_err(|error| Failure::of_connection(&error))?;
-        Ok(Self { client, has_stray_slash: Arc::default() })
+    pub fn new(destination: &Destination) -> Self {
+        let client = legacy::Client::builder(TokioExecutor::new())
+            .pool_timer(TokioTimer::new())
+            .build(Connector::new(destination));
+        Self { client, has_stray_slash: Arc::default() }
     }
 
     pub async fn send(&self, to: &Destination, batch: &Batch) -> Result<Receipt, Failure> {
@@ -78,10 +52,10 @@ impl Client {
         if let Some((name, _)) = Compression::NAMES[1..].iter().find(|(_, c)| *c == compression) {
             headers.insert(header::CONTENT_ENCODING, HeaderValue::from_static(name));
         }
-        let post = async |url: &str| {
-            let request = self.client.post(url).headers(headers.clone()).body(body.clone());
-            request.send().await.map_err(|error| Failure::of_connection(&error.without_url()))
-        };
+        if let Some(credentials) = to.endpoint.forwarding_proxy().and_then(|p| p.basic_auth()) {
+            headers.entry(header::PROXY_AUTHORIZATION).or_insert(credentials.clone());
+        }
+        let post = async |url: &str| self.post(url, &headers, &body).await;
 
         let (url, usual) = (to.endpoint.uri.to_string(), format!("/v1/{}", to.signal.name()));
         let with_slash = format!("{usual}/");
@@ -95,24 +69,54 @@ impl Client {
             }
             self.has_stray_slash.store(true, Ordering::Relaxed);
         };
-        let (head, body) = http::Response::from(response).into_parts();
+        let (head, body) = response.into_parts();
         let body = Limited::new(body, MAX_RESPONSE_BYTES).collect().await;
         read(head.status, &head.headers, body.map(|all| all.to_bytes()).unwrap_or_default())
     }
+
+    /// Follows the redirects that are safe.
+    async fn post(
+        &self,
+        url: &str,
+        headers: &HeaderMap,
+        body: &Bytes,
+    ) -> Result<Response<Incoming>, Failure> {
+        let (mut url, mut redirects) = (Url::parse(url).map_err(io::Error::other)?, 0);
+        loop {
+            let request = Request::post(url.as_str()).body(Full::new(body.clone()));
+            let mut request = request.map_err(io::Error::other)?;
+            request.headers_mut().clone_from(headers);
+            let response = self.client.request(request).await;
+            let response = response.map_err(|error| Failure::of_connection(&error))?;
+            match safe_redirect(&url, &response) {
+                Some(next) if redirects < MOST_REDIRECTS => {
+                    (url, redirects) = (next, redirects + 1)
+                }
+                _ => return Ok(response),
+            }
+        }
+    }
 }
 
-/// `opentelemetry-otlp` could write this, but its `http-json` feature would also make JSON the
-/// default protocol of the application's own exporters.
+/// Any other redirect would drop the request's body, or take our headers to another server.
+fn safe_redirect(from: &Url, response: &Response<Incoming>) -> Option<Url> {
+    let location = response.headers().get(header::LOCATION)?;
+    let to = from.join(str::from_utf8(location.as_bytes()).ok()?).ok()?;
+    (matches!(response.status().as_u16(), 307 | 308) && to.origin() == from.origin()).then_some(to)
+}
+
 fn json(batch: &Batch) -> io::Result<Vec<u8>> {
-    /// serde_json writes these as `null`, and a loss that is NaN must not arrive as 0.
-    fn spell_out_non_finite(value: &mut Value) {
+    /// The Collector refuses `null` for a number. serde writes that for an absent field, such as an
+    /// empty histogram's minimum, and for a number that is not finite.
+    fn avoid_null(value: &mut Value) {
         match value {
             Value::Float(number) if number.is_nan() => *value = "NaN".into(),
             Value::Float(f64::INFINITY) => *value = "Infinity".into(),
             Value::Float(f64::NEG_INFINITY) => *value = "-Infinity".into(),
-            Value::Array(items) => items.iter_mut().for_each(spell_out_non_finite),
+            Value::Array(items) => items.iter_mut().for_each(avoid_null),
             Value::Map(pairs) => {
-                pairs.iter_mut().for_each(|pair| spell_out_non_finite(&mut pair.1))
+                pairs.retain(|(_, field)| !field.is_null());
+                pairs.iter_mut().for_each(|pair| avoid_null(&mut pair.1))
             }
             _ => {}
         }
@@ -123,7 +127,7 @@ fn json(batch: &Batch) -> io::Result<Vec<u8>> {
         Signal::Logs => Value::serialized(&batch.decode::<Logs>()?),
     };
     let mut tree = tree.map_err(io::Error::other)?;
-    spell_out_non_finite(&mut tree);
+    avoid_null(&mut tree);
     Ok(serde_json::to_vec(&tree)?)
 }
 

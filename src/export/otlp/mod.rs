@@ -1,31 +1,34 @@
 //! Sends batches to an OTLP receiver, and finds out what became of every item in them.
 //!
-//! The wire belongs to `opentelemetry-otlp`, `opentelemetry-proto`, reqwest and tonic. What is
-//! here is what they leave out: checked settings, long retries, splitting and the receiver's words.
+//! The wire belongs to `opentelemetry-proto`, hyper and tonic. What is here is what they leave out:
+//! checked settings, long retries, splitting and the receiver's words.
 //!
-//! | What | Goes through | Because |
-//! |---|---|---|
-//! | Spans as `http/protobuf` | `opentelemetry-otlp`, whose HTTP client is our backlog, and then reqwest | That client sees every reply, so it can retry, split and count |
-//! | Logs and metrics | `opentelemetry-proto`'s conversions, which that exporter would call | Their keys, times and start times need correcting, and the SDK's records are read-only |
-//! | `http/json` | The same types' serde form | `opentelemetry-otlp`'s `http-json` feature would make JSON the default of your own exporters, and writes NaN as `null` |
-//! | gRPC | tonic's `Channel` and the generated clients | `opentelemetry-otlp` takes a partial success for a whole one and drops a status's message, so losses could not be counted nor batches split |
+//! The usual crates are missing on purpose, since Cargo would turn their features on for the
+//! application too:
+//!
+//! | Not used | Because |
+//! |---|---|
+//! | `opentelemetry-otlp` | Its HTTP features change the default transport of the application's own exporters. Its gRPC exporter takes a partial success for a whole one, so losses could not be counted |
+//! | reqwest | It has rustls only with a feature that picks the process's provider, or with one that makes the application's own `Client::new()` panic |
 
 // Each file imports only those above it.
 mod batch;
 mod dns;
+#[cfg(feature = "tls")]
+mod provider;
 mod reply;
 mod secrets;
 #[cfg(feature = "tls")]
 mod tls;
 
 mod endpoint;
-#[cfg(feature = "http")]
-mod stock;
 
 mod destination;
 
 mod complaints;
+mod connector;
 mod encode;
+
 #[cfg(feature = "grpc")]
 mod grpc;
 #[cfg(feature = "http")]

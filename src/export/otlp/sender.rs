@@ -150,7 +150,7 @@ impl Sender {
     }
 
     async fn attempt(&self, batch: &Batch) -> Result<Receipt, Failure> {
-        match self.client()? {
+        match self.client() {
             #[cfg(feature = "http")]
             Client::Http(client) => client.send(&self.destination, batch).await,
             #[cfg(feature = "grpc")]
@@ -158,7 +158,7 @@ impl Sender {
         }
     }
 
-    fn client(&self) -> Result<Client, Failure> {
+    fn client(&self) -> Client {
         let mut client = lock(&self.client);
         #[cfg(feature = "tls")]
         match self.destination.tls.as_ref().map_or(Ok(false), |tls| tls.renew()) {
@@ -166,7 +166,7 @@ impl Sender {
             Err(error) => self.complaints.of_renewal(&error),
         }
         if let Some(client) = &*client {
-            return Ok(client.clone());
+            return client.clone();
         }
         // `Destination` takes only the protocols that are built in.
         let new = match self.destination.protocol {
@@ -175,11 +175,11 @@ impl Sender {
                 Client::Grpc(super::grpc::Client::new(&self.destination))
             }
             #[cfg(feature = "http")]
-            _ => Client::Http(super::http::Client::new(&self.destination)?),
+            _ => Client::Http(super::http::Client::new(&self.destination)),
             #[cfg(not(feature = "http"))]
             _ => Client::Grpc(super::grpc::Client::new(&self.destination)),
         };
-        Ok(client.insert(new).clone())
+        client.insert(new).clone()
     }
 
     /// Fails at once if shutdown would end before the wait.

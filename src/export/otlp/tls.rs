@@ -1,24 +1,25 @@
 //! TLS for `https` endpoints, with certificate files that may be replaced while we run.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 use std::time::SystemTime;
 
-use rustls::crypto::{CryptoProvider, ring};
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ClientConfig, RootCertStore};
 
+use super::provider;
 use crate::base::{Error, Setting, lock};
 use crate::export::signal::Signal;
 
 /// The authorities, the client's certificate and its key.
 type Files = [Option<Setting>; 3];
-/// When each file was written, and its size.
-type Versions = [Option<(SystemTime, u64)>; 3];
+/// When each file was written and its size, and whether the application has installed a provider.
+type Versions = ([Option<(SystemTime, u64)>; 3], bool);
 
 pub struct Tls {
     files: Files,
-    loaded: Mutex<(Versions, ClientConfig)>,
+    loaded: Mutex<(Versions, Option<ClientConfig>)>,
 }
 
 impl Tls {
@@ -29,12 +30,13 @@ impl Tls {
         Ok(Self { loaded: Mutex::new((versions(&files), config(&files)?)), files })
     }
 
-    pub fn config(&self) -> ClientConfig {
+    /// Returns `None` while there is no [provider](provider::choose).
+    pub fn config(&self) -> Option<ClientConfig> {
         lock(&self.loaded).1.clone()
     }
 
-    /// Reads the files again if one has changed, and returns whether it did. After an error, as
-    /// when only the key has been replaced so far, the earlier ones stay in use.
+    /// Loads anew if a file or the provider has changed, and returns whether it did. After an error,
+    /// as when only the key has been replaced so far, the earlier ones stay in use.
     pub fn renew(&self) -> Result<bool, Error> {
         let (now, mut loaded) = (versions(&self.files), lock(&self.loaded));
         let has_changed = now != loaded.0;
@@ -46,29 +48,27 @@ impl Tls {
 }
 
 fn versions(files: &Files) -> Versions {
-    files.each_ref().map(|file| {
+    let written = files.each_ref().map(|file| {
         let metadata = std::fs::metadata(&file.as_ref()?.value).ok()?;
         Some((metadata.modified().ok()?, metadata.len()))
-    })
+    });
+    (written, CryptoProvider::get_default().is_some())
 }
 
-fn config([authorities, chain, key]: &Files) -> Result<ClientConfig, Error> {
-    // Named outright, since rustls panics when it has to choose between two that are compiled in.
-    let provider = CryptoProvider::get_default().cloned();
-    // ring lacks post-quantum key exchange, but builds with nothing beyond a C compiler. Older
-    // rustls releases do not deprecate it, so this cannot be an `expect`.
-    #[allow(deprecated)]
-    let provider = provider.unwrap_or_else(|| Arc::new(ring::default_provider()));
+fn config([authorities, chain, key]: &Files) -> Result<Option<ClientConfig>, Error> {
+    let roots = roots(authorities.as_ref())?;
+    // That depends on the machine, so it is no error: the same program must start on all of them.
+    let Some(provider) = provider::choose() else { return Ok(None) };
     let builder = ClientConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()
         .map_err(|error| Error::setting("the default rustls provider", "…", error.to_string()))?
-        .with_root_certificates(roots(authorities.as_ref())?);
+        .with_root_certificates(roots);
     match (chain, key) {
-        (None, None) => Ok(builder.with_no_client_auth()),
+        (None, None) => Ok(Some(builder.with_no_client_auth())),
         (Some(chain), Some(key)) => {
             let secret =
                 PrivateKeyDer::from_pem_file(&key.value).map_err(|e| unreadable(key, e))?;
-            (builder.with_client_auth_cert(certificates(chain)?, secret))
+            (builder.with_client_auth_cert(certificates(chain)?, secret).map(Some))
                 .map_err(|error| key.reject(format!("name the key of {} ({error})", chain.name)))
         }
         (Some(half), None) | (None, Some(half)) => Err(Error::setting(

@@ -3,6 +3,7 @@
 mod cgroup;
 mod process;
 mod system;
+mod usage;
 
 use std::sync::Arc;
 use std::time::Duration;

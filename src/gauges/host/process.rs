@@ -2,8 +2,9 @@
 
 use std::time::Instant;
 
-use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
+use sysinfo::System;
 
+use super::usage::Usage;
 use super::{SHORTEST_WINDOW, cgroup};
 use crate::gauges::metrics::*;
 
@@ -18,12 +19,7 @@ pub struct Reader {
 
 impl Reader {
     pub fn read(&mut self, system: &mut System, is_thorough: bool) -> Option<Vec<Point>> {
-        let pid = Pid::from_u32(std::process::id());
-        // With tasks, sysinfo would keep a file open for each of our threads.
-        let wanted = ProcessRefreshKind::nothing().without_tasks().with_cpu().with_memory();
-        system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), true, wanted);
-        let process = system.process(pid)?;
-        let cpu_seconds = process.accumulated_cpu_time() as f64 / 1e3;
+        let Usage { cpu_seconds, resident, virtual_size } = Usage::now(system)?;
         let cores = self.cores_in_use(cpu_seconds);
         if is_thorough {
             // It honours the CPU affinity, and the quota of a cgroup of either version.
@@ -35,7 +31,6 @@ impl Reader {
         let cgroup = cgroup.flatten().filter(|own| (1..system.total_memory()).contains(&own.limit));
         self.has_memory_limit = cgroup.is_some();
         let (limit, used) = cgroup.map(|own| (own.limit as f64, own.used as f64)).unzip();
-        let resident = process.memory() as f64;
         let figures = [
             (&CPU_TIME, Some(cpu_seconds)),
             (&CPU_CORES, cores),
@@ -43,7 +38,7 @@ impl Reader {
             (&CPU_UTILIZATION, cores.zip(cpus).map(|(cores, cpus)| (cores / cpus).min(1.0))),
             (&THREADS, thread_count()),
             (&RESIDENT_MEMORY, Some(resident)),
-            (&VIRTUAL_MEMORY, Some(process.virtual_memory() as f64)),
+            (&VIRTUAL_MEMORY, Some(virtual_size)),
             (&MEMORY_UTILIZATION, Some(resident / limit.unwrap_or(system.total_memory() as f64))),
             (&CONTAINER_MEMORY_LIMIT, limit),
             (&CONTAINER_MEMORY_USAGE, used),
@@ -52,7 +47,7 @@ impl Reader {
         Some(unlabelled(figures).collect())
     }
 
-    /// Worked out from CPU time, since sysinfo's own figure starts with a false 0.
+    /// Absent until a whole window has passed.
     fn cores_in_use(&mut self, cpu_seconds: f64) -> Option<f64> {
         let now = Instant::now();
         let (since, seconds_then) = *self.window_start.get_or_insert((now, cpu_seconds));

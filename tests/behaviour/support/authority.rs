@@ -18,7 +18,6 @@ pub struct TestAuthority {
 }
 
 impl TestAuthority {
-    #[expect(deprecated, reason = "it uses ring, the only provider that is compiled in")]
     pub fn new() -> Self {
         let mut root = rcgen::CertificateParams::default();
         root.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
@@ -42,9 +41,13 @@ impl TestAuthority {
 
         let mut roots = rustls::RootCertStore::empty();
         roots.add(root.der().clone()).unwrap();
-        let insists = WebPkiClientVerifier::builder(roots.into()).build().unwrap();
+        let provider = Arc::new(rustls_graviola::default_provider());
+        let insists = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone());
+        let insists = insists.build().unwrap();
         let acceptors = [WebPkiClientVerifier::no_client_auth(), insists].map(|verifier| {
-            let config = rustls::ServerConfig::builder().with_client_cert_verifier(verifier);
+            let config = rustls::ServerConfig::builder_with_provider(provider.clone());
+            let config = config.with_safe_default_protocol_versions().unwrap();
+            let config = config.with_client_cert_verifier(verifier);
             let key = PrivateKeyDer::Pkcs8(server_key.serialize_der().into());
             let mut config = config.with_single_cert(vec![server.der().clone()], key).unwrap();
             config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];

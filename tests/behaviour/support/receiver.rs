@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Duration;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Channel};
 use hyper::body::Incoming;
@@ -18,6 +19,7 @@ use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceRequ
 use opentelemetry_proto::tonic::collector::trace::v1::{
     ExportTracePartialSuccess, ExportTraceServiceRequest, ExportTraceServiceResponse,
 };
+use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use prost::Message;
 use serde_json::json;
 use tokio::net::TcpSocket;
@@ -62,6 +64,9 @@ pub enum Answer {
     Because(u16, &'static str),
     /// A redirect to this place.
     Moved(u16, &'static str),
+    /// 401 or UNAUTHENTICATED, with the request's path and query as they came, decoded and encoded
+    /// again, and with its credentials for a proxy.
+    Echo,
 }
 
 /// A request, and how many came before it for its signal.
@@ -70,6 +75,8 @@ pub struct Seen {
     pub earlier: usize,
     pub bytes: usize,
     pub path: String,
+    /// As in the request line, which for a proxy is a whole URL.
+    pub target: String,
 }
 
 impl Seen {
@@ -109,6 +116,12 @@ impl Receiver {
 
     pub fn on_ipv6() -> Self {
         Self::accepting_on(None, "[::1]:0", Duration::ZERO)
+    }
+
+    /// On gRPC's own port, at a loopback address that nothing else is likely to have.
+    pub fn on_port_4317() -> Self {
+        let address = format!("127.43.{}.{}:4317", fastrand::u8(..), fastrand::u8(1..255));
+        Self::accepting_on(None, &address, Duration::ZERO)
     }
 
     /// It also listens on a Unix socket at `path`.
@@ -191,17 +204,21 @@ async fn answer(
     let (body, path) = (body.collect().await?.to_bytes(), head.uri.path());
     let is_grpc = head.headers["content-type"].as_bytes().starts_with(b"application/grpc");
     let is_json = head.headers["content-type"] == "application/json";
-    let signal = match path.trim_start_matches("/opentelemetry.proto.collector.") {
-        "/v1/traces" | "/otlp/traces/" | "trace.v1.TraceService/Export" => "traces",
-        "/v1/metrics" | "metrics.v1.MetricsService/Export" => "metrics",
-        "/v1/logs" | "logs.v1.LogsService/Export" => "logs",
-        _ => "",
-    };
+    let under_tenant =
+        path.strip_prefix("/tenant/").and_then(|rest| Some(&rest[rest.find('/')?..]));
+    let signal =
+        match under_tenant.unwrap_or(path).trim_start_matches("/opentelemetry.proto.collector.") {
+            "/v1/traces" | "/otlp/traces/" | "trace.v1.TraceService/Export" => "traces",
+            "/v1/metrics" | "metrics.v1.MetricsService/Export" => "metrics",
+            "/v1/logs" | "logs.v1.LogsService/Export" => "logs",
+            _ => "",
+        };
     let decision = {
         let mut received = received.lock().unwrap();
         let earlier = received.requests.iter().filter(|(other, _)| other == path).count();
         received.requests.push((path.into(), head.headers.clone()));
-        let seen = Seen { signal, earlier, bytes: body.len(), path: path.into() };
+        let (path, target) = (path.into(), head.uri.to_string());
+        let seen = Seen { signal, earlier, bytes: body.len(), path, target };
         let decision = if signal.is_empty() { Answer::Refuse } else { policy(&seen) };
         take_in(&mut received, decision, signal, || {
             let payload = payload(&head.headers, &body, is_grpc);
@@ -225,6 +242,17 @@ async fn answer(
         Answer::Because(status, words) => {
             message = format!("{words} (request {} of {})", fastrand::u32(..), token());
             (status, if status == 401 { Code::Unauthenticated } else { Code::ResourceExhausted })
+        }
+        Answer::Echo => {
+            let target = head.uri.path_and_query().unwrap().as_str();
+            let decoded = percent_decode_str(target).decode_utf8_lossy();
+            let encoded = utf8_percent_encode(&decoded, NON_ALPHANUMERIC);
+            let proxy =
+                head.headers.get("proxy-authorization").map(|value| value.to_str().unwrap());
+            let pair = proxy.map(|value| BASE64_STANDARD.decode(&value["Basic ".len()..]).unwrap());
+            let pair = pair.map(String::from_utf8);
+            message = format!("denied {proxy:?} {pair:?} {target} {decoded} {encoded}");
+            (401, Code::Unauthenticated)
         }
         Answer::Accept | Answer::Count => (200, Code::Ok),
         Answer::Busy => (503, Code::Unavailable),

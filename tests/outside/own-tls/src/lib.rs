@@ -1,0 +1,20 @@
+//! What these programs share.
+
+use std::time::Duration;
+
+/// Exports one span before the program's own work, and one after it.
+pub fn between_exports(own_work: impl FnOnce()) {
+    let telemetry = tracing_gpu::init().unwrap();
+    drop(tracing_gpu::tracing::info_span!("work").entered());
+    telemetry.flush(Duration::from_secs(5));
+    own_work();
+    drop(tracing_gpu::tracing::info_span!("work").entered());
+}
+
+/// Lets rustls choose its provider, as most programs do, and prints its first key exchange.
+#[cfg(feature = "rustls")]
+pub fn use_rustls() {
+    assert!(rustls::crypto::CryptoProvider::get_default().is_none(), "a provider was installed");
+    let builder = rustls::ClientConfig::builder();
+    println!("{:?}", builder.crypto_provider().kx_groups[0].name());
+}
