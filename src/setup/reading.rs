@@ -191,11 +191,11 @@ impl Handle {
     /// # Format
     ///
     /// A BOM, CRLF, UTF-16 or reformatting changes nothing. Every release reads every earlier
-    /// version. Version 3 is JSON:
+    /// version. Version 4 is JSON:
     ///
     /// | Key | Value |
     /// |---|---|
-    /// | `format`, `version` | `"tracing-gpu-state"`, `3` |
+    /// | `format`, `version` | `"tracing-gpu-state"`, `4` |
     /// | `run`, `host_name` | A random id of the process that saved it, and its machine |
     /// | `rank` | If it has one: `rank`, `local_rank` and `world_size` |
     /// | `totals.run_time`, `.peak_host_memory` | Seconds, and bytes or `null` |
@@ -205,10 +205,12 @@ impl Handle {
     /// | `totals.step_times` | If there are any, the series of times from one step's completion to the next |
     /// | `totals.verdict` | If there is one, its sums in seconds: how many `steps` were judged, left out and unfinished; the `seconds` judged and left out, and `is_partial` if `time_one_in` was a cause; `busy` and `idle`; `queue_delay` and `utilization`, each a `count` and a `sum`; the time `watched` and `throttled`, and `throttle_reasons` |
     /// | Its `timers.NAME`, `between_steps` and `outside_spans` | The time `waiting` for a stream, and `path`: the `gpu`, `host` and `paced` time on the critical path, without the doubtful waits and with them. Each of the two adds up to `seconds` |
+    /// | `resumed` | If it has a rank and has loaded a state: `own_totals`, the part of `totals` that it measured itself, and `has_foreign_totals`, whether the rest includes another rank's |
     /// | A series | `count`, `total`, `sum_of_squares` (about the mean), `min`, `max`, and the `counts` of the buckets from `first_bucket` on. Bucket k is from γᵏ up to γᵏ⁺¹, with γ = 1.009 / 0.991. Samples in no bucket were 0 |
     ///
-    /// Version 2 has no `skipped`, `step_times` or `verdict`. Version 1 also has no `rank` or
-    /// `throttle`, and its series have `buckets`, a list of `[k, count]`.
+    /// Version 3 has no `resumed`. Version 2 also has no `skipped`, `step_times` or `verdict`.
+    /// Version 1 also has no `rank` or `throttle`, and its series have `buckets`, a list of
+    /// `[k, count]`.
     pub fn save_state(&self, path: impl AsRef<Path>) -> Result<(), Error> {
         let timing = &self.running().timing;
         timing.statistics().save(path.as_ref(), timing.is_gpu_quiet())
@@ -239,6 +241,10 @@ impl Handle {
     /// this process's, in place of any state loaded before.
     ///
     /// A state that this same process saved is a rollback, and replaces everything.
+    ///
+    /// Every rank may load the state that one of them saved. The timers, steps and items then carry
+    /// on, but not that rank's devices, memory or verdict, and a [`Merger`](crate::Merger) looks for
+    /// stragglers only in what the ranks have measured since.
     ///
     /// ```
     /// # let path = std::env::temp_dir().join(format!("timers-{}.json", std::process::id()));

@@ -14,7 +14,7 @@ use super::totals::Totals;
 use crate::base::{Rank, printable};
 
 const FORMAT: &str = "tracing-gpu-state";
-const VERSION: u64 = 3;
+const VERSION: u64 = 4;
 /// 500 timers with every bucket in use take less than half of this.
 const MAX_BYTES: u64 = 64 << 20;
 
@@ -28,6 +28,18 @@ pub struct State {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rank: Option<Rank>,
     pub totals: Totals,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resumed: Option<Resumed>,
+}
+
+/// What a rank that has loaded a state adds to its own. Jobs often checkpoint on rank 0 alone, and
+/// then every rank's totals begin with that rank's.
+#[derive(Serialize, Deserialize)]
+pub struct Resumed {
+    /// Whether the totals include another rank's, from this resumption or an earlier one.
+    pub has_foreign_totals: bool,
+    /// The part of the totals that this process has measured itself.
+    pub own_totals: Totals,
 }
 
 /// What every version starts with.
@@ -52,7 +64,15 @@ fn too_large() -> io::Error {
 
 impl State {
     pub fn new(run: String, host_name: String, rank: Option<Rank>, totals: Totals) -> Self {
-        Self { format: FORMAT.into(), version: VERSION, run, host_name, rank, totals }
+        Self {
+            format: FORMAT.into(),
+            version: VERSION,
+            run,
+            host_name,
+            rank,
+            totals,
+            resumed: None,
+        }
     }
 
     pub fn to_json(&self) -> Vec<u8> {
@@ -122,18 +142,23 @@ impl State {
             .map_or_else(|_| serde_json::from_slice(json), serde_json::from_str::<Self>);
         let state = state.map_err(|error| diagnose(json, &error))?;
         check_header(Some(&state.format), Some(state.version))?;
-        let Totals { run_time, work, timers, verdict, .. } = &state.totals;
-        if [*run_time, work.after_warm_up.seconds].iter().any(|time| !(0.0..1e100).contains(time)) {
-            return Err(invalid("it is damaged: a time is out of range"));
-        }
-        if !verdict.is_sound() {
-            return Err(invalid("it is damaged: the verdict's times do not add up"));
-        }
-        if timers.len().max(verdict.timers.len()) > MAX_NAMES + 1 {
-            return Err(invalid(format!("it is damaged: it has more than {MAX_NAMES} timers")));
-        }
+        check_totals(&state.totals)?;
+        state.resumed.iter().try_for_each(|resumed| check_totals(&resumed.own_totals))?;
         Ok(state)
     }
+}
+
+fn check_totals(Totals { run_time, work, timers, verdict, .. }: &Totals) -> io::Result<()> {
+    if [*run_time, work.after_warm_up.seconds].iter().any(|time| !(0.0..1e100).contains(time)) {
+        return Err(invalid("it is damaged: a time is out of range"));
+    }
+    if !verdict.is_sound() {
+        return Err(invalid("it is damaged: the verdict's times do not add up"));
+    }
+    if timers.len().max(verdict.timers.len()) > MAX_NAMES + 1 {
+        return Err(invalid(format!("it is damaged: it has more than {MAX_NAMES} timers")));
+    }
+    Ok(())
 }
 
 const FOREIGN: &str = "it is not a state file of tracing-gpu";

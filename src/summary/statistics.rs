@@ -13,7 +13,7 @@ use super::clock::RunClock;
 use super::conditions::{Conditions, DeviceReading};
 use super::pace::{Pace, StepTimes, Throughput};
 use super::rows::{InFlight, Reading, Rows};
-use super::saved::{State, random_id};
+use super::saved::{Resumed, State, random_id};
 use super::snapshot::{self, Summary, TimerSummary};
 use super::steps::Steps;
 use super::totals::{Stretch, Totals};
@@ -31,9 +31,14 @@ pub struct Statistics {
     open_steps: AtomicUsize,
     conditions: RwLock<Conditions>,
     /// Kept apart from this process's own figures, so that loading twice does not count twice.
-    loaded: Mutex<Totals>,
+    loaded: Mutex<Option<Loaded>>,
     run: String,
     host_name: String,
+}
+
+struct Loaded {
+    totals: Totals,
+    has_foreign_totals: bool,
 }
 
 impl Statistics {
@@ -127,7 +132,7 @@ impl Statistics {
         lock(&self.pace).reset(self.clock.wall_time());
         self.activity.reset();
         write(&self.conditions).reset();
-        *lock(&self.loaded) = Totals::default();
+        *lock(&self.loaded) = None;
     }
 
     /// One timer since it was last taken. With `take`, the next reading starts now.
@@ -143,7 +148,7 @@ impl Statistics {
     }
 
     pub fn throughput(&self) -> Option<Throughput> {
-        let mut work = lock(&self.loaded).work;
+        let mut work = lock(&self.loaded).as_ref().map(|l| l.totals.work).unwrap_or_default();
         let pace = lock(&self.pace);
         work.append(&pace.work);
         Throughput::of(&work, pace.recent(self.clock.now()))
@@ -151,7 +156,8 @@ impl Statistics {
 
     /// With `is_gpu_quiet`, here and below, no GPU span is known to be unfinished.
     pub fn summary(&self, is_gpu_quiet: bool) -> Summary {
-        let (totals, in_flight) = self.totals(is_gpu_quiet);
+        let (own, in_flight) = self.own_totals(is_gpu_quiet);
+        let totals = self.with_loaded(&own);
         let in_flight = |name: &str| in_flight.get(name).copied().unwrap_or_default();
         Summary {
             throughput: self.throughput(),
@@ -170,14 +176,20 @@ impl Statistics {
     }
 
     fn state(&self, is_gpu_quiet: bool) -> State {
-        let (mut totals, in_flight) = self.totals(is_gpu_quiet);
-        totals.timers.retain(|name, timer| {
+        let (mut own, in_flight) = self.own_totals(is_gpu_quiet);
+        own.timers.retain(|name, timer| {
             // Whoever loads this will never get their GPU time.
             let pending = in_flight.get(name.as_str()).map_or(0, |spans| spans.pending);
             timer.untimed = timer.untimed.saturating_add(pending);
             !timer.is_empty()
         });
-        State::new(self.run.clone(), self.host_name.clone(), self.rank, totals)
+        let totals = self.with_loaded(&own);
+        let mut state = State::new(self.run.clone(), self.host_name.clone(), self.rank, totals);
+        if let Some(loaded) = lock(&self.loaded).as_ref().filter(|_| self.rank.is_some()) {
+            let has_foreign_totals = loaded.has_foreign_totals;
+            state.resumed = Some(Resumed { has_foreign_totals, own_totals: own });
+        }
+        state
     }
 
     pub fn load(&self, path: &Path) -> Result<(), Error> {
@@ -185,11 +197,25 @@ impl Statistics {
         if state.run == self.run {
             self.reset();
         }
-        *lock(&self.loaded) = state.totals;
+        let [saver, loader] = [state.rank, self.rank].map(|place| Some(place?.rank));
+        let mut totals = state.totals;
+        if saver.zip(loader).is_some_and(|(saver, loader)| saver != loader) {
+            // The job's work carries on, but these describe another rank's hardware and bottleneck.
+            (totals.devices, totals.peak_host_memory, totals.verdict) = Default::default();
+        }
+        let has_foreign_totals =
+            saver != loader || state.resumed.is_some_and(|resumed| resumed.has_foreign_totals);
+        *lock(&self.loaded) = Some(Loaded { totals, has_foreign_totals });
         Ok(())
     }
 
-    fn totals(&self, is_gpu_quiet: bool) -> (Totals, HashMap<Arc<str>, InFlight>) {
+    fn with_loaded(&self, own: &Totals) -> Totals {
+        let mut totals = lock(&self.loaded).as_ref().map(|l| l.totals.clone()).unwrap_or_default();
+        totals.append(own);
+        totals
+    }
+
+    fn own_totals(&self, is_gpu_quiet: bool) -> (Totals, HashMap<Arc<str>, InFlight>) {
         let (mut own, mut in_flight) = (Totals::default(), HashMap::new());
         for (name, reading) in self.rows.whole() {
             own.timers.insert(name.to_string(), reading.totals);
@@ -202,9 +228,6 @@ impl Statistics {
         own.verdict = self.activity.evidence(is_gpu_quiet);
         let conditions = read(&self.conditions);
         (own.devices, own.peak_host_memory) = (conditions.totals(), conditions.peak_host_memory);
-        drop(conditions);
-        let mut totals = lock(&self.loaded).clone();
-        totals.append(&own);
-        (totals, in_flight)
+        (own, in_flight)
     }
 }

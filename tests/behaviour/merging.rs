@@ -214,3 +214,35 @@ fn the_report_of_a_folder_gives_the_slow_ranks_card_with_its_heat_and_throttling
     let empty = run(scratch().to_str().unwrap());
     assert!(!empty.status.success() && empty.stderr.contains("has no state file"));
 }
+
+#[test]
+fn ranks_that_all_load_rank_0s_state_are_judged_on_their_own_steps() {
+    let folder = scratch();
+    let history = [("load", 0.005), ("sync", 0.045)].map(|(name, time)| Timer {
+        name: name.into(),
+        host: vec![time; 1000],
+        gpu: vec![],
+    });
+    fs::write(folder.join("checkpoint"), state(0, 4, &totals(1000, 50.0, &history))).unwrap();
+    // Since the resume, rank 2 takes 150 ms more to load, in steps of 200 ms.
+    side_by_side(&["0", "1", "2", "3"], |rank| {
+        let program = Program::new().without_export().env("RANK", rank).env("WORLD_SIZE", "4");
+        program.env("FOLDER", &folder).run_case(rank, |rank| {
+            let folder = std::path::PathBuf::from(std::env::var("FOLDER").unwrap());
+            let (telemetry, load) = (init(), if rank == "2" { 160 } else { 10 });
+            telemetry.load_state(folder.join("checkpoint")).unwrap();
+            for n in 1001..=1020 {
+                let _step = telemetry.step(n);
+                info_span!("load").in_scope(|| sleep(ms(load)));
+                info_span!("sync").in_scope(|| sleep(ms(200 - load)));
+            }
+            assert_eq!(telemetry.summary().throughput.unwrap().steps, 1020);
+            telemetry.save_state(folder.join(format!("{rank}.json"))).unwrap();
+        });
+    });
+    let mut merger = Merger::new().waiting_phase("sync");
+    merger.add_files((0..4).map(|rank| folder.join(format!("{rank}.json"))));
+    let job = merger.finish();
+    assert_eq!((named(&job), &job.gaps[..]), (vec![(2, "load")], &[Gap::SharedHistory][..]));
+    assert_near(job.stragglers[0].score, 0.75, 0.1);
+}

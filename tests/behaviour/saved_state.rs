@@ -23,6 +23,12 @@ fn version_3() -> PathBuf {
     repository().join("tests/fixtures/state-v3.json")
 }
 
+/// Likewise. It is version 3's file, loaded by rank 1 of 2, which then took 5 steps of its own with
+/// a `load` in each.
+fn version_4() -> PathBuf {
+    repository().join("tests/fixtures/state-v4.json")
+}
+
 /// Paused and with no sampler's figures, so that two summaries can be compared.
 fn still() -> tracing_gpu::Telemetry {
     let telemetry = init();
@@ -134,6 +140,22 @@ fn a_version_3_file_opens_whole_and_its_verdict_carries_on() {
 }
 
 #[test]
+fn a_version_4_file_opens_whole_and_still_knows_whose_totals_it_has() {
+    Program::new().without_export().env("RANK", "1").env("WORLD_SIZE", "2").run(|| {
+        let (telemetry, again) = (still(), scratch().join("state.json"));
+        telemetry.load_state(version_4()).unwrap();
+        let count = |name| telemetry.summary().timer(name).unwrap().host.unwrap().count;
+        assert_eq!(["step", "forward", "load"].map(count), [17, 12, 5]);
+        telemetry.save_state(&again).unwrap();
+        for file in [version_4(), again] {
+            let mut merger = tracing_gpu::Merger::new();
+            merger.add_files([file]);
+            assert!(merger.finish().gaps.contains(&tracing_gpu::Gap::SharedHistory));
+        }
+    });
+}
+
+#[test]
 fn totals_and_run_time_carry_on_without_the_time_in_between() {
     let state = scratch().join("state.json");
     for case in ["first", "second"] {
@@ -221,7 +243,7 @@ fn a_bad_file_is_refused_by_cause_and_changes_nothing() {
             (b"[1, 2, 3]".to_vec(), "not a state file"),
             (b"\x80\x04\x95pickle".to_vec(), "not a state file"),
             (changed("tracing-gpu-state", "other"), "not a state file"),
-            (changed("\"version\":1", "\"version\":4"), "version 4, which is newer"),
+            (changed("\"version\":1", "\"version\":5"), "version 5, which is newer"),
             (br#"{"totals": 5, "format": "tracing-gpu-state", "version": 9}"#.to_vec(), "version 9, which is newer"),
             ([text.as_bytes(), &vec![b' '; 64 << 20]].concat(), "limit of 64 MiB"),
             (changed("\"run_time\":", "\"run_time\":-"), "damaged"),
@@ -323,8 +345,11 @@ fn a_huge_file_of_any_shape_is_refused_in_little_memory() {
 #[test]
 fn no_change_to_a_digit_makes_loading_or_printing_panic() {
     Program::new().without_export().run(|| {
-        let (telemetry, texts) =
-            (still(), [version_1(), version_2(), version_3()].map(|file| fs::read(file).unwrap()));
+        let (telemetry, texts) = (
+            still(),
+            [version_1(), version_2(), version_3(), version_4()]
+                .map(|file| fs::read(file).unwrap()),
+        );
         let (mut random, mut accepted) = (fastrand::Rng::with_seed(11), 0);
         for text in texts.iter().cycle().take(1000) {
             let digits: Vec<usize> =

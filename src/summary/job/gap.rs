@@ -54,6 +54,9 @@ pub enum Gap {
     /// Some ranks spend longer in one of these phases and the rest in another, and nothing says which
     /// is the [wait](crate::Merger::waiting_phase), so none is named. Or they do different work.
     Ambiguous(Vec<String>),
+    /// Some ranks have loaded another rank's state, so their totals begin with that rank's figures.
+    /// Stragglers and waiting are then found from what each rank has measured since it resumed.
+    SharedHistory,
 }
 
 /// From ranks in order.
@@ -92,6 +95,9 @@ impl fmt::Display for Gap {
             Self::WorldSizes(sizes) => format!("the states have different world sizes: {sizes:?}"),
             Self::MissingRanks(ranks) => format!("there is no state of {}", listed(ranks)),
             Self::PartialTimer { name, ranks } => format!("`{name}` is only on {}", listed(ranks)),
+            Self::SharedHistory => "some totals begin with another rank's, so ranks are judged on \
+                                    the steps since they resumed"
+                .into(),
             Self::Ambiguous(phases) => format!(
                 "ranks differ in `{}`, and nothing says which of them are slow and which wait, or \
                  whether they do different work; give the wait a timer and declare it a waiting phase",

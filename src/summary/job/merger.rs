@@ -7,7 +7,7 @@ use std::{fmt, io};
 use super::gap::{Gap, ranges};
 use super::phases::{Column, Phase, medians};
 use super::stragglers::Lineup;
-use super::{Job, JobTimer, RankSummary, Spread, Waiting};
+use super::{Job, JobTimer, RankSummary, Spread, Straggler, Waiting};
 use crate::base::names::STEP;
 use crate::summary::noise::step_length;
 use crate::summary::saved::State;
@@ -36,6 +36,9 @@ use crate::summary::{Distribution, Summary, TimerSummary};
 pub struct Merger {
     added: u32,
     ranks: BTreeMap<u32, Summary>,
+    /// For each rank that has loaded a state, what it has measured since.
+    since_resuming: HashMap<u32, Summary>,
+    has_foreign_totals: bool,
     pooled: HashMap<String, TimerTotals>,
     world_sizes: BTreeSet<u32>,
     waiting_phases: Vec<String>,
@@ -87,7 +90,7 @@ impl Merger {
     fn add(&mut self, state: io::Result<State>, source: impl fmt::Display, fallback_rank: u32) {
         self.added += 1;
         let source = || source.to_string();
-        let State { rank: place, host_name, totals, .. } = match state {
+        let State { rank: place, host_name, totals, resumed, .. } = match state {
             Ok(state) => state,
             Err(cause) => {
                 return self
@@ -101,7 +104,12 @@ impl Merger {
         }
         self.gaps.extend(place.is_none().then(|| Gap::NoRank { source: source(), rank }));
         self.world_sizes.extend(place.and_then(|place| place.world_size));
-        self.ranks.insert(rank, Summary::of(host_name, &totals, |_| Default::default()));
+        let summary = |totals| Summary::of(host_name.clone(), totals, |_| Default::default());
+        self.ranks.insert(rank, summary(&totals));
+        if let Some(resumed) = &resumed {
+            self.has_foreign_totals |= resumed.has_foreign_totals;
+            self.since_resuming.insert(rank, summary(&resumed.own_totals));
+        }
         for (name, timer) in totals.timers {
             self.pooled.entry(name).or_default().merge(&timer);
         }
@@ -113,16 +121,10 @@ impl Merger {
             self.gaps.push(Gap::WorldSizes(self.world_sizes.iter().copied().collect()));
         }
         self.gaps.extend(self.missing_ranks());
-        let ranks: Vec<_> =
-            self.ranks.into_iter().map(|(rank, summary)| RankSummary { rank, summary }).collect();
-        let mut columns: BTreeMap<&str, Column<'_>> = BTreeMap::new();
-        for (index, rank) in ranks.iter().enumerate() {
-            for timer in &rank.summary.timers {
-                columns.entry(&timer.name).or_default().push((index, timer));
-            }
-        }
+        let as_rank = |(rank, summary)| RankSummary { rank, summary };
+        let ranks = Vec::from_iter(std::mem::take(&mut self.ranks).into_iter().map(as_rank));
         let mut timers = Vec::new();
-        for (&name, column) in &columns {
+        for (&name, column) in &columns(&ranks) {
             if column.len() < ranks.len() {
                 let ranks = ranges(column.iter().map(|&(index, _)| ranks[index].rank));
                 self.gaps.push(Gap::PartialTimer { name: name.into(), ranks });
@@ -131,24 +133,38 @@ impl Merger {
         }
         let longest = |t: &JobTimer| t.host.iter().chain(&t.gpu).map(|s| s.sum).fold(0.0, f64::max);
         timers.sort_by(|a, b| longest(b).total_cmp(&longest(a)));
-        let phase = |(&name, column): (&_, _)| {
-            Phase::new(name, column, &ranks, self.waiting_phases.iter().any(|wait| wait == name))
+        let (stragglers, waiting) = if self.has_foreign_totals {
+            // All ranks alike, so that they are compared over the same steps.
+            self.gaps.push(Gap::SharedHistory);
+            let own_part = |whole: &RankSummary| {
+                let own = self.since_resuming.remove(&whole.rank);
+                as_rank((whole.rank, own.unwrap_or_else(|| whole.summary.clone())))
+            };
+            let own_parts = Vec::from_iter(ranks.iter().map(own_part));
+            self.judge(&own_parts)
+        } else {
+            self.judge(&ranks)
         };
-        let phases =
-            Vec::from_iter(columns.iter().filter(|(name, _)| **name != STEP).filter_map(phase));
-        let (mut stragglers, mut waiting) = (Vec::new(), None);
-        let steps = medians(ranks.iter().map(|rank| step_length(&rank.summary)));
-        if let Some([step, _]) = steps.filter(|[step, _]| step.is_normal()) {
-            let lineup = Lineup { ranks: &ranks, phases: &phases, step };
-            match lineup.stragglers() {
-                Ok(found) => stragglers = found,
-                Err(gap) => self.gaps.push(gap),
-            }
-            waiting = Waiting::of(&lineup, &stragglers);
-        }
         let rates = ranks.iter().filter_map(|rank| rank.summary.throughput?.items_per_second);
         let items_per_second = rates.reduce(|a, b| a + b);
         Job { ranks, timers, items_per_second, stragglers, waiting, gaps: self.gaps }
+    }
+
+    fn judge(&mut self, ranks: &[RankSummary]) -> (Vec<Straggler>, Option<Waiting>) {
+        let steps = medians(ranks.iter().map(|rank| step_length(&rank.summary)));
+        let Some([step, _]) = steps.filter(|[step, _]| step.is_normal()) else {
+            return (Vec::new(), None);
+        };
+        let phase = |(&name, column): (&_, _)| {
+            Phase::new(name, column, ranks, self.waiting_phases.iter().any(|wait| wait == name))
+        };
+        let columns = columns(ranks);
+        let phases =
+            Vec::from_iter(columns.iter().filter(|(name, _)| **name != STEP).filter_map(phase));
+        let lineup = Lineup { ranks, phases: &phases, step };
+        let stragglers = lineup.stragglers().map_err(|gap| self.gaps.push(gap)).unwrap_or_default();
+        let waiting = Waiting::of(&lineup, &stragglers);
+        (stragglers, waiting)
     }
 
     fn missing_ranks(&self) -> Option<Gap> {
@@ -159,6 +175,17 @@ impl Merger {
         }
         (!missing.is_empty()).then_some(Gap::MissingRanks(missing))
     }
+}
+
+/// The ranks' timers, by name.
+fn columns(ranks: &[RankSummary]) -> BTreeMap<&str, Column<'_>> {
+    let mut columns: BTreeMap<&str, Column<'_>> = BTreeMap::new();
+    for (index, rank) in ranks.iter().enumerate() {
+        for timer in &rank.summary.timers {
+            columns.entry(&timer.name).or_default().push((index, timer));
+        }
+    }
+    columns
 }
 
 fn job_timer(
