@@ -48,7 +48,7 @@
 //! | `nvml` | Device gauges and throttle reasons, from NVML |
 //! | `host` | CPU and memory gauges of the process, its cgroup and the machine |
 //! | `http`, `grpc` | Export over OTLP/HTTP and OTLP/gRPC |
-//! | `tls` | `https` endpoints, through rustls and ring |
+//! | `tls` | `https` endpoints, through rustls. [`Builder::endpoint`] says with which provider |
 //! | `zstd` | That compression, for OTLP. It needs a C compiler to build |
 //! | `nvtx` | An NVTX range for each entry of a timer. It needs libclang to build, and has not been seen in Nsight itself |
 //! | `mpi` | `MpiGather`, which merges the ranks through MPI. It needs an MPI and libclang to build |
@@ -70,6 +70,7 @@
 //!    equal the sampled spans that ended or were open at shutdown, device children included.
 //! 4. **Shutdown keeps its deadline**, whatever the device, NVML, the receiver, your span processor
 //!    or standard error do. Only the release of a [raw stream](Stream::from_raw) can add 250 ms.
+//!    A process that [ends without a shutdown](Telemetry#endings) delivers within 3 s.
 //! 5. **Our own bad configuration fails at `init`**, as does an endpoint, header or certificate. A
 //!    variable that we share with the cluster never stops a program. After `init` a fault costs
 //!    only telemetry, and is reported once for each cause.
@@ -90,10 +91,12 @@
 //! - Each context with a `Stream` gets one thread. Once it is timed it also gets one private
 //!   non-blocking stream, and two events for each pending entry.
 //! - A span processor that you wrap is flushed after every 1,024 spans that we give it late.
-//! - `init` becomes the `log` crate's logger, if there is none.
+//! - `init` sets the `log` crate's logger and OpenTelemetry's globals, except those that you have set.
+//! - When anything is exported, we add an exit handler, and take SIGTERM and SIGINT if they are
+//!   [still free](Builder::flush_on_signal) after a second.
+//! - Our threads block the signals that end or notify a process, so that those reach yours. A program
+//!   that one of your callbacks starts on such a thread inherits that mask.
 //! - With `trace_ids`, `share_batch` enters and leaves each sampled request's span.
-//! - The `http` feature turns on `http-proto` in `opentelemetry-otlp`. An exporter of yours that
-//!   names no transport then defaults to it, and not to gRPC.
 //!
 //! # Faults
 //!
@@ -145,7 +148,7 @@
 //!
 //! | Misuse | Outcome |
 //! |---|---|
-//! | `init` twice, or beside another subscriber | `Error::SubscriberAlreadySet` (or, with a timeline, that it is being written already), and no thread is left running |
+//! | `init` twice, or beside another subscriber | `Error::SubscriberAlreadySet`, and no thread is left running |
 //! | Spans after shutdown | They are not exported, and make no CUDA event |
 //! | A leaked guard | That span stays open: it is exported at shutdown as unfinished, and keeps one of `max_pending` until its thread ends. Later spans on that thread are inside it |
 //! | Exits out of order | Each span gets the stream's time from its own enter to its own exit |
@@ -221,6 +224,7 @@
 //! | Limit | Default | Past it | To change it |
 //! |---|---|---|---|
 //! | Dropping the guard | 5 s | What is left is given up | `shutdown(deadline)` |
+//! | Delivery at `exit` or a signal | 3 s | The same, silently | `shutdown(deadline)` before it |
 //! | Age of a gauge's reading | 5 s | The gauge is absent, silently | |
 //! | Timeline file | 256 MiB | It ends | `TRACING_GPU_TIMELINE_LIMIT` |
 //! | Slices waiting for the disk | 262,144, with 64 MiB of fields | The timeline has gaps | A faster disk |
@@ -263,7 +267,7 @@ pub use summary::{
     RankSummary, Share, Spread, StepTotals, Straggler, Summary, Throughput, TimerChange,
     TimerSummary, Verdict, Waiting,
 };
-pub use sys::{ClockError, ClockReading, DeviceClock, Stream, StreamSource};
+pub use sys::{ClockError, ClockReading, DeviceClock, RelaxedCapture, Stream, StreamSource};
 pub use timing::{ResolvedSpan, SpanProgress, Status, StreamStatus, share_batch};
 
 // The releases we were built with: types from any other would not fit ours.

@@ -85,9 +85,27 @@ async fn serve(port: u16, queue: SyncSender<Job>) -> Result {
     });
     let router = Router::new().route("/generate", post(generate)).layer(trace).with_state(queue);
     let listener = tokio::net::TcpListener::bind(("127.0.0.1", port)).await?;
+    let stop = stop_signal()?;
     println!("Listening on http://{}", listener.local_addr()?);
-    let stop = async { _ = tokio::signal::ctrl_c().await };
     Ok(axum::serve(listener, router).with_graceful_shutdown(stop).await?)
+}
+
+/// Ctrl-C, or the SIGTERM with which Kubernetes ends a pod. Handling it lets the requests finish.
+#[cfg(unix)]
+fn stop_signal() -> Result<impl Future<Output = ()>> {
+    use std::pin::pin;
+    use tokio::signal::unix::{SignalKind, signal};
+
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    Ok(async move {
+        futures_util::future::select(pin!(terminate.recv()), pin!(interrupt.recv())).await;
+    })
+}
+
+#[cfg(not(unix))]
+fn stop_signal() -> Result<impl Future<Output = ()>> {
+    Ok(async { _ = tokio::signal::ctrl_c().await })
 }
 
 async fn generate(

@@ -55,6 +55,8 @@ pub enum Ranks {
     OnePerNode,
     /// These. In a variable, as in `0,4,8-11`.
     List(Vec<u32>),
+    /// No rank. In a variable, `none`.
+    None,
 }
 
 impl Ranks {
@@ -62,6 +64,11 @@ impl Ranks {
         let words = [("all", &Self::All), ("node", &Self::OnePerNode)];
         if let Ok(ranks) = setting.one_of(&words) {
             return Ok(ranks.clone());
+        }
+        // Here 0 and 1 are ranks, and not switches.
+        let is_word = !setting.value.starts_with(|c: char| c.is_ascii_digit());
+        if is_word && let Ok(is_on) = setting.switch() {
+            return Ok(if is_on { Self::All } else { Self::None });
         }
         let range = |part: &str| {
             let (first, last) = part.split_once('-').unwrap_or((part, part));
@@ -71,17 +78,21 @@ impl Ranks {
         let ranges: Option<Vec<_>> = setting.items().map(range).collect();
         let list = ranges.map(|all| Vec::from_iter(all.into_iter().flatten().take(MAX_LISTED + 1)));
         list.filter(|list| list.len() <= MAX_LISTED).map(Self::List).ok_or_else(|| {
-            setting.reject(format!("write all, node, or up to {MAX_LISTED} ranks, as in 0,4,8-11"))
+            setting.reject(format!(
+                "write all, node, none, or up to {MAX_LISTED} ranks, as in 0,4,8-11"
+            ))
         })
     }
 
     /// The error is why that cannot be told, or why no rank would be included.
     pub(crate) fn include(&self, rank: Rank) -> Result<bool, &'static str> {
-        if self.lowest().is_none_or(|lowest| rank.world_size.is_some_and(|size| lowest >= size)) {
+        let is_beyond = |lowest| rank.world_size.is_some_and(|size| lowest >= size);
+        if matches!(self, Self::List(_)) && self.lowest().is_none_or(is_beyond) {
             return Err("none of these ranks is in the job; list one that is");
         }
         Ok(match self {
             Self::All => true,
+            Self::None => false,
             Self::Zero => rank.rank == 0,
             Self::OnePerNode => {
                 rank.local_rank.ok_or("the launcher gives no local rank; list the ranks instead")?
@@ -92,6 +103,10 @@ impl Ranks {
     }
 
     pub(crate) fn lowest(&self) -> Option<u32> {
-        if let Self::List(ranks) = self { ranks.iter().copied().min() } else { Some(0) }
+        match self {
+            Self::All | Self::Zero | Self::OnePerNode => Some(0),
+            Self::List(ranks) => ranks.iter().copied().min(),
+            Self::None => None,
+        }
     }
 }

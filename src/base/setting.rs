@@ -1,10 +1,16 @@
 //! Environment variables, read as people type them.
 
 use std::env::{self, VarError};
+use std::time::Duration;
+
+use bytesize::ByteSize;
 
 use super::{Error, Notices};
 
 const BOOLEANS: [(&str, bool); 4] = [("true", true), ("false", false), ("1", true), ("0", false)];
+/// Our own variables take all of these, which OpenTelemetry's do not.
+const ON: [&str; 7] = ["on", "true", "1", "yes", "y", "enable", "enabled"];
+const OFF: [&str; 9] = ["off", "false", "0", "no", "n", "disable", "disabled", "none", "never"];
 
 /// A variable that is set and not empty. It has no `Debug`, as its value may be a secret.
 #[derive(Clone)]
@@ -109,9 +115,45 @@ impl Setting {
         number.ok_or_else(|| self.reject(format!("write a whole number of {unit} above 0")))
     }
 
-    /// Our own variables also take `on` and `off`, which OpenTelemetry's do not.
+    pub fn is_on(&self) -> bool {
+        ON.iter().any(|word| word.eq_ignore_ascii_case(&self.value))
+    }
+
+    pub fn is_off(&self) -> bool {
+        OFF.iter().any(|word| word.eq_ignore_ascii_case(&self.value))
+    }
+
     pub fn switch(&self) -> Result<bool, Error> {
-        self.one_of(&[&BOOLEANS[..], &[("on", true), ("off", false)]].concat())
+        let is_either = self.is_on() || self.is_off();
+        is_either.then(|| self.is_on()).ok_or_else(|| self.reject("write on or off"))
+    }
+
+    /// A bare number is seconds, and `off` is zero.
+    pub fn duration(&self) -> Result<Duration, Error> {
+        if self.is_off() {
+            return Ok(Duration::ZERO);
+        }
+        if self.value.contains('M') && !self.value.to_lowercase().contains("min") {
+            return Err(self.reject("a capital M can mean months; write min or ms"));
+        }
+        let duration = match self.value.parse() {
+            Ok(seconds) => Duration::try_from_secs_f64(seconds).map_err(|e| e.to_string()),
+            Err(_) => {
+                humantime::parse_duration(&self.value.to_lowercase()).map_err(|e| e.to_string())
+            }
+        };
+        duration.map_err(|cause| {
+            self.reject(format!("write seconds or a time, as in 30, 500ms or 2m, or off ({cause})"))
+        })
+    }
+
+    /// In bytes. A bare number is MiB.
+    pub fn size(&self) -> Result<u64, Error> {
+        let unit = if self.value.parse::<f64>().is_ok() { "MiB" } else { "" };
+        let size = format!("{}{unit}", self.value).parse::<ByteSize>();
+        size.map(|size| size.as_u64()).map_err(|cause| {
+            self.reject(format!("write MiB or a size, as in 256, 256MiB or 1GB ({cause})"))
+        })
     }
 
     pub fn boolean(&self) -> Result<bool, Error> {

@@ -12,7 +12,7 @@ pub enum Untimed {
     Unreliable,
     /// `Builder::time_one_in` left it out.
     Skipped,
-    /// Only another clock gives these two.
+    /// Only another clock gives this.
     Empty,
     Unsupported,
 }

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
 
-use super::{Deadline, Error};
+use super::{Deadline, Error, with_signals_blocked};
 
 pub struct Worker<T = ()> {
     thread: JoinHandle<()>,
@@ -15,9 +15,8 @@ impl<T: Send + 'static> Worker<T> {
     /// Linux shows only the first 15 bytes of `name`.
     pub fn spawn(name: &str, work: impl FnOnce() -> T + Send + 'static) -> Result<Self, Error> {
         let (sender, result) = mpsc::channel();
-        let thread = thread::Builder::new()
-            .name(name.to_owned())
-            .spawn(move || drop(sender.send(work())))
+        let builder = thread::Builder::new().name(name.to_owned());
+        let thread = with_signals_blocked(|| builder.spawn(move || drop(sender.send(work()))))
             .map_err(Error::Thread)?;
         Ok(Self { thread, result })
     }

@@ -5,6 +5,7 @@
 
 mod event_context;
 mod given;
+pub mod globals;
 pub mod propagators;
 pub mod sampler;
 mod signal;
@@ -27,7 +28,7 @@ mod unavailable;
 pub use unavailable::{OwnExporter, Pipeline};
 
 /// What was never acknowledged.
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub struct Lost {
     pub spans: u64,
     pub logs: u64,

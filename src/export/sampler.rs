@@ -5,7 +5,7 @@ use opentelemetry::{Context, KeyValue};
 use opentelemetry_sdk::trace::{Sampler, SamplingResult, ShouldSample};
 
 use super::given::Given;
-use crate::base::{Notices, Setting};
+use crate::base::{Notices, Setting, random_fraction};
 
 #[derive(Clone, Debug)]
 pub struct Sampling {
@@ -46,7 +46,9 @@ impl ShouldSample for Sampling {
             (None, _) => ask(&*self.general),
             (Some(_), Some(parent)) if !parent.is_sampled() => keep_if(false),
             // By the trace's id, all such spans of one trace would be kept or none.
-            (Some(ratio), Some(parent)) if !parent.is_remote() => keep_if(fastrand::f64() < ratio),
+            (Some(ratio), Some(parent)) if !parent.is_remote() => {
+                keep_if(random_fraction() < ratio)
+            }
             (Some(ratio), _) => ask(&Sampler::TraceIdRatioBased(ratio)),
         }
     }

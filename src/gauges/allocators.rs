@@ -5,7 +5,7 @@ use std::sync::{Arc, RwLock};
 
 use super::Memory;
 use crate::base::{Deadline, Notices, Worker, read, write};
-use crate::sys::{Context, one_context_per_device};
+use crate::sys::{Context, drop_device_resources, one_context_per_device, relax_capture_mode};
 
 /// So many threads may be asking for memory at once, or be left behind by a driver that hangs.
 const MAX_ASKING: usize = 64;
@@ -41,14 +41,17 @@ impl Allocators {
 
     /// Lets go of whatever the callbacks have captured.
     pub fn clear(&self) {
-        let _added = std::mem::take(&mut *write(&self.added));
+        let added = std::mem::take(&mut *write(&self.added));
+        if !added.is_empty() {
+            drop_device_resources(added);
+        }
     }
 
     /// The added allocators of `device`, or of all devices, with their figures.
     pub(super) fn read(&self, device: Option<usize>) -> Vec<(Arc<Allocator>, Memory)> {
         let added = read(&self.added).clone();
         let ask = |allocator: Arc<Allocator>| {
-            let mut memory = Memory::default();
+            let (mut memory, _relaxed) = (Memory::default(), relax_capture_mode());
             self.notices
                 .survive("allocator", &allocator.name, || (allocator.fill_in)(&mut memory))?;
             Some((allocator, memory))

@@ -59,8 +59,9 @@ impl Gauges {
         if sources.options.nvml {
             samplers.push(Sampler::start("tgpu-nvml", nvml::reader(sources.clone()))?);
         }
+        let nvml = samplers.first().map(Sampler::readings);
         samplers.extend([
-            Sampler::start("tgpu-pool", pools::reader(sources.clone()))?,
+            Sampler::start("tgpu-pool", pools::reader(sources.clone(), nvml))?,
             #[cfg(feature = "host")]
             Sampler::start("tgpu-host", host::reader(sources.statistics.clone(), sources.options))?,
         ]);

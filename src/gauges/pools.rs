@@ -1,24 +1,55 @@
 //! Memory figures from the CUDA driver, for the devices that have a live `Stream`, and from the
 //! application's own allocators.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use opentelemetry::KeyValue;
 
 use super::allocators::{pool_of, whole_device_of};
 use super::metrics::*;
+use super::sampler::{Readings, latest};
 use super::{Memory, Sources};
 use crate::base::names::{GPU_DEVICE, HW_ID};
 use crate::summary::DeviceReading;
 use crate::sys::{Context, Device, one_context_per_device};
 
-pub fn reader(sources: Sources) -> impl FnMut(bool) -> Vec<Point> {
-    move |_| read(&sources)
+pub fn reader(sources: Sources, nvml: Option<Arc<Readings>>) -> impl FnMut(bool) -> Vec<Point> {
+    let mut whole_devices = WholeDevices { nvml, last: HashMap::new() };
+    move |is_thorough| read(&sources, |context| whole_devices.read(context, is_thorough))
 }
 
-fn read(sources: &Sources) -> Vec<Point> {
+/// The driver's figures for whole devices. That call has been seen to take 8 ms, so it is made only
+/// where NVML has no such figure, and only as often as the other costly readings.
+struct WholeDevices {
+    nvml: Option<Arc<Readings>>,
+    /// By device number, for each that has been seen. It is `None` until the driver is asked.
+    last: HashMap<usize, Option<Memory>>,
+}
+
+impl WholeDevices {
+    fn read(&mut self, context: &Context, is_thorough: bool) -> Memory {
+        let number = context.device.number();
+        let is_new = !self.last.contains_key(&number);
+        let last = self.last.entry(number).or_default();
+        let is_left_to = |nvml: &Arc<Readings>| {
+            let id = KeyValue::new(HW_ID, context.device.id().clone());
+            let points = latest(std::slice::from_ref(nvml), &MEMORY_USED);
+            // NVML hears of a new device when we do, so it gets until our next reading.
+            points.iter().any(|point| point.labels.contains(&id)) || is_new && !nvml.is_stopping()
+        };
+        if self.nvml.as_ref().is_some_and(is_left_to) {
+            *last = None;
+        } else if is_thorough || last.is_none() {
+            *last = Some(whole_device_of(context));
+        }
+        last.unwrap_or_default()
+    }
+}
+
+fn read(sources: &Sources, mut whole_device: impl FnMut(&Context) -> Memory) -> Vec<Point> {
     let ask = |context: Arc<Context>| {
-        (context.device.clone(), pool_of(&context).and(whole_device_of(&context)))
+        (context.device.clone(), pool_of(&context).and(whole_device(&context)))
     };
     let mut devices: Vec<(Arc<Device>, Memory)> =
         one_context_per_device().into_iter().map(ask).collect();

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::metrics::{Metric, Point};
 use crate::base::{Alarm, Deadline, Error, Worker, lock};
-use crate::sys::on_new_context;
+use crate::sys::{on_new_context, unless_exiting};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// How often the costly fields are read.
@@ -18,6 +18,12 @@ const STALE_AFTER: Duration = Duration::from_secs(5);
 pub struct Readings {
     latest: Mutex<Option<(Instant, Vec<Point>)>>,
     stopping: AtomicBool,
+}
+
+impl Readings {
+    pub fn is_stopping(&self) -> bool {
+        self.stopping.load(Ordering::Relaxed)
+    }
 }
 
 pub struct Sampler {
@@ -40,12 +46,15 @@ impl Sampler {
         *lock(&sampler.worker) = Some(Worker::spawn(name, move || {
             let (mut is_thorough, mut last_thorough) = (true, Instant::now());
             loop {
-                let is_last = readings.stopping.load(Ordering::Relaxed);
+                // A source's destructor may call its driver too.
+                let Some(before_exit) = unless_exiting() else { return std::mem::forget(read) };
+                let is_last = readings.is_stopping();
                 let points = read(is_thorough || is_last);
                 *lock(&readings.latest) = Some((Instant::now(), points));
                 if is_last {
-                    return;
+                    return drop(read);
                 }
+                drop(before_exit);
                 if is_thorough {
                     last_thorough = Instant::now();
                 }

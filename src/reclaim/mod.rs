@@ -5,6 +5,7 @@ mod schedule;
 mod trim;
 
 use std::cell::Cell;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, RwLock};
 use std::time::{Duration, Instant};
 
@@ -18,23 +19,49 @@ pub use schedule::Schedule;
 
 use crate::base::names::{GARBAGE_COLLECTION, STEP_TAGS, TARGET};
 use crate::base::{Notices, lock, read, write};
-use crate::sys::{DeviceStream, HOST_STREAM_ID, any_stream};
+use crate::sys::{
+    DeviceStream, HOST_STREAM_ID, Trim, any_stream, contexts_in_use, drop_device_resources,
+    relax_capture_mode,
+};
 use restraint::{Ration, Regrowth};
 use trim::{Pools, trim_host};
 
-#[derive(Clone, Copy, Debug)]
+/// Released memory has to be mapped again, and doing that at every step can double a run's time.
+const DEFAULT_EVERY: u64 = 150;
+
+/// `None` is an option that the user has not chosen. A reclaim that nobody asked for holds back.
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
-    pub every: u64,
+    pub every: Option<u64>,
     pub interval: Duration,
-    /// `None` leaves it to whether periodic reclaim is in use.
     pub at_shutdown: Option<bool>,
-    pub trims_pools: bool,
-    pub trims_host: bool,
+    pub trims_pools: Option<bool>,
+    pub trims_host: Option<bool>,
     pub synchronizes: bool,
     pub holds_memory: bool,
-    /// These two are on unless the user has chosen the cadence, or that trim.
-    pub rations_host_trims: bool,
-    pub watches_regrowth: bool,
+}
+
+impl Options {
+    pub fn steps_between(&self) -> u64 {
+        self.every.unwrap_or(DEFAULT_EVERY)
+    }
+
+    /// Whether the user called for a reclaim with this reason, or chose its cadence.
+    fn was_asked_for(&self, reason: Reason) -> bool {
+        match reason {
+            Reason::Step => self.every.is_some(),
+            Reason::Shutdown => {
+                self.every.is_some() || self.at_shutdown.is_some() || !self.interval.is_zero()
+            }
+            Reason::Interval | Reason::Manual => true,
+        }
+    }
+
+    fn pool_trim(&self, reason: Reason) -> Trim {
+        let is_wanted =
+            self.was_asked_for(reason) || self.trims_pools.is_some() || self.holds_memory;
+        if is_wanted { Trim::All } else { Trim::AboveThreshold }
+    }
 }
 
 /// What one reclaim gave back. Zero is normal; `None` means that there was nothing to ask.
@@ -77,6 +104,7 @@ pub struct Reclaimer {
     freed: OnceLock<Counter<u64>>,
     ration: Mutex<Ration>,
     regrowth: Mutex<Regrowth>,
+    is_process_ending: AtomicBool,
     notices: Arc<Notices>,
 }
 
@@ -95,9 +123,9 @@ impl Drop for Reclaiming {
 
 impl Reclaimer {
     pub fn new(options: Options, notices: Arc<Notices>) -> Self {
-        let (hooks, freed, regrowth) = Default::default();
+        let (hooks, freed, regrowth, is_process_ending) = Default::default();
         let ration = Mutex::new(Ration::new(Instant::now()));
-        Self { options, hooks, freed, ration, regrowth, notices }
+        Self { options, hooks, freed, ration, regrowth, is_process_ending, notices }
     }
 
     pub fn register_metrics(&self, meter: &Meter) {
@@ -117,13 +145,15 @@ impl Reclaimer {
 
     /// Reclaims on this thread, in a span under `step` or else under the current span. It does
     /// nothing while a graph is being captured, whose memory must stay where it is, during a panic,
-    /// or from inside a hook.
+    /// from inside a hook, or once the process is ending.
     pub fn reclaim(&self, reason: Reason, step: Option<&Span>) -> Option<Reclaimed> {
-        let is_capturing = || any_stream(DeviceStream::is_capturing);
-        if std::thread::panicking() || is_capturing() || IS_RECLAIMING.replace(true) {
+        let is_ending = std::thread::panicking() || self.is_process_ending.load(Ordering::Relaxed);
+        if is_ending || is_capturing() || IS_RECLAIMING.replace(true) {
             return None;
         }
         let reclaiming = Reclaiming;
+        // A capture may begin at any moment, or be on a stream that we were never shown.
+        let _relaxed = relax_capture_mode();
         let span = tracing::info_span!(
             target: TARGET,
             parent: step.map_or_else(|| Span::current().id(), Span::id),
@@ -158,9 +188,10 @@ impl Reclaimer {
             .filter_map(|(name, hook)| self.run_hook(name, hook))
             .reduce(u64::saturating_add);
         span.record("reclaim.hooks.freed", hooks_freed);
-        let trimmed = pools.and_then(|pools| pools.trim(&self.options));
+        let trimmed =
+            pools.and_then(|pools| pools.trim(&self.options, self.options.pool_trim(reason)));
         if let (Reason::Step | Reason::Interval, Ok(sizes)) = (reason, &trimmed)
-            && self.options.watches_regrowth
+            && self.options.trims_pools.is_none()
             && !self.options.holds_memory
         {
             lock(&self.regrowth).note_trim(sizes.after, sizes.freed());
@@ -173,13 +204,7 @@ impl Reclaimer {
     }
 
     fn release_host(&self, reason: Reason, span: &Span) -> Option<u64> {
-        let Options { rations_host_trims, at_shutdown, interval, .. } = self.options;
-        let is_our_choice = match reason {
-            Reason::Step => true,
-            Reason::Shutdown => at_shutdown.is_none() && interval.is_zero(),
-            Reason::Interval | Reason::Manual => false,
-        };
-        if !(is_our_choice && rations_host_trims) {
+        if self.options.was_asked_for(reason) || self.options.trims_host.is_some() {
             return trim::record(span, "host", trim_host(&self.options));
         }
         let began = Instant::now();
@@ -229,8 +254,16 @@ impl Reclaimer {
 
     /// Lets go of whatever the hooks have captured.
     fn clear_hooks(&self) {
-        let _hooks = std::mem::take(&mut *write(&self.hooks));
+        let hooks = std::mem::take(&mut *write(&self.hooks));
+        if !hooks.is_empty() {
+            drop_device_resources(hooks);
+        }
     }
+}
+
+fn is_capturing() -> bool {
+    any_stream(DeviceStream::is_capturing)
+        || contexts_in_use().iter().any(|context| context.has_blocking_capture())
 }
 
 /// Not a field, since a `tracing` field cannot hold a list.

@@ -1,5 +1,6 @@
 //! The reclaims that no caller starts: on the timer, and at shutdown.
 
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -43,13 +44,20 @@ impl Schedule {
         Ok(Self { reclaimer, stop, running })
     }
 
+    /// Lets no reclaim begin from now on. The memory is about to be freed anyway, and a hook may
+    /// need a lock that the exiting thread holds.
+    pub fn abandon(&self) {
+        self.reclaimer.is_process_ending.store(true, Ordering::Relaxed);
+        self.stop.ring();
+    }
+
     /// Stops the timer, ends the hold and reclaims once more. That is done on another thread,
     /// because a hook or the driver may hang.
     pub fn finish(&self, has_stepped: bool, deadline: Deadline) {
         self.stop.ring();
         let (timer, hold) = std::mem::take(&mut *lock(&self.running));
         let (reclaimer, options) = (self.reclaimer.clone(), self.reclaimer.options);
-        let is_periodic = timer.is_some() || (has_stepped && options.every > 0);
+        let is_periodic = timer.is_some() || (has_stepped && options.steps_between() > 0);
         let is_due = options.at_shutdown.unwrap_or(is_periodic) && !std::thread::panicking();
         finish_by(deadline, move || {
             drop(hold);

@@ -6,7 +6,7 @@ use tracing::Span;
 
 use super::Options;
 use crate::sys::{
-    Context, any_stream, one_context_per_device, resident_bytes, trim_host_allocator,
+    Context, Trim, any_stream, one_context_per_device, resident_bytes, trim_host_allocator,
 };
 
 type Skipped = &'static str;
@@ -31,7 +31,7 @@ pub struct Pools(Vec<(Arc<Context>, u64)>);
 
 impl Pools {
     pub fn measure(options: &Options) -> Result<Self, Skipped> {
-        if !options.trims_pools {
+        if options.trims_pools == Some(false) {
             return Err(DISABLED);
         }
         let contexts = one_context_per_device();
@@ -47,7 +47,7 @@ impl Pools {
         self.0.iter().map(|(_, bytes)| bytes).sum()
     }
 
-    pub fn trim(self, options: &Options) -> Result<Sizes, Skipped> {
+    pub fn trim(self, options: &Options, extent: Trim) -> Result<Sizes, Skipped> {
         if options.synchronizes && !self.0.is_empty() {
             // Stream by stream, since waiting for a whole device breaks another's capture.
             any_stream(|stream| {
@@ -56,7 +56,7 @@ impl Pools {
             });
         }
         let trim = |(context, before): (Arc<Context>, u64)| {
-            Some(Sizes { before, after: context.trim_pool()? })
+            Some(Sizes { before, after: context.trim_pool(extent)? })
         };
         (self.0.into_iter().filter_map(trim))
             .reduce(|a, b| Sizes { before: a.before + b.before, after: a.after + b.after })
@@ -65,7 +65,7 @@ impl Pools {
 }
 
 pub fn trim_host(options: &Options) -> Result<Sizes, Skipped> {
-    if !options.trims_host {
+    if options.trims_host == Some(false) {
         return Err(DISABLED);
     }
     let before = resident_bytes();

@@ -10,9 +10,9 @@ use super::options::Options;
 use super::role::Role;
 use super::running::Running;
 use super::{Console, GpuLayer, Parts, Telemetry, spelling, subscriber};
-use crate::base::{Error, Notices};
+use crate::base::{Error, Notices, with_signals_blocked};
 use crate::export::timeline::Timeline;
-use crate::export::{Given, OwnExporter, Pipeline, is_sdk_disabled, propagators};
+use crate::export::{Given, OwnExporter, Pipeline, globals, is_sdk_disabled, propagators};
 use crate::summary::Statistics;
 use crate::timing::{Adopted, BoxedLayer, Selection, SetUp, SpanExport, Timing};
 
@@ -74,7 +74,8 @@ impl Builder {
     /// Installs the global subscriber, with timers, a console and, if there is an endpoint, OTLP
     /// export of traces, metrics and logs. When it exports, it also sets OpenTelemetry's global
     /// providers and propagator. `OTEL_PROPAGATORS` sets that one even with no export. It becomes
-    /// the `log` crate's [logger](Self::log_records), unless there is one.
+    /// the `log` crate's [logger](Self::log_records). Any of these that you have set already stays
+    /// yours.
     ///
     /// Call it first: a span that was created earlier is never timed. It works inside any tokio
     /// runtime or none, and does not initialise CUDA.
@@ -86,7 +87,7 @@ impl Builder {
     /// warning and its default. A missing GPU or an unreachable receiver is not an error.
     pub fn init(mut self) -> Result<Telemetry, Error> {
         let (role, timing, timeline) = self.start_timing(SetUp::Init)?;
-        let pipeline = Pipeline::start(&timing, &self.given, self.exporter)?;
+        let pipeline = start_pipeline(&timing, &self.given, self.exporter)?;
 
         let propagator = propagators::from_env(pipeline.is_some(), timing.notices());
         let console = self.options.console.unwrap_or_default();
@@ -99,9 +100,9 @@ impl Builder {
             _ = LogTracer::init_with_filter(most_verbose.as_log());
         }
 
-        let running = Running::start(timing, pipeline, timeline, role, &self.options)?;
+        let running = Running::start(timing, pipeline, timeline, role, &self.options, SetUp::Init)?;
         if let Some(propagator) = propagator {
-            opentelemetry::global::set_text_map_propagator(propagator);
+            globals::offer_propagator(propagator);
         }
         if let Some(pipeline) = &running.pipeline {
             pipeline.make_global();
@@ -110,7 +111,8 @@ impl Builder {
     }
 
     /// Starts telemetry, and returns one layer for a subscriber of your own, in any position. It
-    /// installs nothing global.
+    /// sets no global subscriber, provider or logger, and only watches for the
+    /// [end of the process](Telemetry#endings).
     ///
     /// The layer is all that [`init`](Self::init) has but the console: spans, logs and metrics go
     /// out through us. If your subscriber has an OpenTelemetry layer, also give
@@ -129,20 +131,21 @@ impl Builder {
     /// If an option, a `TRACING_GPU_*` variable, or an endpoint, header or certificate cannot be used.
     pub fn build_layer(mut self) -> Result<(Telemetry, GpuLayer), Error> {
         let (role, timing, timeline) = self.start_timing(SetUp::Layer)?;
-        let pipeline = Pipeline::start(&timing, &self.given, self.exporter)?;
+        let pipeline = start_pipeline(&timing, &self.given, self.exporter)?;
         if timing.has_trace_ids() && pipeline.is_none() && !is_sdk_disabled(timing.notices()) {
             let message = "no [gpu] child or metric is exported: trace_ids needs an endpoint of \
                            ours too; give Builder::endpoint or OTEL_EXPORTER_OTLP_ENDPOINT";
             timing.notices().once("settings", "endpoint", message);
         }
-        let running = Running::start(timing, pipeline, timeline, role, &self.options)?;
+        let running =
+            Running::start(timing, pipeline, timeline, role, &self.options, SetUp::Layer)?;
         let telemetry = Telemetry::new(running);
         let layer = GpuLayer::new(telemetry.handle());
         Ok((telemetry, layer))
     }
 
     /// Starts the timers and samplers, and returns the [`Parts`] to add to a subscriber and
-    /// providers of your own. It installs nothing, and sends nothing over OTLP. It needs our
+    /// providers of your own. It sets no global, and sends nothing over OTLP. It needs our
     /// release of OpenTelemetry, which [`build_layer`](Self::build_layer) does not.
     ///
     /// # Errors
@@ -150,8 +153,8 @@ impl Builder {
     /// If an option or a `TRACING_GPU_*` variable has a value that cannot be used.
     pub fn build_parts(mut self) -> Result<(Telemetry, Parts), Error> {
         let (role, timing, timeline) = self.start_timing(SetUp::Parts)?;
-        let telemetry =
-            Telemetry::new(Running::start(timing, None, timeline, role, &self.options)?);
+        let running = Running::start(timing, None, timeline, role, &self.options, SetUp::Parts)?;
+        let telemetry = Telemetry::new(running);
         let parts = Parts { handle: telemetry.handle() };
         Ok((telemetry, parts))
     }
@@ -195,7 +198,7 @@ impl Builder {
         let notices = Arc::<Notices>::default();
         let role = Role::new(&self.options.role, &self.given, &notices)?;
         self.check(set_up)?;
-        self.options.gauges = self.options.for_gauges(role.rank)?;
+        self.options.gauges = self.options.for_gauges(role.rank, &notices)?;
         let options = &self.options.for_timing()?;
         let exports_spans = role.spans != SpanExport::None;
         let adopted = Adopted::new(&options.adopted, options.adopts_one_in);
@@ -210,6 +213,15 @@ impl Builder {
         spelling::warn_of_unknown_variables(timing.notices());
         Ok((role, timing, timeline))
     }
+}
+
+fn start_pipeline(
+    timing: &Timing,
+    given: &Given,
+    exporter: Option<OwnExporter>,
+) -> Result<Option<Pipeline>, Error> {
+    // The SDK starts a thread of its own for metrics.
+    with_signals_blocked(|| Pipeline::start(timing, given, exporter))
 }
 
 impl fmt::Debug for Builder {

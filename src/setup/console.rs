@@ -10,19 +10,22 @@ use std::sync::Arc;
 
 use opentelemetry::trace::TraceContextExt;
 use serde_json::{Value, json};
+use tracing::field::{Field, Visit};
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Dispatch, Event, Level, Metadata};
 use tracing_log::NormalizeEvent;
 use tracing_subscriber::filter::Targets;
-use tracing_subscriber::fmt::FormatFields;
-use tracing_subscriber::fmt::format::{DefaultFields, Writer};
+use tracing_subscriber::fmt::format::{DefaultVisitor, Writer};
 use tracing_subscriber::fmt::time::{FormatTime, SystemTime};
 use tracing_subscriber::layer::Context;
 use tracing_subscriber::registry::{Scope, SpanRef};
 use tracing_subscriber::{EnvFilter, Layer, Registry};
 
 use crate::base::names::TARGET;
-use crate::base::{Notices, Setting, Values, message_of, printable};
+use crate::base::{
+    Notices, Setting, Values, filter_directives, message_of, printable, printable_json,
+    printable_lines,
+};
 use crate::export::EventContexts;
 use crate::sys::{Origin, unless_thread_is_ending};
 use crate::timing::{BoxedLayer, OpenSpans, Selection};
@@ -161,7 +164,8 @@ impl Printer {
                 write!(line, "{name}{{{}}}:", printable(&fields.to_string()))?;
             }
         }
-        write!(line, "{}{}: ", if spans.is_empty() { "" } else { " " }, metadata.target())?;
+        let target = printable(metadata.target());
+        write!(line, "{}{target}: ", if spans.is_empty() { "" } else { " " })?;
         if let Some((file, number)) =
             metadata.file().zip(metadata.line()).filter(|_| metadata.target() != TARGET)
         {
@@ -171,7 +175,9 @@ impl Printer {
             // The formatter would also show the `log.*` fields, which only repeat the target and place.
             line.write_str(&printable(&message_of(event)))?;
         } else {
-            DefaultFields::new().format_fields(Writer::new(line), event)?;
+            let mut fields = EscapedFields::default();
+            event.record(&mut fields);
+            line.write_str(&fields.0.join(" "))?;
         }
         writeln!(line)
     }
@@ -208,7 +214,35 @@ impl Printer {
             object["trace_id"] = ids.trace_id().to_string().into();
             object["span_id"] = ids.span_id().to_string().into();
         }
-        writeln!(line, "{object}")
+        writeln!(line, "{}", printable_json(&object))
+    }
+}
+
+/// An event's fields as `tracing_subscriber` writes them, except that none can drive the terminal or
+/// pass for another log line.
+#[derive(Default)]
+struct EscapedFields(Vec<String>);
+
+impl EscapedFields {
+    fn add(&mut self, field: &Field, record: impl FnOnce(&mut DefaultVisitor<'_>)) {
+        let mut text = String::new();
+        record(&mut DefaultVisitor::new(Writer::new(&mut text), true));
+        let escape = if field.name() == "message" { printable_lines } else { printable };
+        self.0.extend((!text.is_empty()).then(|| escape(&text)));
+    }
+}
+
+impl Visit for EscapedFields {
+    fn record_str(&mut self, field: &Field, value: &str) {
+        self.add(field, |visitor| visitor.record_str(field, value));
+    }
+
+    fn record_error(&mut self, field: &Field, value: &(dyn std::error::Error + 'static)) {
+        self.add(field, |visitor| visitor.record_error(field, value));
+    }
+
+    fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
+        self.add(field, |visitor| visitor.record_debug(field, value));
     }
 }
 
@@ -233,9 +267,8 @@ pub fn layer(
         return None;
     }
     let filter = Setting::shared("RUST_LOG", notices, |setting| {
-        let directives: Vec<&str> = setting.value.split(',').map(str::trim).collect();
         EnvFilter::builder()
-            .parse(directives.join(","))
+            .parse(filter_directives(setting))
             .map_err(|error| setting.reject(format!("{error}; write it as in warn,my_crate=debug")))
     });
     let filter = filter.unwrap_or_else(|| EnvFilter::new("info"));

@@ -26,8 +26,8 @@ use crate::timing::{BoxedLayer, Selection, TimingLayer};
 /// It has its own filter, so it changes nothing that your other layers see. Do not put it inside a
 /// `reload::Layer`, which hides it from [`share_batch`](crate::share_batch).
 ///
-/// It installs nothing global, so set your propagator yourself. `fmt().finish()` takes the layer,
-/// but filters the whole subscriber, so with it nothing can be adopted.
+/// It sets none of OpenTelemetry's globals, so set your propagator yourself. `fmt().finish()` takes
+/// the layer, but filters the whole subscriber, so with it nothing can be adopted.
 ///
 /// # When a set-up cannot work
 ///

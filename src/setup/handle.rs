@@ -28,8 +28,8 @@ impl Drop for Handle {
 }
 
 impl Handle {
-    pub(super) fn new(running: Running) -> Self {
-        Self(Arc::new(running))
+    pub(super) fn new(running: Arc<Running>) -> Self {
+        Self(running)
     }
 
     pub(super) fn running(&self) -> &Running {
@@ -39,8 +39,8 @@ impl Handle {
     /// Enters a span named `step`, until the result is dropped.
     ///
     /// The step starts a trace of its own, linked to any span around it, and every timer inside it
-    /// gets `step.number`. When `number` is above 0 and a multiple of
-    /// [`reclaim_every`](crate::Builder::reclaim_every), dropping it also [reclaims](Self::reclaim).
+    /// gets `step.number`. Dropping one step in
+    /// [`reclaim_every`](crate::Builder::reclaim_every) also [reclaims](Self::reclaim).
     pub fn step(&self, number: u64) -> Step {
         Step::begin(number, self.running().progress.clone())
     }
@@ -82,7 +82,8 @@ impl Handle {
     /// `fill_in` sets whichever figures it knows. They get `gpu.memory.pool.*` gauges under `name`,
     /// and are added to the pool's in [`memory`](Self::memory) and on spans. It is called every
     /// second on our thread, and by whoever asks for those, so it must not wait for the GPU. It
-    /// replaces any of the same name and device, and is dropped at shutdown.
+    /// runs in relaxed capture mode, so its CUDA calls break no graph capture. It replaces any of
+    /// the same name and device, and is dropped at shutdown.
     ///
     /// ```
     /// use std::sync::{Arc, Mutex};
@@ -112,8 +113,9 @@ impl Handle {
     /// Runs `hook` at the start of every [reclaim](Self::reclaim), in a span called `name`.
     ///
     /// It returns the bytes that it freed, if it knows. Hooks run in the order in which they were
-    /// added, and on our own thread when the timer or shutdown reclaims. It replaces any of the
-    /// same name, and is dropped at shutdown. If it panics, the rest of the reclaim goes on.
+    /// added, and on our own thread when the timer or shutdown reclaims, always in relaxed capture
+    /// mode. It replaces any of the same name, and is dropped at shutdown. If it panics, the rest of
+    /// the reclaim goes on.
     pub fn on_reclaim(&self, name: &str, hook: impl Fn() -> Option<u64> + Send + Sync + 'static) {
         self.running().progress.reclaimer.add_hook(name, Arc::new(hook));
     }

@@ -22,7 +22,8 @@ const LAUNCHERS: [Launcher; 4] = [
         local_rank: &["LOCAL_RANK"],
         world_size: &["WORLD_SIZE"],
         job: &["TORCHELASTIC_RUN_ID", "SLURM_JOB_ID"],
-        attempt: &["TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT", SLURM_STEP],
+        // Each node's agent counts its own restarts, so ranks can disagree on torchrun's count.
+        attempt: &["SLURM_RESTART_COUNT", SLURM_STEP],
     },
     Launcher {
         rank: "OMPI_COMM_WORLD_RANK",

@@ -26,7 +26,7 @@ impl Builder {
 
     /// For how long a stream with unfinished work may make no progress, before a warning names its
     /// span and `gpu.stall.age` appears; zero turns that off. The default is
-    /// `TRACING_GPU_STALL_AFTER`, in seconds, or else 30 s. Raise it if one span runs longer than
+    /// `TRACING_GPU_STALL_AFTER`, or else 30 s. Raise it if one span runs longer than
     /// that with no other span inside it.
     ///
     /// Progress is the stream reaching the start or end of any GPU span. We look once a second, so
@@ -106,7 +106,7 @@ impl Builder {
         self
     }
 
-    /// Logs the throughput after every step whose number is a multiple of `steps`, once there are
+    /// Logs the throughput once in so many `steps`, chosen as for a [reclaim](Self::reclaim_every), if there are
     /// [items](crate::Handle::add_items); 0 turns that off. The default is 50.
     pub fn log_every(mut self, steps: u64) -> Self {
         self.options.log_every = steps;
@@ -213,21 +213,22 @@ impl Builder {
     ///
     /// | Launcher | Names the job | Tells a restart |
     /// |---|---|---|
-    /// | torchrun | `TORCHELASTIC_RUN_ID` unless it is `none`; `SLURM_JOB_ID` | `TORCHELASTIC_RESTART_COUNT`, `SLURM_RESTART_COUNT`; `SLURM_STEP_ID` if that step has all the job's nodes |
+    /// | torchrun | `TORCHELASTIC_RUN_ID` unless it is `none`; `SLURM_JOB_ID` | `SLURM_RESTART_COUNT`; `SLURM_STEP_ID` if that step has all the job's nodes |
     /// | Open MPI | Its random key for the launch; `PMIX_NAMESPACE` | The same |
     /// | PMI, Slurm | `SLURM_JOB_ID`; for PMI also `PMI_JOBID` | `SLURM_RESTART_COUNT`, `SLURM_STEP_ID` |
     ///
     /// If nothing names the job, `init` asks for a run id. A launch that changes none of these,
     /// such as torchrun started again by hand with the same `--rdzv-id`, needs a new run id. If
     /// ranks disagree on any, their steps are in different traces. A step number that comes twice
-    /// in an epoch shares a trace.
+    /// in an epoch shares a trace, as it does after one of torchrun's own restarts: each node counts
+    /// those by itself, so the ranks could not agree on them.
     pub fn shared_steps(mut self, on: bool) -> Self {
         self.options.role.shares_steps = Some(on);
         self
     }
 
     /// Names this launch for [shared steps](Self::shared_steps), together with the launcher's job
-    /// id and restart count. Where it has none, give one that is the same on all ranks and new for
+    /// id. Where it has none, give one that is the same on all ranks and new for
     /// each launch. The default is `TRACING_GPU_RUN_ID`.
     pub fn run_id(mut self, id: &str) -> Self {
         self.options.role.run_id = Some(id.into());
@@ -238,8 +239,15 @@ impl Builder {
 /// The timeline file.
 impl Builder {
     /// Writes a timeline that Perfetto opens to `path`, in which `{pid}` and `{rank}` stand for
-    /// this process's. It needs no backend, and replaces an earlier timeline there but no other
-    /// file. The default is `TRACING_GPU_TIMELINE`, or none.
+    /// this process's, and a leading `~` for the home folder. Missing folders are made. It needs no
+    /// backend, and never replaces a file that is no timeline. The default is
+    /// `TRACING_GPU_TIMELINE`, or none.
+    ///
+    /// | With `timeline.json` | The file is |
+    /// |---|---|
+    /// | Rank 2 of a job, unless the name has a placeholder or that number | `timeline.rank2.json` |
+    /// | Another process is writing it | `timeline.pid4711.json` |
+    /// | The timeline that was there before | `timeline.previous.json` |
     ///
     /// A killed process loses only the last 200 ms, and the spans that were still open. A gauge
     /// that is no longer known stays at its last value. Perfetto needs the slices of a track to
@@ -250,7 +258,7 @@ impl Builder {
         self
     }
 
-    /// The size at which the timeline ends. The default is `TRACING_GPU_TIMELINE_LIMIT`, in MiB, or
+    /// The size at which the timeline ends. The default is `TRACING_GPU_TIMELINE_LIMIT`, or
     /// else 256 MiB: over a million slices.
     pub fn timeline_limit(mut self, bytes: u64) -> Self {
         self.options.timeline.limit = Some(bytes);
@@ -260,19 +268,21 @@ impl Builder {
 
 /// Reclaim.
 impl Builder {
-    /// [Reclaims](crate::Handle::reclaim) after every step whose number is a multiple of `steps`;
+    /// [Reclaims](crate::Handle::reclaim) once in so many `steps`;
     /// 0 turns that off. The default is 150, since released memory has to be mapped again and
     /// doing that at every step can double a run's time.
     ///
     /// Trimming a large heap is slow. So unless you call this or [`trim_host`](Self::trim_host), a
     /// reclaim leaves that out for as long as it has taken more than 0.5% of the run.
     ///
-    /// Going by the step's number makes ranks and resumed runs pause together. A step's reclaim is
-    /// its child and tags it, but starts after it ends, so it stays out of its time. The host's
-    /// trim is never left out before it has taken 20 ms in all.
+    /// While steps are numbered consecutively, it comes after each multiple of `steps`, so that
+    /// ranks and resumed runs pause together. Once the numbers jump, as when they start again in
+    /// each epoch or count samples, it counts the steps instead.
+    ///
+    /// A step's reclaim is its child and tags it, but starts after it ends, so it stays out of its
+    /// time. The host's trim is never left out before it has taken 20 ms in all.
     pub fn reclaim_every(mut self, steps: u64) -> Self {
-        self.options.reclaim.every = steps;
-        self.options.reclaim.rations_host_trims = false;
+        self.options.reclaim.every = Some(steps);
         self
     }
 
@@ -290,21 +300,21 @@ impl Builder {
         self
     }
 
-    /// Whether a reclaim trims the CUDA pools. It does by default, and then warns once if they keep
-    /// growing straight back.
+    /// Whether a reclaim trims the CUDA pools. By default, one that you did not ask for leaves each
+    /// pool as much as its release threshold keeps, since a program raises that on purpose. A
+    /// reclaim returns all spare memory if you call it or chose its cadence, or with `true` here or
+    /// for [`hold_memory`](Self::hold_memory).
     ///
-    /// That is when 32 MiB or more come back within a step or a second, three times in a row.
-    /// Calling this or [`hold_memory`](Self::hold_memory) ends the warning.
+    /// A warning says if the pools keep growing straight back: by 32 MiB or more within a step or a
+    /// second, three times in a row. Calling this or `hold_memory` ends the warning.
     pub fn trim_pools(mut self, on: bool) -> Self {
-        self.options.reclaim.trims_pools = on;
-        self.options.reclaim.watches_regrowth = false;
+        self.options.reclaim.trims_pools = Some(on);
         self
     }
 
     /// Whether a reclaim trims the C allocator. It does by default.
     pub fn trim_host(mut self, on: bool) -> Self {
-        self.options.reclaim.trims_host = on;
-        self.options.reclaim.rations_host_trims = false;
+        self.options.reclaim.trims_host = Some(on);
         self
     }
 
@@ -361,7 +371,7 @@ impl Builder {
 
     /// Whether NVML is used. Without it the library is never loaded: there are no `hw.*` gauges or
     /// throttle reasons, and Confidential Computing goes unnoticed. The default is
-    /// `TRACING_GPU_NVML`, or else on.
+    /// `TRACING_GPU_NVML`, or else on, except under WSL, where NVML has crashed processes.
     pub fn nvml(mut self, on: bool) -> Self {
         self.options.nvml = Some(on);
         self

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{Console, role};
 use crate::base::names::{HW_ID, TIMER_NAME};
-use crate::base::{Error, Rank, Setting};
+use crate::base::{Error, Notices, Rank, Setting};
 use crate::export::timeline;
 use crate::{gauges, reclaim, timing};
 
@@ -23,6 +23,7 @@ pub struct Options {
     pub filter: Option<String>,
     pub console: Option<Console>,
     pub takes_log_records: bool,
+    pub flushes_on_signal: bool,
     pub warm_up: u64,
     pub log_every: u64,
 }
@@ -42,17 +43,7 @@ impl Default for Options {
                 on_resolved: None,
                 trace_ids: None,
             },
-            reclaim: reclaim::Options {
-                every: 150,
-                interval: Duration::ZERO,
-                at_shutdown: None,
-                trims_pools: true,
-                trims_host: true,
-                synchronizes: false,
-                holds_memory: false,
-                rations_host_trims: true,
-                watches_regrowth: true,
-            },
+            reclaim: reclaim::Options::default(),
             gauges: gauges::Options {
                 cpu: true,
                 ram: true,
@@ -70,6 +61,7 @@ impl Default for Options {
             filter: None,
             console: None,
             takes_log_records: true,
+            flushes_on_signal: true,
             warm_up: 2,
             log_every: 50,
         }
@@ -79,19 +71,12 @@ impl Default for Options {
 impl Options {
     /// Those of the timers, with the environment's.
     pub fn for_timing(&self) -> Result<timing::Options, Error> {
-        let in_seconds = |setting: Setting| {
-            let seconds = setting.value.trim_end_matches('s').trim_end().parse().ok();
-            let remedy = "write seconds, as in 30 or 0.5, or 0 for no stall report";
-            seconds
-                .and_then(|s| Duration::try_from_secs_f64(s).ok())
-                .ok_or_else(|| setting.reject(remedy))
-        };
         let stall_after =
-            Setting::unless_chosen(self.stall_after, "TRACING_GPU_STALL_AFTER", in_seconds)?;
+            Setting::unless_chosen(self.stall_after, "TRACING_GPU_STALL_AFTER", |s| s.duration())?;
         let stall_after = stall_after.unwrap_or(self.timing.stall_after);
         let as_count = |setting: Setting| match &*setting.value.to_lowercase() {
-            "none" | "off" => Ok(0),
-            "all" => Ok(1),
+            _ if setting.is_off() => Ok(0),
+            word if word == "all" || setting.is_on() => Ok(1),
             number => number.parse().map_err(|_| {
                 setting.reject("write a whole number: 10 times one step in ten, 1 all and 0 none")
             }),
@@ -102,11 +87,24 @@ impl Options {
     }
 
     /// Those of the gauges, with the environment's and with what follows from this process's `rank`.
-    pub fn for_gauges(&self, rank: Option<Rank>) -> Result<gauges::Options, Error> {
+    pub fn for_gauges(
+        &self,
+        rank: Option<Rank>,
+        notices: &Notices,
+    ) -> Result<gauges::Options, Error> {
         let nvml = Setting::unless_chosen(self.nvml, "TRACING_GPU_NVML", |s| s.switch())?;
+        let nvml = nvml.unwrap_or_else(|| {
+            let is_in_wsl = is_in_wsl();
+            if is_in_wsl && cfg!(feature = "nvml") {
+                let message = "there are no hw.* gauges, because NVML has crashed processes on some \
+                               WSL drivers; TRACING_GPU_NVML=on uses it all the same";
+                notices.once("gauges", "wsl", message);
+            }
+            !is_in_wsl
+        });
         let is_first_on_machine = rank.is_none_or(|own| own.local_rank.unwrap_or(own.rank) == 0);
         let all_gpus = self.all_gpus.unwrap_or(is_first_on_machine);
-        Ok(gauges::Options { nvml: nvml.unwrap_or(true), all_gpus, ..self.gauges })
+        Ok(gauges::Options { nvml, all_gpus, ..self.gauges })
     }
 
     pub fn check(&self) -> Result<(), Error> {
@@ -139,4 +137,9 @@ impl Options {
         }
         Ok(())
     }
+}
+
+/// A container there has the device file, but not the variable.
+fn is_in_wsl() -> bool {
+    Setting::value_of("WSL_DISTRO_NAME").is_some() || std::path::Path::new("/dev/dxg").exists()
 }

@@ -1,5 +1,6 @@
 //! Everything that runs in the background, and the order in which it stops.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Once, OnceLock};
 use std::time::Duration;
 
@@ -14,14 +15,14 @@ use crate::gauges::{Gauges, Sources};
 use crate::reclaim::{self, Reclaimer, Schedule};
 use crate::step::Progress;
 use crate::summary::Statistics;
-use crate::sys::Origin;
-use crate::timing::{Leftovers, SpanExport, Timing};
+use crate::sys::{Deliver, Origin, stop_watching, watch_for_ending};
+use crate::timing::{Leftovers, SetUp, SpanExport, Timing};
 
 /// What the last gauge reading, which may hang, leaves for export.
 const EXPORT_RESERVE: Duration = Duration::from_secs(4);
 
 /// How a shutdown went.
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub struct Ending {
     pub lost: Lost,
     pub slices_lost: u64,
@@ -39,6 +40,8 @@ pub struct Running {
     timeline: Option<Timeline>,
     schedule: Option<Schedule>,
     metrics: Once,
+    is_stopping: AtomicBool,
+    ending: OnceLock<Ending>,
     origin: Origin,
     after_fork: OnceLock<Box<Self>>,
 }
@@ -50,7 +53,8 @@ impl Running {
         timeline: Option<Timeline>,
         role: Role,
         options: &Options,
-    ) -> Result<Self, Error> {
+        set_up: SetUp,
+    ) -> Result<Arc<Self>, Error> {
         let (statistics, notices) = (timing.statistics(), timing.notices());
         let gauges = Arc::new(Gauges::start(&Sources {
             options: options.gauges,
@@ -70,7 +74,7 @@ impl Running {
             if role.logs { options.log_every } else { 0 },
             role.shared_steps,
         ));
-        let running = Self {
+        let running = Arc::new(Self {
             timing,
             pipeline,
             gauges,
@@ -79,11 +83,20 @@ impl Running {
             timeline,
             schedule,
             metrics: Once::new(),
+            is_stopping: AtomicBool::new(false),
+            ending: OnceLock::new(),
             origin: Origin::here(),
             after_fork: OnceLock::new(),
-        };
+        });
         if let Some(meter) = running.pipeline.as_ref().and_then(Pipeline::meter) {
             running.register_metrics(&meter);
+        }
+        let exports = running.pipeline.is_some()
+            || running.timeline.is_some()
+            || options.timing.on_resolved.is_some()
+            || set_up == SetUp::Parts;
+        if exports {
+            watch_for_ending(running.clone(), options.flushes_on_signal)?;
         }
         Ok(running)
     }
@@ -105,7 +118,7 @@ impl Running {
                 None,
                 Arc::default(),
             );
-            let reclaim = reclaim::Options { every: 0, ..self.progress.reclaimer.options };
+            let reclaim = reclaim::Options { every: Some(0), ..self.progress.reclaimer.options };
             let reclaimer = Arc::new(Reclaimer::new(reclaim, timing.notices().clone()));
             let gauges = Arc::new(Gauges::none(options.gauges));
             Box::new(Self {
@@ -117,6 +130,8 @@ impl Running {
                 timeline: None,
                 schedule: None,
                 metrics: Once::new(),
+                is_stopping: AtomicBool::new(false),
+                ending: OnceLock::new(),
                 origin: self.origin,
                 after_fork: OnceLock::new(),
             })
@@ -150,15 +165,33 @@ impl Running {
 
     pub fn shutdown(&self, deadline: Deadline) -> Ending {
         let Some(schedule) = &self.schedule else { return Ending::default() };
-        // First, so that its span is exported; but a stuck hook must leave time for the rest.
-        schedule
-            .finish(self.progress.last_step().is_some(), deadline.within(deadline.remaining() / 4));
+        let ending = self.stop_once(deadline, || {
+            // First, so that its span is exported; but a stuck hook must leave time for the rest.
+            let has_stepped = self.progress.last_step().is_some();
+            schedule.finish(has_stepped, deadline.within(deadline.remaining() / 4));
+            let ending = self.stop(deadline);
+            self.timing.allocators.clear();
+            ending
+        });
+        stop_watching(self, deadline);
+        ending
+    }
+
+    /// The guard, `exit` and a signal can all come at once. The first stops us, and the others wait.
+    fn stop_once(&self, deadline: Deadline, stop: impl FnOnce() -> Ending) -> Ending {
+        if !self.is_stopping.swap(true, Ordering::Relaxed) {
+            return *self.ending.get_or_init(stop);
+        }
+        deadline.poll(|| self.ending.get().is_some());
+        self.ending.get().copied().unwrap_or(Ending { holds_streams: true, ..Ending::default() })
+    }
+
+    fn stop(&self, deadline: Deadline) -> Ending {
         self.timing.close(deadline);
         self.gauges.finish(deadline.leaving(EXPORT_RESERVE));
         if let Some(timeline) = &self.timeline {
             timeline.close();
         }
-        self.timing.allocators.clear();
         // The warnings so far are exported as logs. Later ones reach only the console.
         self.timing.notices().flush(deadline.leaving(EXPORT_RESERVE));
         let mut lost = self.pipeline.as_ref().map(|p| p.shutdown(deadline)).unwrap_or_default();
@@ -166,5 +199,20 @@ impl Running {
         let Leftovers { spans, resolved, holds_streams } = self.timing.join(deadline);
         lost.spans += spans;
         Ending { lost, slices_lost, resolved_lost: resolved, holds_streams }
+    }
+}
+
+impl Deliver for Running {
+    fn finish(&self, deadline: Deadline) {
+        if let Some(schedule) = &self.schedule {
+            schedule.abandon();
+        }
+        self.stop_once(deadline, || self.stop(deadline));
+        self.timing.flush_wrapped_processors();
+    }
+
+    fn flush(&self, deadline: Deadline) {
+        Running::flush(self, deadline);
+        self.timing.flush_wrapped_processors();
     }
 }

@@ -14,19 +14,22 @@ impl Builder {
     /// Exports every signal to this OTLP receiver, as `OTEL_EXPORTER_OTLP_ENDPOINT` does: an
     /// `http://`, `https://` or `unix://` URL. It also wins over the variables for single signals.
     ///
-    /// No log, error or span of ours shows a header's value, or a URL's credentials or query. The
-    /// URL of a single signal is used as it is; only if `/v1/traces/` gets a 404 do we leave its
-    /// last slash out. Export has a runtime of its own.
+    /// No log, error or span of ours shows a header's value, or a URL's credentials, query or
+    /// unusual path. The URL of a single signal is used as it is; only if `/v1/traces/` gets a 404 do
+    /// we leave its last slash out. Export has a runtime of its own.
     ///
-    /// TLS uses rustls with the process's default crypto provider, or else ring. ring has no
-    /// post-quantum key exchange; install another provider before `init` if you need that.
-    /// Certificate files are read again when they change.
+    /// TLS uses rustls, with the crypto provider that your program has installed or built in. With
+    /// none it uses Graviola, which needs an x86-64 CPU with ADX and AVX2 (from about 2015) or an
+    /// AArch64 one with the crypto extensions. On any other, a warning says to add one, as with
+    /// `cargo add rustls@0.23 --no-default-features --features ring`. Certificate files are read
+    /// again when they change.
     pub fn endpoint(mut self, url: &str) -> Self {
         self.given.endpoint = Setting::given("Builder::endpoint", url);
         self
     }
 
-    /// `"http/protobuf"`, `"http/json"` or `"grpc"`, as `OTEL_EXPORTER_OTLP_PROTOCOL`.
+    /// `"http/protobuf"`, `"http/json"` or `"grpc"`, as `OTEL_EXPORTER_OTLP_PROTOCOL`. The default is
+    /// the first, or gRPC for an endpoint that ends in `:4317`.
     pub fn protocol(mut self, protocol: &str) -> Self {
         self.given.protocol = Setting::given("Builder::protocol", protocol);
         self
@@ -109,6 +112,20 @@ impl Builder {
         find: impl Fn(&Span) -> Option<([u8; 16], [u8; 8])> + Send + Sync + 'static,
     ) -> Self {
         self.options.timing.trace_ids = Some(TraceIds::new(find));
+        self
+    }
+}
+
+/// The end of the process.
+impl Builder {
+    /// Whether SIGTERM and SIGINT [deliver what the process has](crate::Telemetry#endings) before it
+    /// dies of them. They do by default, on Linux.
+    ///
+    /// A handler of your own always wins, whenever you install it. But we take a free signal 1 s
+    /// after the start, so turn this off if you later call something that insists on a free one, such
+    /// as `ctrlc::try_set_handler`.
+    pub fn flush_on_signal(mut self, on: bool) -> Self {
+        self.options.flushes_on_signal = on;
         self
     }
 }

@@ -1,6 +1,7 @@
 //! The guard that owns the background work.
 
 use std::ops::Deref;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::handle::Handle;
@@ -12,6 +13,25 @@ const DEADLINE_ON_DROP: Duration = Duration::from_secs(5);
 
 /// Keeps telemetry running, and has the methods of [`Handle`]. Dropping it is
 /// [`shutdown`](Self::shutdown) with a deadline of 5 s.
+///
+/// # Endings
+///
+/// If anything is exported (over OTLP, or to a timeline, a callback, an exporter or a span processor
+/// of yours), a process that ends without dropping the guard still delivers what it has. That takes
+/// at most 3 s, even if the receiver or the driver hangs, and runs no reclaim. The exit status is as
+/// it would be without us.
+///
+/// | Ending | What happens |
+/// |---|---|
+/// | `process::exit`, or the guard is in a static | An exit handler delivers, on Unix. After it we call no driver |
+/// | SIGTERM or SIGINT, with no handler of yours | We deliver, and the process then dies of that signal. Your threads run on meanwhile. See [`flush_on_signal`](crate::Builder::flush_on_signal) |
+/// | The same, in the first second | It dies at once, since we leave the signals free for your start-up |
+/// | The same, as process 1 of a container | Such a process ignores them, so we flush and it carries on |
+/// | The same, in a forked child | It dies at once |
+/// | A signal for which you have a handler | We do nothing. Drop the guard, or call `exit` |
+/// | SIGKILL, `abort` or `_exit` | Nothing of ours runs. Open spans are lost, with about the last second of spans and logs, and the metrics since their last export, which is every 10 s |
+///
+/// With [`Parts`](crate::Parts) we flush your span processor, but your providers are yours to end.
 #[derive(Debug)]
 #[must_use = "telemetry stops when this is dropped; bind it, as in `let telemetry = …`"]
 pub struct Telemetry {
@@ -42,7 +62,7 @@ pub struct Report {
 }
 
 impl Telemetry {
-    pub(super) fn new(running: Running) -> Self {
+    pub(super) fn new(running: Arc<Running>) -> Self {
         Self { handle: Handle::new(running), is_running: true }
     }
 

@@ -1,5 +1,6 @@
 //! Steps of a loop: one trace each, their throughput, and a reclaim after every so many.
 
+mod cadence;
 mod progress;
 mod scope;
 mod shared;

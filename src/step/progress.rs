@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use opentelemetry::metrics::{Counter, Meter};
 
 use super::SharedSteps;
+use super::cadence::Cadence;
 use crate::base::lock;
 use crate::base::names::{STEP_ITEMS, TARGET};
 use crate::gauges::Gauges;
@@ -19,17 +20,27 @@ pub struct Progress {
     pub(super) origin: Origin,
     pub(super) shared: Option<SharedSteps>,
     gauges: Arc<Gauges>,
-    log_every: u64,
     position: Mutex<Position>,
     /// Added outside any step, for the next one that ends.
     pub(super) loose_items: AtomicU64,
     items: OnceLock<Counter<u64>>,
 }
 
-#[derive(Default)]
 struct Position {
     step: Option<u64>,
     epoch: Option<u64>,
+    reclaims: Cadence,
+    logs: Cadence,
+    last_step_reclaims: bool,
+}
+
+/// What is settled about a step as it begins.
+#[derive(Clone, Copy)]
+pub(super) struct StepPlan {
+    pub epoch: Option<u64>,
+    pub reclaims: bool,
+    pub follows_reclaim: bool,
+    logs: bool,
 }
 
 impl Progress {
@@ -40,14 +51,20 @@ impl Progress {
         log_every: u64,
         shared: Option<SharedSteps>,
     ) -> Self {
-        let (position, loose_items, items) = Default::default();
+        let (loose_items, items) = Default::default();
+        let position = Mutex::new(Position {
+            step: None,
+            epoch: None,
+            reclaims: Cadence::new(reclaimer.options.steps_between()),
+            logs: Cadence::new(log_every),
+            last_step_reclaims: false,
+        });
         Self {
             reclaimer,
             statistics,
             origin: Origin::here(),
             shared,
             gauges,
-            log_every,
             position,
             loose_items,
             items,
@@ -80,18 +97,19 @@ impl Progress {
         lock(&self.position).step
     }
 
-    /// Returns the step's epoch.
-    pub(super) fn begin(&self, number: u64) -> Option<u64> {
+    pub(super) fn begin(&self, number: u64) -> StepPlan {
         let mut position = lock(&self.position);
         position.step = Some(number);
-        position.epoch
+        let (reclaims, logs) = (position.reclaims.chooses(number), position.logs.chooses(number));
+        let follows_reclaim = std::mem::replace(&mut position.last_step_reclaims, reclaims);
+        StepPlan { epoch: position.epoch, reclaims, follows_reclaim, logs }
     }
 
     /// Returns the step's items. A step that began during a pause has no `work`.
     pub(super) fn end(
         &self,
         number: u64,
-        epoch: Option<u64>,
+        plan: StepPlan,
         work: Option<Arc<StepWork>>,
         own_items: u64,
     ) -> u64 {
@@ -102,10 +120,10 @@ impl Progress {
             counter.add(items, &[]);
         }
         if let Some(work) = work {
-            work.end(items, epoch);
+            work.end(items, plan.epoch);
             // A step with nothing left on the GPU is now complete, and so in the line below.
             drop(work);
-            if number.checked_rem(self.log_every) == Some(0)
+            if plan.logs
                 && let Some(throughput) = self.statistics.throughput()
             {
                 self.log(number, &throughput);

@@ -10,7 +10,7 @@ use tracing::Span;
 use tracing::field::Empty;
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
-use super::Progress;
+use super::progress::{Progress, StepPlan};
 use crate::base::lock;
 use crate::base::names::{STEP, STEP_ITEMS, TARGET};
 use crate::reclaim::{self, Reason, Reclaimed};
@@ -20,7 +20,7 @@ use crate::sys::unless_thread_is_ending;
 pub struct StepSpan {
     pub span: Span,
     pub number: u64,
-    epoch: Option<u64>,
+    plan: StepPlan,
     /// This is `None` during a pause, and once the step has ended.
     work: Mutex<Option<Arc<StepWork>>>,
     items: AtomicU64,
@@ -30,7 +30,7 @@ pub struct StepSpan {
 
 impl StepSpan {
     pub fn new(number: u64, progress: Arc<Progress>, is_async: bool) -> Arc<Self> {
-        let (epoch, work) =
+        let (plan, work) =
             (progress.begin(number), StepWork::begin(&progress.statistics, is_async));
         // A trace of its own, because a whole run in one trace is more than any viewer can open.
         let make_span = || {
@@ -39,21 +39,21 @@ impl StepSpan {
                 parent: None,
                 STEP,
                 step.number = signed(number),
-                step.epoch = epoch.and_then(signed),
+                step.epoch = plan.epoch.and_then(signed),
                 step.items = Empty,
             )
         };
         let span = StepWork::offer(work.as_ref(), make_span);
         if let Some(shared) = &progress.shared {
             // It fails only for a span that is not exported.
-            _ = span.set_parent(shared.parent(number, epoch));
+            _ = span.set_parent(shared.parent(number, plan.epoch));
         }
         let enclosing = || Context::map_current(|context| context.span().span_context().clone());
         if let Some(enclosing) = unless_thread_is_ending(enclosing).filter(|span| span.is_valid()) {
             span.add_link(enclosing);
         }
         let (items, tagged) = Default::default();
-        Arc::new(Self { span, number, epoch, work: Mutex::new(work), items, progress, tagged })
+        Arc::new(Self { span, number, plan, work: Mutex::new(work), items, progress, tagged })
     }
 
     /// Call it after the span's last exit.
@@ -63,16 +63,12 @@ impl StepSpan {
         }
         let own_items = self.items.load(Ordering::Relaxed);
         let work = lock(&self.work).take();
-        let items = self.progress.end(self.number, self.epoch, work, own_items);
+        let items = self.progress.end(self.number, self.plan, work, own_items);
         self.span.record(STEP_ITEMS, signed(items).filter(|&items| items > 0));
-        // By number and not by count, so that ranks and resumed runs all pause at the same steps.
-        let reclaimer = &self.progress.reclaimer;
-        let reclaims_after =
-            |step: u64| step > 0 && step.checked_rem(reclaimer.options.every) == Some(0);
-        if reclaims_after(self.number.saturating_sub(1)) {
-            reclaimer.look_for_regrowth();
+        if self.plan.follows_reclaim {
+            self.progress.reclaimer.look_for_regrowth();
         }
-        if reclaims_after(self.number) {
+        if self.plan.reclaims {
             self.reclaim(Reason::Step);
         }
     }

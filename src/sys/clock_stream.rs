@@ -4,18 +4,22 @@
 //! as long as they like, since nothing else waits on it.
 
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Once};
 use std::time::Instant;
 
 use foldhash::HashMap;
 
 use super::device_clock::{ClockError, DeviceClock};
+use super::driver::{drop_device_resources, relax_capture_mode};
+use super::ending::register_exit_handler;
 use super::events::Mark;
 use super::fault::Fault;
 use super::origin::Origin;
 use super::pending::{LaneKey, Question, Request, Sign};
 use super::poller::BLOCKED_AFTER;
+use super::read_pacing::ReadPacing;
 use super::reader::Measurement;
+use super::teardown::unless_exiting;
 use super::window_places::{HostTimes, WindowPlaces};
 use super::windows::{AnyWindows, Windows};
 use crate::base::{UniqueId, Untimed, Worker, lock};
@@ -44,10 +48,16 @@ enum Job {
 impl ClockStream {
     pub fn new<C: DeviceClock>(clock: C) -> Self {
         let ((jobs, queue), (busy_since, explanations)) = (mpsc::channel(), Default::default());
+        let pacing = clock.read_spins().then(ReadPacing::new);
         let windows = Box::new(Windows::new(clock));
         let shared = Arc::new(Shared { windows, busy_since, explanations });
         let (own, places) = (shared.clone(), WindowPlaces::new());
-        let has_thread = Worker::spawn("tgpu-clock", move || own.serve(queue, places)).is_ok();
+        let serve = move || {
+            own.serve(queue, places, pacing);
+            drop_device_resources(own);
+        };
+        let has_thread = Worker::spawn("tgpu-clock", serve).is_ok();
+        register_exit_handler();
         Self { shared, jobs, origin: Origin::here(), has_thread, is_per_thread: C::IS_PER_THREAD }
     }
 
@@ -97,9 +107,15 @@ impl ClockStream {
 
 impl Shared {
     /// Runs until the stream is dropped.
-    fn serve(&self, jobs: Receiver<Job>, mut places: WindowPlaces) {
+    fn serve(&self, jobs: Receiver<Job>, mut places: WindowPlaces, mut pacing: Option<ReadPacing>) {
         let mut starts = HashMap::<UniqueId, Mark>::default();
+        let first_reading = Once::new();
         for job in jobs {
+            if let (Some(pacing), Job::Request(Request::End { end, .. })) = (&pacing, &job) {
+                pacing.await_turn(end.recorded);
+            }
+            let Some(_before_exit) = unless_exiting() else { continue };
+            let _relaxed = relax_capture_mode();
             *lock(&self.busy_since) = Some(Instant::now());
             match job {
                 Job::Discard(window) => self.windows.discard(window),
@@ -111,7 +127,9 @@ impl Shared {
                 }
                 Job::Request(Request::End { entry, lane, end, reply, .. }) => {
                     if let Some(start) = starts.remove(&entry) {
-                        let outcome = self.measure(&start, &end, lane, &mut places);
+                        let outcome = self.measure(&start, &end, lane, &mut places, &mut pacing);
+                        // A framework may start its driver only when it is first used.
+                        first_reading.call_once(register_exit_handler);
                         _ = reply.send((entry, outcome));
                     }
                 }
@@ -133,9 +151,13 @@ impl Shared {
         end: &Mark,
         lane: LaneKey,
         places: &mut WindowPlaces,
+        pacing: &mut Option<ReadPacing>,
     ) -> Result<Measurement, Fault> {
         let reading = self.windows.read(end.window()).map_err(|error| self.fault_of(error))?;
         let (entered, exited, seen) = (start.recorded, end.recorded, Instant::now());
+        if let (Some(pacing), Some(finished)) = (pacing, reading.finished_by) {
+            pacing.note(exited, finished.min(seen));
+        }
         places.place(lane, HostTimes { entered, exited, seen }, reading).ok_or_else(|| {
             let (given, possible) = (reading.duration, seen - entered);
             let words = format!("its clock gave {given:?} for work that took at most {possible:?}");
@@ -147,6 +169,7 @@ impl Shared {
         let reason = match error {
             ClockError::Empty => Untimed::Empty,
             ClockError::Unsupported(_) => Untimed::Unsupported,
+            ClockError::Capturing => Untimed::Capturing,
             ClockError::Failed(_) => Untimed::DeviceError,
         };
         self.fault(reason, error)

@@ -9,8 +9,9 @@ use super::events::EventStore;
 use super::fault::Fault;
 use super::gate::Gate;
 use super::origin::Origin;
-use super::pool::{Held, Pool, PoolMemory};
-use crate::base::lock;
+use super::pool::{Held, Pool, PoolMemory, Trim};
+use super::teardown::{is_exiting, unless_exiting};
+use crate::base::{Untimed, lock};
 
 /// How many running telemetries want the pools to keep their spare memory.
 pub(super) static POOL_HOLDERS: AtomicUsize = AtomicUsize::new(0);
@@ -67,6 +68,9 @@ impl Context {
         if self.origin.is_inherited() {
             return Err(Fault::Forked);
         }
+        if is_exiting() {
+            return Err(Fault::Exiting);
+        }
         if let Some(fault) = self.ended_by.get() {
             return Err(*fault);
         }
@@ -85,6 +89,7 @@ impl Context {
         &self,
         calls: impl FnOnce() -> Result<T, Fault>,
     ) -> Result<T, Fault> {
+        let _before_exit = unless_exiting().ok_or(Fault::Exiting)?;
         let _pass = self.gate.enter().ok_or(Fault::Released)?;
         let relaxed = || {
             let _relaxed = self.driver.relax()?;
@@ -121,8 +126,16 @@ impl Context {
 
     /// Returns the pool's spare memory to the device, and says how much it still holds. Frees that
     /// the host has not yet seen complete stay in the pool.
-    pub fn trim_pool(&self) -> Option<u64> {
-        self.with_pool(|pool| pool.trim())
+    pub fn trim_pool(&self, extent: Trim) -> Option<u64> {
+        self.with_pool(|pool| pool.trim(extent))
+    }
+
+    /// Whether a blocking stream is capturing, such as another thread's per-thread stream, about
+    /// which this thread cannot ask directly. The legacy stream answers for all of them.
+    pub fn has_blocking_capture(&self) -> bool {
+        // SAFETY: the legacy stream lives as long as its context, which is current.
+        let ask = || unsafe { self.driver.ensure_not_capturing(Raw::LEGACY_STREAM) };
+        self.run_relaxed(ask).is_err_and(|fault| fault.reason() == Untimed::Capturing)
     }
 
     pub(super) fn hold_pool_if_wanted(&self) {

@@ -1,9 +1,10 @@
 //! One of the application's CUDA streams, and the calls on it.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use super::context::Context;
-use super::driver::{Driver, Raw, check};
+use super::driver::{Driver, Raw, check, drop_device_resources};
 use super::events::Event;
 use super::fault::Fault;
 use super::label::StreamLabel;
@@ -19,6 +20,8 @@ pub struct CudaStream {
     /// The context that the binding says the stream is in, or null.
     stated_context: Raw,
     poller: OnceLock<Arc<Poller>>,
+    /// It is remembered, since even asking again could make that context current on another thread.
+    is_green: AtomicBool,
     pub(super) owner: OnceLock<Owner>,
 }
 
@@ -27,8 +30,8 @@ impl CudaStream {
     /// The stream and `context`, if not null, must live as long as the result's owner does. With no
     /// owner, they must meet the contract of `Stream::from_raw`.
     pub(super) unsafe fn new(label: Arc<StreamLabel>, raw: Raw, context: Raw) -> Self {
-        let (poller, owner) = Default::default();
-        Self { label, raw, stated_context: context, poller, owner }
+        let (poller, is_green, owner) = Default::default();
+        Self { label, raw, stated_context: context, poller, is_green, owner }
     }
 
     /// Records an event. It calls `just_before` once it has one, since making one may be slow.
@@ -96,9 +99,10 @@ impl CudaStream {
     }
 
     pub fn is_capturing(&self) -> bool {
-        let Ok(Poller { context, .. }) = self.bind() else { return false };
-        // SAFETY: `self` is one of the context's streams, and that stream outlives it.
-        let status = unsafe { context.run(|| context.driver.ensure_not_capturing(self.raw)) };
+        let status = self.bind().and_then(|Poller { context, .. }| {
+            // SAFETY: `self` is one of the context's streams, and that stream outlives it.
+            unsafe { context.run(|| context.driver.ensure_not_capturing(self.raw)) }
+        });
         status.is_err_and(|fault| fault.reason() == Untimed::Capturing)
     }
 
@@ -122,9 +126,15 @@ impl CudaStream {
     #[cold]
     fn find_poller(&self) -> Result<&Poller, Fault> {
         let driver = Driver::get()?;
+        if self.is_green.load(Ordering::Relaxed) {
+            return Err(Fault::GreenContext);
+        }
+        let raw_context = self.ask_for_context(driver).inspect_err(|fault| {
+            self.is_green.fetch_or(matches!(fault, Fault::GreenContext), Ordering::Relaxed);
+        })?;
         // SAFETY: each of its streams keeps the context alive until the poller has released that
         // stream, and the poller closes the gate before it releases the last.
-        let context = unsafe { Context::new(driver, self.ask_for_context(driver)?) }?;
+        let context = unsafe { Context::new(driver, raw_context) }?;
         let poller = self.poller.get_or_init(|| pollers::add_stream(context));
         self.label.device.get_or_init(|| poller.context.device.clone());
         Ok(poller)
@@ -132,19 +142,20 @@ impl CudaStream {
 
     fn ask_for_context(&self, driver: &'static Driver) -> Result<Raw, Fault> {
         let stated = Some(self.stated_context).filter(|&context| context != Raw::NULL);
-        if self.raw.is_default_stream() {
+        if self.raw.is_default_stream() && stated.is_none() {
             // The call is for its error: without a working driver, that is the better reason.
-            return stated
-                .ok_or_else(|| driver.current_context().err().unwrap_or(Fault::NoContext));
+            return Err(driver.current_context().err().unwrap_or(Fault::NoContext));
         }
-        // Only the driver knows that a stream is in a green context, where our events must be too.
+        // A green context has no per-thread stream to ask, and any default stream has the same context.
+        let asked = if self.raw.is_default_stream() { Raw::LEGACY_STREAM } else { self.raw };
         let mut context = Raw::NULL;
         // SAFETY: the stream and its context outlive `self`, and the pointer is to a live local.
         unsafe {
             let _current = stated.map(|context| driver.make_current(context)).transpose()?;
             // Asking a capturing stream about itself can break the capture.
-            driver.ensure_not_capturing(self.raw)?;
-            check("cuStreamGetCtx", (driver.api.stream_context)(self.raw, &mut context))?;
+            driver.ensure_not_capturing(asked)?;
+            driver.ensure_not_green(asked)?;
+            check("cuStreamGetCtx", (driver.api.stream_context)(asked, &mut context))?;
         }
         Ok(context)
     }
@@ -159,10 +170,7 @@ impl Drop for CudaStream {
             (Some(poller), owner) => poller.drop_stream(owner),
             // It was wrapped during a capture and never used, so it has no poller to release it.
             (None, Some(owner)) if pollers::has_users() => {
-                _ = Worker::spawn("tgpu-release", move || {
-                    let _relaxed = Driver::get().and_then(Driver::relax);
-                    drop(owner);
-                });
+                _ = Worker::spawn("tgpu-release", move || drop_device_resources(owner));
             }
             (None, _) => {}
         }

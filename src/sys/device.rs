@@ -11,6 +11,9 @@ pub struct Device {
     /// CUDA's number for it in this process, or the one that came with another clock.
     pub(super) ordinal: c_int,
     pub name: String,
+    /// By this NVML finds the card without initialising any other.
+    #[cfg_attr(not(feature = "nvml"), expect(dead_code))]
+    pub pci_bus_id: Option<String>,
     id: Arc<str>,
     id_from_nvml: OnceLock<Arc<str>>,
 }
@@ -21,6 +24,7 @@ impl Device {
         Self {
             ordinal: number.try_into().unwrap_or(c_int::MAX),
             name: name.into(),
+            pci_bus_id: None,
             id: format!("{name}-{number}").into(),
             id_from_nvml: OnceLock::new(),
         }
@@ -40,14 +44,18 @@ impl Device {
                 (driver.api.device_name)(name.as_mut_ptr().cast(), 255, ordinal),
             )?;
         }
+        let pci_bus_id = driver.bus.as_ref().and_then(|api| {
+            let mut id = [0u8; 32];
+            // SAFETY: the pointer is to a live local, and the length leaves room for a NUL.
+            let code = unsafe { (api.pci_bus_id)(id.as_mut_ptr().cast(), 31, ordinal) };
+            check("cuDeviceGetPCIBusId", code).ok().map(|()| text_of(&id))
+        });
         let hex = format!("{:032x}", u128::from_be_bytes(uuid));
         let groups = [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]];
         Ok(Self {
             ordinal,
-            name: CStr::from_bytes_until_nul(&name)
-                .unwrap_or_default()
-                .to_string_lossy()
-                .into_owned(),
+            name: text_of(&name),
+            pci_bus_id,
             id: format!("GPU-{}", groups.join("-")).into(),
             id_from_nvml: OnceLock::new(),
         })
@@ -72,4 +80,8 @@ impl Device {
         }
         is_same
     }
+}
+
+fn text_of(buffer: &[u8]) -> String {
+    CStr::from_bytes_until_nul(buffer).unwrap_or_default().to_string_lossy().into_owned()
 }

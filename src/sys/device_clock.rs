@@ -1,7 +1,9 @@
 //! The public interface for a device whose time does not come from CUDA events of ours.
 
 use std::fmt;
-use std::time::Duration;
+use std::time::{Duration, Instant};
+
+use super::driver::{Driver, Relaxed};
 
 /// Another source of device time, such as a framework's own profiling calls or a graphics API's
 /// timestamps. [`Stream::from_clock`](crate::Stream::from_clock) makes a stream of it.
@@ -53,6 +55,14 @@ pub trait DeviceClock: Send + Sync + 'static {
     /// the work of all threads in the order in which it was queued.
     const IS_PER_THREAD: bool = false;
 
+    /// Whether [`read`](Self::read) keeps a processor busy while it waits, as `cuEventSynchronize`
+    /// does. Each read is then put off until its window should have finished, by 0.1 to 10 seconds.
+    /// That is learnt from [`ClockReading::finished_by`], which such a clock should give. A flush or
+    /// a shutdown reads at once.
+    fn read_spins(&self) -> bool {
+        false
+    }
+
     /// Marks where the device's queue is now. The application waits for this, so it should not wait
     /// for the device.
     fn begin(&self) -> Result<Self::Begun, ClockError>;
@@ -70,12 +80,13 @@ pub trait DeviceClock: Send + Sync + 'static {
 pub struct ClockReading {
     pub(super) duration: Duration,
     pub(super) start: Option<Duration>,
+    pub(super) finished_by: Option<Instant>,
 }
 
 impl ClockReading {
     /// The device spent `duration` between the window's two marks.
     pub fn lasting(duration: Duration) -> Self {
-        Self { duration, start: None }
+        Self { duration, start: None, finished_by: None }
     }
 
     /// Adds when the window started on the device's own clock, from any fixed moment. The `[gpu]`
@@ -83,6 +94,13 @@ impl ClockReading {
     #[must_use]
     pub fn starting_at(self, start: Duration) -> Self {
         Self { start: Some(start), ..self }
+    }
+
+    /// Adds a time on the host's clock by which the window had finished. Without it, that is when
+    /// the read returned, so a late read widens `gpu.placement_error`.
+    #[must_use]
+    pub fn finished_by(self, time: Instant) -> Self {
+        Self { finished_by: Some(time), ..self }
     }
 }
 
@@ -94,6 +112,8 @@ pub enum ClockError {
     Empty,
     /// This device cannot or should not be timed, for this reason. It is `unsupported`.
     Unsupported(String),
+    /// A graph is being captured, whose work does not run now. It is `capturing`.
+    Capturing,
     /// A call failed, for this reason. It is `device_error`.
     Failed(String),
 }
@@ -105,9 +125,33 @@ impl fmt::Display for ClockError {
                 "the device measured no work in a span; it may have had none, or another thread \
                  may have queued it",
             ),
+            Self::Capturing => f.write_str("the stream is capturing a graph"),
             Self::Unsupported(reason) | Self::Failed(reason) => f.write_str(reason),
         }
     }
 }
 
 impl std::error::Error for ClockError {}
+
+/// Keeps this thread in CUDA's relaxed capture mode until it is dropped.
+///
+/// In the default mode, a call such as `cuEventSynchronize` breaks a graph capture on any other
+/// stream of the process. A [`DeviceClock`] needs this where it causes such a call on a thread that
+/// is not ours, such as a framework's worker. Drop these in the reverse order of their making.
+#[must_use]
+pub struct RelaxedCapture {
+    _relaxed: Option<Relaxed>,
+}
+
+impl RelaxedCapture {
+    /// Loads the CUDA driver, but does not initialise it. With no driver, it does nothing.
+    pub fn enter() -> Self {
+        Self { _relaxed: Driver::get().and_then(Driver::relax).ok() }
+    }
+}
+
+impl fmt::Debug for RelaxedCapture {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RelaxedCapture").finish_non_exhaustive()
+    }
+}

@@ -15,6 +15,7 @@ use std::sync::OnceLock;
 use libloading::Library;
 
 use super::fault::{Code, Fault, SUCCESS};
+use super::teardown::{is_exiting, unless_exiting};
 
 const LIBRARY: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
 
@@ -89,9 +90,52 @@ table!(Pools {
     trim_to(Raw, usize) = "cuMemPoolTrimTo";
 });
 
+table!(Bus {
+    pci_bus_id(*mut c_char, c_int, c_int) = "cuDeviceGetPCIBusId";
+});
+
+// Green contexts came with CUDA 12.4, which has only the second way to ask about them.
+table!(BothContexts {
+    of_stream(Raw, *mut Raw, *mut Raw) = "cuStreamGetCtx_v2";
+});
+
+table!(GreenContext {
+    of_stream(Raw, *mut Raw) = "cuStreamGetGreenCtx";
+});
+
 pub struct Driver {
     pub api: Timing,
     pub pools: Option<Pools>,
+    pub bus: Option<Bus>,
+    both_contexts: Option<BothContexts>,
+    green_context: Option<GreenContext>,
+}
+
+static DRIVER: OnceLock<Result<Driver, String>> = OnceLock::new();
+
+/// [Relaxes](Driver::relax) this thread for a callback of the application's, which may call CUDA at
+/// a moment that we chose. It does not load the driver: a program without one captures nothing.
+pub fn relax_capture_mode() -> Option<Relaxed> {
+    (DRIVER.get().is_some() || is_loaded()).then(|| Driver::get().ok()?.relax().ok())?
+}
+
+/// Drops something of the application's whose destructor may call a driver. Once the process is
+/// exiting, it is left to the operating system.
+pub fn drop_device_resources<T>(resources: T) {
+    let Some(_before_exit) = unless_exiting() else { return std::mem::forget(resources) };
+    let _relaxed = relax_capture_mode();
+    drop(resources);
+}
+
+fn is_loaded() -> bool {
+    #[cfg(windows)]
+    let library = libloading::os::windows::Library::open_already_loaded(LIBRARY);
+    #[cfg(unix)]
+    // SAFETY: with this flag nothing is loaded, so no initialiser runs.
+    let library = unsafe {
+        libloading::os::unix::Library::open(Some(LIBRARY), libc::RTLD_NOLOAD | libc::RTLD_LAZY)
+    };
+    library.is_ok()
 }
 
 pub fn check(name: &'static str, code: Code) -> Result<(), Fault> {
@@ -100,7 +144,9 @@ pub fn check(name: &'static str, code: Code) -> Result<(), Fault> {
 
 impl Driver {
     pub fn get() -> Result<&'static Self, Fault> {
-        static DRIVER: OnceLock<Result<Driver, String>> = OnceLock::new();
+        if is_exiting() {
+            return Err(Fault::Exiting);
+        }
         DRIVER.get_or_init(Self::load).as_ref().map_err(|reason| Fault::NoDriver(reason))
     }
 
@@ -115,7 +161,13 @@ impl Driver {
         let api = Timing::find_in(library).map_err(|symbol| {
             format!("{LIBRARY} lacks {symbol}; it must be a driver for CUDA 11.8 or later")
         })?;
-        Ok(Self { api, pools: Pools::find_in(library).ok() })
+        Ok(Self {
+            api,
+            pools: Pools::find_in(library).ok(),
+            bus: Bus::find_in(library).ok(),
+            both_contexts: BothContexts::find_in(library).ok(),
+            green_context: GreenContext::find_in(library).ok(),
+        })
     }
 
     #[inline]
@@ -152,6 +204,23 @@ impl Driver {
             (self.api.stream_is_capturing)(stream, &mut status)
         })?;
         if status == 0 { Ok(()) } else { Err(Fault::Capturing) }
+    }
+
+    /// Fails with [`Fault::GreenContext`] if `stream` is in one.
+    ///
+    /// # Safety
+    /// The stream must be alive. Asking about one that is capturing can break the capture.
+    pub unsafe fn ensure_not_green(&self, stream: Raw) -> Result<(), Fault> {
+        let (mut primary, mut green) = (Raw::NULL, Raw::NULL);
+        // SAFETY: the caller vouches for the stream, and the pointers are to live locals.
+        unsafe {
+            if let Some(api) = &self.both_contexts {
+                check("cuStreamGetCtx", (api.of_stream)(stream, &mut primary, &mut green))?;
+            } else if let Some(api) = &self.green_context {
+                check("cuStreamGetGreenCtx", (api.of_stream)(stream, &mut green))?;
+            }
+        }
+        if green == Raw::NULL { Ok(()) } else { Err(Fault::GreenContext) }
     }
 
     /// Puts this thread in relaxed capture mode until the guard is dropped. In the default mode,

@@ -6,6 +6,7 @@ use std::time::Instant;
 use super::driver::{Driver, Raw, Timing, check};
 use super::fault::{Fault, NOT_READY};
 use super::gate::Gate;
+use super::teardown::is_exiting;
 use crate::base::{Sharded, lock, own_shard, prefetch_for_pops};
 
 /// A timing event. It has no destructor, since CUDA must not be called from just any drop: give
@@ -58,6 +59,9 @@ impl EventStore {
     /// The gate may have closed while this thread's last call was blocked, so each call asks again.
     #[inline]
     fn api(&self) -> Result<&'static Timing, Fault> {
+        if is_exiting() {
+            return Err(Fault::Exiting);
+        }
         if self.gate.is_closed() { Err(Fault::Released) } else { Ok(&self.driver.api) }
     }
 

@@ -21,6 +21,10 @@ pub enum Fault {
     /// A default stream was wrapped on a thread that has no current context.
     NoContext,
     Forked,
+    /// The process is exiting, so the driver may be gone.
+    Exiting,
+    /// The stream is in a green context, which only one thread at a time may have current.
+    GreenContext,
     Capturing,
     /// The stream had not reached a mark in the time that it was given.
     Unfinished,
@@ -41,7 +45,8 @@ pub enum Fault {
 impl Fault {
     pub fn reason(self) -> Untimed {
         match self {
-            Self::NoDriver(_) | Self::Forked => Untimed::NoDriver,
+            Self::NoDriver(_) | Self::Forked | Self::Exiting => Untimed::NoDriver,
+            Self::GreenContext => Untimed::Unsupported,
             Self::NoContext | Self::Released => Untimed::UnknownStream,
             Self::Unfinished => Untimed::Timeout,
             Self::OfClock(reason) => reason,
@@ -58,7 +63,7 @@ impl Fault {
     /// Graph capture and the driver's own shutdown are ordinary, and need no warning.
     pub fn is_ordinary(self) -> bool {
         self.reason() == Untimed::Capturing
-            || matches!(self, Self::Call { code: DEINITIALIZED, .. })
+            || matches!(self, Self::Exiting | Self::Call { code: DEINITIALIZED, .. })
     }
 
     /// Whether it is one of the errors that failed work leaves in its context for good.
@@ -85,6 +90,10 @@ impl fmt::Display for Fault {
                  make the context current first",
             ),
             Self::Forked => f.write_str("CUDA does not work in a process forked after its start"),
+            Self::Exiting => f.write_str("the process is exiting"),
+            Self::GreenContext => f.write_str(
+                "their stream is in a green context, which our threads cannot use while yours does",
+            ),
             Self::Capturing => f.write_str("the stream is capturing a graph"),
             Self::Unfinished => f.write_str(
                 "a stream had not finished their work in time; if that is normal, raise \

@@ -12,11 +12,12 @@ mod handlers {
     use std::cell::Cell;
     use std::sync::Once;
 
-    use crate::sys::{pollers, registry};
+    use crate::sys::{ending, pollers, registry};
 
     struct Held {
         registry: registry::Locks,
         pollers: pollers::Locks,
+        ending: ending::Locks,
         #[cfg(feature = "nvtx")]
         _nvtx: crate::sys::nvtx::Locks,
     }
@@ -36,6 +37,7 @@ mod handlers {
         let locks = Held {
             registry: registry::Locks::take(),
             pollers: pollers::Locks::take(),
+            ending: ending::Locks::take(),
             #[cfg(feature = "nvtx")]
             _nvtx: crate::sys::nvtx::Locks::take(),
         };
@@ -47,9 +49,10 @@ mod handlers {
     }
 
     extern "C" fn in_child() {
-        if let Ok(Some(Held { registry, pollers, .. })) = HELD.try_with(Cell::take) {
+        if let Ok(Some(Held { registry, pollers, ending, .. })) = HELD.try_with(Cell::take) {
             registry.release_in_child();
             pollers.release_in_child();
+            ending.release_in_child();
         }
     }
 }

@@ -6,6 +6,14 @@
 //!
 //! Each file imports only those above it here.
 
+// The end of the process.
+mod gate;
+#[cfg(target_os = "linux")]
+mod signals;
+mod teardown;
+
+mod ending;
+
 // The driver.
 mod fault;
 
@@ -15,8 +23,6 @@ mod driver;
 mod origin;
 
 // One context.
-mod gate;
-
 mod device;
 
 mod events;
@@ -45,6 +51,7 @@ mod cuda_stream;
 
 mod device_clock;
 
+mod read_pacing;
 mod window_places;
 mod windows;
 
@@ -82,8 +89,10 @@ pub use clock::Moment;
 pub use confidential::distrust_event_times;
 pub use context::Context;
 pub use device::Device;
-pub use device_clock::{ClockError, ClockReading, DeviceClock};
+pub use device_clock::{ClockError, ClockReading, DeviceClock, RelaxedCapture};
 pub use device_stream::{DeviceStream, Probe};
+pub use driver::{drop_device_resources, relax_capture_mode};
+pub use ending::{Deliver, register_exit_handler, stop_watching, watch_for_ending};
 pub use events::Mark;
 pub use fault::Fault;
 pub use hold::PoolHold;
@@ -92,9 +101,12 @@ pub use origin::Origin;
 pub use pending::{Answer, LaneKey, Request, Sign};
 pub use pollers::{contexts_in_use, hurry_pollers, on_new_context, one_context_per_device};
 pub use polling::Polling;
+pub use pool::Trim;
+pub use read_pacing::hurry_reads;
 pub use reader::Measurement;
 pub use registry::{HOST_STREAM_ID, any_stream, find_stream, has_had_a_stream};
 pub use stream::{Stream, StreamSource};
+pub use teardown::unless_exiting;
 pub use thread_end::unless_thread_is_ending;
 
 #[cfg(feature = "_otlp")]

@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::context::Context;
+use super::driver::drop_device_resources;
 use super::pending::{PendingQueue, Request};
 use crate::base::{Alarm, Deadline, Worker, lock};
 
@@ -215,8 +216,7 @@ impl Poller {
             }
         }
         if !owners.is_empty() {
-            let _relaxed = self.context.driver.relax();
-            drop(owners);
+            drop_device_resources(owners);
         }
     }
 }

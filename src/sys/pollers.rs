@@ -6,6 +6,7 @@
 use std::sync::{Arc, Mutex, Weak};
 
 use super::context::Context;
+use super::ending::register_exit_handler;
 use super::poller::Poller;
 use crate::base::{Alarm, lock};
 
@@ -42,6 +43,7 @@ pub fn add_stream(context: Context) -> Arc<Poller> {
     pollers.all.push(Arc::downgrade(&poller));
     let watchers = Vec::from_iter(pollers.watchers.iter().filter_map(Weak::upgrade));
     drop(pollers);
+    register_exit_handler();
     poller.context.hold_pool_if_wanted();
     watchers.iter().for_each(|alarm| alarm.ring());
     poller

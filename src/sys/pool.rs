@@ -21,6 +21,14 @@ pub struct PoolMemory {
     pub peak_reserved: u64,
 }
 
+/// How much of a pool's spare memory a trim returns.
+#[derive(Clone, Copy)]
+pub enum Trim {
+    All,
+    /// A program that raised the release threshold keeps that much on purpose.
+    AboveThreshold,
+}
+
 /// The release threshold that a pool had before we raised it.
 pub struct Held {
     pool: Raw,
@@ -73,9 +81,13 @@ impl<'a> Pool<'a> {
     }
 
     /// Returns how much the pool still holds.
-    pub fn trim(&self) -> Result<u64, Fault> {
+    pub fn trim(&self, extent: Trim) -> Result<u64, Fault> {
+        let kept = match extent {
+            Trim::All => 0,
+            Trim::AboveThreshold => self.bytes(RELEASE_THRESHOLD)?.try_into().unwrap_or(usize::MAX),
+        };
         // SAFETY: the pool is the device's current one. Trimming spares live allocations.
-        check("cuMemPoolTrimTo", unsafe { (self.api.trim_to)(self.raw, 0) })?;
+        check("cuMemPoolTrimTo", unsafe { (self.api.trim_to)(self.raw, kept) })?;
         self.bytes(RESERVED)
     }
 

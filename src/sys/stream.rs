@@ -34,6 +34,7 @@ use super::registry::{HOST_STREAM_ID, register, register_clock};
 /// | A span entered again inside itself | Counted once |
 /// | `gpu.stream` set by `record` while entered | From the `record` on |
 /// | The stream is capturing a graph | None: `gpu.untimed = "capturing"`, and the graph is untouched. Time the graph's launch instead |
+/// | A stream of a green context | None: `gpu.untimed = "unsupported"`. Only one thread may use such a context at a time, so ours cannot read its events |
 /// | Work that a library queues from its own thread | Missed. The events are recorded by the thread that enters the span |
 #[derive(Clone)]
 pub struct Stream(Option<Arc<DeviceStream>>);

@@ -51,8 +51,9 @@ impl WindowPlaces {
         if seconds > (seen - entered).as_secs_f64() * RATE_SLACK + SLACK {
             return None;
         }
-        let [earliest, seen] = [entered, seen].map(|at| (at - self.origin).as_secs_f64());
-        let mut bounds = Bounds { earliest, latest: (seen - seconds).max(earliest) };
+        let finished = reading.finished_by.map_or(seen, |time| time.min(seen));
+        let [earliest, finished] = [entered, finished].map(|at| (at - self.origin).as_secs_f64());
+        let mut bounds = Bounds { earliest, latest: (finished - seconds).max(earliest) };
         if let Some(start) = reading.start {
             if let Some((known_start, known)) = self.reference {
                 let distance = start.as_secs_f64() - known_start.as_secs_f64();
@@ -93,6 +94,9 @@ fn the_true_start_is_always_within_the_stated_error() {
             if seed % 2 == 0 {
                 reading = reading.starting_at(Duration::from_micros(start + 86_400_000_000));
             }
+            if seed % 3 == 0 {
+                reading = reading.finished_by(at(device + random.u64(0..20)));
+            }
             let times = HostTimes { entered: at(entered), exited: at(host), seen: at(seen) };
             let placed = places.place((0, None), times, reading).unwrap();
             let too_early_by = (at(start) - origin).as_secs_f64()
@@ -101,4 +105,14 @@ fn the_true_start_is_always_within_the_stated_error() {
             assert!((-1e-8..=error + 1e-8).contains(&too_early_by), "seed {seed}");
         }
     }
+}
+
+#[test]
+fn a_late_read_adds_no_error_if_it_says_when_the_window_had_finished() {
+    let mut places = WindowPlaces::new();
+    let at = |millis| places.origin + Duration::from_millis(millis);
+    let reading = ClockReading::lasting(Duration::from_millis(5)).finished_by(at(8));
+    let times = HostTimes { entered: at(1), exited: at(2), seen: at(900) };
+    let error = places.place((0, None), times, reading).unwrap().placement_error.unwrap();
+    assert!((error - 2e-3).abs() < 1e-9, "{error}");
 }

@@ -18,7 +18,7 @@ use super::status::StreamStatus;
 use super::usage::Usage;
 use super::waiting_spans::WaitingSpans;
 use crate::base::{Deadline, Error, JobThread, UniqueId, Untimed, lock};
-use crate::sys::{Answer, DeviceStream, Fault, Measurement, Request, hurry_pollers};
+use crate::sys::{Answer, DeviceStream, Fault, Measurement, Request, hurry_pollers, hurry_reads};
 
 /// Each round disturbs the caches of the threads that make spans, and a flush does not wait for one.
 const ROUND_EVERY: Duration = Duration::from_millis(20);
@@ -118,6 +118,7 @@ impl Aggregator {
             while state.round(&self.inbox) == ANSWERS_PER_ROUND && !deadline.remaining().is_zero() {
             }
             hurry_pollers();
+            hurry_reads();
             state.exited_by(began).next().is_none()
         });
         // These rounds may have taken messages that its own thread has to follow up.

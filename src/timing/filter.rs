@@ -12,7 +12,7 @@ use super::adoption::{self, Adopted};
 use super::labels::LabelNames;
 use super::set_up_check::Sightings;
 use crate::base::names::{GPU_STREAM, TARGET};
-use crate::base::{Error, Setting, is_export_thread};
+use crate::base::{Error, Setting, filter_directives, is_export_thread, refuse_mistaken_levels};
 
 /// `TRACING_GPU_FILTER`, as a filter. It ignores `RUST_LOG`, so that quieting the
 /// console does not switch the traces off.
@@ -120,13 +120,11 @@ fn levels(targets: &Targets) -> impl Iterator<Item = LevelFilter> {
 }
 
 fn parse(setting: &Setting) -> Result<Targets, Error> {
-    let directives: Vec<String> = (setting.value.split(','))
-        .map(|directive| directive.split('=').map(str::trim).collect::<Vec<_>>().join("="))
-        .filter(|directive| !directive.is_empty())
-        .collect();
+    refuse_mistaken_levels(setting)?;
+    let directives = filter_directives(setting);
     // `Targets` would take these, a span directive for one, as a target that never matches.
-    let is_plain = !directives.iter().any(|directive| directive.contains(['[', ' ', ';']));
-    let targets = directives.join(",").parse().ok().filter(|_| is_plain);
+    let is_plain = !directives.contains(['[', ' ', ';']);
+    let targets = directives.parse().ok().filter(|_| is_plain);
     targets.ok_or_else(|| {
         setting.reject("write a level, target=level pairs, or both, as in info,my_crate=debug")
     })

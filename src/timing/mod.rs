@@ -75,8 +75,9 @@
 //! | `tgpu-exporter`, with `span_exporter` | Your exporter, with a second `tgpu-export` for its tokio tasks | Your exporter |
 //! | `tgpu-timeline` | The timeline file | The disk |
 //! | `tgpu-nvml`, `tgpu-pool`, `tgpu-host` | The latest reading of each source of gauges | NVML; the driver and your allocators; `/proc` |
+//! | `tgpu-signals` | SIGTERM and SIGINT, unless the program has them | The last delivery, for 3 s |
 //! | `tgpu-reclaim` | The reclaim timer | The driver, and your hooks |
-//! | `tgpu-flush`, `tgpu-status`, `tgpu-release` | One job each: the last reclaim, ending open spans, a collection of metrics, a device's memory, or dropping a stream that was never used | The driver, and your hooks and callbacks |
+//! | `tgpu-flush`, `tgpu-status`, `tgpu-release` | One job each: the last reclaim, the delivery at an exit or a signal, ending open spans, a collection of metrics, a device's memory, or dropping a stream that was never used | The driver, and your hooks and callbacks |
 //!
 //! A poller times an entry out only after one more look at the device, so work that finished while
 //! the process was stopped keeps its duration. If the poller is blocked, the aggregator times it
@@ -155,7 +156,7 @@ mod processor;
 
 mod batch;
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use opentelemetry::metrics::Meter;
@@ -256,6 +257,7 @@ pub struct Timing {
     /// The layers whose spans are exported by us, and by the application.
     own_layer: Arc<Mutex<Option<LayerSpans>>>,
     listed_layers: Arc<Mutex<Vec<LayerSpans>>>,
+    wrapped_processors: Arc<Mutex<Vec<Weak<dyn SpanProcessor>>>>,
     polling: Polling,
 }
 
@@ -293,6 +295,7 @@ impl Timing {
             aggregator,
             own_layer: Arc::default(),
             listed_layers: Arc::default(),
+            wrapped_processors: Arc::default(),
             polling: Polling::new(),
         }
     }
@@ -414,10 +417,19 @@ impl Timing {
     pub fn wrap_processor(&self, inner: impl SpanProcessor + 'static) -> WrappedProcessor {
         WrappedProcessor {
             inner: Arc::new(inner),
+            all_wrapped: self.wrapped_processors.clone(),
             layers: self.listed_layers.clone(),
             directory: self.directory.clone(),
             aggregator: self.aggregator.clone(),
             adds_step_roots: self.spans == SpanExport::WithStepRoots,
+        }
+    }
+
+    /// This is for a process that ends without shutting its own provider down. It may hang.
+    pub fn flush_wrapped_processors(&self) {
+        let processors = lock(&self.wrapped_processors).clone();
+        for processor in processors.iter().filter_map(Weak::upgrade) {
+            self.aggregator.output.call(|| processor.force_flush());
         }
     }
 

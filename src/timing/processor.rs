@@ -4,7 +4,7 @@
 //! span open stretches it and all its ancestors.
 
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, SystemTime};
 
 use opentelemetry::Context;
@@ -123,6 +123,7 @@ impl<Q> fmt::Debug for OwnProcessor<Q> {
 /// Wraps the application's processor.
 pub struct WrappedProcessor {
     pub(super) inner: Arc<dyn SpanProcessor>,
+    pub(super) all_wrapped: Arc<Mutex<Vec<Weak<dyn SpanProcessor>>>>,
     pub(super) layers: Arc<Mutex<Vec<LayerSpans>>>,
     pub(super) directory: Arc<Directory>,
     pub(super) aggregator: Arc<Aggregator>,
@@ -173,6 +174,7 @@ impl SpanProcessor for WrappedProcessor {
         // A provider calls this as it is built, before any span can share the processor.
         if let Some(inner) = Arc::get_mut(&mut self.inner) {
             inner.set_resource(resource);
+            lock(&self.all_wrapped).push(Arc::downgrade(&self.inner));
         }
     }
 }

@@ -18,7 +18,7 @@ use super::status::{SpanProgress, StreamStatus};
 use crate::base::names::TARGET;
 use crate::base::{UniqueId, Untimed, WaitHint};
 use crate::summary::{NameId, duration};
-use crate::sys::{Fault, LaneKey, Sign, StreamLabel};
+use crate::sys::{Fault, LaneKey, Sign, StreamLabel, hurry_reads};
 
 /// The streams are looked at this many times in `stall_after`, within these limits.
 const LOOKS: u32 = 16;
@@ -139,6 +139,10 @@ impl Stalls {
             } else {
                 watch.quiet += passed;
                 self.report_if_stalled(watch, &pending);
+            }
+            if is_waiting && watch.quiet >= self.stall_after / 2 {
+                // A read that was put off must not pass for a stall.
+                hurry_reads();
             }
             if (is_waiting || watch.has_marks_held) && watch.asked.is_none() {
                 self.ask(watch, pending, now);

@@ -97,7 +97,7 @@ fn a_request_with_a_part_missing_arrives_with_no_share() {
         if case == "late" {
             sleep(ms(100));
             assert!(telemetry.flush(AMPLE));
-            return std::mem::forget(telemetry);
+            end_abruptly();
         }
         assert_eq!(telemetry.shutdown(ms(3000)).spans_lost, 0);
     };
@@ -130,7 +130,7 @@ fn a_request_that_ends_before_its_batch_is_not_held_up_by_an_idle_aggregator() {
         share_batch(&batch, [(&info_span!("request"), 1)]);
         drop(batch);
         sleep(ms(1500));
-        std::mem::forget(telemetry);
+        end_abruptly();
     });
     assert_eq!(["batch", "request"].map(|name| outcome.named(name).len()), [1, 1]);
 }

@@ -84,3 +84,61 @@ fn wrapping_and_dropping_streams_during_a_capture_is_harmless() {
     });
     assert!(outcome.span("after").has("gpu.duration"));
 }
+
+fn current_pool_attribute(gpu: &Gpu) -> u64 {
+    let (mut pool, mut bytes) = (std::ptr::null_mut(), 0_u64);
+    let reserved = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT;
+    // SAFETY: the pointers are to live locals, and the attribute is 64 bits wide.
+    unsafe {
+        _ = sys::cuDeviceGetMemPool(&mut pool, gpu.cuda.context().cu_device());
+        _ = sys::cuMemPoolGetAttribute(pool, reserved, (&raw mut bytes).cast());
+    }
+    bytes
+}
+
+#[test]
+fn an_allocators_callback_may_call_cuda_during_a_global_capture() {
+    Program::new().run(|| {
+        let (telemetry, gpu) = (init(), Gpu::new());
+        let (own, (called, calls)) = (gpu.clone(), std::sync::mpsc::channel());
+        gpu.begin_capture();
+        telemetry.add_allocator("mine", 0, move |memory| {
+            memory.reserved = Some(current_pool_attribute(&own));
+            _ = called.send(());
+        });
+        calls.recv_timeout(AMPLE).expect("a sampler should call it");
+        telemetry.memory(0);
+        gpu.launch(ms(1));
+        gpu.end_capture().unwrap();
+    });
+}
+
+#[test]
+fn a_timed_reclaims_hook_breaks_no_capture_on_a_per_thread_or_an_unwrapped_stream() {
+    for case in ["per-thread", "unwrapped"] {
+        Program::new().run_case(case, |case| {
+            let telemetry = tracing_gpu::builder().reclaim_interval(ms(20)).init().unwrap();
+            let context = open_device(0).unwrap();
+            let wrapped = Gpu::on(context.per_thread_stream());
+            wrapped.timed("before", ms(1));
+            let stream = if case == "unwrapped" {
+                context.new_stream().unwrap()
+            } else {
+                wrapped.cuda.clone()
+            };
+            let (own, (called, calls)) = (context.clone(), std::sync::mpsc::channel());
+            stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
+            telemetry.on_reclaim("free", move || {
+                own.bind_to_thread().unwrap();
+                // SAFETY: the memory is freed once, and never used.
+                let freed =
+                    unsafe { result::malloc_sync(1 << 20).and_then(|at| result::free_sync(at)) };
+                _ = called.send(freed);
+                None
+            });
+            sleep(ms(300));
+            stream.end_capture(sys::CUgraphInstantiate_flags(0)).unwrap();
+            calls.recv_timeout(AMPLE).expect("the hook should run").unwrap();
+        });
+    }
+}

@@ -40,7 +40,8 @@ fn gauges_alone_neither_initialise_cuda_nor_create_a_context() {
 #[test]
 fn a_program_on_device_3_gets_no_other_context_and_keeps_its_own() {
     let outcome = Program::new().sim("devices=4").run(|| {
-        let (telemetry, gpu) = (init(), Gpu::on_device(3));
+        let telemetry = tracing_gpu::builder().reclaim_every(1).init().unwrap();
+        let gpu = Gpu::on_device(3);
         let (inits, current) = (sim::get("cuInit"), result::ctx::get_current().unwrap());
         let use_telemetry = || {
             let _step = telemetry.step(150);

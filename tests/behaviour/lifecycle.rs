@@ -64,10 +64,10 @@ fn flush_and_shutdown_return_in_any_runtime_on_either_protocol() {
 fn flush_delivers_without_a_shutdown_even_under_an_open_span() {
     let outcome = Program::new().run(|| {
         let (telemetry, gpu) = (init(), Gpu::new());
-        let root = info_span!("root").entered();
+        let _root = info_span!("root").entered();
         gpu.timed("work", ms(30));
         assert!(telemetry.handle().flush(AMPLE));
-        std::mem::forget((root, telemetry));
+        end_abruptly();
     });
     assert!(outcome.span("work").has("gpu.duration") && outcome.named("root").is_empty());
 }

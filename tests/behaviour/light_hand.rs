@@ -99,3 +99,30 @@ fn a_pool_that_keeps_growing_straight_back_gets_one_warning_that_names_the_switc
         }
     }
 }
+
+#[test]
+fn the_driver_is_asked_for_free_memory_only_without_nvml_and_then_not_every_second() {
+    side_by_side(&["on", "off"], |nvml| {
+        let outcome = Program::new().env("TRACING_GPU_NVML", nvml).run(|| {
+            let (telemetry, _gpu) = (init(), Gpu::new());
+            sleep(ms(4500));
+            println!("asked: {}", sim::get("cuMemGetInfo"));
+            drop(telemetry);
+        });
+        assert_eq!(outcome.printed::<i64>("asked: "), i64::from(nvml == "off"));
+        assert_eq!(outcome.value("gpu.memory.total", &[]), Some((80_u64 << 30) as f64));
+    });
+}
+
+#[test]
+fn without_all_gpus_no_other_card_is_even_opened() {
+    let outcome = Program::new().sim("devices=4").run(|| {
+        let telemetry = tracing_gpu::builder().all_gpus(false).init().unwrap();
+        let gpu = Gpu::on_device(2);
+        gpu.timed("work", ms(1));
+        drop(telemetry);
+        let is_asked = [0, 1, 2, 3].map(|card| sim::get(&format!("nvml_calls.{card}")) > 0);
+        assert_eq!(is_asked, [false, false, true, false]);
+    });
+    assert!(outcome.temperature(&sim::uuid(2)).is_some());
+}

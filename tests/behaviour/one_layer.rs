@@ -275,7 +275,7 @@ fn a_filter_that_hides_the_spans_gets_one_warning_even_if_it_hides_warnings_too(
             a_step(&telemetry, &gpu);
             // A service never shuts down, and must be told all the same.
             sleep(ms(4500));
-            std::mem::forget(telemetry);
+            end_abruptly();
         });
         outcome.assert_one_warning(said);
         outcome.assert_one_warning(".with_filter(");
@@ -286,11 +286,11 @@ fn a_filter_that_hides_the_spans_gets_one_warning_even_if_it_hides_warnings_too(
 #[ignore = "takes a minute; .ci/run runs it"]
 fn a_service_is_told_of_a_filter_that_comes_after_the_layer_and_hides_every_callsite() {
     let outcome = Program::new().run(|| {
-        let ((telemetry, layer), gpu) = (builder().build_layer().unwrap(), Gpu::new());
+        let ((_telemetry, layer), gpu) = (builder().build_layer().unwrap(), Gpu::new());
         registry().with(layer).with(console()).with(EnvFilter::new("other=info")).init();
         gpu.timed("work", ms(1));
         sleep(ms(65_000));
-        std::mem::forget(telemetry);
+        end_abruptly();
     });
     outcome.assert_one_warning("no span with a gpu.stream was seen");
 }

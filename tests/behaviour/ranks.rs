@@ -196,7 +196,6 @@ fn a_restarted_job_has_traces_of_its_own() {
     let torchrun = "RANK=0 TORCHELASTIC_RUN_ID=none SLURM_JOB_ID=7";
     let launches = [
         torchrun.into(),
-        format!("{torchrun} TORCHELASTIC_RESTART_COUNT=1"),
         format!("{torchrun} SLURM_RESTART_COUNT=1"),
         format!("{torchrun} SLURM_STEP_ID=1"),
         format!("{torchrun} TRACING_GPU_RUN_ID=a"),
@@ -214,4 +213,7 @@ fn a_restarted_job_has_traces_of_its_own() {
         ))
     };
     assert_eq!(traces(&node(0)), traces(&node(1)), "one srun for each node is still one job");
+
+    let agent = |restarts| sharing(&format!("{torchrun} TORCHELASTIC_RESTART_COUNT={restarts}"));
+    assert_eq!(traces(&agent(0)), traces(&agent(1)), "each node's agent counts its own restarts");
 }

@@ -1,6 +1,8 @@
 //! The safety contract of `Stream::from_raw`. The simulator aborts if we use a stream or an event
 //! that is gone, and counts our calls in a context that is.
 
+use std::ffi::c_void;
+
 use std::time::{Duration, Instant};
 
 use example_support::open_device;
@@ -72,7 +74,7 @@ fn a_sampler_that_hangs_in_one_context_holds_up_only_the_release_of_that_one() {
     Program::new().sim("devices=2").run(|| {
         let telemetry = init();
         let ((hung_cuda, hung), (cuda, healthy)) = (raw_stream(0), raw_stream(1));
-        sim::block("cuMemGetInfo", 0, true);
+        sim::block("cuMemPoolGetAttribute", 0, true);
         sim::await_a_blocked_call();
         [&hung, &healthy].into_iter().for_each(|stream| time(stream, 10));
         drop(healthy);
@@ -82,7 +84,7 @@ fn a_sampler_that_hangs_in_one_context_holds_up_only_the_release_of_that_one() {
 
         drop(hung);
         assert!(!telemetry.flush(ms(300)));
-        sim::block("cuMemGetInfo", 0, false);
+        sim::block("cuMemPoolGetAttribute", 0, false);
         assert!(telemetry.flush(AMPLE));
         destroy(hung_cuda);
         sleep(ms(1200));
@@ -134,4 +136,31 @@ fn shutdown_tells_of_a_call_that_the_driver_is_blocking_and_begins_no_other() {
             assert_eq!(event_calls(), before);
         });
     }
+}
+
+#[test]
+fn a_green_contexts_stream_is_unsupported_and_that_context_is_never_made_current() {
+    let outcome = Program::new().run(|| {
+        let (telemetry, gpu) = (init(), Gpu::new());
+        let (mut green, mut raw) = (std::ptr::null_mut::<c_void>(), std::ptr::null_mut());
+        type Create<A> = extern "C" fn(&mut *mut c_void, *mut c_void, A, i32) -> i32;
+        // SAFETY: these are their signatures, and the stream is never destroyed.
+        let stream = unsafe {
+            let driver = libloading::Library::new("libcuda.so.1").unwrap();
+            let create = driver.get::<Create<i32>>("cuGreenCtxCreate").unwrap();
+            assert_eq!(create(&mut green, std::ptr::null_mut(), 0, 1), 0);
+            let create = driver.get::<Create<u32>>("cuGreenCtxStreamCreate").unwrap();
+            assert_eq!(create(&mut raw, green, 1, 0), 0);
+            Stream::from_raw(raw)
+        };
+        (0..3).for_each(|_| drop(info_span!("green", gpu.stream = stream.id()).entered()));
+        gpu.timed("plain", ms(1));
+        telemetry.reclaim().unwrap();
+        drop(telemetry);
+        assert_eq!(sim::get("green_made_current"), 0);
+    });
+    let reasons = Vec::from_iter(outcome.named("green").iter().map(|span| span.untimed()));
+    assert_eq!(reasons, ["unsupported"; 3]);
+    assert!(outcome.span("plain").has("gpu.duration"));
+    outcome.assert_one_warning("green context");
 }

@@ -75,10 +75,55 @@ fn the_cadence_goes_by_step_number_through_short_epochs_and_a_resume() {
 }
 
 #[test]
+fn steps_that_restart_in_each_epoch_or_count_samples_get_one_reclaim_in_150() {
+    for case in ["epochs", "samples"] {
+        let outcome = Program::new().run_case(case, |case| {
+            let telemetry = init();
+            for n in 0..620 {
+                drop(telemetry.step(if case == "epochs" { n % 100 + 1 } else { (n + 1) * 600 }));
+            }
+        });
+        assert_between(outcome.reclaims("step").len() as f64, [4.0, 5.0], 0.0);
+    }
+}
+
+#[test]
+fn only_a_reclaim_that_was_asked_for_frees_what_the_programs_threshold_keeps() {
+    for (case, is_kept) in [
+        ("default", true),
+        ("trim_host", true),
+        ("called", false),
+        ("reclaim_every", false),
+        ("trim_pools", false),
+        ("hold_memory", false),
+    ] {
+        let outcome = Program::new().run_case(case, |case| {
+            let builder = tracing_gpu::builder();
+            let builder = match case {
+                "trim_host" => builder.trim_host(true),
+                "reclaim_every" => builder.reclaim_every(150),
+                "trim_pools" => builder.trim_pools(true),
+                "hold_memory" => builder.hold_memory(true),
+                _ => builder,
+            };
+            let (telemetry, gpu) = (builder.init().unwrap(), Gpu::new());
+            gpu.cache_in_pool(8 << 30);
+            (case == "called").then(|| telemetry.reclaim());
+            drop(telemetry.step(150));
+            println!("after the step: {}", telemetry.memory(0).reserved.unwrap());
+            drop(telemetry);
+        });
+        let kept = if is_kept { 8 << 30 } else { 0 };
+        assert_eq!(outcome.printed::<i64>("after the step: "), kept, "{case}");
+        assert_eq!(outcome.reclaim("shutdown").int("reclaim.gpu.after"), kept, "{case}");
+    }
+}
+
+#[test]
 fn shutdown_reclaims_when_reclaim_is_in_use_or_when_told() {
     for (case, count) in [("steps", 1), ("nothing", 0), ("told to", 1), ("steps, told not to", 0)] {
         let outcome = Program::new().run_case(case, |case| {
-            let builder = tracing_gpu::builder();
+            let builder = tracing_gpu::builder().trim_pools(true);
             let builder = if case.contains("told") {
                 builder.reclaim_at_shutdown(!case.contains("not"))
             } else {

@@ -1,5 +1,7 @@
 //! Environment variables and builder options.
 
+use tracing_gpu::Console;
+
 use crate::support::*;
 
 #[test]
@@ -15,6 +17,12 @@ fn a_bad_value_fails_at_init_with_its_name_and_a_remedy_and_without_secrets() {
         ("OTEL_EXPORTER_OTLP_HEADERS", "Bearer hunter2", "name=value"),
         ("OTEL_EXPORTER_OTLP_ENDPOINT", "unix://", "name a socket"),
         ("TRACING_GPU_FILTER", "app=loud", "target=level"),
+        ("TRACING_GPU_FILTER", "verbose", "is no level"),
+        ("TRACING_GPU_FILTER", "debgu", "debgu=trace if it is a target"),
+        ("TRACING_GPU_STALL_AFTER", "2M", "months"),
+        ("TRACING_GPU_STALL_AFTER", "soon", "500ms"),
+        ("TRACING_GPU_NVML", "auto", "on or off"),
+        ("TRACING_GPU_TIMELINE", "true", "name the file"),
     ];
     for (name, value, remedy) in cases {
         let outcome = Program::new()
@@ -175,6 +183,81 @@ fn values_as_people_type_them_work_like_clean_ones() {
                     if path.contains("metrics") { "metrics" } else { "a,b" }
                 );
             }
+        }
+    }
+}
+
+#[test]
+fn a_stall_time_can_have_a_unit_or_be_off() {
+    side_by_side(&["500ms", "0.5", "0.01 min", "2m", "1h 30m", "off"], |value| {
+        let outcome = Program::new().env("TRACING_GPU_STALL_AFTER", value).run(|| {
+            let (_telemetry, gpu) = (init(), Gpu::new());
+            gpu.hold();
+            gpu.timed("work", ms(1));
+            sleep(ms(3000));
+            sim::release();
+        });
+        let is_short = ["500ms", "0.5", "0.01 min"].contains(&value);
+        assert_eq!(outcome.warnings().len(), usize::from(is_short), "{value}");
+    });
+}
+
+#[test]
+fn no_none_and_warning_mean_what_they_say() {
+    let run = |name, value| {
+        with(&[(name, value), ("RANK", "0")]).run(|| {
+            let (_telemetry, gpu) = (init(), Gpu::new());
+            gpu.timed("on the GPU", ms(1));
+            info_span!("on the host").in_scope(|| tracing::info!("an aside"));
+            tracing::warn!("a worry");
+        })
+    };
+    assert_eq!(run("TRACING_GPU_NVML", "no").temperature(&sim::uuid(0)), None);
+    let no_spans = run("TRACING_GPU_SPAN_RANKS", "none");
+    assert!(no_spans.spans.is_empty() && no_spans.histogram("on the GPU", "gpu").is_some());
+    let filtered = run("TRACING_GPU_FILTER", "Warning");
+    assert_eq!((filtered.named("on the host").len(), filtered.logs.len()), (0, 1));
+    let console = run("RUST_LOG", "warning").stderr;
+    assert!(console.contains("a worry") && !console.contains("an aside"));
+}
+
+#[test]
+fn an_endpoint_may_be_grpcs_port_or_the_whole_url_for_traces() {
+    let on_4317 = || Program::new().receiver(Receiver::on_port_4317());
+    for (program, content_type) in [
+        (on_4317(), "application/grpc"),
+        (on_4317().protocol("http/protobuf"), "application/x-protobuf"),
+        (
+            with(&[("OTEL_EXPORTER_OTLP_ENDPOINT", "http://{address}/v1/traces")]),
+            "application/x-protobuf",
+        ),
+    ] {
+        let outcome = program.run(one_of_each);
+        assert_eq!((outcome.spans.len(), outcome.logs.len(), outcome.warnings().len()), (1, 3, 0));
+        assert!(
+            outcome.requests.iter().all(|(_, headers)| headers["content-type"] == content_type)
+        );
+    }
+}
+
+#[test]
+fn an_events_text_cannot_drive_the_terminal_or_forge_a_line() {
+    const TEXT: &str = "a\u{1b}[2J\u{9b}0m\u{202e}\r\n2026-01-01T00:00:00Z ERROR forged";
+    for console in ["text", "json"] {
+        let outcome = Program::new().run_case(console, |console| {
+            let console = if console == "json" { Console::Json } else { Console::Text };
+            let _telemetry = tracing_gpu::builder().console(console).init().unwrap();
+            let error = std::io::Error::other(TEXT);
+            let _span = info_span!("request", path = %TEXT).entered();
+            tracing::info!(shown = %TEXT, plain = TEXT, error = &error as &dyn std::error::Error, "{TEXT}");
+        });
+        let special = |c: char| c != '\n' && c.is_control() || c == '\u{202e}';
+        assert!(!outcome.stderr.contains(special), "{:?}", outcome.stderr);
+        assert_eq!(outcome.stderr.lines().filter(|line| !line.starts_with(' ')).count(), 1);
+        assert_eq!(outcome.logs[0].text("shown"), TEXT);
+        if console == "json" {
+            let line: serde_json::Value = serde_json::from_str(&outcome.stderr).unwrap();
+            assert_eq!(line["fields"]["shown"], TEXT);
         }
     }
 }

@@ -331,7 +331,7 @@ fn the_patience_is_read_as_people_write_it_and_the_builder_wins() {
         let outcome = Program::new().env("TRACING_GPU_STALL_AFTER", value).run_case(case, body);
         assert_eq!(outcome.stderr.contains("no progress"), warns, "{value} {case}");
     }
-    for value in ["-1", "500ms", "NaN"] {
+    for value in ["-1", "500 laps", "NaN"] {
         let outcome = Program::new().env("TRACING_GPU_STALL_AFTER", value).run_case("", body);
         assert!(
             outcome.stdout.contains(&format!("TRACING_GPU_STALL_AFTER={value:?}: write seconds"))

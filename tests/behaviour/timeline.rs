@@ -191,15 +191,96 @@ fn it_replaces_an_earlier_timeline_and_nothing_else() {
         assert!(refusal("weights").contains("is not a timeline"));
         assert_eq!(fs::read_to_string(folder.join("weights")).unwrap(), "[1, 2]");
         assert!(refusal("").contains("not a regular file"));
-        assert!(refusal("no/folder").starts_with("Builder::timeline="));
+        assert!(refusal("weights/inside").starts_with("Builder::timeline="));
         for _ in 0..2 {
             let running = start("{pid}.json").unwrap();
+            let _beside = start("{pid}.json").unwrap();
             assert!(refusal("{pid}.json").contains("being written already"));
             drop(running);
             let file = File::read(&folder.join(format!("{}.json", std::process::id())));
             assert_eq!(file.0.iter().filter(|event| event["args"]["name"] == "Host").count(), 1);
         }
     });
+}
+
+fn one_slice(name: &str) {
+    let _telemetry = init();
+    drop(info_span!("named", otel.name = name).entered());
+}
+
+/// The names of the files in `folder`, each with the names of its slices.
+fn timelines_in(folder: &Path) -> Vec<String> {
+    let describe = |entry: fs::DirEntry| {
+        let File(events) = File::read(&entry.path());
+        let slices = events.iter().filter(|event| event["ph"] == "X");
+        let names = Vec::from_iter(slices.map(|slice| slice["name"].as_str().unwrap()));
+        format!("{}: {}", entry.file_name().display(), names.join(" "))
+    };
+    let mut all = Vec::from_iter(fs::read_dir(folder).unwrap().flatten().map(describe));
+    all.sort();
+    all
+}
+
+#[test]
+fn ranks_that_are_given_one_name_each_get_a_file() {
+    let path = scratch().join("timeline.json");
+    side_by_side(&["0", "1", "2", "3"], |rank| {
+        (Program::new().without_export().env("TRACING_GPU_TIMELINE", &path))
+            .env("RANK", rank)
+            .env("WORLD_SIZE", "4")
+            .run_case(rank, one_slice);
+    });
+    assert_eq!(
+        timelines_in(path.parent().unwrap()),
+        [
+            "timeline.json: 0",
+            "timeline.rank1.json: 1",
+            "timeline.rank2.json: 2",
+            "timeline.rank3.json: 3"
+        ]
+    );
+}
+
+#[test]
+fn the_last_runs_timeline_survives_one_restart() {
+    let path = scratch().join("timeline.json");
+    for run in ["first", "crash", "restart"] {
+        Program::new().without_export().env("TRACING_GPU_TIMELINE", &path).run_case(run, one_slice);
+    }
+    assert_eq!(
+        timelines_in(path.parent().unwrap()),
+        ["timeline.json: restart", "timeline.previous.json: crash"]
+    );
+}
+
+#[test]
+fn the_variable_can_say_off_or_name_the_home_folder_or_a_new_one() {
+    for (value, written) in [("off", None), ("~/t.json", Some("home")), ("out/t.json", Some("out"))]
+    {
+        let folder = scratch();
+        (Program::new().without_export().env("TRACING_GPU_TIMELINE", value))
+            .env("HOME", folder.join("home"))
+            .run_case(folder.to_str().unwrap(), |folder| {
+                std::env::set_current_dir(folder).unwrap();
+                one_slice("work");
+            });
+        let made = Vec::from_iter(fs::read_dir(&folder).unwrap().flatten().map(|e| e.path()));
+        assert_eq!(made, Vec::from_iter(written.map(|name| folder.join(name))), "{value}");
+        made.iter().for_each(|inner| assert_eq!(timelines_in(inner), ["t.json: work"]));
+    }
+}
+
+#[test]
+fn the_limit_can_have_a_unit() {
+    for (limit, bytes) in [("20kB", 20_000), ("0.05 MiB", 52_428), ("0.1", 104_857)] {
+        let (program, path) = writing();
+        program.env("TRACING_GPU_TIMELINE_LIMIT", limit).run(|| {
+            let _telemetry = init();
+            (0..5000).for_each(|_| drop(info_span!("work").entered()));
+        });
+        let size = fs::metadata(path).unwrap().len();
+        assert!((bytes - 1000..=bytes).contains(&size), "{limit}: {size}");
+    }
 }
 
 #[test]

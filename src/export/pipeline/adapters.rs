@@ -14,6 +14,7 @@ use opentelemetry_sdk::metrics::exporter::PushMetricExporter;
 use opentelemetry_sdk::trace::SpanData;
 
 use super::counters::Counters;
+use super::new_series::NewSeries;
 use super::queue::Queue;
 use super::weight::Log;
 use crate::base::lock;
@@ -67,13 +68,16 @@ impl LogProcessor for Enqueue<Log> {
 pub struct EnqueueMetrics {
     pub queue: Arc<Queue<ExportMetricsServiceRequest>>,
     pub temporality: Temporality,
+    pub new_series: Mutex<NewSeries>,
     pub counters: Mutex<Counters>,
 }
 
 impl PushMetricExporter for EnqueueMetrics {
     async fn export(&self, metrics: &ResourceMetrics) -> OTelSdkResult {
         let mut collection = metrics.into();
+        let zeros = lock(&self.new_series).start(&mut collection);
         lock(&self.counters).correct(&mut collection);
+        collection.resource_metrics.splice(..0, zeros);
         self.queue.push(collection);
         Ok(())
     }

@@ -9,6 +9,7 @@ use opentelemetry_sdk::trace::SpanData;
 
 use super::event_fields::UnsignedEventFields;
 use super::limits::AttributeLimits;
+use super::non_finite;
 use crate::timing::{Outgoing, Source, make_room};
 
 /// Empties `batch`.
@@ -57,6 +58,7 @@ fn finish_span(
             }
         }
     }
+    non_finite::spell_out(span);
     cut_texts(&mut span.attributes, limits.length);
     for event in &mut span.events.events {
         unsigned.restore(&mut event.attributes);
@@ -85,6 +87,11 @@ pub fn finish_log(record: &mut LogRecord, limits: AttributeLimits) {
     record.dropped_attributes_count = record.attributes.len().saturating_sub(limits.count) as u32;
     record.attributes.truncate(limits.count);
     for value in record.attributes.iter_mut().filter_map(|pair| pair.value.as_mut()) {
+        if let Some(any_value::Value::DoubleValue(number)) = value.value
+            && !number.is_finite()
+        {
+            value.value = Some(any_value::Value::StringValue(number.to_string()));
+        }
         cut_log_value(value, limits.length);
     }
 }

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::time::UNIX_EPOCH;
 
 use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceRequest;
-use opentelemetry_proto::tonic::common::v1::any_value;
+use opentelemetry_proto::tonic::common::v1::{KeyValue, any_value};
 use opentelemetry_proto::tonic::metrics::v1::number_data_point::Value;
 use opentelemetry_proto::tonic::metrics::v1::{AggregationTemporality, NumberDataPoint, metric};
 use prost::Message;
@@ -19,7 +19,13 @@ use crate::gauges::CounterStarts;
 const MAX_SERIES: usize = 65_536;
 
 /// A scope's name, a metric's, and the encoded attributes in order.
-type Series = (String, String, Vec<Vec<u8>>);
+pub type Series = (String, String, Vec<Vec<u8>>);
+
+pub fn series(owner: &str, name: &str, attributes: &[KeyValue]) -> Series {
+    let mut attributes = Vec::from_iter(attributes.iter().map(Message::encode_to_vec));
+    attributes.sort();
+    (owner.to_owned(), name.to_owned(), attributes)
+}
 
 struct Reading {
     start: u64,
@@ -65,9 +71,7 @@ impl Counters {
 
     /// Returns whether the point is to be sent.
     fn correct_point(&mut self, owner: &str, name: &str, point: &mut NumberDataPoint) -> bool {
-        let mut attributes = Vec::from_iter(point.attributes.iter().map(Message::encode_to_vec));
-        attributes.sort();
-        let (series, total) = ((owner.to_owned(), name.to_owned(), attributes), point.value);
+        let (series, total) = (series(owner, name, &point.attributes), point.value);
         let (start, since) = match self.last.get(&series) {
             Some(last) => match growth(last.value, total) {
                 Some(growth) if self.as_deltas => {

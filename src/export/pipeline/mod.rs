@@ -5,10 +5,12 @@ mod counters;
 mod event_fields;
 mod limits;
 mod logs;
+mod non_finite;
 mod runtime;
 mod weight;
 
 mod attributes;
+mod new_series;
 mod queue;
 
 mod adapters;
@@ -19,7 +21,6 @@ mod settings;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use opentelemetry::global;
 use opentelemetry::metrics::{Meter, MeterProvider};
 use opentelemetry::trace::TracerProvider;
 use opentelemetry_sdk::Resource;
@@ -32,6 +33,7 @@ use tracing_subscriber::registry::LookupSpan;
 
 pub use own_exporter::OwnExporter;
 
+use super::globals;
 use super::otlp::{Destination, Encoder, Sender};
 use super::sampler::Sampling;
 use super::signal::{Signal, is_sdk_disabled};
@@ -45,6 +47,7 @@ use adapters::{Enqueue, EnqueueMetrics};
 use counters::Counters;
 use event_fields::UnsignedEventFields;
 use limits::AttributeLimits;
+use new_series::NewSeries;
 use queue::{Progress, Queue};
 use runtime::{Runtime, Task};
 use weight::Weigh;
@@ -129,15 +132,21 @@ impl Pipeline {
             Signal::Metrics => {
                 let (queue, temporality) =
                     (self.add_queue(signal, notices), settings::temporality(notices));
-                let counters =
-                    Counters::new(temporality == Temporality::Delta, CounterStarts::find());
-                let exporter =
-                    EnqueueMetrics { queue: queue.clone(), temporality, counters: counters.into() };
+                let as_deltas = temporality == Temporality::Delta;
+                let new_series = NewSeries::new(as_deltas);
+                let observed_view = new_series.view(CounterStarts::find());
+                let exporter = EnqueueMetrics {
+                    queue: queue.clone(),
+                    temporality,
+                    new_series: new_series.into(),
+                    counters: Counters::new(as_deltas, CounterStarts::find()).into(),
+                };
                 let reader = PeriodicReader::builder(exporter)
                     .with_interval(settings::metric_interval(notices));
                 let provider = SdkMeterProvider::builder()
                     .with_view(settings::histogram_view(notices))
                     .with_view(settings::gpu_time_view)
+                    .with_view(observed_view)
                     .with_reader(reader.build());
                 self.metrics = Some(provider.with_resource(resource.clone()).build());
                 delivery::task(queue, sender, move |collections| {
@@ -234,13 +243,13 @@ impl Pipeline {
         self.metrics.as_ref().map(|provider| provider.meter_with_scope(scope()))
     }
 
-    /// Lets the application's own OpenTelemetry calls use this pipeline.
+    /// Lets the application's own OpenTelemetry calls use this pipeline, unless it has providers.
     pub fn make_global(&self) {
         if let Some(provider) = &self.traces {
-            global::set_tracer_provider(provider.clone());
+            globals::offer_tracer_provider(provider);
         }
         if let Some(provider) = &self.metrics {
-            global::set_meter_provider(provider.clone());
+            globals::offer_meter_provider(provider);
         }
     }
 

@@ -3,6 +3,7 @@
 mod events;
 mod file;
 mod nesting;
+mod path;
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -81,9 +82,8 @@ impl Options {
             }
             (Some(bytes), _) => Ok(bytes),
             (None, Some(setting)) => {
-                let mebibytes = setting.value.parse::<u64>().ok().filter(|&size| size > 0);
-                let remedy = "write a whole number of MiB above 0, such as 256";
-                Ok(mebibytes.ok_or_else(|| setting.reject(remedy))?.saturating_mul(MIB))
+                let too_small = || setting.reject("write a size of at least 1KiB, such as 256MiB");
+                Some(setting.size()?).filter(|&bytes| bytes >= SMALLEST_LIMIT).ok_or_else(too_small)
             }
             (None, None) => Ok(DEFAULT_LIMIT),
         }
@@ -93,20 +93,16 @@ impl Options {
 impl Timeline {
     /// `None` if none is asked for.
     pub fn open(options: &Options, rank: u32) -> Result<Option<Self>, Error> {
-        let (name, path) = match (&options.path, Setting::read("TRACING_GPU_TIMELINE")?) {
-            (Some(path), _) => ("Builder::timeline".into(), path.clone()),
-            (None, Some(setting)) => (setting.name, setting.value.into()),
+        let (name, given) = match (&options.path, Setting::read("TRACING_GPU_TIMELINE")?) {
+            (Some(given), _) => ("Builder::timeline", Some(given.clone())),
+            (None, Some(setting)) => ("TRACING_GPU_TIMELINE", path::from_setting(&setting)?),
             (None, None) => return Ok(None),
         };
-        let path = match path.to_str() {
-            Some(text) => {
-                let text = text.replace("{pid}", &std::process::id().to_string());
-                text.replace("{rank}", &rank.to_string()).into()
-            }
-            None => path,
-        };
-        let file = TimelineFile::open(&path, options.limit()?)
-            .map_err(|cause| Error::setting(name, path.to_string_lossy(), cause.to_string()))?;
+        let Some(given) = given else { return Ok(None) };
+        let limit = options.limit()?;
+        let file = path::for_this_process(&given, rank)
+            .and_then(|path| TimelineFile::open(&path, limit))
+            .map_err(|cause| Error::setting(name, given.to_string_lossy(), cause.to_string()))?;
         let (queue, writer) = Default::default();
         Ok(Some(Self { queue, origin: Instant::now(), file: Mutex::new(Some(file)), writer }))
     }

@@ -47,6 +47,15 @@ impl Card {
         })
     }
 
+    pub fn id(&self) -> &str {
+        &self.unit.id
+    }
+
+    /// Whether `device` is this card or one of its instances.
+    pub fn has(&self, device: &Device) -> bool {
+        self.instances.iter().chain([&self.unit]).any(|unit| device.recognise(&unit.id))
+    }
+
     /// Adds to `all`, and returns the card's utilisation if this process uses it.
     pub fn read(
         &mut self,
@@ -56,9 +65,7 @@ impl Card {
         all: &mut Vec<Point>,
     ) -> Option<f64> {
         let mut ours: Vec<&Arc<Device>> = in_use.iter().collect();
-        ours.retain(|d| {
-            self.instances.iter().chain([&self.unit]).any(|unit| d.recognise(&unit.id))
-        });
+        ours.retain(|device| self.has(device));
         ours.sort_by_key(|device| device.number());
         ours.dedup_by_key(|device| device.number());
         if ours.is_empty() && !sources.options.all_gpus {

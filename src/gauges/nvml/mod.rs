@@ -6,6 +6,7 @@ mod health;
 mod quirks;
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::sync::{Arc, OnceLock};
 
 use nvml_wrapper::Nvml;
@@ -16,15 +17,22 @@ use super::metrics::Point;
 use crate::base::Notices;
 use crate::summary::Record;
 use crate::sys::nvml::is_confidential;
-use crate::sys::{Device, contexts_in_use, distrust_event_times};
+use crate::sys::{Device, contexts_in_use, distrust_event_times, register_exit_handler};
 use card::Card;
 
 /// Never dropped: unloading the library could pull it from under a call that hangs.
 static NVML: OnceLock<Result<Nvml, NvmlError>> = OnceLock::new();
 
+/// How a card was asked for.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Address {
+    Index(u32),
+    PciBus(String),
+}
+
 pub fn reader(sources: Sources) -> impl FnMut(bool) -> Vec<Point> {
-    // By NVML's index. They are kept, because a lost GPU no longer tells its UUID.
-    let mut cards: BTreeMap<u32, Card> = BTreeMap::new();
+    // They are kept, because a lost GPU no longer tells its UUID.
+    let mut cards: BTreeMap<Address, Card> = BTreeMap::new();
     move |is_thorough| {
         let nvml = NVML.get_or_init(start);
         // Each context has its own copy of its device, and all must learn NVML's spelling.
@@ -32,7 +40,8 @@ pub fn reader(sources: Sources) -> impl FnMut(bool) -> Vec<Point> {
             contexts_in_use().iter().map(|context| context.device.clone()).collect();
         match nvml {
             Ok(nvml) if is_thorough || cards.is_empty() => {
-                discover(nvml, &mut cards, &sources.notices)
+                let wanted = (!sources.options.all_gpus).then_some(&in_use[..]);
+                discover(nvml, wanted, &mut cards, &sources.notices);
             }
             Ok(_) => {}
             Err(error) => explain(error, !in_use.is_empty(), &sources.notices),
@@ -52,13 +61,38 @@ pub fn reader(sources: Sources) -> impl FnMut(bool) -> Vec<Point> {
 
 fn start() -> Result<Nvml, NvmlError> {
     let nvml = Nvml::init()?;
+    register_exit_handler();
     if is_confidential(&nvml) {
         distrust_event_times();
     }
     Ok(nvml)
 }
 
-fn discover(nvml: &'static Nvml, cards: &mut BTreeMap<u32, Card>, notices: &Notices) {
+/// Adds the cards of the `wanted` devices, or else all. Getting a card's handle initialises that
+/// card, and a search by UUID may initialise others, so a wanted one is asked for by its address.
+fn discover(
+    nvml: &'static Nvml,
+    wanted: Option<&[Arc<Device>]>,
+    cards: &mut BTreeMap<Address, Card>,
+    notices: &Notices,
+) {
+    for device in wanted.unwrap_or_default() {
+        if !cards.values().any(|card| card.has(device))
+            && let Some(id) = &device.pci_bus_id
+            && let Entry::Vacant(vacant) = cards.entry(Address::PciBus(id.clone()))
+            && let Ok(card) = nvml.device_by_pci_bus_id(&**id).and_then(Card::new)
+        {
+            vacant.insert(card);
+        }
+    }
+    // A GPU that is part of the host's chip may have no such address, so it is searched for.
+    let is_complete = |cards: &BTreeMap<Address, Card>| {
+        let is_found = |device: &Arc<Device>| cards.values().any(|card| card.has(device));
+        wanted.is_some_and(|wanted| wanted.iter().all(is_found))
+    };
+    if is_complete(cards) {
+        return;
+    }
     let unknown = |error: NvmlError| {
         notices.once(
             "gauges",
@@ -67,11 +101,12 @@ fn discover(nvml: &'static Nvml, cards: &mut BTreeMap<u32, Card>, notices: &Noti
         );
     };
     for index in 0..nvml.device_count().map_err(unknown).unwrap_or(0) {
-        if cards.contains_key(&index) {
+        if cards.contains_key(&Address::Index(index)) || is_complete(cards) {
             continue;
         }
         match nvml.device_by_index(index).and_then(Card::new) {
-            Ok(card) => _ = cards.insert(index, card),
+            Ok(card) if cards.values().any(|known| known.id() == card.id()) => {}
+            Ok(card) => _ = cards.insert(Address::Index(index), card),
             // A GPU that belongs to another job.
             Err(NvmlError::NoPermission) => {}
             Err(error) => unknown(error),

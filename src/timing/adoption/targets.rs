@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use tracing::{Level, Metadata};
 
-use crate::base::Notices;
+use crate::base::{Notices, random_fraction};
 
 #[derive(Debug)]
 pub struct Adopted {
@@ -41,7 +41,11 @@ impl Adopted {
     /// Whether to sample a stored span's tree of this number. A span that is made anew for each call
     /// has only a first tree, which is therefore left to chance.
     pub fn samples(&self, tree: u64) -> bool {
-        if tree == 1 { fastrand::u64(..self.one_in) == 0 } else { tree.is_multiple_of(self.one_in) }
+        if tree == 1 {
+            random_fraction() * (self.one_in as f64) < 1.0
+        } else {
+            tree.is_multiple_of(self.one_in)
+        }
     }
 
     pub fn note_match(&self, metadata: &Metadata<'_>) {

@@ -16,7 +16,7 @@ pub use binaries::{
     build, cargo, compile, example, in_browser, readme_program, repository, scratch,
 };
 pub use own_pipeline::{Kept, install, provider_of};
-pub use program::{Outcome, Program, is_the_program};
+pub use program::{Outcome, Program, end_abruptly, is_the_program};
 pub use received::{Attributes, SpanTimes};
 pub use receiver::{Answer, Receiver, Seen};
 pub use relay::Relay;

@@ -22,6 +22,14 @@ pub fn is_the_program() -> bool {
     std::env::var_os(CASE).is_some()
 }
 
+/// Ends the program as if it had been killed. An ordinary exit would deliver what is left, and so
+/// hide that it had not arrived by itself.
+pub fn end_abruptly() -> ! {
+    println!("{FINISHED}");
+    // SAFETY: it has no preconditions.
+    unsafe { libc::_exit(0) }
+}
+
 pub struct Program {
     environment: Vec<(String, Option<String>)>,
     driver: Driver,
@@ -164,6 +172,11 @@ impl Program {
     /// test's first call, so a test that makes several must give each the same `body`.
     pub fn run_case(self, case: &str, body: impl FnOnce(&str)) -> Outcome {
         if let Ok(case) = std::env::var(CASE) {
+            // A shell's background job, and one under `nohup`, start with these ignored.
+            for signal in [libc::SIGHUP, libc::SIGINT] {
+                // SAFETY: the default action runs no code.
+                unsafe { libc::signal(signal, libc::SIG_DFL) };
+            }
             body(&case);
             println!("{FINISHED}");
             std::process::exit(0);

@@ -1,6 +1,7 @@
 //! Primary contexts, and each thread's stack of current ones. A context is known by its GPU.
 
 use crate::abi::*;
+use crate::green::CONVERTED;
 use crate::world::{World, call, synchronise};
 
 const FIRST_HANDLE: Handle = 0x0c00_0000;
@@ -10,9 +11,17 @@ pub fn handle_of(context: usize) -> Handle {
 }
 
 impl World {
-    fn context_of(&self, handle: Handle) -> usize {
-        let context = handle.checked_sub(FIRST_HANDLE).filter(|&index| index < self.gpus.len());
-        context.unwrap_or_else(|| undefined(format_args!("{handle:#x} is not a context")))
+    /// The GPU of this thread's current context.
+    pub fn current_gpu(&mut self) -> Option<usize> {
+        self.thread().contexts.last().map(|handle| (handle & !CONVERTED) - FIRST_HANDLE)
+    }
+
+    fn push_context(&mut self, handle: Handle) {
+        if (handle & !CONVERTED).wrapping_sub(FIRST_HANDLE) >= self.gpus.len() {
+            undefined(format_args!("{handle:#x} is not a context"));
+        }
+        self.note_current(handle);
+        self.thread().contexts.push(handle);
     }
 
     /// Fails as every call does in a context that is destroyed or has a sticky error.
@@ -28,7 +37,7 @@ impl World {
     }
 
     pub fn current_context(&mut self) -> Outcome<usize> {
-        let context = *self.thread().contexts.last().ok_or(INVALID_CONTEXT)?;
+        let context = self.current_gpu().ok_or(INVALID_CONTEXT)?;
         self.usable(context)
     }
 
@@ -74,17 +83,17 @@ extern "C" fn cuDevicePrimaryCtxGetState(ordinal: i32, flags: Out<u32>, active: 
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxGetCurrent(handle: Out<Handle>) -> Code {
     call("cuCtxGetCurrent", |world| {
-        give(handle, world.thread().contexts.last().copied().map_or(0, handle_of))
+        give(handle, world.thread().contexts.last().copied().unwrap_or(0))
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxSetCurrent(handle: Handle) -> Code {
     call("cuCtxSetCurrent", |world| {
-        let context = (handle != 0).then(|| world.context_of(handle));
-        let stack = &mut world.thread().contexts;
-        stack.pop();
-        stack.extend(context);
+        world.thread().contexts.pop();
+        if handle != 0 {
+            world.push_context(handle);
+        }
         Ok(())
     })
 }
@@ -92,9 +101,7 @@ extern "C" fn cuCtxSetCurrent(handle: Handle) -> Code {
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxPushCurrent_v2(handle: Handle) -> Code {
     call("cuCtxPushCurrent", |world| {
-        let context = (handle != 0).then(|| world.context_of(handle)).ok_or(INVALID_VALUE)?;
-        world.thread().contexts.push(context);
-        Ok(())
+        (handle != 0).then(|| world.push_context(handle)).ok_or(INVALID_VALUE)
     })
 }
 
@@ -102,7 +109,7 @@ extern "C" fn cuCtxPushCurrent_v2(handle: Handle) -> Code {
 extern "C" fn cuCtxPopCurrent_v2(handle: Out<Handle>) -> Code {
     call("cuCtxPopCurrent", |world| {
         let context = world.thread().contexts.pop().ok_or(INVALID_CONTEXT)?;
-        give(handle, handle_of(context)).or(Ok(()))
+        give(handle, context).or(Ok(()))
     })
 }
 

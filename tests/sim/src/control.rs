@@ -38,6 +38,7 @@
 //!
 //! `simGet` takes the unversioned name of any function for its number of calls, `nvml_calls`,
 //! `nvml_calls.N` (about that GPU), `nvml_busy_ns` (what they have cost), `cuda_calls`, `thread_calls` (this thread's, of CUDA), `calls_blocked` (it rises while any is),
+//! `calls_during_exit` (of CUDA and NVML), `green_made_current` (how often a green context was),
 //! `synchronisations`, `contexts_created`, `calls_in_dead_context`, `events_live`, `events_peak`,
 //! `events_captured`, `events_orphaned` (left in a context at its end), `streams_live`, and
 //! `kernel_start` and `kernel_end`: the true Unix time in nanoseconds of this thread's last kernel.
@@ -65,7 +66,9 @@ const PLAIN_SETTINGS: [&str; 12] = [
     "driver_535",
 ];
 
-const COUNTS: [&str; 7] = [
+const COUNTS: [&str; 9] = [
+    "calls_during_exit",
+    "green_made_current",
     "calls_blocked",
     "synchronisations",
     "contexts_created",

@@ -5,11 +5,11 @@ use std::ffi::{CStr, c_char};
 
 use crate::abi::*;
 use crate::clock::{HostTime, now};
-use crate::fork;
 use crate::pool::Pool;
 use crate::queues::Queues;
 use crate::schedule::Finish;
 use crate::world::{World, call, call_uninitialised};
+use crate::{exit, fork};
 
 const TOTAL_MEMORY: u64 = 80 << 30;
 const INSTANCE_MEMORY: u64 = 10 << 30;
@@ -54,6 +54,10 @@ impl Gpu {
 
     pub fn uuid_text(&self) -> String {
         spelled("GPU", self.uuid)
+    }
+
+    pub fn pci_bus_id(&self) -> String {
+        format!("0000:{:02X}:00.0", 0x1a + self.uuid[15])
     }
 
     pub fn instance_uuid_text(&self) -> String {
@@ -136,6 +140,7 @@ extern "C" fn cuInit(_flags: u32) -> Code {
     if fork::is_forked() {
         return NOT_INITIALIZED;
     }
+    exit::tear_down_at_exit();
     call_uninitialised("cuInit", |world| {
         world.visible = world.visible.take().or(Some(world.enumerate()).filter(|v| !v.is_empty()));
         world.visible.as_ref().map(drop).ok_or(NO_DEVICE)
@@ -173,6 +178,14 @@ unsafe extern "C" fn cuDeviceGetName(name: *mut c_char, size: u32, ordinal: i32)
     call("cuDeviceGetName", |world| {
         // SAFETY: CUDA's contract gives `name` room for `size` bytes.
         unsafe { give_text(name, size, &world.gpus[world.gpu_index(ordinal)?].name) }
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuDeviceGetPCIBusId(id: *mut c_char, size: u32, ordinal: i32) -> Code {
+    call("cuDeviceGetPCIBusId", |world| {
+        // SAFETY: CUDA's contract gives `id` room for `size` bytes.
+        unsafe { give_text(id, size, &world.gpus[world.gpu_index(ordinal)?].pci_bus_id()) }
     })
 }
 

@@ -6,7 +6,8 @@
 //!
 //! | It models | It does not model |
 //! |---|---|
-//! | Primary contexts, context stacks, reused handles, and a forked child's errors | Other contexts and green contexts |
+//! | Primary contexts, context stacks, reused handles, a forked child's errors, and calls during exit | Contexts from `cuCtxCreate` |
+//! | Green contexts, which only one thread may have current | Their share of the card |
 //! | Created, legacy and per-thread streams, and the order between them | Contention between kernels, and time-slicing |
 //! | Events with 512 ns resolution and `f32` times, on a clock that drifts | What a driver call costs, beyond a set time for each record and NVML call |
 //! | On request: streams that share hardware queues, a launch queue that fills and then blocks other threads too, noisy and negative times | Which streams share a queue on a real card |
@@ -26,7 +27,9 @@ mod context;
 mod control;
 mod device;
 mod event;
+mod exit;
 mod fork;
+mod green;
 mod kernel;
 mod memory;
 mod nvml;

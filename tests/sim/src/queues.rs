@@ -37,7 +37,7 @@ impl Queues {
 pub fn await_turn(mut state: MutexGuard<'static, World>, name: &str) -> MutexGuard<'static, World> {
     let Some(size) = state.setting("launch_queue") else { return state };
     let is_submission = SUBMISSIONS.contains(&name);
-    let context = state.thread().contexts.last().copied();
+    let context = state.current_gpu();
     let Some(gpu) = context.filter(|_| is_submission || HELD_UP.contains(&name)) else {
         return state;
     };

@@ -4,10 +4,11 @@ use crate::abi::*;
 use crate::capture::Capture;
 use crate::clock::now;
 use crate::context::handle_of;
+use crate::green::CONVERTED;
 use crate::schedule::Finish;
 use crate::world::{World, call, synchronise};
 
-const PER_THREAD: Handle = 2;
+pub const PER_THREAD: Handle = 2;
 /// From a submission until an idle device starts on it.
 const LATENCY_NS: i64 = 5_000;
 
@@ -24,11 +25,12 @@ pub struct Stream {
     pub kind: Kind,
     pub tail: Finish,
     pub capture: Option<Capture>,
+    pub is_green: bool,
 }
 
 impl Stream {
-    fn new(context: usize, kind: Kind) -> Self {
-        Self { context, kind, tail: Finish::already(), capture: None }
+    pub fn new(context: usize, kind: Kind) -> Self {
+        Self { context, kind, tail: Finish::already(), capture: None, is_green: false }
     }
 
     /// The legacy stream and the blocking streams of a context wait for each other.
@@ -53,6 +55,13 @@ impl World {
         let known = self.streams.live.iter().find(|(_, s)| s.context == context && s.kind == kind);
         let known = known.map(|(&handle, _)| handle);
         Ok(known.unwrap_or_else(|| self.streams.insert(Stream::new(context, kind))))
+    }
+
+    /// The stream's GPU, and whether the stream is in its green context.
+    pub fn context_of_stream(&mut self, named: Handle) -> Outcome<(usize, bool)> {
+        let handle = self.stream(named)?;
+        self.invalidate_captures(CAPTURE_UNSUPPORTED, |_, capture| capture.stream == handle)?;
+        Ok((self.streams.get(handle).context, self.is_green(named)))
     }
 
     /// Queues work of `length` host nanoseconds, which also waits for `other`.
@@ -101,7 +110,8 @@ extern "C" fn cuStreamCreate(handle: Out<Handle>, flags: u32) -> Code {
         let context = world.current_context()?;
         world.unsafe_call()?;
         let kind = if flags & 1 == 0 { Kind::Blocking } else { Kind::NonBlocking };
-        give(handle, world.streams.insert(Stream::new(context, kind)))
+        let stream = Stream { is_green: world.is_green(0), ..Stream::new(context, kind) };
+        give(handle, world.streams.insert(stream))
     })
 }
 
@@ -121,9 +131,8 @@ extern "C" fn cuStreamDestroy_v2(handle: Handle) -> Code {
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamGetCtx(handle: Handle, context: Out<Handle>) -> Code {
     call("cuStreamGetCtx", |world| {
-        let handle = world.stream(handle)?;
-        world.invalidate_captures(CAPTURE_UNSUPPORTED, |_, capture| capture.stream == handle)?;
-        give(context, handle_of(world.streams.get(handle).context))
+        let (gpu, is_green) = world.context_of_stream(handle)?;
+        give(context, handle_of(gpu) + if is_green { CONVERTED } else { 0 })
     })
 }
 

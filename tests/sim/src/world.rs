@@ -10,6 +10,7 @@ use crate::capture::{GLOBAL, Mode};
 use crate::clock::DeviceClock;
 use crate::device::Gpu;
 use crate::event::Event;
+use crate::exit::{is_torn_down, late_call};
 use crate::fork::is_forked;
 use crate::kernel::Launch;
 use crate::memory::Allocation;
@@ -45,8 +46,8 @@ pub struct World {
 
 pub struct Thread {
     pub id: usize,
-    /// The stack of current contexts, each as the index of its GPU.
-    pub contexts: Vec<usize>,
+    /// The stack of current contexts.
+    pub contexts: Vec<Handle>,
     pub capture_mode: Mode,
     pub calls: i64,
     /// The finish and length of the last kernel that this thread launched.
@@ -100,7 +101,7 @@ impl World {
     }
 
     fn blocks(&mut self, name: &str) -> bool {
-        let context = self.thread().contexts.last().copied();
+        let context = self.current_gpu();
         self.blocked.iter().any(|(function, gpu)| function == name && Some(*gpu) == context)
     }
 
@@ -119,6 +120,9 @@ pub fn call_uninitialised(name: &'static str, body: impl FnOnce(&mut World) -> O
     let mut world = world();
     world.count(name, 1);
     world.thread().calls += 1;
+    if is_torn_down() {
+        world.count("calls_during_exit", 1);
+    }
     while !world.blocked.is_empty() && world.blocks(name) {
         world.count("calls_blocked", 1);
         drop(world);
@@ -135,7 +139,7 @@ pub fn call(name: &'static str, body: impl FnOnce(&mut World) -> Outcome) -> Cod
     }
     call_uninitialised(name, |world| {
         world.visible.as_ref().ok_or(NOT_INITIALIZED)?;
-        body(world)
+        if is_torn_down() { late_call(name) } else { body(world) }
     })
 }
 

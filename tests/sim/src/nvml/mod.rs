@@ -4,7 +4,7 @@ mod events;
 mod memory;
 mod sensors;
 
-use std::ffi::c_char;
+use std::ffi::{CStr, c_char};
 use std::time::Duration;
 
 pub use events::EventSet;
@@ -126,6 +126,15 @@ extern "C" fn nvmlDeviceGetCount_v2(count: Out<u32>) -> Code {
 extern "C" fn nvmlDeviceGetHandleByIndex_v2(index: u32, handle: Out<Handle>) -> Code {
     let found = FIRST_HANDLE + index as usize;
     ask("nvmlDeviceGetHandleByIndex", found, |_| give(handle, found))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn nvmlDeviceGetHandleByPciBusId_v2(id: *const c_char, out: Out<Handle>) -> Code {
+    // SAFETY: NVML's contract makes `id` a C string.
+    let id = unsafe { CStr::from_ptr(id) }.to_string_lossy();
+    let index = world().gpus.iter().position(|gpu| gpu.pci_bus_id().eq_ignore_ascii_case(&id));
+    let Some(found) = index.map(|index| FIRST_HANDLE + index) else { return NOT_FOUND };
+    ask("nvmlDeviceGetHandleByPciBusId", found, |_| give(out, found))
 }
 
 #[unsafe(no_mangle)]

@@ -1,0 +1,146 @@
+//! Delivers what telemetry has when the process ends without dropping the guard: by `exit`, or by
+//! SIGTERM or SIGINT (`signals.rs`).
+#![cfg_attr(not(target_os = "linux"), allow(dead_code))]
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+#[cfg(target_os = "linux")]
+use super::signals::{Listener, die_if_signalled};
+use crate::base::{Deadline, Error, Worker, lock};
+#[cfg(not(target_os = "linux"))]
+use no_signals::{Listener, die_if_signalled};
+
+/// With the wait for the driver below, an ending takes at most the 3 s that the manual states.
+const DELIVER_WITHIN: Duration = Duration::from_millis(2750);
+/// A driver call that is not blocked returns long before this.
+const DRIVER_CALLS_END_WITHIN: Duration = Duration::from_millis(250);
+
+/// A running telemetry.
+pub trait Deliver: Send + Sync {
+    /// Exports what it has and stops, since the process is ending.
+    fn finish(&self, deadline: Deadline);
+    /// Exports what it has and carries on.
+    fn flush(&self, deadline: Deadline);
+}
+
+struct Watched {
+    /// Each with whether it wants the signals.
+    all: Vec<(Arc<dyn Deliver>, bool)>,
+    listener: Option<Listener>,
+}
+
+static WATCHED: Mutex<Watched> = Mutex::new(Watched::NONE);
+
+impl Watched {
+    const NONE: Self = Self { all: Vec::new(), listener: None };
+}
+
+/// From now until [`stop_watching`], the end of the process waits for `telemetry`.
+pub fn watch_for_ending(telemetry: Arc<dyn Deliver>, wants_signals: bool) -> Result<(), Error> {
+    register_exit_handler();
+    let mut watched = lock(&WATCHED);
+    if wants_signals && watched.listener.is_none() {
+        watched.listener = Some(Listener::start(deliver_all)?);
+    }
+    watched.all.push((telemetry, wants_signals));
+    Ok(())
+}
+
+pub fn stop_watching(telemetry: &dyn Deliver, deadline: Deadline) {
+    let mut watched = lock(&WATCHED);
+    watched.all.retain(|(other, _)| !std::ptr::addr_eq(&**other, telemetry));
+    let is_wanted = watched.all.iter().any(|(_, wants_signals)| *wants_signals);
+    let listener = watched.listener.take_if(|_| !is_wanted);
+    drop(watched);
+    if let Some(listener) = listener {
+        listener.stop(deadline);
+    }
+}
+
+/// Each gets a thread, which is left behind if it is late. The thread that calls `exit` could not do
+/// the work itself: its thread-locals are gone by then, and it may hold any lock.
+fn deliver_all(is_final: bool) {
+    let deadline = Deadline::after(DELIVER_WITHIN);
+    let start = |(telemetry, _): (Arc<dyn Deliver>, bool)| {
+        let deliver = move || match is_final {
+            true => telemetry.finish(deadline),
+            false => telemetry.flush(deadline),
+        };
+        Worker::spawn("tgpu-flush", deliver).ok()
+    };
+    let all = lock(&WATCHED).all.clone();
+    for worker in Vec::from_iter(all.into_iter().filter_map(start)) {
+        worker.join(deadline);
+    }
+}
+
+/// Exit handlers run in the reverse order of their registration, and ours needs the drivers. So call
+/// this again whenever one has evidently started.
+#[cfg(unix)]
+pub fn register_exit_handler() {
+    use std::process;
+    use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+    use super::teardown::{forbid_driver_calls, is_exiting};
+
+    /// A handler cannot be removed, and a program may make contexts without end.
+    const MAX_REGISTRATIONS: u32 = 256;
+    static REGISTRATIONS: AtomicU32 = AtomicU32::new(0);
+    static REGISTERED_IN: AtomicU32 = AtomicU32::new(0);
+
+    extern "C" fn at_exit() {
+        if REGISTERED_IN.load(Relaxed) != process::id() || is_exiting() {
+            return;
+        }
+        // A panic here would abort the process, and so change its status.
+        _ = std::panic::catch_unwind(|| deliver_all(true));
+        die_if_signalled();
+        Deadline::after(DRIVER_CALLS_END_WITHIN).poll(forbid_driver_calls);
+    }
+
+    REGISTERED_IN.store(process::id(), Relaxed);
+    let one_more = |count| (count < MAX_REGISTRATIONS).then_some(count + 1);
+    if REGISTRATIONS.fetch_update(Relaxed, Relaxed, one_more).is_ok() {
+        // SAFETY: the handler does not unwind, and does not call `exit`.
+        unsafe { libc::atexit(at_exit) };
+    }
+}
+
+/// Windows ends the other threads before it runs any handler.
+#[cfg(not(unix))]
+pub fn register_exit_handler() {}
+
+/// Holds this file's global lock.
+#[cfg(unix)]
+pub struct Locks(std::sync::MutexGuard<'static, Watched>);
+
+#[cfg(unix)]
+impl Locks {
+    pub fn take() -> Self {
+        Self(lock(&WATCHED))
+    }
+
+    /// Dropping what the child has inherited would stop threads that are not there.
+    pub fn release_in_child(mut self) {
+        std::mem::forget(std::mem::replace(&mut *self.0, Watched::NONE));
+    }
+}
+
+/// Signals are taken only on Linux.
+#[cfg(not(target_os = "linux"))]
+mod no_signals {
+    use crate::base::{Deadline, Error};
+
+    pub struct Listener;
+
+    impl Listener {
+        pub fn start(_: fn(bool)) -> Result<Self, Error> {
+            Ok(Self)
+        }
+
+        pub fn stop(self, _: Deadline) {}
+    }
+
+    pub fn die_if_signalled() {}
+}
