@@ -11,10 +11,9 @@ usage: backends.sh install | start | restart | stop
   restart  start the Collector again, after a change to collector.yaml or a crash
   stop     stop what `start` started
 
-The first start takes 5 to 10 minutes on two cores, and later ones a few seconds. It needs:
-  Go                          to build the Collector and Jaeger
-  micromamba, mamba or conda  to get Jaeger's web page from conda-forge, with curl
-  apt-get, or prometheus      to unpack Debian's Prometheus, without root
+The first start takes 10 to 15 minutes on two cores, and later ones a few seconds. It needs:
+  Go                          to build the Collector, Jaeger and, unless PATH has release 3, Prometheus
+  micromamba, mamba or conda  to get their web pages, with curl
 
 Settings, with their defaults:
   BACKENDS_HOME=~/.cache/tracing-gpu/backends  the programs; one placed in its bin/ is used as it is
@@ -24,15 +23,17 @@ Settings, with their defaults:
 TEXT
 }
 
-readonly COLLECTOR_VERSION=v0.165.0 # as in collector-components.yaml
-readonly JAEGER_VERSION=v1.75.0     # the Go module's name for Jaeger 2.12
-readonly JAEGER_PAGE_VERSION=1.31   # the one that conda-forge has
+readonly COLLECTOR_VERSION=v0.165.0  # as in collector-components.yaml
+readonly JAEGER_VERSION=v1.75.0      # the Go module's name for Jaeger 2.12
+readonly JAEGER_PAGE_VERSION=1.31    # the one that conda-forge has
+readonly PROMETHEUS_VERSION=v0.313.7 # the Go module's name for Prometheus 3.13.7
 
 config=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 home=$(realpath -m "${BACKENDS_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/tracing-gpu/backends}")
 run=$(realpath -m "${BACKENDS_RUN:-$home/run}")
 bin=$home/bin
-page=$home/jaeger-page
+jaeger_page=$home/jaeger-page
+prometheus_page=$home/prometheus-page
 export BIND_HOST=127.0.0.1 JAEGER_HOST=127.0.0.1
 export OTLP_GRPC_PORT=${OTLP_GRPC_PORT:-4317} OTLP_HTTP_PORT=${OTLP_HTTP_PORT:-4318}
 export JAEGER_PORT=${JAEGER_PORT:-16686} JAEGER_GRPC_PORT=${JAEGER_GRPC_PORT:-16685}
@@ -55,7 +56,7 @@ enter_scratch() {
     cd "$scratch"
 }
 
-# Both programs share Go's cache, and compile much sooner without optimisation or debug information.
+# The programs share Go's cache, and compile much sooner without optimisation or debug information.
 prepare_go() {
     export CGO_ENABLED=0 GOFLAGS="${GOFLAGS:-} -trimpath -ldflags=-s '-gcflags=all=-N -l -dwarf=false'"
 }
@@ -80,14 +81,14 @@ install_jaeger() (
     mv jaeger "$bin/jaeger"
 )
 
-# Prints the program that can get Jaeger's page, and fails if there is none.
+# Prints the program that can get the web pages, and fails if there is none.
 page_installer() {
     has curl && { command -v micromamba || command -v mamba || command -v conda; }
 }
 
 # Jaeger's Go module has no web page. An older release has one built in, which works with today's
 # API, so that release runs for a moment and its files are saved.
-install_page() (
+install_jaeger_page() (
     echo "Getting Jaeger's web page."
     enter_scratch
     "$(page_installer)" create --yes --quiet --no-deps --prefix "$PWD/old" --override-channels \
@@ -110,50 +111,88 @@ install_page() (
     }
     save index.html ""
     grep -o 'static/[^"]*' page/index.html | while read -r file; do save "$file" "$file"; done
-    mv page "$page"
+    mv page "$jaeger_page"
 )
 
+# Debian's release 2 cannot count a series' first value; see prometheus.yaml.
+is_usable_prometheus() {
+    has "$1" && [[ $("$1" --version 2>&1) != *", version "[12].* ]]
+}
+
+# Only a Prometheus that was built here has no version, and no page of its own.
+lacks_prometheus_page() {
+    [[ ! -d $prometheus_page && $("$bin/prometheus" --version) == *", version  "* ]]
+}
+
+# Prints the folder of Prometheus's source, which is read-only.
+prometheus_source() {
+    local module=github.com/prometheus/prometheus@$PROMETHEUS_VERSION
+    go mod download "$module"
+    echo "$(go env GOMODCACHE)/$module"
+}
+
 install_prometheus() (
-    if has prometheus; then
+    if is_usable_prometheus prometheus; then
         ln -sf "$(command -v prometheus)" "$bin/prometheus"
         if has promtool; then ln -sf "$(command -v promtool)" "$bin/promtool"; fi
         return
     fi
-    # Unpacked, not installed: that needs no root and starts no system service.
+    echo "Building Prometheus."
     enter_scratch
-    apt-get download prometheus || fail "could not download Prometheus; run apt-get update first"
-    dpkg-deb --extract prometheus_*.deb .
-    mv usr/bin/prometheus usr/bin/promtool "$bin/"
+    prepare_go
+    local source
+    source=$(prometheus_source)
+    # The tag leaves out the clients of every cloud, which would take most of the time.
+    GOWORK=off go -C "$source" build -tags remove_all_sd -o "$PWD/" ./cmd/prometheus ./cmd/promtool
+    mv promtool prometheus "$bin/"
+)
+
+# The Go module has the page's source and lock file. This is its own build, less the type check.
+install_prometheus_page() (
+    echo "Building Prometheus's web page."
+    enter_scratch
+    "$(page_installer)" create --yes --quiet --prefix "$PWD/node" --override-channels \
+        --channel conda-forge pnpm=10
+    PATH=$PWD/node/bin:$PATH
+    cp -R "$(prometheus_source)/web/ui" ui
+    chmod -R u+w ui
+    cd ui
+    pnpm install --frozen-lockfile --ignore-scripts --store-dir ../store --reporter append-only
+    bash build_ui.sh --build-module
+    pnpm --filter @prometheus-io/mantine-ui exec vite build --outDir "$scratch/page/static/mantine-ui"
+    mv "$scratch/page" "$prometheus_page"
 )
 
 # Everything is checked before the first build, so that nobody waits minutes to hear of a tool.
 announce() {
-    if [[ ! -x $bin/otelcol || ! -x $bin/jaeger ]]; then
-        has go || fail "Go is not installed; the Collector and Jaeger are built with it" \
-            "(or put their release binaries at $bin/otelcol and $bin/jaeger)"
-        echo "Building with Go into $home. This takes 5 to 10 minutes on two cores, once."
+    if [[ ! -x $bin/otelcol || ! -x $bin/jaeger ]] ||
+        ! { is_usable_prometheus "$bin/prometheus" || is_usable_prometheus prometheus; }; then
+        has go || fail "Go is not installed; the Collector, Jaeger and Prometheus 3 are built with" \
+            "it (or put their release binaries in $bin, as otelcol, jaeger and prometheus)"
+        echo "Building with Go into $home. This takes up to 15 minutes on two cores, once."
     fi
-    if [[ ! -x $bin/prometheus ]] && ! has prometheus && ! has apt-get; then
-        fail "apt-get is not installed; install Prometheus yourself, on PATH or as $bin/prometheus"
-    fi
-    if [[ ! -d $page ]] && ! page_installer >/dev/null; then
-        echo "Jaeger's web page needs curl, and micromamba, mamba or conda. Until you install" \
-            "them and start again, a Jaeger that was built here has only its API."
+    if [[ ! -d $jaeger_page || ! -d $prometheus_page ]] && ! page_installer >/dev/null; then
+        echo "The web pages need curl, and micromamba, mamba or conda. Until you install them and" \
+            "start again, a Jaeger or Prometheus that was built here has only its API."
     fi
 }
 
-# The quick parts come first, so that they also fail first.
+# Runs the function that installs this program's page. The rest works without it.
+try_page() {
+    page_installer >/dev/null || return 0
+    # As a job it still stops at its first error, which it would not do before `||`.
+    "$2" &
+    wait $! || echo "$1's web page could not be had, so it has only its API." >&2
+}
+
 install() {
     announce
     mkdir -p "$bin"
-    [[ -x $bin/prometheus ]] || install_prometheus
-    if [[ ! -d $page ]] && page_installer >/dev/null; then
-        # As a job it still stops at its first error, which it would not do before `||`.
-        install_page &
-        wait $! || echo "Jaeger's web page could not be had, so it has only its API." >&2
-    fi
+    [[ -d $jaeger_page ]] || try_page Jaeger install_jaeger_page
     [[ -x $bin/otelcol ]] || install_collector
     [[ -x $bin/jaeger ]] || install_jaeger
+    is_usable_prometheus "$bin/prometheus" || install_prometheus
+    if lacks_prometheus_page; then try_page Prometheus install_prometheus_page; fi
 }
 
 listening() {
@@ -197,14 +236,17 @@ start() {
     mkdir -p "$run"
     sed "s/collector:8889/127.0.0.1:$SCRAPE_PORT/" "$config/prometheus.yaml" >"$run/prometheus.yaml"
     cp "$config/rules.yaml" "$run/"
-    if [[ -d $page ]]; then export JAEGER_PAGE=$page; fi
+    if [[ -d $jaeger_page ]]; then export JAEGER_PAGE=$jaeger_page; fi
     launch jaeger "$JAEGER_OTLP_PORT" --config "$config/jaeger.yaml"
     restart
+    # Prometheus looks for its page in the working directory.
+    if [[ -d $prometheus_page ]]; then cd "$prometheus_page"; fi
     launch prometheus "$PROMETHEUS_PORT" --config.file "$run/prometheus.yaml" \
+        --enable-feature created-timestamp-zero-ingestion --web.enable-otlp-receiver \
         --storage.tsdb.path "$run/prometheus-data" --web.listen-address "127.0.0.1:$PROMETHEUS_PORT"
     cat <<TEXT
 Logs:        $run
-Prometheus:  http://127.0.0.1:$PROMETHEUS_PORT/api/v1/label/__name__/values
+Prometheus:  http://127.0.0.1:$PROMETHEUS_PORT/query?g0.expr=hw_temperature_celsius&g0.tab=graph&g0.range_input=5m
 Send to it:  OTEL_EXPORTER_OTLP_ENDPOINT=http://127.0.0.1:$OTLP_HTTP_PORT cargo run --release --example train -- --device sim
 Then open:   http://127.0.0.1:$JAEGER_PORT/search?service=train&operation=step
 TEXT

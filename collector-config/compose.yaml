@@ -21,7 +21,12 @@ services:
     ports: ["127.0.0.1:16686:16686"]
 
   prometheus:
-    image: prom/prometheus:v2.42.0
+    image: prom/prometheus:v3.13.7
+    command:
+      - --config.file=/etc/prometheus/prometheus.yml
+      - --storage.tsdb.path=/prometheus
+      - --enable-feature=created-timestamp-zero-ingestion
+      - --web.enable-otlp-receiver
     volumes:
       - ./prometheus.yaml:/etc/prometheus/prometheus.yml:ro
       - ./rules.yaml:/etc/prometheus/rules.yaml:ro

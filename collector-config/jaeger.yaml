@@ -21,6 +21,8 @@ receivers:
     protocols:
       grpc:
         endpoint: ${env:BIND_HOST:-127.0.0.1}:${env:JAEGER_OTLP_PORT:-14317}
+        # More than the Collector takes. It drops a request that Jaeger refuses for its size.
+        max_recv_msg_size_mib: 64
 
 exporters:
   jaeger_storage_exporter:

@@ -1,8 +1,15 @@
+# For Prometheus 3, started with `--enable-feature=created-timestamp-zero-ingestion`. A scrape sees
+# only a series' latest value, and that flag stores a zero at its start time. Without it, `increase`
+# and `rate` miss whatever a series counted before its first scrape, such as a tenant's one burst.
 global:
   scrape_interval: 2s
   evaluation_interval: 2s
 
 rule_files: [rules.yaml]
+
+# For programs that send to Prometheus's own receiver. The rules need these as labels.
+otlp:
+  promote_resource_attributes: [dl.rank, dl.local_rank, dl.world_size, host.name, process.pid]
 
 scrape_configs:
   - job_name: collector

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 use std::net::TcpStream;
+use std::ops::Range;
+use std::time::Instant;
 
 use crate::host_gauges::in_cgroup;
 use crate::support::*;
@@ -140,6 +142,27 @@ fn jaeger_and_prometheus_show_trains_spans_and_gauges() {
 }
 
 #[test]
+#[ignore = "builds and starts the real Collector, Jaeger and Prometheus; .ci/run runs it"]
+fn train_delivers_its_spans_and_gauges_when_it_is_ended_by_sigterm() {
+    let backends = Backends::start();
+    // Metrics are first due after 10 s, so only the ending can have sent them.
+    let outcome = (Program::new().may_fail().sim("temperature.0=63"))
+        .under("timeout --preserve-status --signal=TERM 6")
+        .env("OTEL_EXPORTER_OTLP_ENDPOINT", backends.url("OTLP_HTTP_PORT"))
+        .run_binary(example("train"), &["--device=sim", "--steps=1000000"]);
+    assert_eq!((outcome.status.code(), outcome.warnings().len()), (Some(128 + libc::SIGTERM), 0));
+    assert_eq!(backends.series(r#"hw_temperature_celsius{hw_sensor_location="gpu"}"#), 63.0);
+    // The last step that the metrics count was made moments before the signal.
+    let last =
+        backends.series(r#"timer_duration_seconds_count{timer_name="update",timer_clock="gpu"}"#);
+    let tags = format!(r#"{{"step.number":"{last}"}}"#);
+    let query = [("service", "train"), ("operation", "update [gpu]"), ("tags", &tags)];
+    eventually("the last step", || {
+        backends.get("JAEGER_PORT", "/api/traces", &query)?["data"].get(0).cloned()
+    });
+}
+
+#[test]
 #[ignore = "needs the real backends and Chromium; .ci/run runs it"]
 fn the_address_that_the_script_ends_with_shows_trains_gpu_spans_in_jaegers_page() {
     let backends = Backends::start();
@@ -157,6 +180,24 @@ fn the_address_that_the_script_ends_with_shows_trains_gpu_spans_in_jaegers_page(
     for name in ["step", "forward", "forward [gpu]", "backward [gpu]"] {
         assert!(names.as_array().unwrap().contains(&name.into()), "{name} is not in {names}");
     }
+}
+
+#[test]
+#[ignore = "needs the real backends and Chromium; .ci/run runs it"]
+fn the_address_that_the_script_gives_for_prometheus_draws_the_gpus_temperature() {
+    let backends = Backends::start();
+    (Program::new().env("OTEL_EXPORTER_OTLP_ENDPOINT", backends.url("OTLP_HTTP_PORT")))
+        .run_binary(example("train"), &["--device", "sim"]);
+    backends.query("count_over_time(hw_temperature_celsius[1m]) > 5");
+
+    let mut words = backends.greeting.split_whitespace();
+    let address = words.find(|word| word.starts_with(&backends.url("PROMETHEUS_PORT"))).unwrap();
+    let graph = in_browser("prometheus_graph.py", &[address]);
+    let legend = graph["legend"].to_string();
+    assert!(legend.contains("hw_temperature_celsius"), "{legend}");
+    assert!(legend.contains(&sim::uuid(0)), "{legend}");
+    // Ten seconds of five minutes, on a page that is 1,280 pixels wide.
+    assert!(graph["columns"].as_u64() > Some(20), "{graph}");
 }
 
 #[test]
@@ -210,21 +251,188 @@ fn the_collector_takes_every_signal_with_zstd_and_jaeger_takes_traces_by_itself(
             .env("OTEL_SERVICE_NAME", service)
             .run(body);
         assert_eq!(outcome.warnings(), [""; 0], "this test needs --features zstd");
-        // The older API, which Jaeger's page uses, fails on a span with such numbers.
-        let query = [
-            ("query.service_name", service),
-            ("query.num_traces", "1"),
-            ("query.start_time_min", "2000-01-01T00:00:00Z"),
-            ("query.start_time_max", "2200-01-01T00:00:00Z"),
-        ];
+        // This is the search of Jaeger's page, which fails as a whole on one number that JSON lacks.
         let span = eventually("the span", || {
-            let found = backends.get("JAEGER_PORT", "/api/v3/traces", &query)?;
-            found["result"]["resourceSpans"][0]["scopeSpans"][0]["spans"].get(0).cloned()
+            let found = backends.get("JAEGER_PORT", "/api/traces", &[("service", service)])?;
+            found["data"][0]["spans"].get(0).cloned()
         });
-        let number = |key: &str| {
-            let found = span["attributes"].as_array().unwrap().iter().find(|a| a["key"] == key);
-            found.expect(key)["value"]["doubleValue"].clone()
-        };
-        assert_eq!([number("loss"), number("gain")], ["NaN", "Infinity"]);
+        assert_eq!([tag(&span, "loss"), tag(&span, "gain")], ["NaN", "inf"]);
+        let event = span["logs"][0]["fields"].as_array().unwrap();
+        assert_eq!(event.iter().find(|field| field["key"] == "loss").unwrap()["value"], "NaN");
+    }
+}
+
+/// Ends spans at 2,000 a second. Each has its own name, by which Jaeger counts them.
+fn large_spans(numbers: Range<usize>, bytes: usize) {
+    let text = String::from_iter(std::iter::repeat_with(fastrand::alphanumeric).take(bytes));
+    for number in numbers {
+        drop(info_span!("large", otel.name = number.to_string(), text));
+        if number % 20 == 19 {
+            sleep(ms(10));
+        }
+    }
+}
+
+/// Makes the file `RECOVER` when the outage is to end.
+fn send_large_spans(case: &str) {
+    let (telemetry, recover) = (init(), std::env::var_os("RECOVER").unwrap());
+    match case {
+        "stream" => large_spans(0..1000, 20_000),
+        "giant" => large_spans(0..1, 6 << 20),
+        "outage" => {
+            large_spans(0..2000, 10_000);
+            sleep(ms(9000));
+        }
+        // It fills the queue of the first Collector, which must then refuse what it cannot hold.
+        _ => {
+            let mut sent = 0;
+            while telemetry.flush(ms(10_000)) {
+                assert!(sent < 10_000, "200 MB were acknowledged, which no queue has room for");
+                large_spans(sent..sent + 500, 20_000);
+                sent += 500;
+            }
+            println!("spans sent: {sent}");
+        }
+    }
+    std::fs::write(recover, "").unwrap();
+    telemetry.flush(2 * AMPLE);
+    assert_eq!(telemetry.shutdown(AMPLE).spans_lost, 0);
+}
+
+fn check_large_spans_reach_jaeger(has_agent: bool) {
+    if is_the_program() {
+        Program::new().run_case("", send_large_spans);
+    }
+    let backends = Backends::start();
+    for (case, protocol, port, count) in [
+        ("stream", "http/protobuf", "OTLP_HTTP_PORT", Some(1000)),
+        ("outage", "http/protobuf", "OTLP_HTTP_PORT", Some(2000)),
+        ("giant", "grpc", "OTLP_GRPC_PORT", Some(1)),
+        ("overflow", "grpc", "OTLP_GRPC_PORT", None),
+    ] {
+        let (mut collectors, recover) = (backends.collectors(has_agent), scratch().join("recover"));
+        let program = (Program::new().protocol(protocol).env("RECOVER", &recover))
+            .env("OTEL_EXPORTER_OTLP_ENDPOINT", collectors[0].url(port))
+            .env("OTEL_SERVICE_NAME", case);
+        // In an outage the first hop is down, and in an overflow the second.
+        let down = ["outage", "overflow"].iter().position(|&name| name == case);
+        backends.freeze_jaeger(down == Some(collectors.len()));
+        for (_, collector) in collectors.iter_mut().enumerate().filter(|(at, _)| down != Some(*at))
+        {
+            collector.start();
+        }
+        let outcome = std::thread::scope(|threads| {
+            threads.spawn(|| {
+                let began = Instant::now();
+                while !recover.exists() && began.elapsed() < 4 * AMPLE {
+                    sleep(ms(20));
+                }
+                backends.freeze_jaeger(false);
+                if let Some(collector) = down.and_then(|at| collectors.get_mut(at)) {
+                    collector.start();
+                }
+            });
+            program.run_case(case, send_large_spans)
+        });
+        let count = count.unwrap_or_else(|| outcome.printed("spans sent: "));
+        // Each span that arrives gives Jaeger more time, since a backlog is slow on a busy machine.
+        let mut arrived = 0;
+        while arrived < count {
+            arrived = eventually(&format!("{case}: more than {arrived} of {count} spans"), || {
+                let path = format!("/api/services/{case}/operations");
+                backends.get("JAEGER_PORT", &path, &[])?["total"].as_u64().filter(|&n| n > arrived)
+            });
+        }
+        assert_eq!(arrived, count, "{case}");
+    }
+}
+
+#[test]
+#[ignore = "builds and starts the real Collector and Jaeger; .ci/run runs it"]
+fn large_spans_all_pass_the_collector_even_after_an_outage() {
+    check_large_spans_reach_jaeger(false);
+}
+
+#[test]
+#[ignore = "builds and starts the real Collector and Jaeger; .ci/run runs it"]
+fn large_spans_all_pass_an_agent_and_a_gateway_even_after_an_outage() {
+    check_large_spans_reach_jaeger(true);
+}
+
+/// Bills 1.8 s to the tenant `case` and gives every other counter one burst, and then ends at once.
+fn one_burst(case: &str) {
+    let (telemetry, gpu) = (tracing_gpu::builder().label("tenant").init().unwrap(), Gpu::new());
+    if case == "late" {
+        info_span!("request", tenant = "earlier").in_scope(|| gpu.timed("earlier", ms(100)));
+        assert!(telemetry.flush(AMPLE));
+        sleep(ms(5000));
+    }
+    let step = telemetry.step(1);
+    gpu.hold();
+    info_span!("request", tenant = case)
+        .in_scope(|| (0..18).for_each(|_| gpu.timed("burst", ms(100))));
+    sim::release();
+    gpu.cuda.synchronize().unwrap();
+    telemetry.add_items(64);
+    telemetry.add_bytes("burst", 500, 0);
+    drop(step);
+    telemetry.on_reclaim("cache", || Some(4096));
+    telemetry.reclaim().unwrap();
+    tracing_gpu::opentelemetry::global::meter("app").u64_counter("orders").build().add(7, &[]);
+    drop(telemetry);
+}
+
+#[test]
+#[ignore = "builds and starts the real Collector and Prometheus; .ci/run runs it"]
+fn the_manuals_query_counts_a_single_burst_just_before_the_end_and_so_does_every_counter() {
+    if is_the_program() {
+        Program::new().run_case("", one_burst);
+    }
+    let backends = Backends::start();
+    let mut agent = backends.agent();
+    agent.start();
+    let run = |case: &str, program: Program| {
+        let outcome = program.env("OTEL_SERVICE_NAME", case).run_case(case, one_burst);
+        assert_eq!(outcome.warnings(), [""; 0]);
+    };
+    let to = |url: String| Program::new().env("OTEL_EXPORTER_OTLP_ENDPOINT", url);
+    let scraped = ["short", "late", "delta", "agent"];
+    run("short", to(backends.url("OTLP_HTTP_PORT")));
+    run("late", to(backends.url("OTLP_GRPC_PORT")).protocol("grpc"));
+    let preference = "OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE";
+    run("delta", to(backends.url("OTLP_HTTP_PORT")).env(preference, "delta"));
+    run("agent", to(agent.url("OTLP_HTTP_PORT")).protocol("http/json"));
+    let own_receiver = backends.url("PROMETHEUS_PORT") + "/api/v1/otlp/v1/metrics";
+    run("pushed", Program::new().env("OTEL_EXPORTER_OTLP_METRICS_ENDPOINT", own_receiver));
+
+    // `increase` extrapolates, so its answer is final only a few scrapes after the series has ended.
+    sleep(ms(25_000));
+    backends.series(r#"absent(gpu_time_seconds_total{job!="pushed"})"#);
+    sleep(ms(5000));
+    let (increases, differences) = (backends.bills("increase"), backends.bills("max_over_time"));
+    println!("by increase: {increases:?}\nby difference: {differences:?}");
+    assert_near(differences["pushed"], 1.8, 1e-3);
+    for case in scraped {
+        assert_near(increases[case], 1.8, 1.8 * 0.05);
+        assert_near(differences[case], 1.8, 1e-3);
+        let on_gpu = r#"timer_name="burst",timer_clock="gpu""#;
+        let busy = backends
+            .series(&format!("last_over_time(gpu_stream_busy_seconds_total{{job={case:?}}}[1d])"));
+        for (name, labels, truth) in [
+            ("timer_duration_seconds_count", on_gpu, 18.0),
+            ("timer_duration_seconds_sum", on_gpu, 1.8),
+            ("timer_duration_seconds_bucket", &*format!(r#"{on_gpu},le="0.2""#), 18.0),
+            ("timer_queue_delay_seconds_count", r#"timer_name="burst""#, 18.0),
+            ("gpu_stream_busy_seconds_total", "", busy),
+            ("timer_io_bytes_total", "", 500.0),
+            ("step_items_total", "", 64.0),
+            // The hook runs again at shutdown.
+            ("reclaim_freed_bytes_total", r#"reclaim_source="cache""#, 2.0 * 4096.0),
+            ("orders_total", "", 7.0),
+        ] {
+            let query = format!("sum(increase({name}{{job={case:?},{labels}}}[1d]))");
+            let counted = backends.series(&query);
+            assert!((counted / truth - 1.0).abs() < 0.05, "{query} is {counted}, not {truth}");
+        }
     }
 }

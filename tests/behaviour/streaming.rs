@@ -226,8 +226,9 @@ fn the_recipe_bills_each_tenant_within_one_percent_in_prometheus_with_a_fifth_sa
             (backends.series(&count) == requests as f64).then_some(())
         });
     }
+    let bills = backends.bills("max_over_time");
     for (tenant, seconds) in truth {
-        let counted = backends.series(&format!("sum(gpu_time_seconds_total{{tenant={tenant:?}}})"));
+        let counted = bills[tenant];
         println!("{tenant}: {counted:.4} s counted, {seconds:.4} s true");
         assert_near(counted, seconds, seconds / 100.0);
     }

@@ -1,9 +1,9 @@
 //! The real Collector, Jaeger and Prometheus, on free ports.
 
-use std::collections::HashMap;
-use std::net::TcpListener;
+use std::collections::{BTreeMap, HashMap};
+use std::net::{TcpListener, TcpStream};
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 
 use serde_json::Value;
 
@@ -26,11 +26,14 @@ pub struct Backends {
     folder: PathBuf,
 }
 
+fn free_ports() -> HashMap<&'static str, u16> {
+    let free = PORTS.map(|name| (name, TcpListener::bind("127.0.0.1:0").unwrap()));
+    free.map(|(name, listener)| (name, listener.local_addr().unwrap().port())).into()
+}
+
 impl Backends {
     pub fn start() -> Self {
-        let free = PORTS.map(|name| (name, TcpListener::bind("127.0.0.1:0").unwrap()));
-        let ports = free.map(|(name, listener)| (name, listener.local_addr().unwrap().port()));
-        let mut backends = Self { ports: ports.into(), greeting: String::new(), folder: scratch() };
+        let mut backends = Self { ports: free_ports(), greeting: String::new(), folder: scratch() };
         let output = backends.command("start").stderr(Stdio::inherit()).output().unwrap();
         assert!(output.status.success());
         backends.greeting = String::from_utf8(output.stdout).unwrap();
@@ -53,7 +56,32 @@ impl Backends {
         // SAFETY: it has no preconditions, and the process is one that we started.
         assert_eq!(unsafe { libc::kill(process.trim().parse().unwrap(), libc::SIGKILL) }, 0);
         let port = ("127.0.0.1", self.ports["OTLP_HTTP_PORT"]);
-        eventually("its end", || std::net::TcpStream::connect(port).err());
+        eventually("its end", || TcpStream::connect(port).err());
+    }
+
+    /// Collectors in front of this Jaeger, none of them started: one alone, or an agent and its
+    /// gateway. Programs send to the first.
+    pub fn collectors(&self, has_agent: bool) -> Vec<Collector> {
+        let mut last = Collector::new(match has_agent {
+            true => &["collector.yaml", "gateway.yaml"],
+            false => &["collector.yaml"],
+        });
+        last.ports.insert("JAEGER_OTLP_PORT", self.ports["JAEGER_OTLP_PORT"]);
+        let agent = has_agent.then(|| Collector::agent_of(last.ports["OTLP_GRPC_PORT"]));
+        agent.into_iter().chain([last]).collect()
+    }
+
+    /// An agent of the Collector that Prometheus scrapes, not yet started.
+    pub fn agent(&self) -> Collector {
+        Collector::agent_of(self.ports["OTLP_GRPC_PORT"])
+    }
+
+    /// Stops or continues Jaeger, which then answers nothing and forgets nothing.
+    pub fn freeze_jaeger(&self, is_frozen: bool) {
+        let process = std::fs::read_to_string(self.folder.join("jaeger.pid")).unwrap();
+        let signal = if is_frozen { libc::SIGSTOP } else { libc::SIGCONT };
+        // SAFETY: it has no preconditions, and the process is one that we started.
+        assert_eq!(unsafe { libc::kill(process.trim().parse().unwrap(), signal) }, 0);
     }
 
     pub fn url(&self, port: &str) -> String {
@@ -87,6 +115,68 @@ impl Backends {
     pub fn series(&self, query: &str) -> f64 {
         let [series] = &self.query(query)[..] else { panic!("{query} gives several series") };
         series["value"][1].as_str().unwrap().parse().unwrap()
+    }
+
+    /// Each tenant's GPU seconds, by the very query of the manual that calls `function`.
+    pub fn bills(&self, function: &str) -> BTreeMap<String, f64> {
+        let manual = std::fs::read_to_string(repository().join("docs/services.md")).unwrap();
+        let is_wanted =
+            |line: &&str| line.starts_with("sum by (tenant)") && line.contains(function);
+        let bill = |series: &Value| {
+            let tenant = series["metric"]["tenant"].as_str().unwrap_or_default().to_owned();
+            (tenant, series["value"][1].as_str().unwrap().parse().unwrap())
+        };
+        self.query(manual.lines().find(is_wanted).expect(function)).iter().map(bill).collect()
+    }
+}
+
+/// The Collector that `backends.sh` installed, with some of the shipped files.
+pub struct Collector {
+    files: &'static [&'static str],
+    ports: HashMap<&'static str, u16>,
+    gateway: Option<String>,
+    process: Option<Child>,
+}
+
+impl Collector {
+    fn new(files: &'static [&'static str]) -> Self {
+        Self { files, ports: free_ports(), gateway: None, process: None }
+    }
+
+    fn agent_of(gateway_port: u16) -> Self {
+        let mut agent = Self::new(&["agent.yaml"]);
+        agent.gateway = Some(format!("127.0.0.1:{gateway_port}"));
+        agent
+    }
+
+    pub fn url(&self, port: &str) -> String {
+        format!("http://127.0.0.1:{}", self.ports[port])
+    }
+
+    pub fn start(&mut self) {
+        let folder = |name| std::env::var_os(name).map(PathBuf::from);
+        let cache =
+            folder("XDG_CACHE_HOME").unwrap_or_else(|| folder("HOME").unwrap().join(".cache"));
+        let home = folder("BACKENDS_HOME").unwrap_or(cache.join("tracing-gpu/backends"));
+        let mut command = Command::new(home.join("bin/otelcol"));
+        command.current_dir(repository().join("collector-config")).env_clear();
+        command.args(self.files.iter().flat_map(|file| ["--config", file]));
+        command.envs(self.ports.iter().map(|(name, port)| (name, port.to_string())));
+        if let Some(gateway) = &self.gateway {
+            command.env("GATEWAY_ENDPOINT", gateway).env("GATEWAY_INSECURE", "true");
+        }
+        let log = std::fs::File::create(scratch().join("otelcol.log")).unwrap();
+        self.process = Some(command.stderr(log).spawn().unwrap());
+        let port = ("127.0.0.1", self.ports["OTLP_HTTP_PORT"]);
+        eventually(&format!("a Collector with {:?}", self.files), || TcpStream::connect(port).ok());
+    }
+}
+
+impl Drop for Collector {
+    fn drop(&mut self) {
+        if let Some(process) = &mut self.process {
+            _ = process.kill().and_then(|()| process.wait());
+        }
     }
 }
 
