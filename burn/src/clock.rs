@@ -8,15 +8,21 @@ use burn_backend::{
 };
 use tracing_gpu::{ClockError, ClockReading, DeviceClock};
 
+use crate::runtime::Runtime;
+
 /// This is what cubecl gives for a window whose events it could not read.
 const UNREADABLE: Duration = Duration::from_secs(3600);
 /// burn's ticks look like instants but have an origin of their own, which is taken to be within this
 /// of ours.
 const EPOCH_BEFORE: Duration = Duration::from_secs(86_400);
+/// cubecl places events on the host's clock by an anchor that it renews every second, so this allows
+/// for the drift since.
+const DRIFT: Duration = Duration::from_micros(200);
 
 pub struct BurnClock<B: Backend> {
     device: B::Device,
-    epoch: Option<Instant>,
+    runtime: Runtime,
+    created: Instant,
     may_wait: bool,
     /// Why no more windows are opened.
     refusal: OnceLock<ClockError>,
@@ -29,15 +35,32 @@ pub struct Window<B: Backend> {
 }
 
 impl<B: Backend> BurnClock<B> {
-    pub fn new(device: B::Device, runtime: &str, may_wait: bool) -> Self {
-        let epoch = Instant::now().checked_sub(EPOCH_BEFORE);
-        let clock = Self { device, epoch, may_wait, refusal: OnceLock::new() };
-        if is_metal(runtime, cfg!(target_vendor = "apple")) {
+    pub fn new(device: B::Device, runtime: Runtime, may_wait: bool) -> Self {
+        let (created, refusal) = (Instant::now(), OnceLock::new());
+        let clock = Self { device, runtime, created, may_wait, refusal };
+        if is_metal(&clock.runtime.name, cfg!(target_vendor = "apple")) {
             clock.refuse_to_wait("on Metal");
         }
         // Only a window shows how it is timed, and this one keeps that from being a span's.
         _ = clock.begin().and_then(|window| clock.end(window));
         clock
+    }
+
+    /// Launches this thread's operations that wait to be fused.
+    fn end_fusion(&self) -> Result<(), ClockError> {
+        if !self.runtime.is_cubecl() {
+            return B::flush(&self.device).map_err(failed);
+        }
+        // On CUDA, `flush` would also wait for the work before the last flush, in order to free its
+        // uploads. Asking for the pool's usage drains the same queue, and waits for no kernel.
+        B::memory_pool_usage(&self.device);
+        Ok(())
+    }
+
+    /// A span's edge would change which kernels are fused, and a recording fails unless it launches
+    /// those of its warm-up. So both are left alone.
+    fn ensure_not_capturing(&self) -> Result<(), ClockError> {
+        if self.runtime.is_capturing() { Err(ClockError::Capturing) } else { Ok(()) }
     }
 
     fn refuse_to_wait(&self, place: &str) {
@@ -58,13 +81,19 @@ impl<B: Backend> DeviceClock for BurnClock<B> {
 
     const IS_PER_THREAD: bool = true;
 
+    fn read_spins(&self) -> bool {
+        self.runtime.times_with_events()
+    }
+
     fn begin(&self) -> Result<Window<B>, ClockError> {
         if let Some(refusal) = self.refusal.get() {
             return Err(refusal.clone());
         }
-        // Earlier operations that wait to be fused would otherwise run inside the window.
-        B::flush(&self.device).map_err(failed)?;
-        let Some(token) = B::profile_start(&self.device).map_err(failed)? else {
+        self.ensure_not_capturing()?;
+        // Earlier operations would otherwise run inside the window.
+        self.end_fusion()?;
+        let started = self.runtime.relaxed(|| B::profile_start(&self.device));
+        let Some(token) = started.map_err(failed)? else {
             let no_clock = || ClockError::Unsupported("this backend has no device clock".into());
             return Err(self.refusal.get_or_init(no_clock).clone());
         };
@@ -72,10 +101,12 @@ impl<B: Backend> DeviceClock for BurnClock<B> {
     }
 
     fn end(&self, mut window: Window<B>) -> Result<ProfileDuration, ClockError> {
+        self.ensure_not_capturing()?;
         let token = window.token.take().ok_or(ClockError::Empty)?;
         // Likewise, this window's last operations would run inside the next.
         let options = ProfileOptions::default().flush();
-        let ended = B::profile_end(&self.device, token, options).map_err(failed)?;
+        let end = || B::profile_end(&self.device, token, options);
+        let ended = self.runtime.relaxed(end).map_err(failed)?;
         // wgpu also falls back to this for a thread that comes when its timestamps have run out.
         if ended.timing_method() == TimingMethod::System {
             self.refuse_to_wait("with no timestamps on this adapter");
@@ -85,9 +116,14 @@ impl<B: Backend> DeviceClock for BurnClock<B> {
 
     fn read(&self, ended: ProfileDuration) -> Result<ClockReading, ClockError> {
         let ticks = read_sync(ended.resolve()).ok_or(ClockError::Empty)?;
-        let reading = reading_of(ticks.duration())?;
+        let mut reading = reading_of(ticks.duration())?;
+        if self.runtime.times_with_events() {
+            let finished = self.created + ticks.end_duration_since(self.created);
+            reading = reading.finished_by(finished + DRIFT);
+        }
         // A start before the epoch comes as zero.
-        let start = self.epoch.map(|epoch| ticks.start_duration_since(epoch));
+        let start =
+            self.created.checked_sub(EPOCH_BEFORE).map(|epoch| ticks.start_duration_since(epoch));
         Ok(start.filter(|start| !start.is_zero()).map_or(reading, |at| reading.starting_at(at)))
     }
 }

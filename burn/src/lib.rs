@@ -16,6 +16,10 @@
 //! ends a fusion, so time a few coarse spans. Only those that name the stream are timed, and only the
 //! work that their own thread queues.
 //!
+//! - Spans inside `burn::tensor::capture` are untimed (`capturing`) and leave the graph as it would
+//!   be without them. Time the graph's replay.
+//! - On CUDA and HIP, GPU times arrive 0.1 to 10 s late, because burn can wait for one only by
+//!   spinning. A flush or a shutdown reads them at once.
 //! - On wgpu a span with no work is untimed (`empty`), and the verdict leaves its steps out.
 //! - On Metal, and on an adapter with no timestamps, burn waits for the GPU at both edges. Timing is
 //!   off there, with one warning, unless you use [`stream_with`] and [`Options::may_wait`].
@@ -27,9 +31,11 @@
 #![deny(unsafe_code)]
 
 mod clock;
+mod runtime;
 
 use burn_backend::{Backend, DeviceOps};
 use clock::BurnClock;
+use runtime::Runtime;
 use tracing_gpu::{Handle, Stream};
 
 /// The `gpu.memory.pool.name` of burn's pool.
@@ -69,19 +75,20 @@ pub fn stream<B: Backend>(telemetry: &Handle, device: &B::Device) -> Stream {
 pub fn stream_with<B: Backend>(telemetry: &Handle, device: &B::Device, options: Options) -> Stream {
     // wgpu keeps the graphics API in the index's high bits.
     let number = options.device_number.unwrap_or(usize::from(device.id().index_id & 0xff));
-    let (name, own) = (B::name(device), device.clone());
+    let (runtime, own) = (Runtime::of::<B>(device), device.clone());
     telemetry.add_allocator(POOL, number, move |memory| {
         let usage = B::memory_pool_usage(&own).map(|pool| (pool.bytes_in_use, pool.bytes_reserved));
         (memory.allocated, memory.reserved) = usage.unzip();
     });
-    let runtime = runtime_in(&name);
+    let name = format!("burn-{}", runtime.name);
     let clock = BurnClock::<B>::new(device.clone(), runtime, options.may_wait);
-    Stream::from_clock(clock, number, &format!("burn-{runtime}"))
+    Stream::from_clock(clock, number, &name)
 }
 
 /// A hook for [`Handle::on_reclaim`] that returns burn's spare memory to the device.
 ///
-/// **It waits for the kernels that are queued**, which is why [`stream`] does not add it.
+/// **It waits for the kernels that are queued**, which is why [`stream`] does not add it. It does
+/// nothing on a thread that is inside `burn::tensor::capture`.
 ///
 /// ```no_run
 /// # use burn::{backend::Dispatch, tensor::Device};
@@ -90,24 +97,16 @@ pub fn stream_with<B: Backend>(telemetry: &Handle, device: &B::Device, options: 
 /// # Ok::<(), tracing_gpu::Error>(())
 /// ```
 pub fn cleanup<B: Backend>(device: &B::Device) -> impl Fn() -> Option<u64> + Send + Sync + use<B> {
-    let device = device.clone();
+    let (runtime, device) = (Runtime::of::<B>(device), device.clone());
     move || {
+        // burn itself refuses while it records a graph, but not during the warm-up, whose memory
+        // the recording needs.
+        if runtime.is_capturing() {
+            return None;
+        }
         let reserved = || B::memory_pool_usage(&device).map(|pool| pool.bytes_reserved);
         let before = reserved();
-        B::memory_cleanup(&device);
+        runtime.relaxed(|| B::memory_cleanup(&device));
         Some(before?.saturating_sub(reserved()?))
     }
-}
-
-/// A backend is named from the outside in, as in `dispatch<fusion<cubecl<cuda>>>`.
-fn runtime_in(name: &str) -> &str {
-    let inside = name.rsplit_once("cubecl<").map_or(name, |(_, inside)| inside);
-    let mut words = inside.split(['<', '>']).filter(|word| !word.is_empty());
-    words.find(|word| !["dispatch", "autodiff", "fusion"].contains(word)).unwrap_or(name)
-}
-
-#[test]
-fn the_runtime_is_found_inside_the_backends_that_wrap_it() {
-    let names = ["dispatch<fusion<cubecl<wgpu<msl>>>>", "cubecl<cuda>", "dispatch<flex>", ""];
-    assert_eq!(names.map(runtime_in), ["wgpu", "cuda", "flex", ""]);
 }

@@ -6,7 +6,7 @@ use std::sync::{LazyLock, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use burn::backend::Dispatch;
-use burn::tensor::{Device, DeviceType, Distribution, Tensor};
+use burn::tensor::{Device, DeviceType, Distribution, Tensor, capture};
 use tracing_gpu::tracing::{Span, info_span};
 use tracing_gpu::{Stream, Telemetry, TimerSummary};
 
@@ -110,6 +110,38 @@ fn an_empty_window_has_no_time_and_nested_spans_are_host_timers() {
     assert!(empty.gpu.is_none() && empty.untimed == 1);
     assert!(nested.gpu.is_none() && nested.untimed == 0);
     assert!(outer.gpu.unwrap().min > 0.0);
+}
+
+#[test]
+fn spans_and_a_reclaim_inside_a_capture_leave_its_graph_whole() {
+    let bench = bench();
+    let Bench { telemetry, device, matrix, .. } = &*bench;
+    telemetry.on_reclaim("burn", tracing_gpu_burn::cleanup::<Dispatch>(device.as_dispatch()));
+    let expected = ((matrix.clone() * 2.0).exp() + 1.0).into_data();
+    let mut graph = capture(device, || {
+        let inner = bench.span("captured").in_scope(|| (matrix.clone() * 2.0).exp());
+        assert_eq!(telemetry.reclaim().unwrap().hooks_freed, None);
+        inner + 1.0
+    });
+    assert!(graph.is_hardware());
+    // SAFETY: the graph's one input outlives it, and only this thread uses its tensors.
+    let output = bench.span("replay").in_scope(|| unsafe { graph.replay() }.clone());
+    output.into_data().assert_approx_eq::<f32>(&expected, Default::default());
+    assert!(bench.timer("captured").gpu.is_none());
+    assert!(bench.median("replay") > 0.0);
+}
+
+#[test]
+fn a_span_inside_a_capture_does_not_break_it_by_fusing_other_kernels_than_the_warm_up() {
+    let bench = bench();
+    let graph = capture(&bench.device, || {
+        let (rows, columns) = (0..300, 0..77);
+        let inner =
+            bench.span("fused").in_scope(|| bench.matrix.clone().slice([rows, columns]).cos());
+        (inner * 3.0).sum_dim(1)
+    });
+    assert!(graph.is_hardware());
+    assert!(bench.timer("fused").gpu.is_none());
 }
 
 #[test]
