@@ -27,7 +27,7 @@ const MOST_REDIRECTS: usize = 5;
 
 #[derive(Clone)]
 pub struct Client {
-    client: legacy::Client<Connector, Full<Bytes>>,
+    client: Arc<legacy::Client<Connector, Full<Bytes>>>,
     /// The URL ends in a slash after OTLP's usual path, and the receiver has answered that with 404.
     has_stray_slash: Arc<AtomicBool>,
 }
@@ -37,7 +37,7 @@ impl Client {
         let client = legacy::Client::builder(TokioExecutor::new())
             .pool_timer(TokioTimer::new())
             .build(Connector::new(destination));
-        Self { client, has_stray_slash: Arc::default() }
+        Self { client: client.into(), has_stray_slash: Arc::default() }
     }
 
     pub async fn send(&self, to: &Destination, batch: &Batch) -> Result<Receipt, Failure> {
