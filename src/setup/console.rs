@@ -19,11 +19,11 @@ use tracing_subscriber::fmt::format::{DefaultVisitor, Writer};
 use tracing_subscriber::fmt::time::{FormatTime, SystemTime};
 use tracing_subscriber::layer::Context;
 use tracing_subscriber::registry::{Scope, SpanRef};
-use tracing_subscriber::{EnvFilter, Layer, Registry};
+use tracing_subscriber::{Layer, Registry};
 
 use crate::base::names::TARGET;
 use crate::base::{
-    Notices, Setting, Values, filter_directives, message_of, printable, printable_json,
+    Error, Notices, Setting, Values, filter_directives, message_of, printable, printable_json,
     printable_lines,
 };
 use crate::export::EventContexts;
@@ -266,24 +266,36 @@ pub fn layer(
     if form == Console::Off {
         return None;
     }
-    let filter = Setting::shared("RUST_LOG", notices, |setting| {
-        EnvFilter::builder()
-            .parse(filter_directives(setting))
-            .map_err(|error| setting.reject(format!("{error}; write it as in warn,my_crate=debug")))
-    });
-    let filter = filter.unwrap_or_else(|| EnvFilter::new("info"));
+    let targets = Setting::shared("RUST_LOG", notices, |setting| shown_targets(setting, notices));
+    let targets = targets.unwrap_or_else(|| Targets::new().with_default(Level::INFO));
     let has_colour =
         stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|v| v.is_empty());
-    // `EnvFilter` takes a shared lock at each enter and exit, which only span directives need.
-    let directives = Some(filter.to_string()).filter(|directives| !directives.contains('['));
     let (contexts, origin) = (EventContexts::default(), Origin::here());
     let printer = |shown| Printer { timers, form, has_colour, contexts, shown, origin };
-    let all = Shown::All(selection.clone());
-    Some(match directives.and_then(|directives| directives.parse::<Targets>().ok()) {
-        Some(targets) if selection.covers(&targets) => {
-            ConsoleLayer::WithinSelection(printer(Shown::Events(targets)).boxed())
-        }
-        Some(targets) => ConsoleLayer::Filtered(printer(all).with_filter(targets).boxed()),
-        None => ConsoleLayer::Filtered(printer(all).with_filter(filter).boxed()),
+    Some(if selection.covers(&targets) {
+        ConsoleLayer::WithinSelection(printer(Shown::Events(targets)).boxed())
+    } else {
+        ConsoleLayer::Filtered(printer(Shown::All(selection.clone())).with_filter(targets).boxed())
     })
+}
+
+/// Directives for spans would need `EnvFilter`. Its Cargo feature makes the application's own
+/// `fmt::init()` show only errors, so we must not turn it on.
+fn shown_targets(setting: &Setting, notices: &Notices) -> Result<Targets, Error> {
+    let directives = filter_directives(setting);
+    let (for_spans, mut plain): (Vec<_>, Vec<_>) =
+        directives.split(',').partition(|directive| directive.contains(['[', ']']));
+    if !for_spans.is_empty() {
+        let message = format!(
+            "RUST_LOG: {:?} is left out; to filter by span, say console(Console::Off) and add a \
+             layer of your own with an EnvFilter",
+            for_spans.join(",")
+        );
+        notices.once("settings", "RUST_LOG", message);
+    }
+    if plain.is_empty() {
+        plain.push("info");
+    }
+    let reject = |error| setting.reject(format!("{error}; write it as in warn,my_crate=debug"));
+    plain.join(",").parse().map_err(reject)
 }

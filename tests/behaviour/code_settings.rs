@@ -131,7 +131,7 @@ fn json_lines_keep_any_text_and_have_the_ids_that_were_exported() {
             (0..40).map(|_| if random.bool() { random.char(..) } else { random.char(..'0') }),
         )
     };
-    for rust_log in ["info", "debug", "info,[none]=debug"] {
+    for rust_log in ["info", "debug", "info,other=debug"] {
         let outcome =
             Program::new().env("RUST_LOG", format!("{rust_log},hyper_util=off")).run(|| {
                 let _telemetry = builder().console(Console::Json).init().unwrap();

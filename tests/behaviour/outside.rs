@@ -170,6 +170,7 @@ const HARMFUL: &[(&str, &[&str], &str)] = &[
     ("tonic", &["_tls-any"], "its channels start to do TLS themselves"),
     ("tracing", &["log", "log-always"], "events become log records too"),
     ("tracing-subscriber", &["ansi"], "its logs get colours"),
+    ("tracing-subscriber", &["env-filter"], "its `fmt::init` shows only errors"),
     ("tracing-subscriber", &["tracing-log"], "its `init` becomes the logger, or panics"),
     ("uuid", &["fast-rng"], "a forked child repeats its parent's ids"),
 ];
