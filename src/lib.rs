@@ -92,8 +92,8 @@
 //!   non-blocking stream, and two events for each pending entry.
 //! - A span processor that you wrap is flushed after every 1,024 spans that we give it late.
 //! - `init` sets the `log` crate's logger and OpenTelemetry's globals, except those that you have set.
-//! - When anything is exported, we add an exit handler, and take SIGTERM and SIGINT if they are
-//!   [still free](Builder::flush_on_signal) after a second.
+//! - When anything is exported, we add an exit handler, and take SIGTERM, SIGINT and SIGHUP if they
+//!   are [still free](Builder::flush_on_signal) after a second.
 //! - Our threads block the signals that end or notify a process, so that those reach yours. A program
 //!   that one of your callbacks starts on such a thread inherits that mask.
 //! - With `trace_ids`, `share_batch` enters and leaves each sampled request's span.

@@ -100,7 +100,7 @@ impl Builder {
             _ = LogTracer::init_with_filter(most_verbose.as_log());
         }
 
-        let running = Running::start(timing, pipeline, timeline, role, &self.options, SetUp::Init)?;
+        let running = Running::start(timing, pipeline, timeline, role, &self.options)?;
         if let Some(propagator) = propagator {
             globals::offer_propagator(propagator);
         }
@@ -137,8 +137,7 @@ impl Builder {
                            ours too; give Builder::endpoint or OTEL_EXPORTER_OTLP_ENDPOINT";
             timing.notices().once("settings", "endpoint", message);
         }
-        let running =
-            Running::start(timing, pipeline, timeline, role, &self.options, SetUp::Layer)?;
+        let running = Running::start(timing, pipeline, timeline, role, &self.options)?;
         let telemetry = Telemetry::new(running);
         let layer = GpuLayer::new(telemetry.handle());
         Ok((telemetry, layer))
@@ -153,7 +152,7 @@ impl Builder {
     /// If an option or a `TRACING_GPU_*` variable has a value that cannot be used.
     pub fn build_parts(mut self) -> Result<(Telemetry, Parts), Error> {
         let (role, timing, timeline) = self.start_timing(SetUp::Parts)?;
-        let running = Running::start(timing, None, timeline, role, &self.options, SetUp::Parts)?;
+        let running = Running::start(timing, None, timeline, role, &self.options)?;
         let telemetry = Telemetry::new(running);
         let parts = Parts { handle: telemetry.handle() };
         Ok((telemetry, parts))

@@ -32,6 +32,14 @@ impl Handle {
         Self(running)
     }
 
+    pub(super) fn watch_for_ending(&self) {
+        if let Err(error) = self.0.watch_for_ending() {
+            let message =
+                format!("spans will be lost if the process ends with no shutdown: {error}");
+            self.0.timing.notices().once("export", "ending", message);
+        }
+    }
+
     pub(super) fn running(&self) -> &Running {
         self.0.usable()
     }

@@ -245,7 +245,7 @@ impl Builder {
     ///
     /// | With `timeline.json` | The file is |
     /// |---|---|
-    /// | Rank 2 of a job, unless the name has a placeholder or that number | `timeline.rank2.json` |
+    /// | Rank 2 of a job, unless the path has a placeholder or `rank2` | `timeline.rank2.json` |
     /// | Another process is writing it | `timeline.pid4711.json` |
     /// | The timeline that was there before | `timeline.previous.json` |
     ///

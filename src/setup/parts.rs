@@ -82,6 +82,7 @@ impl Parts {
         &self,
         inner: P,
     ) -> impl SpanProcessor + use<P> {
+        self.handle.watch_for_ending();
         self.handle.running().timing.wrap_processor(inner)
     }
 

@@ -16,7 +16,7 @@ use crate::reclaim::{self, Reclaimer, Schedule};
 use crate::step::Progress;
 use crate::summary::Statistics;
 use crate::sys::{Deliver, Origin, stop_watching, watch_for_ending};
-use crate::timing::{Leftovers, SetUp, SpanExport, Timing};
+use crate::timing::{Leftovers, SpanExport, Timing};
 
 /// What the last gauge reading, which may hang, leaves for export.
 const EXPORT_RESERVE: Duration = Duration::from_secs(4);
@@ -40,6 +40,8 @@ pub struct Running {
     timeline: Option<Timeline>,
     schedule: Option<Schedule>,
     metrics: Once,
+    flushes_on_signal: bool,
+    is_watched: AtomicBool,
     is_stopping: AtomicBool,
     ending: OnceLock<Ending>,
     origin: Origin,
@@ -53,7 +55,6 @@ impl Running {
         timeline: Option<Timeline>,
         role: Role,
         options: &Options,
-        set_up: SetUp,
     ) -> Result<Arc<Self>, Error> {
         let (statistics, notices) = (timing.statistics(), timing.notices());
         let gauges = Arc::new(Gauges::start(&Sources {
@@ -83,6 +84,8 @@ impl Running {
             timeline,
             schedule,
             metrics: Once::new(),
+            flushes_on_signal: options.flushes_on_signal,
+            is_watched: AtomicBool::new(false),
             is_stopping: AtomicBool::new(false),
             ending: OnceLock::new(),
             origin: Origin::here(),
@@ -93,12 +96,20 @@ impl Running {
         }
         let exports = running.pipeline.is_some()
             || running.timeline.is_some()
-            || options.timing.on_resolved.is_some()
-            || set_up == SetUp::Parts;
+            || options.timing.on_resolved.is_some();
         if exports {
-            watch_for_ending(running.clone(), options.flushes_on_signal)?;
+            running.watch_for_ending()?;
         }
         Ok(running)
+    }
+
+    /// Call this once there is somewhere to deliver to.
+    pub fn watch_for_ending(self: &Arc<Self>) -> Result<(), Error> {
+        let is_over = self.origin.is_inherited() || self.is_stopping.load(Ordering::Relaxed);
+        if is_over || self.is_watched.swap(true, Ordering::Relaxed) {
+            return Ok(());
+        }
+        watch_for_ending(self.clone(), self.flushes_on_signal)
     }
 
     /// In a forked child, whose copy of us may be locked for good, an empty one with no threads.
@@ -130,6 +141,8 @@ impl Running {
                 timeline: None,
                 schedule: None,
                 metrics: Once::new(),
+                flushes_on_signal: false,
+                is_watched: AtomicBool::new(false),
                 is_stopping: AtomicBool::new(false),
                 ending: OnceLock::new(),
                 origin: self.origin,
@@ -208,11 +221,11 @@ impl Deliver for Running {
             schedule.abandon();
         }
         self.stop_once(deadline, || self.stop(deadline));
-        self.timing.flush_wrapped_processors();
+        self.timing.flush_wrapped_processors(Some(deadline));
     }
 
     fn flush(&self, deadline: Deadline) {
         Running::flush(self, deadline);
-        self.timing.flush_wrapped_processors();
+        self.timing.flush_wrapped_processors(None);
     }
 }

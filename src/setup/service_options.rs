@@ -118,8 +118,8 @@ impl Builder {
 
 /// The end of the process.
 impl Builder {
-    /// Whether SIGTERM and SIGINT [deliver what the process has](crate::Telemetry#endings) before it
-    /// dies of them. They do by default, on Linux.
+    /// Whether SIGTERM, SIGINT and SIGHUP [deliver what the process has](crate::Telemetry#endings)
+    /// before it dies of them. They do by default, on Linux.
     ///
     /// A handler of your own always wins, whenever you install it. But we take a free signal 1 s
     /// after the start, so turn this off if you later call something that insists on a free one, such

@@ -24,14 +24,15 @@ const DEADLINE_ON_DROP: Duration = Duration::from_secs(5);
 /// | Ending | What happens |
 /// |---|---|
 /// | `process::exit`, or the guard is in a static | An exit handler delivers, on Unix. After it we call no driver |
-/// | SIGTERM or SIGINT, with no handler of yours | We deliver, and the process then dies of that signal. Your threads run on meanwhile. See [`flush_on_signal`](crate::Builder::flush_on_signal) |
+/// | SIGTERM, SIGINT or SIGHUP, with no handler of yours | We deliver, and the process then dies of that signal. Your threads run on meanwhile, but one that meets a broken pipe or aborts only waits. See [`flush_on_signal`](crate::Builder::flush_on_signal) |
 /// | The same, in the first second | It dies at once, since we leave the signals free for your start-up |
 /// | The same, as process 1 of a container | Such a process ignores them, so we flush and it carries on |
 /// | The same, in a forked child | It dies at once |
 /// | A signal for which you have a handler | We do nothing. Drop the guard, or call `exit` |
-/// | SIGKILL, `abort` or `_exit` | Nothing of ours runs. Open spans are lost, with about the last second of spans and logs, and the metrics since their last export, which is every 10 s |
+/// | SIGKILL, `_exit` or an abort, as with `panic = "abort"` | Nothing of ours runs. Open spans are lost, with about the last second of spans and logs, and the metrics since their last export, which is every 10 s |
 ///
-/// With [`Parts`](crate::Parts) we flush your span processor, but your providers are yours to end.
+/// With [`Parts`](crate::Parts) we flush your span processor, but only you can flush your metrics
+/// and logs.
 #[derive(Debug)]
 #[must_use = "telemetry stops when this is dropped; bind it, as in `let telemetry = …`"]
 pub struct Telemetry {

@@ -1,13 +1,14 @@
 //! Delivers what telemetry has when the process ends without dropping the guard: by `exit`, or by
-//! SIGTERM or SIGINT (`signals.rs`).
+//! a signal (`signals.rs`).
 #![cfg_attr(not(target_os = "linux"), allow(dead_code))]
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 #[cfg(target_os = "linux")]
 use super::signals::{Listener, die_if_signalled};
-use crate::base::{Deadline, Error, Worker, lock};
+use crate::base::{Alarm, Deadline, Error, Worker, lock};
 #[cfg(not(target_os = "linux"))]
 use no_signals::{Listener, die_if_signalled};
 
@@ -27,19 +28,52 @@ pub trait Deliver: Send + Sync {
 struct Watched {
     /// Each with whether it wants the signals.
     all: Vec<(Arc<dyn Deliver>, bool)>,
+    standby: Option<Standby>,
     listener: Option<Listener>,
+}
+
+/// A thread that waits to deliver at `exit`. The thread that calls `exit` can do no more than wake
+/// it: its thread-locals are gone by then, and it may be in a signal handler that interrupted `malloc`.
+struct Standby {
+    alarm: Arc<Alarm>,
+    worker: Worker,
+}
+
+static IS_EXIT_WAITING: AtomicBool = AtomicBool::new(false);
+
+impl Standby {
+    fn start() -> Result<Self, Error> {
+        let alarm = Arc::<Alarm>::default();
+        let own = alarm.clone();
+        let worker = Worker::spawn("tgpu-exit", move || {
+            while !own.sleep(Duration::from_secs(86_400)) {}
+            if IS_EXIT_WAITING.load(Ordering::SeqCst) {
+                deliver_all(true);
+                IS_EXIT_WAITING.store(false, Ordering::SeqCst);
+            }
+        })?;
+        Ok(Self { alarm, worker })
+    }
+
+    fn stop(self, deadline: Deadline) {
+        self.alarm.ring();
+        self.worker.join(deadline);
+    }
 }
 
 static WATCHED: Mutex<Watched> = Mutex::new(Watched::NONE);
 
 impl Watched {
-    const NONE: Self = Self { all: Vec::new(), listener: None };
+    const NONE: Self = Self { all: Vec::new(), standby: None, listener: None };
 }
 
 /// From now until [`stop_watching`], the end of the process waits for `telemetry`.
 pub fn watch_for_ending(telemetry: Arc<dyn Deliver>, wants_signals: bool) -> Result<(), Error> {
     register_exit_handler();
     let mut watched = lock(&WATCHED);
+    if watched.standby.is_none() {
+        watched.standby = Some(Standby::start()?);
+    }
     if wants_signals && watched.listener.is_none() {
         watched.listener = Some(Listener::start(deliver_all)?);
     }
@@ -52,14 +86,32 @@ pub fn stop_watching(telemetry: &dyn Deliver, deadline: Deadline) {
     watched.all.retain(|(other, _)| !std::ptr::addr_eq(&**other, telemetry));
     let is_wanted = watched.all.iter().any(|(_, wants_signals)| *wants_signals);
     let listener = watched.listener.take_if(|_| !is_wanted);
+    let is_empty = watched.all.is_empty();
+    let standby = watched.standby.take_if(|_| is_empty);
     drop(watched);
+    if let Some(standby) = standby {
+        standby.stop(deadline);
+    }
     if let Some(listener) = listener {
         listener.stop(deadline);
     }
 }
 
-/// Each gets a thread, which is left behind if it is late. The thread that calls `exit` could not do
-/// the work itself: its thread-locals are gone by then, and it may hold any lock.
+/// It allocates nothing, and waits for no lock beyond its deadline.
+#[cfg(unix)]
+fn await_standby() {
+    let deadline = Deadline::after(DELIVER_WITHIN);
+    let wake = |watched: std::sync::MutexGuard<'_, Watched>| {
+        if let Some(standby) = &watched.standby {
+            IS_EXIT_WAITING.store(true, Ordering::SeqCst);
+            standby.alarm.ring();
+        }
+    };
+    deadline.poll(|| WATCHED.try_lock().map(wake).is_ok());
+    deadline.poll(|| !IS_EXIT_WAITING.load(Ordering::SeqCst));
+}
+
+/// Each gets a thread, which is left behind if it is late.
 fn deliver_all(is_final: bool) {
     let deadline = Deadline::after(DELIVER_WITHIN);
     let start = |(telemetry, _): (Arc<dyn Deliver>, bool)| {
@@ -93,8 +145,7 @@ pub fn register_exit_handler() {
         if REGISTERED_IN.load(Relaxed) != process::id() || is_exiting() {
             return;
         }
-        // A panic here would abort the process, and so change its status.
-        _ = std::panic::catch_unwind(|| deliver_all(true));
+        await_standby();
         die_if_signalled();
         Deadline::after(DRIVER_CALLS_END_WITHIN).poll(forbid_driver_calls);
     }

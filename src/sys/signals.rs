@@ -1,4 +1,4 @@
-//! Holds back death by SIGTERM or SIGINT until telemetry has been delivered.
+//! Holds back death by SIGTERM, SIGINT or SIGHUP until telemetry has been delivered.
 //!
 //! We take a signal only while its action is the default one, and the process still dies of it. The
 //! handler only wakes a thread. It cannot stop the thread that it interrupts, which may hold a lock
@@ -14,11 +14,13 @@ use std::sync::atomic::{AtomicI32, AtomicU32};
 use std::sync::{Arc, Once};
 use std::time::Duration;
 
-use libc::{SIG_DFL, SIGINT, SIGTERM, sighandler_t};
+use libc::{SIG_DFL, SIG_IGN, SIGABRT, SIGHUP, SIGINT, SIGPIPE, SIGTERM, sighandler_t};
 
 use crate::base::{Alarm, Deadline, Error, Worker};
 
-const SIGNALS: [c_int; 2] = [SIGTERM, SIGINT];
+const SIGNALS: [c_int; 3] = [SIGTERM, SIGINT, SIGHUP];
+/// No delivery takes longer.
+const LONGEST_DELIVERY: Duration = Duration::from_secs(3);
 /// Some libraries install their handler only if the signal is free, so start-up must find it free.
 const TAKE_AFTER: Duration = Duration::from_secs(1);
 
@@ -124,10 +126,26 @@ extern "C" fn on_signal(signal: c_int) {
     if is_heard() {
         _ = RECEIVED.compare_exchange(0, signal, SeqCst, SeqCst);
         WAKE.post();
+        if is_mortal() {
+            forestall_other_deaths();
+        }
     }
     // This is asked again, since the listener may have stopped meanwhile.
     if !is_heard() {
         die_of(signal);
+    }
+}
+
+/// The program would be dead by now without us, so nothing else may end it meanwhile. Above all,
+/// Ctrl-C also ends the reader in `train | tee log`, and the next `println!` would panic or abort.
+fn forestall_other_deaths() {
+    extern "C" fn await_death(_: c_int) {
+        std::thread::sleep(LONGEST_DELIVERY);
+        die_if_signalled();
+    }
+    let handler = await_death as extern "C" fn(c_int) as sighandler_t;
+    for (signal, old) in [(SIGPIPE, SIG_IGN), (SIGPIPE, SIG_DFL), (SIGABRT, SIG_DFL)] {
+        replace_handler(signal, old, handler);
     }
 }
 
@@ -165,7 +183,7 @@ fn replace_handler(signal: c_int, old: sighandler_t, new: sighandler_t) {
     // Go's runtime, if the process has it, needs every handler to use the alternate stack.
     action.sa_flags = libc::SA_RESTART | libc::SA_ONSTACK;
     let mut displaced = action;
-    // SAFETY: the handler is the default action or `on_signal`, and the pointers are to live locals.
+    // SAFETY: the handler is the default action or one of this file's, and the pointers are to live locals.
     unsafe {
         libc::sigaction(signal, &action, &mut displaced);
         if displaced.sa_sigaction != old {

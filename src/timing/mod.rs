@@ -75,7 +75,7 @@
 //! | `tgpu-exporter`, with `span_exporter` | Your exporter, with a second `tgpu-export` for its tokio tasks | Your exporter |
 //! | `tgpu-timeline` | The timeline file | The disk |
 //! | `tgpu-nvml`, `tgpu-pool`, `tgpu-host` | The latest reading of each source of gauges | NVML; the driver and your allocators; `/proc` |
-//! | `tgpu-signals` | SIGTERM and SIGINT, unless the program has them | The last delivery, for 3 s |
+//! | `tgpu-exit`, `tgpu-signals` | The wait for `exit`; the signals that end a process, unless the program has them | The last delivery, for 3 s |
 //! | `tgpu-reclaim` | The reclaim timer | The driver, and your hooks |
 //! | `tgpu-flush`, `tgpu-status`, `tgpu-release` | One job each: the last reclaim, the delivery at an exit or a signal, ending open spans, a collection of metrics, a device's memory, or dropping a stream that was never used | The driver, and your hooks and callbacks |
 //!
@@ -425,10 +425,15 @@ impl Timing {
         }
     }
 
-    /// This is for a process that ends without shutting its own provider down. It may hang.
-    pub fn flush_wrapped_processors(&self) {
+    /// This is for a process that ends without shutting its own provider down. It may hang. With
+    /// `ends_by`, they also get the spans that are open.
+    pub fn flush_wrapped_processors(&self, ends_by: Option<Deadline>) {
         let processors = lock(&self.wrapped_processors).clone();
         for processor in processors.iter().filter_map(Weak::upgrade) {
+            if let Some(deadline) = ends_by {
+                let layers = &self.listed_layers;
+                processor::deliver_open_spans(&self.aggregator, layers, &*processor, deadline);
+            }
             self.aggregator.output.call(|| processor.force_flush());
         }
     }

@@ -158,12 +158,7 @@ impl SpanProcessor for WrappedProcessor {
         let (deadline, aggregator) = (Deadline::after(timeout), &self.aggregator);
         if !aggregator.inbox.origin.is_inherited() {
             aggregator.give_up_by(deadline);
-            let layers = std::mem::take(&mut *lock(&self.layers));
-            let copy_all = move || Vec::from_iter(layers.iter().flat_map(LayerSpans::copies));
-            for span in finish_by(deadline.within(UNFINISHED_WITHIN), copy_all).unwrap_or_default()
-            {
-                aggregator.output.deliver(&*self.inner, [span]);
-            }
+            deliver_open_spans(aggregator, &self.layers, &*self.inner, deadline);
             aggregator.output.flush(deadline.leaving(Duration::from_secs(1)));
             aggregator.output.discard();
         }
@@ -176,6 +171,20 @@ impl SpanProcessor for WrappedProcessor {
             inner.set_resource(resource);
             lock(&self.all_wrapped).push(Arc::downgrade(&self.inner));
         }
+    }
+}
+
+/// Gives `processor` a copy of each span that is still open. Only the first call finds any.
+pub(super) fn deliver_open_spans(
+    aggregator: &Aggregator,
+    layers: &Mutex<Vec<LayerSpans>>,
+    processor: &dyn SpanProcessor,
+    deadline: Deadline,
+) {
+    let layers = std::mem::take(&mut *lock(layers));
+    let copy_all = move || Vec::from_iter(layers.iter().flat_map(LayerSpans::copies));
+    for span in finish_by(deadline.within(UNFINISHED_WITHIN), copy_all).unwrap_or_default() {
+        aggregator.output.deliver(processor, [span]);
     }
 }
 

@@ -1,10 +1,10 @@
-//! A process that ends without dropping the guard: by `exit`, SIGTERM or SIGINT.
+//! A process that ends without dropping the guard: by `exit` or by a signal.
 
 use std::os::unix::process::ExitStatusExt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, mpsc};
 
-use libc::{SIGINT, SIGTERM, c_int};
+use libc::{SIGHUP, SIGINT, SIGTERM, c_int};
 use tracing_gpu::Telemetry;
 
 use crate::support::*;
@@ -59,7 +59,9 @@ fn is_caught(signal: c_int) -> bool {
 }
 
 fn await_our_handlers() {
-    eventually("our handlers", || (is_caught(SIGTERM) && is_caught(SIGINT)).then_some(()));
+    eventually("our handlers", || {
+        [SIGTERM, SIGINT, SIGHUP].into_iter().all(is_caught).then_some(())
+    });
 }
 
 fn send(signal: c_int) {
@@ -72,6 +74,7 @@ fn end_by(ending: &str) -> ! {
     match ending {
         "exit" => std::process::exit(3),
         "SIGTERM" => send(SIGTERM),
+        "SIGHUP" => send(SIGHUP),
         _ => send(SIGINT),
     }
     sleep(AMPLE);
@@ -83,6 +86,7 @@ fn assert_ended_by(outcome: &Outcome, ending: &str) {
     let expected = match ending {
         "exit" => (Some(3), None),
         "SIGTERM" => (None, Some(SIGTERM)),
+        "SIGHUP" => (None, Some(SIGHUP)),
         _ => (None, Some(SIGINT)),
     };
     assert_eq!((outcome.status.code(), outcome.status.signal()), expected, "{ending}");
@@ -95,6 +99,7 @@ fn exit_and_signals_deliver_everything_run_no_hook_and_keep_their_status() {
         ("exit", "grpc"),
         ("SIGTERM", "http/protobuf"),
         ("SIGINT", "grpc"),
+        ("SIGHUP", "http/json"),
     ] {
         let outcome = slow_to_export().protocol(protocol).run_case(ending, |ending| {
             let telemetry = init();
@@ -269,7 +274,7 @@ fn a_signal_is_free_at_start_up_and_again_after_shutdown() {
 
 #[test]
 fn no_signal_is_taken_that_is_ignored_or_with_nothing_to_export_or_when_told_not_to() {
-    side_by_side(&["ignored", "no export", "told not to"], |case| {
+    side_by_side(&["ignored", "no export", "no processor", "told not to"], |case| {
         let program = Program::new();
         let program = if case == "no export" { program.without_export() } else { program };
         program.run_case(case, |case| {
@@ -280,7 +285,10 @@ fn no_signal_is_taken_that_is_ignored_or_with_nothing_to_export_or_when_told_not
                 }
             }
             let builder = tracing_gpu::builder().flush_on_signal(case != "told not to");
-            let _telemetry = builder.init().unwrap();
+            let _telemetry = match case {
+                "no processor" => builder.build_parts().unwrap().0,
+                _ => builder.init().unwrap(),
+            };
             sleep(ms(2500));
             assert!(!is_caught(SIGTERM) && !is_caught(SIGINT));
         });
@@ -338,7 +346,10 @@ fn process_1_flushes_and_carries_on() {
 fn a_timeline_and_a_span_processor_of_the_applications_get_the_last_spans() {
     static KEPT: OnceLock<Kept> = OnceLock::new();
     extern "C" fn count() {
-        println!("timed spans: {}", KEPT.get().unwrap().having("gpu.duration"));
+        println!(
+            "kept: {:?}",
+            ["gpu.duration", "timer.unfinished"].map(|key| KEPT.get().unwrap().having(key))
+        );
     }
     let path = scratch().join("timeline.json");
     let outcome = slow_to_export().without_export().env("TRACING_GPU_TIMELINE", &path).run(|| {
@@ -348,10 +359,11 @@ fn a_timeline_and_a_span_processor_of_the_applications_get_the_last_spans() {
         let provider = provider_of(parts.span_processor(KEPT.get_or_init(Kept::default).batched()));
         install(&parts, &provider);
         let _gpu = work_and_fail(&telemetry);
+        let _open = info_span!("open").entered();
         end_by("exit");
     });
     assert_ended_by(&outcome, "exit");
-    assert_eq!(outcome.printed::<usize>("timed spans: "), 30);
+    assert_eq!(outcome.printed::<[usize; 2]>("kept: "), [30, 1]);
     let events: Vec<serde_json::Value> =
         serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
     // Each is on its thread's track and on its stream's.
@@ -373,4 +385,50 @@ fn a_signal_in_a_busy_loop_loses_nothing_from_before_it_and_raises_no_warning() 
     assert_ended_by(&outcome, "SIGTERM");
     assert!(outcome.named("work")[..100].iter().all(|span| span.has("gpu.duration")));
     assert_eq!(outcome.warnings(), [""; 0]);
+}
+
+#[test]
+fn an_exit_from_a_signal_handler_that_interrupts_malloc_ends_in_time() {
+    extern "C" fn exit_at_once(_: c_int) {
+        // SAFETY: POSIX does not allow it here, but many programs do it and get away with it.
+        unsafe { libc::exit(3) };
+    }
+    side_by_side(&["1", "2", "3", "4"], |_| {
+        let outcome = slow_to_export().patience(AMPLE).run(|| {
+            let _telemetry = init();
+            // SAFETY: these have no preconditions, and the thread outlives the signal.
+            unsafe {
+                libc::signal(SIGTERM, exit_at_once as extern "C" fn(c_int) as usize);
+                let busy = libc::pthread_self();
+                std::thread::spawn(move || (sleep(ms(200)), libc::pthread_kill(busy, SIGTERM)));
+                loop {
+                    // It holds the allocator's locks for nearly all of its time.
+                    libc::malloc_trim(0);
+                }
+            }
+        });
+        assert_ended_by(&outcome, "exit");
+    });
+}
+
+#[test]
+fn a_broken_pipe_or_an_abort_after_the_signal_changes_nothing() {
+    for case in ["pipe", "abort"] {
+        let outcome = slow_to_export().run_case(case, |case| {
+            let telemetry = init();
+            await_our_handlers();
+            let _gpu = work_and_fail(&telemetry);
+            let (reader, mut writer) = std::io::pipe().unwrap();
+            drop(reader);
+            // SAFETY: it has no preconditions. Unlike `kill`, it returns only after the handler.
+            unsafe { libc::raise(SIGINT) };
+            if case == "pipe" {
+                std::io::Write::write_all(&mut writer, b"step 31").unwrap();
+            }
+            std::process::abort();
+        });
+        assert_ended_by(&outcome, "SIGINT");
+        assert_all_arrived(&outcome);
+        assert!(!outcome.stderr.contains("panicked"));
+    }
 }

@@ -22,7 +22,6 @@ fn a_bad_value_fails_at_init_with_its_name_and_a_remedy_and_without_secrets() {
         ("TRACING_GPU_STALL_AFTER", "2M", "months"),
         ("TRACING_GPU_STALL_AFTER", "soon", "500ms"),
         ("TRACING_GPU_NVML", "auto", "on or off"),
-        ("TRACING_GPU_TIMELINE", "true", "name the file"),
     ];
     for (name, value, remedy) in cases {
         let outcome = Program::new()
@@ -57,6 +56,7 @@ fn a_clusters_setting_that_we_cannot_use_gets_one_warning_and_the_default() {
         ("OTEL_RESOURCE_ATTRIBUTES", "team=a,hunter2", "item 2"),
         ("OTEL_ATTRIBUTE_COUNT_LIMIT", "-1", "whole number"),
         ("RUST_LOG", "app=loud", "my_crate=debug"),
+        ("RUST_LOG", "app[request]=debug", "EnvFilter"),
         #[cfg(not(feature = "zstd"))]
         ("OTEL_EXPORTER_OTLP_COMPRESSION", "zstd", "`zstd` feature"),
     ];

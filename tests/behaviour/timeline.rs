@@ -254,6 +254,18 @@ fn the_last_runs_timeline_survives_one_restart() {
 }
 
 #[test]
+fn a_run_has_its_timeline_even_if_the_last_one_cannot_be_kept() {
+    let path = scratch().join("timeline.json");
+    let run = |name| {
+        Program::new().without_export().env("TRACING_GPU_TIMELINE", &path).run_case(name, one_slice)
+    };
+    run("first");
+    fs::create_dir(path.with_extension("previous.json")).unwrap();
+    run("second").assert_one_warning("the last run's timeline is lost");
+    assert!(File::read(&path).0.iter().any(|event| event["name"] == "second"));
+}
+
+#[test]
 fn the_variable_can_say_off_or_name_the_home_folder_or_a_new_one() {
     for (value, written) in [("off", None), ("~/t.json", Some("home")), ("out/t.json", Some("out"))]
     {
@@ -268,6 +280,17 @@ fn the_variable_can_say_off_or_name_the_home_folder_or_a_new_one() {
         assert_eq!(made, Vec::from_iter(written.map(|name| folder.join(name))), "{value}");
         made.iter().for_each(|inner| assert_eq!(timelines_in(inner), ["t.json: work"]));
     }
+}
+
+#[test]
+fn the_variable_can_say_on() {
+    let folder = scratch();
+    let program = Program::new().without_export().env("TRACING_GPU_TIMELINE", "1");
+    program.run_case(folder.to_str().unwrap(), |folder| {
+        std::env::set_current_dir(folder).unwrap();
+        one_slice("work");
+    });
+    assert_eq!(timelines_in(&folder), ["timeline.json: work"]);
 }
 
 #[test]

@@ -36,13 +36,15 @@ impl TimelineFile {
 
     /// Keeps the earlier timeline, which may be that of the crash before this restart. It is copied
     /// and not renamed, so that our lock stays on the path.
-    pub fn begin(&mut self) -> io::Result<()> {
-        if self.file.metadata()?.len() > (HEAD.len() + TAIL.len()) as u64 {
-            let previous = tagged(&self.path, "previous");
-            self.copy_to(&previous).map_err(|cause| {
-                io::Error::other(format!("the last one cannot be kept as {previous:?}: {cause}"))
-            })?;
+    pub fn keep_previous(&mut self) -> io::Result<()> {
+        if self.file.metadata()?.len() <= (HEAD.len() + TAIL.len()) as u64 {
+            return Ok(());
         }
+        let previous = tagged(&self.path, "previous");
+        self.copy_to(&previous).map_err(|cause| io::Error::other(format!("{previous:?}: {cause}")))
+    }
+
+    pub fn begin(&mut self) -> io::Result<()> {
         self.file.set_len(0)?;
         self.write()
     }

@@ -95,7 +95,7 @@ impl Timeline {
     pub fn open(options: &Options, rank: u32) -> Result<Option<Self>, Error> {
         let (name, given) = match (&options.path, Setting::read("TRACING_GPU_TIMELINE")?) {
             (Some(given), _) => ("Builder::timeline", Some(given.clone())),
-            (None, Some(setting)) => ("TRACING_GPU_TIMELINE", path::from_setting(&setting)?),
+            (None, Some(setting)) => ("TRACING_GPU_TIMELINE", path::from_setting(&setting)),
             (None, None) => return Ok(None),
         };
         let Some(given) = given else { return Ok(None) };
@@ -149,6 +149,13 @@ impl Queue {
         gauges: &Gauges,
         notices: &Notices,
     ) {
+        if let Err(error) = file.keep_previous() {
+            notices.once(
+                "timeline",
+                "previous",
+                format!("the last run's timeline is lost: {error}"),
+            );
+        }
         let mut outcome = file.begin();
         while outcome.is_ok() {
             let mut state = lock(&self.state);

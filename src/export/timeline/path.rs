@@ -4,14 +4,12 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::{env, io, process};
 
-use crate::base::{Error, Setting};
+use crate::base::Setting;
 
 /// The path that the variable gives, unless it turns the timeline off.
-pub fn from_setting(setting: &Setting) -> Result<Option<PathBuf>, Error> {
-    if setting.is_on() {
-        return Err(setting.reject("name the file to write, as in timeline.json"));
-    }
-    Ok((!setting.is_off()).then(|| PathBuf::from(&setting.value)))
+pub fn from_setting(setting: &Setting) -> Option<PathBuf> {
+    let name = if setting.is_on() { "timeline.json" } else { &setting.value };
+    (!setting.is_off()).then(|| name.into())
 }
 
 /// Fills in `~`, `{pid}` and `{rank}`. If that leaves a name that all ranks of a job would share,
@@ -26,10 +24,16 @@ pub fn for_this_process(given: &Path, rank: u32) -> io::Result<PathBuf> {
         }
         false => in_home(given)?,
     };
-    let stem = path.file_stem().unwrap_or_default().to_string_lossy();
-    let names_rank = stem.split(|c: char| !c.is_ascii_digit()).any(|n| n.parse() == Ok(rank));
-    let is_own = rank == 0 || has_placeholder || names_rank;
+    let is_own = rank == 0 || has_placeholder || names_rank(&text, rank);
     Ok(if is_own { path } else { tagged(&path, &format!("rank{rank}")) })
+}
+
+/// As in `rank3` or `rank_03`. A bare number may be the model's, as in `gpt2.json`.
+fn names_rank(path: &str, rank: u32) -> bool {
+    path.split("rank").skip(1).any(|after| {
+        let mut numbers = after.trim_start_matches(['-', '_']).split(|c: char| !c.is_ascii_digit());
+        numbers.next().is_some_and(|number| number.parse() == Ok(rank))
+    })
 }
 
 /// Only a shell expands `~`, and not in a `.env` file or between quotes.
@@ -57,8 +61,9 @@ fn ranks_share_no_name_and_keep_one_that_is_their_own() {
         ("out/t.json", 3, "out/t.rank3.json"),
         ("run.1/t", 1, "run.1/t.rank1"),
         ("{rank}/t.json", 3, "3/t.json"),
-        ("t-003.json", 3, "t-003.json"),
-        ("t-13.json", 3, "t-13.rank3.json"),
+        ("rank_003/t.json", 3, "rank_003/t.json"),
+        ("t-rank13.json", 3, "t-rank13.rank3.json"),
+        ("gpt2.json", 2, "gpt2.rank2.json"),
     ] {
         assert_eq!(for_this_process(Path::new(given), rank).unwrap(), Path::new(expected));
     }
