@@ -395,14 +395,14 @@ fn an_exit_from_a_signal_handler_that_interrupts_malloc_ends_in_time() {
     }
     side_by_side(&["1", "2", "3", "4"], |_| {
         let outcome = slow_to_export().patience(AMPLE).run(|| {
-            let _telemetry = init();
+            let (_telemetry, _blocks) = (init(), example_support::fragment_heap(64 << 20));
             // SAFETY: these have no preconditions, and the thread outlives the signal.
             unsafe {
                 libc::signal(SIGTERM, exit_at_once as extern "C" fn(c_int) as usize);
                 let busy = libc::pthread_self();
                 std::thread::spawn(move || (sleep(ms(200)), libc::pthread_kill(busy, SIGTERM)));
                 loop {
-                    // It holds the allocator's locks for nearly all of its time.
+                    // It holds the lock of this thread's heap for nearly all of its time.
                     libc::malloc_trim(0);
                 }
             }
