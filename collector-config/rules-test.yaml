@@ -287,7 +287,8 @@ tests:
         alertname: RankAwaited
         exp_alerts:
           - exp_labels: {severity: warning, job: j, dl_rank: "1", host_name: n1}
-            exp_annotations: {summary: "Other ranks wait for rank 1 on n1 for 19.33% of the time"}
+            # Three stalls of 116 s lie between the range's samples, which in Prometheus 3 span 29 minutes.
+            exp_annotations: {summary: "Other ranks wait for rank 1 on n1 for 20% of the time"}
 
   - name: one long stall does not fire RankAwaited
     interval: 1m

@@ -92,7 +92,9 @@ pub use device::Device;
 pub use device_clock::{ClockError, ClockReading, DeviceClock, RelaxedCapture};
 pub use device_stream::{DeviceStream, Probe};
 pub use driver::{drop_device_resources, relax_capture_mode};
-pub use ending::{Deliver, register_exit_handler, stop_watching, watch_for_ending};
+#[cfg(feature = "nvml")]
+pub use ending::register_exit_handler;
+pub use ending::{Deliver, stop_watching, watch_for_ending};
 pub use events::Mark;
 pub use fault::Fault;
 pub use hold::PoolHold;
