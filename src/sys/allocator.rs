@@ -5,11 +5,7 @@ pub use platform::{resident_bytes, trim_host_allocator};
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 mod platform {
     pub fn resident_bytes() -> Option<u64> {
-        let statm = std::fs::read_to_string("/proc/self/statm").ok()?;
-        let pages: u64 = statm.split(' ').nth(1)?.parse().ok()?;
-        // SAFETY: `sysconf` has no preconditions.
-        let page_size = unsafe { libc::sysconf(libc::_SC_PAGESIZE) };
-        pages.checked_mul(page_size.try_into().ok()?)
+        crate::sys::process::memory_sizes().map(|[_, resident]| resident)
     }
 
     /// Returns whether this platform can.

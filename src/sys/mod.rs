@@ -6,7 +6,11 @@
 //!
 //! Each file imports only those above it here.
 
-// The end of the process.
+// The process, and its end.
+#[cfg(any(target_os = "linux", target_os = "android"))]
+#[cfg_attr(not(feature = "host"), allow(dead_code))]
+pub mod process;
+
 mod gate;
 #[cfg(target_os = "linux")]
 mod signals;

@@ -76,7 +76,7 @@ fn the_package_holds_only_what_users_need_and_runs_the_readmes_program() {
     let archive = format!("package/{name}.crate");
     let files = output(Command::new("tar").args(["-xvf", &archive]).current_dir(&outside.0));
     for file in files.lines().map(|line| line.split_once('/').unwrap().1) {
-        let is_needed = ["Cargo.", ".cargo_vcs_info", "README.md", "LICENSE-"]
+        let is_needed = ["Cargo.", ".cargo_vcs_info", "README.md", "CHANGELOG.md", "LICENSE-"]
             .iter()
             .any(|p| file.starts_with(p))
             || [("src/", ".rs"), ("docs/", ".md")]

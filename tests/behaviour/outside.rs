@@ -217,11 +217,11 @@ fn over_mutual_tls(protocol: &str) -> Program {
 #[test]
 #[ignore = "builds the crate four times; .ci/run runs it"]
 fn a_programs_own_tls_is_as_without_us_and_https_export_works_beside_it() {
-    // Only aws-lc has a post-quantum key exchange, and it comes first by default.
+    // Of rustls's two providers, only aws-lc has a post-quantum key exchange.
     for (name, says) in [
         ("alone", ""),
-        ("on-rustls", "X25519MLKEM768\n"),
-        ("on-ring", "X25519\n"),
+        ("on-rustls", "post-quantum: true\n"),
+        ("on-ring", "post-quantum: false\n"),
         ("on-reqwest", "404 Not Found\n"),
     ] {
         let (binary, server) = (with_own_tls(name), Receiver::accepting());

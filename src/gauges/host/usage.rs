@@ -14,14 +14,10 @@ impl Usage {
     /// files, for the program's children too, and may start rayon's global pool.
     #[cfg(any(target_os = "linux", target_os = "android"))]
     pub fn now(_: &mut System) -> Option<Self> {
-        use rustix::time::{ClockId, clock_gettime};
+        use crate::sys::process::{cpu_seconds, memory_sizes};
 
-        let statm = std::fs::read_to_string("/proc/self/statm").ok()?;
-        let page = rustix::param::page_size() as f64;
-        let mut sizes = statm.split(' ').map_while(|pages| Some(pages.parse::<f64>().ok()? * page));
-        let (virtual_size, resident) = (sizes.next()?, sizes.next()?);
-        let cpu = std::time::Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).ok()?;
-        Some(Self { cpu_seconds: cpu.as_secs_f64(), resident, virtual_size })
+        let [virtual_size, resident] = memory_sizes()?.map(|bytes| bytes as f64);
+        Some(Self { cpu_seconds: cpu_seconds()?, resident, virtual_size })
     }
 
     #[cfg(not(any(target_os = "linux", target_os = "android")))]

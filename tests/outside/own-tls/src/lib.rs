@@ -11,10 +11,13 @@ pub fn between_exports(own_work: impl FnOnce()) {
     drop(tracing_gpu::tracing::info_span!("work").entered());
 }
 
-/// Lets rustls choose its provider, as most programs do, and prints its first key exchange.
+/// Lets rustls choose its provider, as most programs do, and prints whether that one has a
+/// post-quantum key exchange.
+#[allow(deprecated)]
 #[cfg(feature = "rustls")]
 pub fn use_rustls() {
     assert!(rustls::crypto::CryptoProvider::get_default().is_none(), "a provider was installed");
     let builder = rustls::ClientConfig::builder();
-    println!("{:?}", builder.crypto_provider().kx_groups[0].name());
+    let groups = format!("{:?}", builder.crypto_provider().kx_groups);
+    println!("post-quantum: {}", groups.contains("MLKEM"));
 }
