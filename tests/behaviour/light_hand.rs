@@ -104,7 +104,10 @@ fn a_pool_that_keeps_growing_straight_back_gets_one_warning_that_names_the_switc
 fn the_driver_is_asked_for_free_memory_only_without_nvml_and_then_not_every_second() {
     side_by_side(&["on", "off"], |nvml| {
         let outcome = Program::new().env("TRACING_GPU_NVML", nvml).run(|| {
-            let (telemetry, _gpu) = (init(), Gpu::new());
+            let telemetry = init();
+            // The driver would rightly be asked if NVML were still starting.
+            sleep(ms(1000));
+            let _gpu = Gpu::new();
             sleep(ms(4500));
             println!("asked: {}", sim::get("cuMemGetInfo"));
             drop(telemetry);

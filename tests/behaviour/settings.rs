@@ -198,7 +198,7 @@ fn a_stall_time_can_have_a_unit_or_be_off() {
             sim::release();
         });
         let is_short = ["500ms", "0.5", "0.01 min"].contains(&value);
-        assert_eq!(outcome.warnings().len(), usize::from(is_short), "{value}");
+        assert_eq!(outcome.stderr.contains("no progress"), is_short, "{value}");
     });
 }
 
