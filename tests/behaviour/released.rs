@@ -6,6 +6,7 @@ use std::fmt::{Debug, Display};
 use std::ops::RangeInclusive;
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -15,10 +16,11 @@ use tracing_gpu::opentelemetry_sdk::metrics::SdkMeterProvider;
 use tracing_gpu::tracing_subscriber::layer::Identity;
 use tracing_gpu::tracing_subscriber::prelude::*;
 use tracing_gpu::{
-    Bound, Builder, DeviceSummary, Distribution, Error, Gap, Handle, Job, JobTimer, Memory,
-    MemoryUnit, Merger, Parts, Rank, RankSummary, Ranks, Reclaimed, Report, Resources, Spread,
-    Step, StepTotals, Straggler, StreamSource, Summary, Telemetry, Throughput, TimerSummary,
-    Verdict,
+    Bound, Builder, Change, ClockError, ClockReading, Comparison, Console, DeviceClock,
+    DeviceSummary, Distribution, Error, Gap, GpuLayer, Handle, Job, JobTimer, Memory, MemoryUnit,
+    Merger, Parts, Rank, RankSummary, Ranks, Reclaimed, RelaxedCapture, Report, ResolvedSpan,
+    Resources, Share, SpanProgress, Spread, Status, Step, StepTotals, Straggler, StreamSource,
+    StreamStatus, Summary, Telemetry, Throughput, TimerChange, TimerSummary, Verdict, Waiting,
 };
 
 use crate::support::*;
@@ -60,6 +62,16 @@ implement!(
     TimerSummary, Verdict
 );
 implement!([StreamSource] std::sync::Arc<cudarc::driver::CudaStream>);
+implement!([Debug + Send + Sync + 'static] GpuLayer, ClockError, ClockReading, ResolvedSpan);
+implement!([tracing_gpu::tracing_subscriber::Layer<tracing_gpu::tracing_subscriber::Registry>] GpuLayer);
+implement!([Debug] RelaxedCapture);
+implement!([std::error::Error + Clone] ClockError);
+implement!([Copy] Change, ClockReading, Console, SpanProgress);
+implement!([Clone] ResolvedSpan, Share, Waiting);
+implement!([Default + Eq] Console);
+implement!([Display] Comparison, Status, StreamStatus);
+implement!([Clone + Debug + PartialEq + Serialize] Change, Comparison, TimerChange);
+implement!([Clone + Debug + PartialEq + Serialize + DeserializeOwned] SpanProgress, Status, StreamStatus);
 
 type Bytes = Option<u64>;
 type Figure = Option<f64>;
@@ -134,6 +146,43 @@ has_fields!(Straggler {
     host_name: String, devices: Vec<DeviceSummary>,
 });
 
+has_fields!(Report { resolved_lost: u64, streams_released: bool });
+has_fields!(Summary { step_time: Option<Distribution> });
+has_fields!(TimerSummary { skipped: u64 });
+has_fields!(Verdict { seconds: f64, shares: Vec<Share> });
+has_fields!(Share { span: Option<String>, gpu: f64, host: f64, either: f64 });
+has_fields!(Job { waiting: Option<Waiting> });
+has_fields!(Waiting {
+    phases: Vec<String>, seconds: f64, unexplained: f64, step: f64, last_rank: Option<u32>,
+});
+has_fields!(ResolvedSpan {
+    name: String, labels: Vec<(String, String)>, host: f64, gpu: Figure, own_gpu: Figure,
+    queue_delay: Figure, share: Figure, request_gpu_time: Figure,
+});
+has_fields!(Change { old: f64, new: f64 });
+has_fields!(TimerChange { name: String, is_gpu_time: bool, seconds: Change, share: f64 });
+has_fields!(Comparison {
+    step: Option<Change>, is_step_beyond_noise: bool, lacks_a_rate: bool, is_per_step: bool,
+    timers: Vec<TimerChange>, timers_in_common: usize, items_per_second: Option<Change>,
+    peak_host_memory: Option<Change>, peak_allocated: Option<Change>, peak_reserved: Option<Change>,
+    peak_used: Option<Change>, old_verdict: Option<Verdict>, new_verdict: Option<Verdict>,
+});
+has_fields!(Status {
+    rank: Option<Rank>, streams: Vec<StreamStatus>, memory: BTreeMap<usize, Memory>,
+});
+has_fields!(StreamStatus {
+    stream: i64, stream_name: Option<String>, device: usize, device_id: String, span: String,
+    enclosing: Vec<String>, step: Option<i64>, progress: SpanProgress, quiet_for: f64,
+    is_stalled: bool,
+});
+
+const _: [Console; 3] = [Console::Text, Console::Json, Console::Off];
+const _: [SpanProgress; 4] =
+    [SpanProgress::Queued, SpanProgress::Running, SpanProgress::Open, SpanProgress::Unknown];
+const _: fn(String) -> [ClockError; 4] = |why| {
+    use ClockError::*;
+    [Empty, Capturing, Unsupported(why.clone()), Failed(why)]
+};
 const _: [Bound; 3] = [Bound::Gpu, Bound::Host, Bound::Unclear];
 
 const _: fn(Gap) = |gap| match gap {
@@ -193,6 +242,12 @@ fn with_every_option() -> Builder {
         .system_gauges(true)
         .all_gpus(true)
         .hot_from(90.0)
+        .nvml(true)
+        .stall_after(AMPLE)
+        .time_one_in(1)
+        .filter("info")
+        .flush_on_signal(true)
+        .log_records(true)
 }
 
 fn train(handle: &Handle, gpu: &Gpu) {
@@ -301,6 +356,82 @@ fn a_program_that_uses_every_part_works_with_the_layers_in_either_order() {
         });
     }
 }
+
+/// A device whose every window lasts for as long as the host was inside it.
+struct Synchronous;
+
+impl DeviceClock for Synchronous {
+    type Begun = Instant;
+    type Ended = ClockReading;
+
+    const IS_PER_THREAD: bool = true;
+
+    fn read_spins(&self) -> bool {
+        false
+    }
+
+    fn begin(&self) -> Result<Instant, ClockError> {
+        let _relaxed = RelaxedCapture::enter();
+        Ok(Instant::now())
+    }
+
+    fn end(&self, begun: Instant) -> Result<ClockReading, ClockError> {
+        let reading = ClockReading::lasting(begun.elapsed()).starting_at(Duration::ZERO);
+        Ok(reading.finished_by(Instant::now()))
+    }
+
+    fn read(&self, ended: ClockReading) -> Result<ClockReading, ClockError> {
+        Ok(ended)
+    }
+}
+
+#[test]
+fn a_program_that_uses_every_call_of_build_layer_works() {
+    let outcome = Program::new().run(|| {
+        let (sender, resolved) = std::sync::mpsc::channel();
+        let (telemetry, layer): (Telemetry, GpuLayer) = with_every_option()
+            .endpoint(&std::env::var("OTEL_EXPORTER_OTLP_ENDPOINT").unwrap())
+            .protocol("http/protobuf")
+            .header("x-team", "vision")
+            .service_name("released")
+            .resource_attribute("deployment.environment.name", "test")
+            .sampler(tracing_gpu::opentelemetry_sdk::trace::Sampler::AlwaysOn)
+            .sample_named("never", 0.0)
+            .console(Console::Off)
+            .label("tenant")
+            .on_resolved(move |span: &ResolvedSpan| _ = sender.send(span.clone()))
+            .build_layer()
+            .unwrap();
+        let idle = Identity::new().with_filter(telemetry.span_filter());
+        tracing_gpu::tracing_subscriber::registry().with(idle).with(layer).init();
+
+        telemetry.set_time_one_in(1);
+        let npu = Stream::from_clock(Synchronous, 0, "NPU");
+        info_span!("infer", gpu.stream = npu.id(), tenant = "a").in_scope(|| ());
+        train(&telemetry, &Gpu::new());
+        let infer = resolved.try_iter().find(|span| span.name == "infer").unwrap();
+        assert_eq!((infer.label("tenant"), infer.gpu.is_some()), (Some("a"), true));
+        assert!(telemetry.status().to_string().contains("no GPU span is open"));
+
+        let path = scratch().join("state.json");
+        telemetry.save_state(&path).unwrap();
+        let saved = Summary::read(&path).unwrap();
+        let comparison: Comparison = saved.compare(&saved);
+        assert_eq!(comparison.slowdown(), Some(0.0));
+        assert_eq!(comparison.peak_host_memory.and_then(Change::growth), Some(0.0));
+        let report = telemetry.shutdown(AMPLE);
+        assert_eq!((report.resolved_lost, report.streams_released), (0, true));
+    });
+    for (name, count) in [("infer [gpu]", 1), ("batch [gpu]", 2), ("layer [gpu]", 2)] {
+        assert_eq!(outcome.named(name).len(), count, "{name}");
+    }
+}
+
+/// `one_layer` and `own_exporter` run these.
+const _: fn(Builder, Kept) -> Builder = |builder, exporter| {
+    let no_ids = |_: &tracing_gpu::tracing::Span| None::<([u8; 16], [u8; 8])>;
+    builder.trace_ids(no_ids).span_exporter(exporter)
+};
 
 #[test]
 fn a_span_says_where_in_the_program_it_was_made() {

@@ -58,7 +58,7 @@ fn pairs<const N: usize>(
 
 fn exported(lab: &Lab) -> Result {
     let trial = |subject, work| Trial::new(subject, work, size(lab, 200_000));
-    let subjects = [Subject::Ours, STOCK];
+    let subjects = [Subject::Ours, STOCK, Subject::OursInParts];
     let on_gpu = subjects.map(|subject| trial(subject, Work::GpuSpans));
     let (rounds, driver) = (lab.interleave(ROUNDS, on_gpu)?, labels(lab)[0]);
     let title = format!("GPU-timed, exported span, on its own thread ({driver})");
@@ -70,6 +70,8 @@ fn exported(lab: &Lab) -> Result {
         &pairs(&rounds, [0, 1], |f| f.all_threads),
         "≤ 3",
     );
+    let in_parts = pairs(&rounds, [2, 1], |f| f.thread);
+    print_row("The same span with `build_parts`, on its own thread", " ns", "stock", &in_parts, "");
     let subjects = [Subject::Ours, STOCK, Subject::Floor { exports: true }];
     let rounds = lab.interleave(ROUNDS, subjects.map(|subject| trial(subject, Work::HostSpans)))?;
     print_row(

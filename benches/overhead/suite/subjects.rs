@@ -38,6 +38,8 @@ pub enum Subject {
     OursBesideTwo,
     /// Our one layer, with `trace_ids`, after the stock one.
     OursBesideStock,
+    /// `build_parts`, around the stock layer and its batch processor.
+    OursInParts,
     /// tracing-opentelemetry with the attributes that we export, and the SDK's batch processor and OTLP exporter.
     Stock {
         queue: usize,
@@ -129,11 +131,14 @@ fn flush(provider: &SdkTracerProvider) {
     _ = (0..24).any(|_| provider.force_flush().is_ok());
 }
 
-fn provider(queue: usize) -> Result<SdkTracerProvider> {
+fn batch_processor(queue: usize) -> Result<BatchSpanProcessor> {
     let exporter = opentelemetry_otlp::SpanExporter::builder().with_http().build()?;
     let config = BatchConfigBuilder::default().with_max_queue_size(queue).build();
-    let batch = BatchSpanProcessor::builder(exporter).with_batch_config(config).build();
-    Ok(SdkTracerProvider::builder().with_span_processor(batch).build())
+    Ok(BatchSpanProcessor::builder(exporter).with_batch_config(config).build())
+}
+
+fn provider(queue: usize) -> Result<SdkTracerProvider> {
+    Ok(SdkTracerProvider::builder().with_span_processor(batch_processor(queue)?).build())
 }
 
 impl Subject {
@@ -159,6 +164,14 @@ impl Subject {
                 let (provider, builder) = (provider(QUEUE)?, builder.trace_ids(ids_of));
                 let (telemetry, layer) = builder.build_layer()?;
                 registry.with(stock(&provider)).with(layer).with(LevelFilter::INFO).try_init()?;
+                Ok(Running::Both(telemetry, provider))
+            }
+            Self::OursInParts => {
+                let (telemetry, parts) = builder.build_parts()?;
+                let processor = parts.span_processor(batch_processor(QUEUE)?);
+                let provider = SdkTracerProvider::builder().with_span_processor(processor).build();
+                let exporting = stock(&provider).with_filter(parts.filter());
+                registry.with(parts.layer()).with(exporting).try_init()?;
                 Ok(Running::Both(telemetry, provider))
             }
             Self::Stock { queue } => {
