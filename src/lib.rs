@@ -236,6 +236,8 @@
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
 // Each module imports only those above it.
+use tracing_gpu_device::internal as device;
+
 mod base;
 
 #[expect(unsafe_code)]
@@ -267,8 +269,11 @@ pub use summary::{
     RankSummary, Share, Spread, StepTotals, Straggler, Summary, Throughput, TimerChange,
     TimerSummary, Verdict, Waiting,
 };
-pub use sys::{ClockError, ClockReading, DeviceClock, RelaxedCapture, Stream, StreamSource};
 pub use timing::{ResolvedSpan, SpanProgress, Status, StreamStatus, share_batch};
+#[doc(inline)]
+pub use tracing_gpu_device::{
+    ClockError, ClockReading, DeviceClock, RelaxedCapture, Stream, StreamSource,
+};
 
 // The releases we were built with: types from any other would not fit ours.
 #[cfg(feature = "mpi")]

@@ -6,8 +6,10 @@
 
 use super::Sharded;
 use super::in_place::push_in_place;
+use super::lock;
 use super::prefetch::prefetch_for_pushes;
-use super::sync::{AtomicBool, Mutex, MutexGuard, Ordering, lock};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard};
 
 /// An inbox gives back the memory of a burst that is larger than both. With less, a busy thread
 /// would have to grow its inbox again after every collection.

@@ -7,10 +7,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::{Duration, Instant};
 
-use super::alarm::Alarm;
 use super::error::Error;
-use super::sync::{Deadline, lock};
-use super::worker::Worker;
+use super::{Alarm, Deadline, Worker, lock};
 
 /// A job that panics is run again after this long.
 const PAUSE_AFTER_PANIC: Duration = Duration::from_millis(5);
@@ -39,11 +37,12 @@ impl JobThread {
         mut job: impl FnMut() -> Option<Duration> + Send + 'static,
     ) -> Result<(), Error> {
         let (own, mut state) = (self.clone(), lock(&self.state));
-        state.worker = Some(Worker::spawn(name, move || {
+        let worker = Worker::spawn(name, move || {
             while let Some(pause) = own.run(&mut job) {
                 own.alarm.sleep(pause);
             }
-        })?);
+        });
+        state.worker = Some(worker.map_err(Error::Thread)?);
         state.is_alive = true;
         Ok(())
     }

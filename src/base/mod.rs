@@ -1,8 +1,8 @@
 //! What every other module shares: errors, names, ranks, settings, notices and thread helpers.
 
-mod alarm;
 mod collectives;
 mod error;
+mod export_thread;
 #[expect(unsafe_code)]
 mod in_place;
 mod inboxes;
@@ -19,18 +19,12 @@ mod random;
 mod rank;
 mod setting;
 mod sharded;
-#[cfg_attr(unix, expect(unsafe_code))]
-mod signal_mask;
-mod sync;
 mod throttle;
-mod unique_id;
-mod untimed;
 mod values;
-mod worker;
 
-pub use alarm::Alarm;
 pub use collectives::WaitHint;
 pub use error::Error;
+pub use export_thread::is_export_thread;
 pub use in_place::push_in_place;
 pub use inboxes::{Inboxes, OwnInbox};
 pub use job_thread::JobThread;
@@ -38,19 +32,18 @@ pub use log_filter::{filter_directives, refuse_mistaken_levels};
 pub use log_record::message_of;
 pub use losses::{Loss, Losses, LostMetric};
 pub use notices::{Notices, warn_on_standard_error};
-pub use prefetch::prefetch_for_pops;
 pub use printable::{printable, printable_json, printable_lines};
 pub use random::random_fraction;
 pub use rank::{Rank, Ranks};
 pub use setting::Setting;
-pub use sharded::{Sharded, own_shard};
-pub use signal_mask::with_signals_blocked;
-pub use sync::{AtomicUsize, Deadline, Ordering, lock, read, write};
+pub use sharded::Sharded;
 pub use throttle::Throttle;
-pub use unique_id::UniqueId;
-pub use untimed::Untimed;
 pub use values::{Values, debug_text};
-pub use worker::{Worker, finish_by, is_export_thread};
+
+pub use crate::device::{
+    Alarm, Deadline, UniqueId, Untimed, Worker, finish_by, lock, read, thread_number,
+    with_signals_blocked, write,
+};
 
 #[cfg(feature = "_otlp")]
-pub use worker::mark_export_thread;
+pub use export_thread::mark_export_thread;

@@ -18,7 +18,7 @@ use tracing::level_filters::LevelFilter;
 use super::error::Error;
 use super::job_thread::JobThread;
 use super::names::TARGET;
-use super::sync::{Deadline, lock};
+use super::{Deadline, lock};
 
 /// A console that takes longer than this is stuck, and nobody waits for it.
 const PATIENCE: Duration = Duration::from_secs(1);

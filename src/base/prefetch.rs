@@ -14,12 +14,6 @@ pub fn prefetch_for_pushes<T>(items: &[T]) {
     (0..size_of::<T>().div_ceil(CACHE_LINE)).for_each(|line| prefetch(slot + line * CACHE_LINE));
 }
 
-/// Call this after each pop of a small item.
-#[inline]
-pub fn prefetch_for_pops<T>(items: &[T]) {
-    prefetch(items.as_ptr_range().end.addr().wrapping_sub(CACHE_LINE));
-}
-
 /// This is only a hint, and does nothing but on x86-64.
 #[inline]
 fn prefetch(address: usize) {

@@ -1,7 +1,6 @@
 //! One of something for each thread, so that threads which make spans share no lock.
 
-use std::cell::Cell;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use super::thread_number;
 
 /// Threads take these in turn, so two share one only if a multiple of this many started between them.
 const SHARDS: usize = 64;
@@ -13,18 +12,6 @@ struct Padded<T>(T);
 
 pub struct Sharded<T>(Box<[Padded<T>; SHARDS]>);
 
-/// A number that no other thread has. It has no destructor, and so works while the thread is ending.
-#[inline]
-pub fn own_shard() -> usize {
-    static NEXT: AtomicUsize = AtomicUsize::new(0);
-    thread_local!(static OWN: Cell<Option<usize>> = const { Cell::new(None) });
-    OWN.get().unwrap_or_else(|| {
-        let own = NEXT.fetch_add(1, Ordering::Relaxed);
-        OWN.set(Some(own));
-        own
-    })
-}
-
 impl<T: Default> Default for Sharded<T> {
     fn default() -> Self {
         Self(Box::new(std::array::from_fn(|_| Padded::default())))
@@ -33,7 +20,7 @@ impl<T: Default> Default for Sharded<T> {
 
 impl<T> Sharded<T> {
     pub fn own(&self) -> &T {
-        self.at(own_shard())
+        self.at(thread_number())
     }
 
     pub fn at(&self, shard: usize) -> &T {

@@ -5,7 +5,7 @@ use std::sync::{Arc, RwLock};
 
 use super::Memory;
 use crate::base::{Deadline, Notices, Worker, read, write};
-use crate::sys::{Context, drop_device_resources, one_context_per_device, relax_capture_mode};
+use crate::device::{Context, drop_device_resources, one_context_per_device, relax_capture_mode};
 
 /// So many threads may be asking for memory at once, or be left behind by a driver that hangs.
 const MAX_ASKING: usize = 64;

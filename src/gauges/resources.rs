@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::metrics::Point;
 use crate::base::names::{GPU_DEVICE, HW_ID};
-use crate::sys::contexts_in_use;
+use crate::device::contexts_in_use;
 
 /// These describe a device, and do not tell its series apart.
 const DESCRIPTIVE: [&str; 4] = ["hw.name", "hw.parent", "hw.type", "hw.driver_version"];

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::metrics::{Metric, Point};
 use crate::base::{Alarm, Deadline, Error, Worker, lock};
-use crate::sys::{on_new_context, unless_exiting};
+use crate::device::{on_new_context, unless_exiting};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// How often the costly fields are read.
@@ -43,7 +43,7 @@ impl Sampler {
         on_new_context(&alarm);
         let sampler =
             Self { readings: readings.clone(), alarm: alarm.clone(), worker: Mutex::default() };
-        *lock(&sampler.worker) = Some(Worker::spawn(name, move || {
+        let worker = Worker::spawn(name, move || {
             let (mut is_thorough, mut last_thorough) = (true, Instant::now());
             loop {
                 // A source's destructor may call its driver too.
@@ -60,7 +60,8 @@ impl Sampler {
                 }
                 is_thorough = alarm.sleep(INTERVAL) || last_thorough.elapsed() >= THOROUGH_EVERY;
             }
-        })?);
+        });
+        *lock(&sampler.worker) = Some(worker.map_err(Error::Thread)?);
         Ok(sampler)
     }
 

@@ -19,7 +19,7 @@ pub use schedule::Schedule;
 
 use crate::base::names::{GARBAGE_COLLECTION, STEP_TAGS, TARGET};
 use crate::base::{Notices, lock, read, write};
-use crate::sys::{
+use crate::device::{
     DeviceStream, HOST_STREAM_ID, Trim, any_stream, contexts_in_use, drop_device_resources,
     relax_capture_mode,
 };

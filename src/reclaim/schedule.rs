@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::{Reason, Reclaimer};
 use crate::base::{Alarm, Deadline, Error, Worker, finish_by, lock};
-use crate::sys::PoolHold;
+use crate::device::PoolHold;
 
 const REGROWTH_WITHIN: Duration = Duration::from_secs(1);
 
@@ -40,7 +40,8 @@ impl Schedule {
         };
         let timer =
             (!options.interval.is_zero()).then(|| Worker::spawn("tgpu-reclaim", on_the_timer));
-        let running = Mutex::new((timer.transpose()?, options.holds_memory.then(PoolHold::begin)));
+        let timer = timer.transpose().map_err(Error::Thread)?;
+        let running = Mutex::new((timer, options.holds_memory.then(PoolHold::begin)));
         Ok(Self { reclaimer, stop, running })
     }
 

@@ -5,9 +5,8 @@ use std::sync::Arc;
 use tracing::Span;
 
 use super::Options;
-use crate::sys::{
-    Context, Trim, any_stream, one_context_per_device, resident_bytes, trim_host_allocator,
-};
+use crate::device::{Context, Trim, any_stream, one_context_per_device};
+use crate::sys::{resident_bytes, trim_host_allocator};
 
 type Skipped = &'static str;
 

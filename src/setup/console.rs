@@ -26,8 +26,9 @@ use crate::base::{
     Error, Notices, Setting, Values, filter_directives, message_of, printable, printable_json,
     printable_lines,
 };
+use crate::device::Origin;
 use crate::export::EventContexts;
-use crate::sys::{Origin, unless_thread_is_ending};
+use crate::sys::unless_thread_is_ending;
 use crate::timing::{BoxedLayer, OpenSpans, Selection};
 
 /// The form of the log lines that [`init`](crate::init) writes to standard error.

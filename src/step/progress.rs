@@ -9,10 +9,10 @@ use super::SharedSteps;
 use super::cadence::Cadence;
 use crate::base::lock;
 use crate::base::names::{STEP_ITEMS, TARGET};
+use crate::device::Origin;
 use crate::gauges::Gauges;
 use crate::reclaim::Reclaimer;
 use crate::summary::{Statistics, StepWork, Throughput, rate};
-use crate::sys::Origin;
 
 pub struct Progress {
     pub reclaimer: Arc<Reclaimer>,

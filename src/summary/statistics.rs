@@ -19,7 +19,7 @@ use super::steps::Steps;
 use super::totals::{Stretch, Totals};
 use super::verdict::Interval;
 use crate::base::{Error, Rank, Throttle, lock, read, write};
-use crate::sys::Device;
+use crate::device::Device;
 
 pub struct Statistics {
     pub rows: Arc<Rows>,

@@ -11,8 +11,8 @@ use super::pace::StepTimes;
 use super::statistics::Statistics;
 use super::verdict::{CompletedStep, Entry, Lane, Record};
 use crate::base::names::STEP;
-use crate::base::{lock, own_shard};
-use crate::sys::Origin;
+use crate::base::{lock, thread_number};
+use crate::device::Origin;
 
 /// The step holds this until it ends, and each of its entries until the device has answered. The
 /// step is complete when the last of them lets go.
@@ -53,7 +53,7 @@ impl StepWork {
             is_async,
             statistics: statistics.clone(),
             origin: Origin::here(),
-            thread: own_shard(),
+            thread: thread_number(),
             began: statistics.clock.wall_time(),
             is_warm,
             overlaps,

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use serde::{Deserialize, Serialize};
 
 use crate::base::lock;
-use crate::sys::Origin;
+use crate::device::Origin;
 
 const STEPS_KEPT: usize = 1024;
 

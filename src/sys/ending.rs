@@ -9,13 +9,12 @@ use std::time::Duration;
 #[cfg(target_os = "linux")]
 use super::signals::{Listener, die_if_signalled};
 use crate::base::{Alarm, Deadline, Error, Worker, lock};
+use crate::device::before_exit;
 #[cfg(not(target_os = "linux"))]
 use no_signals::{Listener, die_if_signalled};
 
-/// With the wait for the driver below, an ending takes at most the 3 s that the manual states.
+/// With the exit handler's wait for driver calls, an ending takes at most the 3 s of the manual.
 const DELIVER_WITHIN: Duration = Duration::from_millis(2750);
-/// A driver call that is not blocked returns long before this.
-const DRIVER_CALLS_END_WITHIN: Duration = Duration::from_millis(250);
 
 /// A running telemetry.
 pub trait Deliver: Send + Sync {
@@ -51,8 +50,8 @@ impl Standby {
                 deliver_all(true);
                 IS_EXIT_WAITING.store(false, Ordering::SeqCst);
             }
-        })?;
-        Ok(Self { alarm, worker })
+        });
+        Ok(Self { alarm, worker: worker.map_err(Error::Thread)? })
     }
 
     fn stop(self, deadline: Deadline) {
@@ -69,7 +68,7 @@ impl Watched {
 
 /// From now until [`stop_watching`], the end of the process waits for `telemetry`.
 pub fn watch_for_ending(telemetry: Arc<dyn Deliver>, wants_signals: bool) -> Result<(), Error> {
-    register_exit_handler();
+    before_exit(await_standby);
     let mut watched = lock(&WATCHED);
     if watched.standby.is_none() {
         watched.standby = Some(Standby::start()?);
@@ -98,7 +97,6 @@ pub fn stop_watching(telemetry: &dyn Deliver, deadline: Deadline) {
 }
 
 /// It allocates nothing, and waits for no lock beyond its deadline.
-#[cfg(unix)]
 fn await_standby() {
     let deadline = Deadline::after(DELIVER_WITHIN);
     let wake = |watched: std::sync::MutexGuard<'_, Watched>| {
@@ -109,6 +107,7 @@ fn await_standby() {
     };
     deadline.poll(|| WATCHED.try_lock().map(wake).is_ok());
     deadline.poll(|| !IS_EXIT_WAITING.load(Ordering::SeqCst));
+    die_if_signalled();
 }
 
 /// Each gets a thread, which is left behind if it is late.
@@ -126,41 +125,6 @@ fn deliver_all(is_final: bool) {
         worker.join(deadline);
     }
 }
-
-/// Exit handlers run in the reverse order of their registration, and ours needs the drivers. So call
-/// this again whenever one has evidently started.
-#[cfg(unix)]
-pub fn register_exit_handler() {
-    use std::process;
-    use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-
-    use super::teardown::{forbid_driver_calls, is_exiting};
-
-    /// A handler cannot be removed, and a program may make contexts without end.
-    const MAX_REGISTRATIONS: u32 = 256;
-    static REGISTRATIONS: AtomicU32 = AtomicU32::new(0);
-    static REGISTERED_IN: AtomicU32 = AtomicU32::new(0);
-
-    extern "C" fn at_exit() {
-        if REGISTERED_IN.load(Relaxed) != process::id() || is_exiting() {
-            return;
-        }
-        await_standby();
-        die_if_signalled();
-        Deadline::after(DRIVER_CALLS_END_WITHIN).poll(forbid_driver_calls);
-    }
-
-    REGISTERED_IN.store(process::id(), Relaxed);
-    let one_more = |count| (count < MAX_REGISTRATIONS).then_some(count + 1);
-    if REGISTRATIONS.fetch_update(Relaxed, Relaxed, one_more).is_ok() {
-        // SAFETY: the handler does not unwind, and does not call `exit`.
-        unsafe { libc::atexit(at_exit) };
-    }
-}
-
-/// Windows ends the other threads before it runs any handler.
-#[cfg(not(unix))]
-pub fn register_exit_handler() {}
 
 /// Holds this file's global lock.
 #[cfg(unix)]

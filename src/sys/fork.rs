@@ -1,5 +1,4 @@
-//! Holds our global locks across a `fork`, since the child may wrap streams of its own and must not
-//! inherit them locked.
+//! Holds this folder's global locks across a `fork`, so that the child does not inherit them locked.
 
 #[cfg(not(unix))]
 pub fn guard_global_locks() {}
@@ -12,11 +11,9 @@ mod handlers {
     use std::cell::Cell;
     use std::sync::Once;
 
-    use crate::sys::{ending, pollers, registry};
+    use crate::sys::ending;
 
     struct Held {
-        registry: registry::Locks,
-        pollers: pollers::Locks,
         ending: ending::Locks,
         #[cfg(feature = "nvtx")]
         _nvtx: crate::sys::nvtx::Locks,
@@ -35,8 +32,6 @@ mod handlers {
 
     extern "C" fn before() {
         let locks = Held {
-            registry: registry::Locks::take(),
-            pollers: pollers::Locks::take(),
             ending: ending::Locks::take(),
             #[cfg(feature = "nvtx")]
             _nvtx: crate::sys::nvtx::Locks::take(),
@@ -49,9 +44,7 @@ mod handlers {
     }
 
     extern "C" fn in_child() {
-        if let Ok(Some(Held { registry, pollers, ending, .. })) = HELD.try_with(Cell::take) {
-            registry.release_in_child();
-            pollers.release_in_child();
+        if let Ok(Some(Held { ending, .. })) = HELD.try_with(Cell::take) {
             ending.release_in_child();
         }
     }

@@ -67,7 +67,8 @@ impl Listener {
         INITIALISED.call_once(|| _ = unsafe { libc::sem_init(WAKE.raw(), 0, 0) });
         let stop = Arc::<Alarm>::default();
         let own = stop.clone();
-        Ok(Self { stop, worker: Worker::spawn("tgpu-signals", move || listen(&own, deliver))? })
+        let worker = Worker::spawn("tgpu-signals", move || listen(&own, deliver));
+        Ok(Self { stop, worker: worker.map_err(Error::Thread)? })
     }
 
     /// Gives the signals back.

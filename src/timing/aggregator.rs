@@ -18,7 +18,9 @@ use super::status::StreamStatus;
 use super::usage::Usage;
 use super::waiting_spans::WaitingSpans;
 use crate::base::{Deadline, Error, JobThread, UniqueId, Untimed, lock};
-use crate::sys::{Answer, DeviceStream, Fault, Measurement, Request, hurry_pollers, hurry_reads};
+use crate::device::{
+    Answer, Command, DeviceStream, Fault, Measurement, hurry_pollers, hurry_reads,
+};
 
 /// Each round disturbs the caches of the threads that make spans, and a flush does not wait for one.
 const ROUND_EVERY: Duration = Duration::from_millis(20);
@@ -49,7 +51,7 @@ struct State {
     stalls: Stalls,
     usage: Usage,
     /// This round's requests for each poller, with one of that poller's streams.
-    requests: Vec<(Arc<DeviceStream>, Vec<Request>)>,
+    requests: Vec<(Arc<DeviceStream>, Vec<Command>)>,
     reply: Sender<Answer>,
     answers: Receiver<Answer>,
     timeout: Duration,
@@ -254,23 +256,23 @@ impl State {
                 if !std::mem::replace(&mut self.has_had_an_entry, true) {
                     self.recorder.dial.warn_of_one_queue(&self.recorder.notices);
                 }
-                let (lane, entered) = (stream.lane(position.thread), start.recorded);
-                request(&mut self.requests, &stream, Request::Begin { entry, start });
+                let (lane, entered) = (stream.lane(position.thread), start.recorded());
+                request(&mut self.requests, &stream, Command::Begin { entry, start });
                 let pending = PendingEntry { stream, lane, position, entered, exit: None };
                 self.entries.insert(entry, Box::new(pending));
             }
             Message::Exited { entry, end, exit } => {
                 let Some(pending) = self.entries.get_mut(&entry) else { return };
                 pending.position.name = exit.name;
-                pending.exit = Some((end.recorded, exit));
+                pending.exit = Some((end.recorded(), exit));
                 self.awaited += 1;
-                let (lane, give_up_at) = (pending.lane, end.recorded + self.timeout);
-                let end = Request::End { entry, lane, end, give_up_at, reply: self.reply.clone() };
+                let (lane, give_up_at) = (pending.lane, end.recorded() + self.timeout);
+                let end = Command::End { entry, lane, end, give_up_at, reply: self.reply.clone() };
                 request(&mut self.requests, &pending.stream, end);
             }
             Message::Cancelled { entry } => {
                 let Some(pending) = self.entries.remove(&entry) else { return };
-                request(&mut self.requests, &pending.stream, Request::Cancel { entry });
+                request(&mut self.requests, &pending.stream, Command::Cancel { entry });
                 self.spans.freed.entries += 1;
             }
             Message::Failed { stream, fault } => {
@@ -336,9 +338,9 @@ impl State {
 
 /// Adds `request` to those for the poller of `stream`.
 fn request(
-    all: &mut Vec<(Arc<DeviceStream>, Vec<Request>)>,
+    all: &mut Vec<(Arc<DeviceStream>, Vec<Command>)>,
     stream: &Arc<DeviceStream>,
-    request: Request,
+    request: Command,
 ) {
     match all.iter_mut().find(|(other, _)| other.shares_poller_with(stream)) {
         Some((_, requests)) => requests.push(request),

@@ -13,7 +13,7 @@ use super::plain_span::plain_span;
 use super::source::Source;
 use crate::base::Untimed;
 use crate::base::names::*;
-use crate::sys::StreamLabel;
+use crate::device::StreamLabel;
 
 const CHILD_SUFFIX: &str = " [gpu]";
 

@@ -10,13 +10,13 @@ use super::message::{Exit, Message};
 use super::position::Position;
 use super::recorder::Recorder;
 use crate::base::{UniqueId, Untimed};
-use crate::sys::{DeviceStream, Fault};
+use crate::device::{DeviceStream, Fault};
 
 /// An entry whose start is recorded. Dropping it cancels it, as when its thread ends inside it.
 pub struct OpenEntry {
     id: UniqueId,
     span: UniqueId,
-    window: usize,
+    window: Option<crate::device::WindowId>,
     /// This is taken when the entry has ended.
     inbox: Option<Arc<Inbox>>,
 }
@@ -89,7 +89,7 @@ impl OpenEntry {
             stream.discard(end);
             return Err(Untimed::Timeout);
         };
-        let now = end.recorded;
+        let now = end.recorded();
         messages.send_with(|| Message::Exited { entry: self.id, end, exit: exit(self.span) });
         self.inbox = None;
         Ok(now)

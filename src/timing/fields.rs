@@ -8,7 +8,7 @@ use tracing::field::{Field, FieldSet, Visit};
 
 use crate::base::names::*;
 use crate::base::{Values, debug_text};
-use crate::sys::{DeviceStream, HOST_STREAM_ID, find_stream};
+use crate::device::{DeviceStream, HOST_STREAM_ID, find_stream};
 
 /// `tracing-opentelemetry` exports a span under this field's value.
 const NAME: &str = "otel.name";

@@ -5,7 +5,7 @@
 use std::time::{Instant, SystemTime};
 
 use crate::base::{Throttle, Untimed};
-use crate::sys::{Measurement, Moment};
+use crate::device::{Measurement, Moment};
 
 #[derive(Clone, Default)]
 pub struct GpuTime {

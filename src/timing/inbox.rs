@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::message::{Ended, Message};
 use crate::base::{Inboxes, JobThread, OwnInbox, UniqueId, Untimed};
-use crate::sys::Origin;
+use crate::device::Origin;
 
 /// How much the spans that wait may [weigh](super::weight) together. It is a little less than our
 /// export queue takes at once, since they may all be ready in the same moment.

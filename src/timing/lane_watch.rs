@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use super::pending_entry::PendingEntry;
 use super::position::Position;
 use super::status::{SpanProgress, StreamStatus};
-use crate::sys::{Probe, Sign, StreamLabel};
+use crate::device::{Probe, StreamLabel, StreamProgress};
 
 /// A poller that has not answered in this time is blocked in the driver.
 const ANSWER_WITHIN: Duration = Duration::from_millis(400);
@@ -129,7 +129,7 @@ impl LaneWatch {
         }
     }
 
-    pub fn hear(&mut self, sign: Sign) {
+    pub fn hear(&mut self, sign: StreamProgress) {
         (self.asked, self.answered) = (None, Some(sign.asked));
         let Ok((reached, first_held)) = sign.outcome else {
             // The context has failed, which has a warning of its own.

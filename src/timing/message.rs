@@ -15,8 +15,8 @@ use super::position::Position;
 use super::slices::SliceLabel;
 use super::their_span::TheirSpan;
 use crate::base::{UniqueId, Untimed};
+use crate::device::{DeviceStream, Fault, Mark, StreamLabel};
 use crate::summary::{Generation, NameId, Row, StepRecord, StepWork};
-use crate::sys::{DeviceStream, Fault, Mark, StreamLabel};
 
 pub enum Message {
     Entered {

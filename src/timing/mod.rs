@@ -189,9 +189,9 @@ pub use {
 };
 
 use crate::base::{Deadline, Error, Notices, finish_by, lock};
+use crate::device::Polling;
 use crate::gauges::Allocators;
 use crate::summary::Statistics;
-use crate::sys::Polling;
 use aggregator::Aggregator;
 use hand_over::{Directory, EndHandOver, HandOver};
 use processor::WrappedProcessor;
@@ -271,6 +271,7 @@ impl Timing {
         slices: Option<Arc<dyn SliceSink>>,
         notices: Arc<Notices>,
     ) -> Self {
+        crate::sys::guard_global_locks();
         let mut recorder =
             Recorder::new(statistics, notices.clone(), slices, options.labels.clone());
         recorder.resolved =

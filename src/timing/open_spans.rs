@@ -11,7 +11,7 @@ use tracing::span::Id;
 use super::adoption::Stored;
 use super::span_state::SpanState;
 use crate::base::{Sharded, Values, lock};
-use crate::sys::Origin;
+use crate::device::Origin;
 
 pub enum OpenSpan {
     Timer(Box<SpanState>),

@@ -9,8 +9,8 @@ use super::message::Exit;
 use super::position::Position;
 use super::recorder::Recorder;
 use crate::base::{Throttle, UniqueId, Untimed};
+use crate::device::{DeviceStream, LaneKey, Measurement};
 use crate::summary::{Entry, Lane, OnDevice};
-use crate::sys::{DeviceStream, LaneKey, Measurement};
 
 /// The boxes keep the table small enough to stay in the processor's cache.
 pub type Entries = HashMap<UniqueId, Box<PendingEntry>>;

@@ -8,7 +8,7 @@ pub const ENCLOSING_KEPT: usize = 8;
 #[derive(Clone, Copy)]
 pub struct Position {
     pub name: NameId,
-    /// The [number](crate::base::own_shard) of its thread, and whether that was running a step.
+    /// The [number](crate::base::thread_number) of its thread, and whether that was running a step.
     pub thread: usize,
     pub is_in_loop: bool,
     /// How many spans its thread was inside already.

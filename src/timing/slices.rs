@@ -5,7 +5,7 @@ use std::thread::Thread;
 use std::time::Instant;
 
 use crate::base::Values;
-use crate::sys::{Device, Measurement, StreamLabel};
+use crate::device::{Device, Measurement, StreamLabel};
 
 // Every entry that waits for the device or the disk holds a copy of its span's fields.
 const MAX_FIELDS: usize = 32;

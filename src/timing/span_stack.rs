@@ -14,7 +14,7 @@ use super::entry::OpenEntry;
 use super::fields::Place;
 use super::labels::LabelScope;
 use super::position::{ENCLOSING_KEPT, Position};
-use crate::base::{Untimed, own_shard};
+use crate::base::{Untimed, thread_number};
 use crate::summary::{Lane, NameId, StepRecord, StepWork};
 
 /// A span, and the layer that saw it: two subscribers on one thread reuse each other's ids.
@@ -60,7 +60,7 @@ pub struct Frame {
 
 impl Frame {
     pub fn lane(&self) -> Lane {
-        if self.is_in_loop { Lane::Loop } else { Lane::Thread(own_shard()) }
+        if self.is_in_loop { Lane::Loop } else { Lane::Thread(thread_number()) }
     }
 }
 
@@ -97,7 +97,15 @@ impl SpanStack {
         }
         let Frame { name, has_own_stream, is_in_loop, .. } = *frame;
         let step = step.map(|step| step.number);
-        Position { name, thread: own_shard(), is_in_loop, depth, enclosing, step, has_own_stream }
+        Position {
+            name,
+            thread: thread_number(),
+            is_in_loop,
+            depth,
+            enclosing,
+            step,
+            has_own_stream,
+        }
     }
 
     /// The step that this thread is working for, if it is not complete yet.

@@ -17,8 +17,8 @@ use super::recorder::Recorder;
 use super::status::{SpanProgress, StreamStatus};
 use crate::base::names::TARGET;
 use crate::base::{UniqueId, Untimed, WaitHint};
+use crate::device::{Fault, LaneKey, StreamLabel, StreamProgress, hurry_reads};
 use crate::summary::{NameId, duration};
-use crate::sys::{Fault, LaneKey, Sign, StreamLabel, hurry_reads};
 
 /// The streams are looked at this many times in `stall_after`, within these limits.
 const LOOKS: u32 = 16;
@@ -43,8 +43,8 @@ pub struct Stalls {
     mentioned: Option<Instant>,
     /// The streams at shutdown, for the last export of metrics.
     last: Option<(Instant, Vec<StreamStatus>)>,
-    reply: Sender<Sign>,
-    signs: Receiver<Sign>,
+    reply: Sender<StreamProgress>,
+    signs: Receiver<StreamProgress>,
     recorder: Arc<Recorder>,
 }
 

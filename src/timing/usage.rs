@@ -9,7 +9,7 @@ use super::coverage::{Coverage, Stretch};
 use super::labels::LabelValues;
 use super::pending_entry::{Entries, PendingEntry};
 use super::usage_totals::UsageTotals;
-use crate::sys::{LaneKey, Measurement};
+use crate::device::{LaneKey, Measurement};
 
 /// Compacting looks at every pending entry, so it also waits for as many to have been added.
 const COMPACT_AFTER: usize = 4096;

@@ -20,7 +20,7 @@ use super::request::{BatchTime, Request};
 use super::resolved::Resolution;
 use super::their_span::TheirSpan;
 use crate::base::{Throttle, UniqueId, Untimed};
-use crate::sys::Measurement;
+use crate::device::Measurement;
 
 #[derive(Default)]
 struct Span {

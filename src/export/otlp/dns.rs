@@ -9,7 +9,6 @@ use crate::base::Worker;
 
 pub async fn look_up(host: String) -> io::Result<std::vec::IntoIter<SocketAddr>> {
     let (answer, answered) = oneshot::channel();
-    Worker::spawn("tgpu-dns", move || drop(answer.send((host, 0).to_socket_addrs())))
-        .map_err(io::Error::other)?;
+    Worker::spawn("tgpu-dns", move || drop(answer.send((host, 0).to_socket_addrs())))?;
     answered.await.map_err(io::Error::other)?
 }

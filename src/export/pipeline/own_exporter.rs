@@ -91,5 +91,6 @@ impl OwnExporter {
             let left = queue.closing.borrow().map(|(_, deadline)| deadline.remaining());
             succeeds(&mut || exporter.end(left.unwrap_or_default()));
         })
+        .map_err(Error::Thread)
     }
 }

@@ -10,9 +10,9 @@ use tokio::time::timeout;
 
 use super::weight::Weigh;
 use crate::base::{Deadline, Inboxes, Loss, Losses, Notices, lock};
+use crate::device::Origin;
 use crate::export::otlp::{Closing, Finished};
 use crate::export::signal::Signal;
-use crate::sys::Origin;
 
 /// A batch of this weight is full, however few its items.
 const BATCH_WEIGHT: usize = 1 << 20;

@@ -45,7 +45,8 @@ impl Runtime {
                 runtime.block_on(stopped.notified());
             }
             drop(runtime);
-        })?;
+        })
+        .map_err(Error::Thread)?;
         Ok(Self { handle, stop, worker: Mutex::new(Some(worker)) })
     }
 

@@ -115,7 +115,7 @@ impl Timeline {
         let Some(file) = lock(&self.file).take() else { return Ok(()) };
         let (queue, events) = (self.queue.clone(), Events::new(self.origin));
         let write = move || queue.write_until_closed(file, events, &gauges, &notices);
-        *lock(&self.writer) = Some(Worker::spawn("tgpu-timeline", write)?);
+        *lock(&self.writer) = Some(Worker::spawn("tgpu-timeline", write).map_err(Error::Thread)?);
         Ok(())
     }
 

@@ -10,10 +10,10 @@ use super::health::{State, Xids, is_failure};
 use super::quirks::{Slowdown, WrappingCount, can_list_processes};
 use crate::base::Notices;
 use crate::base::names::{HW_ID, TARGET};
+use crate::device::Device;
 use crate::gauges::metrics::*;
 use crate::gauges::{Resources, Sources};
 use crate::summary::DeviceReading;
-use crate::sys::Device;
 
 pub struct Card {
     unit: Unit,

@@ -4,8 +4,8 @@ use smallvec::SmallVec;
 
 use super::intervals::Interval;
 use crate::base::Throttle;
+use crate::device::LaneKey;
 use crate::summary::names::NameId;
-use crate::sys::LaneKey;
 
 pub enum Record {
     Entry(Entry),

@@ -1,0 +1,181 @@
+//! One of the application's streams, whichever clock times it.
+//!
+//! A mark goes only to the stream that made it, or to one that shares its poller.
+
+use std::sync::mpsc::Sender;
+use std::sync::{Arc, Weak};
+use std::time::Instant;
+
+use crate::clock::stream::ClockStream;
+use crate::command::{Command, LaneKey, Mark, ProgressQuery, StreamProgress, WindowId};
+use crate::cuda::confidential::ensure_trusted_times;
+use crate::cuda::events::EventMark;
+use crate::cuda_stream::CudaStream;
+use crate::fault::Fault;
+use crate::label::StreamLabel;
+use crate::poller::thread::{Owner, Poller};
+use crate::process::UniqueId;
+use crate::untimed::Untimed;
+
+pub struct DeviceStream {
+    pub label: Arc<StreamLabel>,
+    pub(crate) kind: Kind,
+}
+
+pub(crate) enum Kind {
+    Cuda(CudaStream),
+    Clock(Arc<ClockStream>),
+}
+
+impl DeviceStream {
+    /// Finds its context or starts its clock's thread, neither of which is done before telemetry
+    /// runs. If that fails, the first span tries again and reports why.
+    pub(crate) fn attach(&self) {
+        match &self.kind {
+            Kind::Cuda(stream) => _ = stream.bind(),
+            Kind::Clock(stream) => _ = stream.start_thread(),
+        }
+    }
+
+    /// Both marks of an entry must be recorded on one thread, since a stream may be a different one
+    /// on each.
+    pub fn mark_start(&self) -> Result<Mark, Fault> {
+        match &self.kind {
+            Kind::Cuda(stream) => {
+                ensure_trusted_times()?;
+                let (event, recorded) = stream.record(Instant::now)?;
+                Ok(Mark::Event(EventMark { event, recorded }))
+            }
+            Kind::Clock(stream) => stream.begin_window(),
+        }
+    }
+
+    /// `window` is that of the start's mark. The host's time is taken afterwards, so that it can also
+    /// serve as the span's exit.
+    pub fn mark_end(&self, window: Option<WindowId>) -> Result<Mark, Fault> {
+        match &self.kind {
+            Kind::Cuda(stream) => {
+                let (event, ()) = stream.record(|| ())?;
+                Ok(Mark::Event(EventMark { event, recorded: Instant::now() }))
+            }
+            Kind::Clock(stream) => stream.end_window(window.ok_or(Fault::Released)?),
+        }
+    }
+
+    /// Takes back a mark of this stream that nobody will read.
+    pub fn discard(&self, mark: Mark) {
+        match (&self.kind, mark) {
+            (Kind::Cuda(stream), Mark::Event(mark)) => stream.discard(mark.event),
+            (Kind::Clock(stream), Mark::Window { window, .. }) => stream.discard(window),
+            _ => {}
+        }
+    }
+
+    pub fn has_another_clock(&self) -> bool {
+        self.cuda().is_none()
+    }
+
+    /// The lane of the marks that `thread` records on this stream.
+    pub fn lane(&self, thread: usize) -> LaneKey {
+        let is_per_thread = match &self.kind {
+            Kind::Cuda(stream) => stream.is_per_thread(),
+            Kind::Clock(stream) => stream.is_per_thread,
+        };
+        (self.label.id(), is_per_thread.then_some(thread))
+    }
+
+    pub fn probe(&self, lane: LaneKey) -> Probe {
+        let reader = match &self.kind {
+            Kind::Cuda(stream) => {
+                Reader::Poller(stream.poller().map(Arc::downgrade).unwrap_or_default())
+            }
+            Kind::Clock(stream) => Reader::Clock(Arc::downgrade(stream)),
+        };
+        Probe { reader, lane }
+    }
+
+    /// Hands `commands` to the thread that reads this stream's marks, and empties them.
+    pub fn submit(&self, commands: &mut Vec<Command>) {
+        match &self.kind {
+            Kind::Cuda(stream) => stream.submit(commands),
+            Kind::Clock(stream) => stream.submit(commands),
+        }
+    }
+
+    pub fn shares_poller_with(&self, other: &Self) -> bool {
+        match self.cuda().zip(other.cuda()) {
+            Some((a, b)) => a.poller().map(Arc::as_ptr) == b.poller().map(Arc::as_ptr),
+            None => std::ptr::eq(self, other),
+        }
+    }
+
+    /// Whether it may have another entry, if all streams together may have `limit`.
+    pub fn has_room_within(&self, limit: usize) -> bool {
+        match &self.kind {
+            Kind::Cuda(stream) => stream.has_room_within(limit),
+            Kind::Clock(stream) => stream.has_room_within(limit),
+        }
+    }
+
+    pub fn is_poller_blocked(&self) -> bool {
+        match &self.kind {
+            Kind::Cuda(stream) => stream.is_poller_blocked(),
+            Kind::Clock(stream) => stream.is_blocked(),
+        }
+    }
+
+    pub fn is_capturing(&self) -> bool {
+        self.cuda().is_some_and(CudaStream::is_capturing)
+    }
+
+    /// Another clock has no way to wait for its device.
+    pub fn synchronize(&self) {
+        if let Some(stream) = self.cuda() {
+            stream.synchronize();
+        }
+    }
+
+    /// What another clock has said of its spans that are untimed for `reason`.
+    pub fn explanation(&self, reason: Untimed) -> Option<String> {
+        let Kind::Clock(stream) = &self.kind else { return None };
+        stream.explanation(reason)
+    }
+
+    pub(crate) fn cuda(&self) -> Option<&CudaStream> {
+        if let Kind::Cuda(stream) = &self.kind { Some(stream) } else { None }
+    }
+
+    pub(crate) fn owner(&self) -> Option<&Owner> {
+        self.cuda()?.owner.get()
+    }
+}
+
+/// Asks about one lane, without keeping that lane's stream alive.
+pub struct Probe {
+    reader: Reader,
+    lane: LaneKey,
+}
+
+enum Reader {
+    Poller(Weak<Poller>),
+    Clock(Weak<ClockStream>),
+}
+
+impl Probe {
+    pub fn ask(&self, starts: Vec<UniqueId>, asked: Instant, reply: Sender<StreamProgress>) {
+        let query = Box::new(ProgressQuery { lane: self.lane, starts, asked, reply });
+        let commands = &mut vec![Command::Query(query)];
+        match &self.reader {
+            Reader::Poller(poller) => poller.upgrade().map(|poller| poller.submit(commands)),
+            Reader::Clock(stream) => stream.upgrade().map(|stream| stream.submit(commands)),
+        };
+    }
+
+    /// Whether its reader has had its last stream, so that no reply will come.
+    pub fn is_gone(&self) -> bool {
+        match &self.reader {
+            Reader::Poller(poller) => poller.upgrade().is_none_or(|poller| !poller.has_streams()),
+            Reader::Clock(stream) => stream.strong_count() == 0,
+        }
+    }
+}

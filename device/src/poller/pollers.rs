@@ -1,0 +1,115 @@
+//! The contexts that have streams, each with its poller.
+//!
+//! They are global because a `Stream` may be made before telemetry starts, and is the same stream
+//! for every telemetry in the process.
+
+use std::sync::{Arc, Mutex, Weak};
+
+use super::thread::Poller;
+use crate::cuda::context::Context;
+use crate::process::register_exit_handler;
+use crate::process::{Alarm, lock};
+
+struct Pollers {
+    all: Vec<Weak<Poller>>,
+    /// How many telemetries are running. The pollers have threads only while any is.
+    users: usize,
+    watchers: Vec<Weak<Alarm>>,
+}
+
+static POLLERS: Mutex<Pollers> = Mutex::new(Pollers::NONE);
+
+impl Pollers {
+    const NONE: Self = Self { all: Vec::new(), users: 0, watchers: Vec::new() };
+
+    fn live(&self) -> impl Iterator<Item = Arc<Poller>> {
+        self.all.iter().filter_map(Weak::upgrade)
+    }
+}
+
+/// Counts one more stream of `context`, and returns the poller that all its streams share.
+pub fn add_stream(context: Context) -> Arc<Poller> {
+    let mut pollers = lock(&POLLERS);
+    let known = pollers.live().find(|known| known.context.raw == context.raw && known.add_stream());
+    if let Some(known) = known {
+        return known;
+    }
+    let poller = Poller::new(context);
+    poller.add_stream();
+    if pollers.users > 0 {
+        poller.start();
+    }
+    pollers.all.retain(|known| known.strong_count() > 0);
+    pollers.all.push(Arc::downgrade(&poller));
+    let watchers = Vec::from_iter(pollers.watchers.iter().filter_map(Weak::upgrade));
+    drop(pollers);
+    register_exit_handler();
+    poller.context.hold_pool_if_wanted();
+    watchers.iter().for_each(|alarm| alarm.ring());
+    poller
+}
+
+pub fn add_user() {
+    let mut pollers = lock(&POLLERS);
+    pollers.users += 1;
+    pollers.live().for_each(|poller| poller.start());
+}
+
+pub fn remove_user() {
+    let mut pollers = lock(&POLLERS);
+    pollers.users -= 1;
+    if pollers.users == 0 {
+        pollers.live().for_each(|poller| poller.stop());
+    }
+}
+
+pub fn has_users() -> bool {
+    lock(&POLLERS).users > 0
+}
+
+pub fn all() -> Vec<Arc<Poller>> {
+    lock(&POLLERS).live().collect()
+}
+
+/// Has every poller that holds entries look at them now, since someone is waiting.
+pub fn hurry_pollers() {
+    all().iter().for_each(|poller| poller.hurry());
+}
+
+/// The contexts that have a live stream, oldest first.
+pub fn contexts_in_use() -> Vec<Arc<Context>> {
+    all().iter().filter(|poller| poller.has_streams()).map(|p| p.context.clone()).collect()
+}
+
+/// The oldest context in use on each device.
+pub fn one_context_per_device() -> Vec<Arc<Context>> {
+    let mut chosen: Vec<Arc<Context>> = Vec::new();
+    for context in contexts_in_use() {
+        if chosen.iter().all(|other| other.device.number() != context.device.number()) {
+            chosen.push(context);
+        }
+    }
+    chosen
+}
+
+/// Rings `alarm` whenever the first stream of a context is wrapped.
+pub fn on_new_context(alarm: &Arc<Alarm>) {
+    let watchers = &mut lock(&POLLERS).watchers;
+    watchers.retain(|alarm| alarm.strong_count() > 0);
+    watchers.push(Arc::downgrade(alarm));
+}
+
+/// Holds this file's global lock.
+#[cfg(unix)]
+pub struct Locks(std::sync::MutexGuard<'static, Pollers>);
+
+#[cfg(unix)]
+impl Locks {
+    pub fn take() -> Self {
+        Self(lock(&POLLERS))
+    }
+
+    pub fn release_in_child(mut self) {
+        *self.0 = Pollers::NONE;
+    }
+}

@@ -1,0 +1,155 @@
+//! Reads the two marks of one entry: how long it took, and when that was on the host's clock.
+
+use std::rc::Rc;
+use std::time::Instant;
+
+use super::anchors::Anchors;
+use super::brackets::{Brackets, Placed};
+use crate::cuda::confidential::ensure_trusted_times;
+use crate::cuda::driver::Driver;
+use crate::cuda::events::{EventMark, EventStore};
+use crate::fault::Fault;
+use crate::measurement::{Measurement, Moment};
+
+/// Beyond this, drift between the clocks matters, and an entry's end is placed on its own.
+const SHORT_SECONDS: f64 = 0.25;
+/// Within a short entry, the clocks drift apart by no more than this.
+const DRIFT_WITHIN_SHORT: f64 = 25e-6;
+
+/// A moment, with its error if that is not an anchor's.
+type Estimate = (Moment, Option<f64>);
+
+pub struct StartMark {
+    pub mark: EventMark,
+    placed: Option<Estimate>,
+}
+
+pub struct EndMark {
+    /// The brackets may go on using it after its entry has been answered.
+    pub mark: Rc<EventMark>,
+    /// When it was last known not to have happened, and first known to have.
+    pending: Option<Instant>,
+    seen: Option<Instant>,
+}
+
+impl StartMark {
+    pub fn new(mark: EventMark) -> Self {
+        Self { mark, placed: None }
+    }
+}
+
+impl EndMark {
+    pub fn new(mark: EventMark) -> Self {
+        Self { mark: Rc::new(mark), pending: None, seen: None }
+    }
+
+    /// Whether it has been placed without an anchor before.
+    pub fn is_bracketed(&self) -> bool {
+        self.seen.is_some()
+    }
+}
+
+/// Its methods need the context current, in relaxed capture mode.
+pub struct Reader<'a> {
+    driver: &'a Driver,
+    events: &'a EventStore,
+    anchors: Anchors,
+    brackets: Brackets,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(driver: &'a Driver, events: &'a EventStore) -> Self {
+        Self { driver, events, anchors: Anchors::default(), brackets: Brackets::new() }
+    }
+
+    /// Takes a new anchor if one is due.
+    pub fn tick(&mut self) -> Result<(), Fault> {
+        self.anchors.tick(self.driver, self.events)
+    }
+
+    /// Returns `None` if the stream had not reached the end at `now`, which was before this call.
+    pub fn measure(
+        &mut self,
+        start: &StartMark,
+        end: &mut EndMark,
+        now: Instant,
+    ) -> Result<Option<Measurement>, Fault> {
+        let events = self.events;
+        // Only the query is sure to report that the work in between has failed.
+        if !events.has_happened(&end.mark.event)? {
+            end.pending = Some(now);
+            return Ok(None);
+        }
+        let Some(seconds) = events.seconds_between(&start.mark.event, &end.mark.event)? else {
+            return Ok(None);
+        };
+        // NVML may have told only since the entry began.
+        ensure_trusted_times()?;
+        if seconds < 0.0 || !seconds.is_finite() {
+            return Err(Fault::Backwards);
+        }
+        let places = self.place(start, end, seconds);
+        Ok(Some(Measurement {
+            seconds,
+            entered: start.mark.recorded,
+            ran: places.map(|[start, end]| (start.0, end.0)),
+            placement_error: places.and_then(|[a, b]| a.1.into_iter().chain(b.1).reduce(f64::max)),
+        }))
+    }
+
+    fn place(
+        &mut self,
+        start: &StartMark,
+        end: &mut EndMark,
+        seconds: f64,
+    ) -> Option<[Estimate; 2]> {
+        let (events, is_short) = (self.events, seconds <= SHORT_SECONDS);
+        let anchored = |moment| (moment, None);
+        let began =
+            start.placed.or_else(|| self.anchors.place_start(events, &start.mark).map(anchored));
+        let ended = match began {
+            Some((began, None)) if is_short => began.plus(seconds).map(anchored),
+            _ if is_short => None,
+            _ => self.anchors.place(events, &end.mark).map(anchored),
+        };
+        if let (Some(began), Some(ended)) = (began, ended) {
+            return Some([began, ended]);
+        }
+
+        let seen = *end.seen.get_or_insert_with(Instant::now);
+        let pending = end.pending.unwrap_or(start.mark.recorded);
+        let bracketed_end = self.brackets.place_end(events, &end.mark, pending, seen);
+        let began = began.or_else(|| self.bracket_start(&start.mark, seen))?;
+        let ended = if is_short {
+            (began.0.plus(seconds)?, began.1.map(|error| error + DRIFT_WITHIN_SHORT))
+        } else {
+            ended.or_else(|| place_of(bracketed_end))?
+        };
+        Some([began, ended])
+    }
+
+    fn bracket_start(&mut self, start: &EventMark, seen: Instant) -> Option<Estimate> {
+        let (moment, error) = place_of(self.brackets.place_start(self.events, start, seen))?;
+        // No event happens before it is recorded.
+        Some((moment.plus((start.recorded - moment.instant).as_secs_f64())?, error))
+    }
+
+    /// Places a start without its end, if it has happened, while what can place it is still near.
+    pub fn place_early(&mut self, start: &mut StartMark) -> Result<(), Fault> {
+        if start.placed.is_none() && self.events.has_happened(&start.mark.event)? {
+            let anchored = self.anchors.place_start(self.events, &start.mark).map(|at| (at, None));
+            start.placed = anchored.or_else(|| self.bracket_start(&start.mark, Instant::now()));
+        }
+        Ok(())
+    }
+
+    /// Gives back the brackets' event, and returns the anchors for the caller to stop. This calls nothing.
+    pub fn take_anchors(&mut self) -> Anchors {
+        self.brackets.forget(self.events);
+        std::mem::take(&mut self.anchors)
+    }
+}
+
+fn place_of(Placed { origin, seconds, error }: Placed) -> Option<Estimate> {
+    Some((Moment::at(origin)?.plus(seconds)?, Some(error)))
+}

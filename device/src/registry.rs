@@ -1,0 +1,166 @@
+//! The streams that the application has wrapped, and their ids.
+//!
+//! A span field can carry only an integer, and a `Stream` may be made before telemetry starts,
+//! so the way from an id back to its stream is global.
+
+use std::any::{Any, TypeId};
+use std::collections::{BTreeMap, HashMap};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::sync::{Arc, LazyLock, RwLock, Weak};
+
+use crate::clock::stream::ClockStream;
+use crate::cuda::device::Device;
+use crate::cuda::driver::Raw;
+use crate::cuda_stream::CudaStream;
+use crate::device_stream::{DeviceStream, Kind};
+use crate::label::StreamLabel;
+use crate::poller::pollers;
+use crate::poller::thread::Owner;
+use crate::process::{read, write};
+
+/// Ids start high so that an ordinal or a counter passed by mistake names no stream, and stay
+/// below 2⁵³ so that JavaScript shows them exactly.
+pub const HOST_STREAM_ID: i64 = 1 << 40;
+
+/// A stream's handle, with its context if the handle is one that all contexts share.
+type Key = (Raw, Raw);
+
+/// Remembers a stream's id between `Stream`s. Handles are reused, so one counts as the same stream
+/// only while its `DeviceStream` or its owner lives.
+struct Identity {
+    id: i64,
+    stream: Weak<DeviceStream>,
+    owner: Option<Weak<dyn Any + Send + Sync>>,
+}
+
+impl Identity {
+    fn is_alive(&self) -> bool {
+        self.stream.strong_count() > 0 || self.owner.as_ref().is_some_and(|o| o.strong_count() > 0)
+    }
+}
+
+#[derive(Default)]
+struct Registry {
+    issued: i64,
+    identities: HashMap<Key, Identity>,
+    by_id: BTreeMap<i64, Weak<DeviceStream>>,
+    /// The raw streams that [`any_stream`] is holding just now, once for each thread that does.
+    visited: Vec<Weak<DeviceStream>>,
+}
+
+impl Registry {
+    fn issue_id(&mut self) -> i64 {
+        self.identities.retain(|_, known| known.is_alive());
+        self.by_id.retain(|_, stream| stream.strong_count() > 0);
+        self.issued += 1;
+        first_id() + self.issued
+    }
+}
+
+/// A program can hold two copies of this crate, as of a library's release and the application's.
+/// Each counts from a number of its own, so that the other's ids name no stream and not a wrong one.
+fn first_id() -> i64 {
+    let copy = BuildHasherDefault::<DefaultHasher>::default().hash_one(TypeId::of::<Registry>());
+    HOST_STREAM_ID + ((copy % (1 << 20)) << 24).cast_signed()
+}
+
+static REGISTRY: LazyLock<RwLock<Registry>> = LazyLock::new(RwLock::default);
+
+/// # Safety
+/// The stream and `context`, if not null, must live as long as `owner` does. With no owner, they
+/// must meet the contract of `Stream::from_raw`.
+pub unsafe fn register(raw: Raw, context: Raw, owner: Option<Owner>) -> Arc<DeviceStream> {
+    let raw = if raw == Raw::NULL { Raw::LEGACY_STREAM } else { raw };
+    let key = (raw, if raw.is_default_stream() { context } else { Raw::NULL });
+    let mut registry = write(&REGISTRY);
+    let known = registry.identities.get(&key).filter(|known| known.is_alive());
+    let (id, live) = match known {
+        Some(known) => (known.id, known.stream.upgrade()),
+        None => (registry.issue_id(), None),
+    };
+    let stream = live.unwrap_or_else(|| {
+        let label = StreamLabel::new(id);
+        // SAFETY: the caller vouches for the stream and its context, and the owner is set below.
+        let kind = Kind::Cuda(unsafe { CudaStream::new(label.clone(), raw, context) });
+        Arc::new(DeviceStream { label, kind })
+    });
+    if let Some((cuda, owner)) = stream.cuda().zip(owner.as_ref()) {
+        cuda.owner.get_or_init(|| owner.clone());
+    }
+    let owner = stream.owner().map(Arc::downgrade);
+    registry.identities.insert(key, Identity { id, stream: Arc::downgrade(&stream), owner });
+    registry.by_id.insert(id, Arc::downgrade(&stream));
+    drop(registry);
+    attach_if_wanted(&stream);
+    stream
+}
+
+pub fn register_clock(clock: ClockStream, device: Device) -> Arc<DeviceStream> {
+    let mut registry = write(&REGISTRY);
+    let label = StreamLabel::new(registry.issue_id());
+    label.device.get_or_init(|| Arc::new(device));
+    let stream = Arc::new(DeviceStream { label, kind: Kind::Clock(Arc::new(clock)) });
+    registry.by_id.insert(stream.label.id(), Arc::downgrade(&stream));
+    drop(registry);
+    attach_if_wanted(&stream);
+    stream
+}
+
+/// Telemetry that starts later attaches the streams that it finds here.
+fn attach_if_wanted(stream: &DeviceStream) {
+    if pollers::has_users() {
+        stream.attach();
+    }
+}
+
+pub fn find_stream(id: i64) -> Option<Arc<DeviceStream>> {
+    read(&REGISTRY).by_id.get(&id)?.upgrade()
+}
+
+/// Visits the live streams, oldest first, until `visit` returns true for one.
+///
+/// It holds one stream at a time, so a call that hangs keeps only that one from being released.
+pub fn any_stream(mut visit: impl FnMut(&DeviceStream) -> bool) -> bool {
+    let all = Vec::from_iter(read(&REGISTRY).by_id.values().cloned());
+    all.into_iter().any(|weak| {
+        let mut registry = write(&REGISTRY);
+        let Some(stream) = weak.upgrade() else { return false };
+        if stream.owner().is_none() {
+            registry.visited.push(weak.clone());
+        }
+        drop(registry);
+        let is_found = visit(&stream);
+        drop(stream);
+        let visited = &mut write(&REGISTRY).visited;
+        if let Some(at) = visited.iter().position(|other| other.ptr_eq(&weak)) {
+            visited.swap_remove(at);
+        }
+        is_found
+    })
+}
+
+/// Whether [`any_stream`] is all that still holds some raw stream.
+pub fn is_visiting_a_dropped_stream() -> bool {
+    let visited = &read(&REGISTRY).visited;
+    let visitors = |stream| visited.iter().filter(|other| other.ptr_eq(stream)).count();
+    visited.iter().any(|stream| stream.strong_count() <= visitors(stream))
+}
+
+/// Holds this file's global lock.
+#[cfg(unix)]
+pub struct Locks(std::sync::RwLockWriteGuard<'static, Registry>);
+
+#[cfg(unix)]
+impl Locks {
+    pub fn take() -> Self {
+        Self(write(&REGISTRY))
+    }
+
+    pub fn release_in_child(mut self) {
+        self.0.visited.clear();
+    }
+}
+
+pub fn has_had_a_stream() -> bool {
+    read(&REGISTRY).issued > 0
+}
