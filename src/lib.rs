@@ -243,7 +243,9 @@ mod base;
 #[expect(unsafe_code)]
 mod sys;
 
-mod summary;
+mod analysis;
+
+mod stats;
 
 mod gauges;
 
@@ -257,18 +259,19 @@ mod export;
 
 mod setup;
 
+pub use analysis::{
+    Bound, Change, Comparison, DeviceSummary, Distribution, Gap, Job, JobTimer, Merger,
+    RankSummary, Share, Spread, Straggler, Summary, Throughput, TimerChange, TimerSummary, Verdict,
+    Waiting,
+};
 pub use base::{Error, Rank, Ranks};
 pub use gauges::{Memory, MemoryUnit, Resources};
 pub use reclaim::Reclaimed;
 #[cfg(feature = "mpi")]
 pub use setup::MpiGather;
 pub use setup::{Builder, Console, GpuLayer, Handle, Parts, Report, Telemetry, builder, init};
+pub use stats::StepTotals;
 pub use step::Step;
-pub use summary::{
-    Bound, Change, Comparison, DeviceSummary, Distribution, Gap, Job, JobTimer, Merger,
-    RankSummary, Share, Spread, StepTotals, Straggler, Summary, Throughput, TimerChange,
-    TimerSummary, Verdict, Waiting,
-};
 pub use timing::{ResolvedSpan, SpanProgress, Status, StreamStatus, share_batch};
 #[doc(inline)]
 pub use tracing_gpu_device::{

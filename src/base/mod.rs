@@ -1,6 +1,5 @@
 //! What every other module shares: errors, names, ranks, settings, notices and thread helpers.
 
-mod collectives;
 mod error;
 mod export_thread;
 #[expect(unsafe_code)]
@@ -19,10 +18,8 @@ mod random;
 mod rank;
 mod setting;
 mod sharded;
-mod throttle;
 mod values;
 
-pub use collectives::WaitHint;
 pub use error::Error;
 pub use export_thread::is_export_thread;
 pub use in_place::push_in_place;
@@ -37,7 +34,6 @@ pub use random::random_fraction;
 pub use rank::{Rank, Ranks};
 pub use setting::Setting;
 pub use sharded::Sharded;
-pub use throttle::Throttle;
 pub use values::{Values, debug_text};
 
 pub use crate::device::{

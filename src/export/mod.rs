@@ -4,15 +4,15 @@
 //! what a second's outage leaves over, ignore shutdown's timeout and do not say how much was lost.
 
 mod event_context;
-mod given;
 pub mod globals;
+mod options;
 pub mod propagators;
 pub mod sampler;
 mod signal;
 pub mod timeline;
 
 pub use event_context::EventContexts;
-pub use given::Given;
+pub use options::ExportOptions;
 pub use signal::is_sdk_disabled;
 
 #[cfg(feature = "_otlp")]

@@ -4,7 +4,7 @@ use opentelemetry::trace::{Link, SpanKind, TraceContextExt, TraceId};
 use opentelemetry::{Context, KeyValue};
 use opentelemetry_sdk::trace::{Sampler, SamplingResult, ShouldSample};
 
-use super::given::Given;
+use super::options::ExportOptions;
 use crate::base::{Notices, Setting, random_fraction};
 
 #[derive(Clone, Debug)]
@@ -14,9 +14,9 @@ pub struct Sampling {
 }
 
 impl Sampling {
-    pub fn new(given: &Given, notices: &Notices) -> Self {
-        let general = given.sampler.clone().unwrap_or_else(|| Box::new(from_env(notices)));
-        Self { general, named_ratios: given.named_ratios.clone() }
+    pub fn new(options: &ExportOptions, notices: &Notices) -> Self {
+        let general = options.sampler.clone().unwrap_or_else(|| Box::new(from_env(notices)));
+        Self { general, named_ratios: options.named_ratios.clone() }
     }
 }
 

@@ -1,6 +1,6 @@
 //! The three signals, and whether the environment asks for each.
 
-use super::given::Given;
+use super::options::ExportOptions;
 use crate::base::{Error, Notices, Setting};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -65,7 +65,7 @@ impl Signal {
 
     /// The specification exports to localhost unasked, which would make every run without a
     /// collector a failure.
-    pub fn is_requested(self, given: &Given, notices: &Notices) -> Result<bool, Error> {
+    pub fn is_requested(self, options: &ExportOptions, notices: &Notices) -> Result<bool, Error> {
         let chosen = Setting::shared(&self.exporter_variable(), notices, |setting| {
             let lists = |word| setting.items().any(|item| item.eq_ignore_ascii_case(word));
             let unknown = setting.reject("only otlp and none are known here");
@@ -78,11 +78,11 @@ impl Signal {
             }
             Ok(lists("otlp"))
         });
-        chosen.map_or_else(|| Ok(self.endpoint(given)?.is_some()), Ok)
+        chosen.map_or_else(|| Ok(self.endpoint(options)?.is_some()), Ok)
     }
 
-    pub fn endpoint(self, given: &Given) -> Result<Option<Setting>, Error> {
-        given.endpoint.clone().map_or_else(|| self.setting("ENDPOINT"), |given| Ok(Some(given)))
+    pub fn endpoint(self, options: &ExportOptions) -> Result<Option<Setting>, Error> {
+        options.endpoint.clone().map_or_else(|| self.setting("ENDPOINT"), |given| Ok(Some(given)))
     }
 }
 

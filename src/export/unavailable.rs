@@ -3,7 +3,7 @@
 use opentelemetry::metrics::Meter;
 
 use super::signal::{Signal, is_sdk_disabled};
-use super::{Given, Lost};
+use super::{ExportOptions, Lost};
 use crate::base::{Deadline, Error};
 use crate::timing::{BoxedLayer, Timing};
 
@@ -14,14 +14,14 @@ pub enum Pipeline {}
 impl Pipeline {
     pub fn start(
         timing: &Timing,
-        given: &Given,
+        options: &ExportOptions,
         _: Option<OwnExporter>,
     ) -> Result<Option<Self>, Error> {
         let remedy = "this build cannot export; enable tracing-gpu's `http` or `grpc` feature";
         let notices = timing.notices();
         for signal in Signal::ALL {
-            if !is_sdk_disabled(notices) && signal.is_requested(given, notices)? {
-                match signal.endpoint(given)? {
+            if !is_sdk_disabled(notices) && signal.is_requested(options, notices)? {
+                match signal.endpoint(options)? {
                     Some(endpoint) => return Err(Error::setting(endpoint.name, "…", remedy)),
                     None => {
                         notices.ignore(&Error::setting(signal.exporter_variable(), "otlp", remedy))

@@ -28,7 +28,7 @@ pub use options::Options;
 pub use resources::Resources;
 
 use crate::base::{Deadline, Error, Notices};
-use crate::summary::Statistics;
+use crate::stats::Statistics;
 use metrics::{Metric, Point};
 use sampler::{Readings, Sampler};
 

@@ -12,7 +12,7 @@ use super::sampler::{Readings, latest};
 use super::{Memory, Sources};
 use crate::base::names::{GPU_DEVICE, HW_ID};
 use crate::device::{Context, Device, one_context_per_device};
-use crate::summary::DeviceReading;
+use crate::stats::DeviceReading;
 
 pub fn reader(sources: Sources, nvml: Option<Arc<Readings>>) -> impl FnMut(bool) -> Vec<Point> {
     let mut whole_devices = WholeDevices { nvml, last: HashMap::new() };

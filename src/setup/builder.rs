@@ -6,14 +6,14 @@ use std::sync::Arc;
 use tracing_log::{AsLog, LogTracer};
 use tracing_subscriber::{Layer, Registry};
 
-use super::options::Options;
-use super::role::Role;
+use super::job::role::Role;
+use super::options::{Options, spelling};
 use super::running::Running;
-use super::{Console, GpuLayer, Parts, Telemetry, spelling, subscriber};
+use super::{Console, GpuLayer, Parts, Telemetry, subscriber};
 use crate::base::{Error, Notices, with_signals_blocked};
 use crate::export::timeline::Timeline;
-use crate::export::{Given, OwnExporter, Pipeline, globals, is_sdk_disabled, propagators};
-use crate::summary::Statistics;
+use crate::export::{ExportOptions, OwnExporter, Pipeline, globals, is_sdk_disabled, propagators};
+use crate::stats::Statistics;
 use crate::timing::{Adopted, BoxedLayer, Selection, SetUp, SpanExport, Timing};
 
 /// Starts telemetry with the default options: `builder().init()`.
@@ -29,7 +29,7 @@ pub fn init() -> Result<Telemetry, Error> {
 pub fn builder() -> Builder {
     Builder {
         options: Options::default(),
-        given: Given::default(),
+        export: ExportOptions::default(),
         layers: Vec::new(),
         exporter: None,
     }
@@ -39,7 +39,7 @@ pub fn builder() -> Builder {
 #[must_use = "nothing starts until `init`, `build_layer` or `build_parts`"]
 pub struct Builder {
     pub(super) options: Options,
-    pub(super) given: Given,
+    pub(super) export: ExportOptions,
     layers: Vec<BoxedLayer>,
     exporter: Option<OwnExporter>,
 }
@@ -87,7 +87,7 @@ impl Builder {
     /// warning and its default. A missing GPU or an unreachable receiver is not an error.
     pub fn init(mut self) -> Result<Telemetry, Error> {
         let (role, timing, timeline) = self.start_timing(SetUp::Init)?;
-        let pipeline = start_pipeline(&timing, &self.given, self.exporter)?;
+        let pipeline = start_pipeline(&timing, &self.export, self.exporter)?;
 
         let propagator = propagators::from_env(pipeline.is_some(), timing.notices());
         let console = self.options.console.unwrap_or_default();
@@ -131,7 +131,7 @@ impl Builder {
     /// If an option, a `TRACING_GPU_*` variable, or an endpoint, header or certificate cannot be used.
     pub fn build_layer(mut self) -> Result<(Telemetry, GpuLayer), Error> {
         let (role, timing, timeline) = self.start_timing(SetUp::Layer)?;
-        let pipeline = start_pipeline(&timing, &self.given, self.exporter)?;
+        let pipeline = start_pipeline(&timing, &self.export, self.exporter)?;
         if timing.has_trace_ids() && pipeline.is_none() && !is_sdk_disabled(timing.notices()) {
             let message = "no [gpu] child or metric is exported: trace_ids needs an endpoint of \
                            ours too; give Builder::endpoint or OTEL_EXPORTER_OTLP_ENDPOINT";
@@ -179,23 +179,23 @@ impl Builder {
         if set_up == SetUp::Parts {
             let exporter = self.exporter.as_ref().map(|_| "Builder::span_exporter");
             let remedy = "build_parts exports nothing; give it to your own provider";
-            refuse(exporter.or(self.given.any_call()), remedy)?;
+            refuse(exporter.or(self.export.any_call()), remedy)?;
         }
         let remedy = "with trace_ids your own provider samples; give it to that";
-        refuse(self.given.sampling_call().filter(|_| has_ids), remedy)?;
+        refuse(self.export.sampling_call().filter(|_| has_ids), remedy)?;
         let is_no_fraction = |(_, ratio): &&(String, f64)| !(0.0..=1.0).contains(ratio);
-        if let Some((_, ratio)) = self.given.named_ratios.iter().find(is_no_fraction) {
+        if let Some((_, ratio)) = self.export.named_ratios.iter().find(is_no_fraction) {
             let remedy = "write a fraction from 0 to 1, such as 0.01";
             return Err(Error::setting("Builder::sample_named", ratio.to_string(), remedy));
         }
-        let has_empty_key = self.given.resource.iter().any(|(key, _)| key.is_empty());
+        let has_empty_key = self.export.resource.iter().any(|(key, _)| key.is_empty());
         refuse(has_empty_key.then_some("Builder::resource_attribute"), "the key is empty")?;
         self.options.check()
     }
 
     fn start_timing(&mut self, set_up: SetUp) -> Result<(Role, Timing, Option<Timeline>), Error> {
         let notices = Arc::<Notices>::default();
-        let role = Role::new(&self.options.role, &self.given, &notices)?;
+        let role = Role::new(&self.options.role, &self.export, &notices)?;
         self.check(set_up)?;
         self.options.gauges = self.options.for_gauges(role.rank, &notices)?;
         let options = &self.options.for_timing()?;
@@ -216,7 +216,7 @@ impl Builder {
 
 fn start_pipeline(
     timing: &Timing,
-    given: &Given,
+    given: &ExportOptions,
     exporter: Option<OwnExporter>,
 ) -> Result<Option<Pipeline>, Error> {
     // The SDK starts a thread of its own for metrics.

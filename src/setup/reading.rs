@@ -3,10 +3,11 @@
 use std::path::Path;
 
 use super::Handle;
+use crate::analysis::{Summary, TimerSummary};
 use crate::base::names::TARGET;
 use crate::base::{Error, Rank};
 use crate::gauges::{Memory, Resources};
-use crate::summary::{StepTotals, Summary, TimerSummary};
+use crate::stats::StepTotals;
 use crate::timing::Status;
 
 /// Reading. None of these waits for the GPU: a time that is not known yet is in a later reading.

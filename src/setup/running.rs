@@ -6,16 +6,16 @@ use std::time::Duration;
 
 use opentelemetry::metrics::Meter;
 
+use super::job::role::Role;
 use super::options::Options;
-use super::role::Role;
 use crate::base::{Deadline, Error};
 use crate::device::Origin;
 use crate::export::timeline::Timeline;
 use crate::export::{Lost, Pipeline};
 use crate::gauges::{Gauges, Sources};
 use crate::reclaim::{self, Reclaimer, Schedule};
+use crate::stats::Statistics;
 use crate::step::Progress;
-use crate::summary::Statistics;
 use crate::sys::{Deliver, stop_watching, watch_for_ending};
 use crate::timing::{Leftovers, SpanExport, Timing};
 

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use super::handle::Handle;
 use super::running::{Ending, Running};
+use crate::analysis::Summary;
 use crate::base::Deadline;
-use crate::summary::Summary;
 
 const DEADLINE_ON_DROP: Duration = Duration::from_secs(5);
 

@@ -7,12 +7,13 @@ use opentelemetry::metrics::{Counter, Meter};
 
 use super::SharedSteps;
 use super::cadence::Cadence;
+use crate::analysis::{Throughput, rate};
 use crate::base::lock;
 use crate::base::names::{STEP_ITEMS, TARGET};
 use crate::device::Origin;
 use crate::gauges::Gauges;
 use crate::reclaim::Reclaimer;
-use crate::summary::{Statistics, StepWork, Throughput, rate};
+use crate::stats::{Statistics, StepWork};
 
 pub struct Progress {
     pub reclaimer: Arc<Reclaimer>,
@@ -20,13 +21,13 @@ pub struct Progress {
     pub(super) origin: Origin,
     pub(super) shared: Option<SharedSteps>,
     gauges: Arc<Gauges>,
-    position: Mutex<Position>,
+    state: Mutex<LoopState>,
     /// Added outside any step, for the next one that ends.
     pub(super) loose_items: AtomicU64,
     items: OnceLock<Counter<u64>>,
 }
 
-struct Position {
+struct LoopState {
     step: Option<u64>,
     epoch: Option<u64>,
     reclaims: Cadence,
@@ -52,7 +53,7 @@ impl Progress {
         shared: Option<SharedSteps>,
     ) -> Self {
         let (loose_items, items) = Default::default();
-        let position = Mutex::new(Position {
+        let state = Mutex::new(LoopState {
             step: None,
             epoch: None,
             reclaims: Cadence::new(reclaimer.options.steps_between()),
@@ -65,7 +66,7 @@ impl Progress {
             origin: Origin::here(),
             shared,
             gauges,
-            position,
+            state,
             loose_items,
             items,
         }
@@ -90,19 +91,19 @@ impl Progress {
     }
 
     pub fn set_epoch(&self, epoch: u64) {
-        lock(&self.position).epoch = Some(epoch);
+        lock(&self.state).epoch = Some(epoch);
     }
 
     pub fn last_step(&self) -> Option<u64> {
-        lock(&self.position).step
+        lock(&self.state).step
     }
 
     pub(super) fn begin(&self, number: u64) -> StepPlan {
-        let mut position = lock(&self.position);
-        position.step = Some(number);
-        let (reclaims, logs) = (position.reclaims.chooses(number), position.logs.chooses(number));
-        let follows_reclaim = std::mem::replace(&mut position.last_step_reclaims, reclaims);
-        StepPlan { epoch: position.epoch, reclaims, follows_reclaim, logs }
+        let mut state = lock(&self.state);
+        state.step = Some(number);
+        let (reclaims, logs) = (state.reclaims.chooses(number), state.logs.chooses(number));
+        let follows_reclaim = std::mem::replace(&mut state.last_step_reclaims, reclaims);
+        StepPlan { epoch: state.epoch, reclaims, follows_reclaim, logs }
     }
 
     /// Returns the step's items. A step that began during a pause has no `work`.

@@ -14,7 +14,7 @@ use super::progress::{Progress, StepPlan};
 use crate::base::lock;
 use crate::base::names::{STEP, STEP_ITEMS, TARGET};
 use crate::reclaim::{self, Reason, Reclaimed};
-use crate::summary::StepWork;
+use crate::stats::StepWork;
 use crate::sys::unless_thread_is_ending;
 
 pub struct StepSpan {

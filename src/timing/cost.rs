@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use smallvec::SmallVec;
 
+use crate::analysis::NameId;
 use crate::base::{UniqueId, lock};
-use crate::summary::NameId;
 
 /// Further names count only in the total.
 const MAX_PARTS: usize = 16;

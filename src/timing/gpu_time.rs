@@ -4,7 +4,8 @@
 
 use std::time::{Instant, SystemTime};
 
-use crate::base::{Throttle, Untimed};
+use crate::analysis::Throttle;
+use crate::base::Untimed;
 use crate::device::{Measurement, Moment};
 
 #[derive(Clone, Default)]

@@ -14,9 +14,10 @@ use super::labels::LabelScope;
 use super::position::Position;
 use super::slices::SliceLabel;
 use super::their_span::TheirSpan;
+use crate::analysis::NameId;
 use crate::base::{UniqueId, Untimed};
 use crate::device::{DeviceStream, Fault, Mark, StreamLabel};
-use crate::summary::{Generation, NameId, Row, StepRecord, StepWork};
+use crate::stats::{Generation, Row, StepRecord, StepWork};
 
 pub enum Message {
     Entered {

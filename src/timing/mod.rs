@@ -191,7 +191,7 @@ pub use {
 use crate::base::{Deadline, Error, Notices, finish_by, lock};
 use crate::device::Polling;
 use crate::gauges::Allocators;
-use crate::summary::Statistics;
+use crate::stats::Statistics;
 use aggregator::Aggregator;
 use hand_over::{Directory, EndHandOver, HandOver};
 use processor::WrappedProcessor;

@@ -8,9 +8,10 @@ use foldhash::HashMap;
 use super::message::Exit;
 use super::position::Position;
 use super::recorder::Recorder;
-use crate::base::{Throttle, UniqueId, Untimed};
+use crate::analysis::Throttle;
+use crate::analysis::{Entry, Lane, OnDevice};
+use crate::base::{UniqueId, Untimed};
 use crate::device::{DeviceStream, LaneKey, Measurement};
-use crate::summary::{Entry, Lane, OnDevice};
 
 /// The boxes keep the table small enough to stay in the processor's cache.
 pub type Entries = HashMap<UniqueId, Box<PendingEntry>>;

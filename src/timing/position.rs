@@ -1,6 +1,6 @@
 //! Where in the program an entry was made, in a form that is cheap to send with every entry.
 
-use crate::summary::{Lane, NameId};
+use crate::analysis::{Lane, NameId};
 
 /// A report names at most this many spans around an entry: the innermost ones.
 pub const ENCLOSING_KEPT: usize = 8;

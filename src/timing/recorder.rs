@@ -21,12 +21,11 @@ use super::message::HostTime;
 use super::resolved::{Resolution, ResolvedQueue};
 use super::slices::SliceSink;
 use super::usage_totals::UsageTotals;
+use crate::analysis::{MAX_NAMES, OTHER_NAMES};
 use crate::base::names::{ERROR_TYPE, IO_DIRECTION, TIMER_CLOCK, TIMER_NAME};
 use crate::base::{Deadline, JobThread, Notices, UniqueId, Untimed, printable};
 use crate::device::{DeviceStream, Fault};
-use crate::summary::{
-    Clock, Figures, Finished, Generation, MAX_NAMES, OTHER_NAMES, Reported, Row, Statistics,
-};
+use crate::stats::{Clock, Figures, Finished, Generation, Reported, Row, Statistics};
 
 /// The histogram is the application's code, and the SDK's has a lock that all threads share. So
 /// times wait in their rows for the metrics thread, which is woken for this many in one row.

@@ -5,9 +5,10 @@ use std::time::SystemTime;
 use opentelemetry::KeyValue;
 
 use super::cost::{Cost, CostLinks, Delivery};
+use crate::analysis::NameId;
 use crate::base::UniqueId;
 use crate::base::names::{GPU_SHARE, REQUEST_GPU_TIME};
-use crate::summary::{NameId, Statistics};
+use crate::stats::Statistics;
 
 /// What a batch has to divide.
 #[derive(Clone, Copy)]

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::labels::{LabelNames, LabelScope};
 use crate::base::{Deadline, Error, Inboxes, JobThread, Notices};
-use crate::summary::Row;
+use crate::stats::Row;
 
 /// This many is twice the entries that may be pending by default, which may all resolve at once.
 const MAX_WAITING: usize = 131_072;

@@ -16,7 +16,7 @@ use tracing::{Dispatch, Level, Metadata};
 use crate::base::names::TARGET;
 use crate::base::{Deadline, Error, JobThread, Notices, finish_by, lock, warn_on_standard_error};
 use crate::device::has_had_a_stream;
-use crate::summary::Statistics;
+use crate::stats::Statistics;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// A filter that comes after our layer hides even the callsites, and silence is then all the evidence.

@@ -14,8 +14,9 @@ use super::entry::OpenEntry;
 use super::fields::Place;
 use super::labels::LabelScope;
 use super::position::{ENCLOSING_KEPT, Position};
+use crate::analysis::{Lane, NameId};
 use crate::base::{Untimed, thread_number};
-use crate::summary::{Lane, NameId, StepRecord, StepWork};
+use crate::stats::{StepRecord, StepWork};
 
 /// A span, and the layer that saw it: two subscribers on one thread reuse each other's ids.
 #[derive(Clone, PartialEq)]

@@ -15,10 +15,11 @@ use super::pending_entry::{Entries, PendingEntry};
 use super::position::Position;
 use super::recorder::Recorder;
 use super::status::{SpanProgress, StreamStatus};
+use crate::analysis::WaitHint;
+use crate::analysis::{NameId, duration};
 use crate::base::names::TARGET;
-use crate::base::{UniqueId, Untimed, WaitHint};
+use crate::base::{UniqueId, Untimed};
 use crate::device::{Fault, LaneKey, StreamLabel, StreamProgress, hurry_reads};
-use crate::summary::{NameId, duration};
 
 /// The streams are looked at this many times in `stall_after`, within these limits.
 const LOOKS: u32 = 16;

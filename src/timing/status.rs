@@ -5,9 +5,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::analysis::duration;
 use crate::base::{Rank, printable};
 use crate::gauges::Memory;
-use crate::summary::duration;
 
 /// What each stream is in the middle of, and each device's memory; from
 /// [`Handle::status`](crate::Handle::status). `Display` prints a line for each.

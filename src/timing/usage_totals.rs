@@ -9,9 +9,10 @@ use opentelemetry::KeyValue;
 use opentelemetry::metrics::Meter;
 
 use super::labels::{LabelNames, LabelValues};
+use crate::analysis::{NameId, OTHER_NAMES};
 use crate::base::names::{GPU_STREAM_NAME, GPU_TIME, HW_ID, TIMER_NAME};
 use crate::base::{Notices, lock};
-use crate::summary::{NameId, OTHER_NAMES, Statistics};
+use crate::stats::Statistics;
 
 const MAX_VALUES: usize = 1000;
 const MAX_VALUE_BYTES: usize = 256;

@@ -19,7 +19,8 @@ use super::recorder::Recorder;
 use super::request::{BatchTime, Request};
 use super::resolved::Resolution;
 use super::their_span::TheirSpan;
-use crate::base::{Throttle, UniqueId, Untimed};
+use crate::analysis::Throttle;
+use crate::base::{UniqueId, Untimed};
 use crate::device::Measurement;
 
 #[derive(Default)]
@@ -259,7 +260,7 @@ impl Span {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::summary::Statistics;
+    use crate::stats::Statistics;
     use crate::timing::message::HostTime;
 
     #[test]

@@ -58,7 +58,7 @@ fn read_all(mut reader: impl Read) -> io::Result<Bytes> {
 }
 
 /// What the requests of the three signals have in common.
-pub trait Request: prost::Message + Clone + Default {
+pub trait ExportRequest: prost::Message + Clone + Default {
     const SIGNAL: Signal;
     type Item;
 
@@ -76,7 +76,7 @@ pub trait Request: prost::Message + Clone + Default {
     }
 }
 
-impl Request for Spans {
+impl ExportRequest for Spans {
     const SIGNAL: Signal = Signal::Traces;
     type Item = Span;
 
@@ -89,7 +89,7 @@ impl Request for Spans {
     }
 }
 
-impl Request for Logs {
+impl ExportRequest for Logs {
     const SIGNAL: Signal = Signal::Logs;
     type Item = LogRecord;
 
@@ -99,7 +99,7 @@ impl Request for Logs {
     }
 }
 
-impl Request for Metrics {
+impl ExportRequest for Metrics {
     const SIGNAL: Signal = Signal::Metrics;
     type Item = Metric;
 
@@ -133,13 +133,13 @@ pub struct Batch {
 }
 
 impl Batch {
-    pub fn of<R: Request>(mut request: R, compression: Compression) -> io::Result<Self> {
+    pub fn of<R: ExportRequest>(mut request: R, compression: Compression) -> io::Result<Self> {
         let count = request.lists().flatten().map(|item| R::count(item)).sum();
         let body = compression.compress(request.encode_to_vec())?;
         Ok(Self { signal: R::SIGNAL, body, compression, count })
     }
 
-    pub fn decode<R: Request>(&self) -> io::Result<R> {
+    pub fn decode<R: ExportRequest>(&self) -> io::Result<R> {
         R::decode(self.compression.decompress(&self.body)?).map_err(io::Error::other)
     }
 
@@ -152,7 +152,7 @@ impl Batch {
         }
     }
 
-    fn halves_of<R: Request>(&self) -> Option<[Self; 2]> {
+    fn halves_of<R: ExportRequest>(&self) -> Option<[Self; 2]> {
         let mut whole: R = self.decode().ok()?;
         let items = Vec::from_iter(whole.lists().flatten());
         let count = items.len();

@@ -12,7 +12,7 @@ use super::endpoint::is_https;
 #[cfg(feature = "tls")]
 use super::tls::Tls;
 use crate::base::{Error, Notices, Setting};
-use crate::export::given::Given;
+use crate::export::options::ExportOptions;
 use crate::export::signal::Signal;
 
 const USER_AGENT: &str = concat!("tracing-gpu/", env!("CARGO_PKG_VERSION"));
@@ -41,16 +41,20 @@ pub struct Destination {
 
 impl Destination {
     /// Returns `None` if the signal is not to be exported.
-    pub fn new(signal: Signal, given: &Given, notices: &Notices) -> Result<Option<Self>, Error> {
-        let chosen = given.protocol.as_ref().map(protocol).transpose()?;
-        let given_headers = given_headers(given)?;
-        if !signal.is_requested(given, notices)? {
+    pub fn new(
+        signal: Signal,
+        options: &ExportOptions,
+        notices: &Notices,
+    ) -> Result<Option<Self>, Error> {
+        let chosen = options.protocol.as_ref().map(protocol).transpose()?;
+        let given_headers = given_headers(options)?;
+        if !signal.is_requested(options, notices)? {
             return Ok(None);
         }
-        let default = default_protocol(signal.endpoint(given)?);
+        let default = default_protocol(signal.endpoint(options)?);
         let protocol =
             chosen.or_else(|| signal.shared("PROTOCOL", notices, protocol)).unwrap_or(default);
-        let endpoint = Endpoint::new(signal, protocol == Protocol::Grpc, given, notices)?;
+        let endpoint = Endpoint::new(signal, protocol == Protocol::Grpc, options, notices)?;
         let mut headers =
             signal.setting("HEADERS")?.map_or(Ok(HeaderMap::new()), |s| headers(&s))?;
         headers.extend(given_headers);
@@ -134,9 +138,9 @@ fn headers(setting: &Setting) -> Result<HeaderMap, Error> {
 }
 
 /// A token that was read from a file ends in a line break, so blanks around a value are dropped.
-fn given_headers(given: &Given) -> Result<HeaderMap, Error> {
+fn given_headers(options: &ExportOptions) -> Result<HeaderMap, Error> {
     let mut headers = HeaderMap::new();
-    for (name, value) in &given.headers {
+    for (name, value) in &options.headers {
         let reject = |remedy| Error::setting("Builder::header", "…", remedy);
         let name = HeaderName::from_bytes(name.trim().as_bytes())
             .map_err(|_| reject("give the name alone, with no blank or colon".into()))?;

@@ -11,7 +11,7 @@ use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::logs::{LogBatch, SdkLogRecord};
 use opentelemetry_sdk::trace::SpanData;
 
-use super::batch::{Batch, Compression, Logs, Metrics, Request, Spans};
+use super::batch::{Batch, Compression, ExportRequest, Logs, Metrics, Spans};
 use super::destination::{Destination, Protocol};
 
 pub struct Encoder {

@@ -8,7 +8,7 @@ use hyper_util::client::proxy::matcher::{Intercept, Matcher};
 
 use super::secrets::without_secrets;
 use crate::base::{Error, Notices, Setting};
-use crate::export::given::Given;
+use crate::export::options::ExportOptions;
 use crate::export::signal::Signal;
 
 /// It has no `Debug`, since its URL may hold secrets.
@@ -29,13 +29,13 @@ impl Endpoint {
     pub fn new(
         signal: Signal,
         is_grpc: bool,
-        given: &Given,
+        options: &ExportOptions,
         notices: &Notices,
     ) -> Result<Self, Error> {
         let example = format!("http://localhost:{}", if is_grpc { 4317 } else { 4318 });
         let default =
             || Setting { name: "OTEL_EXPORTER_OTLP_ENDPOINT".into(), value: example.clone() };
-        let setting = signal.endpoint(given)?.unwrap_or_else(default);
+        let setting = signal.endpoint(options)?.unwrap_or_else(default);
         let reject =
             |remedy: &str| Error::setting(&setting.name, without_secrets(&setting.value), remedy);
         let malformed = || reject(&format!("write a URL such as {example}"));
@@ -79,7 +79,7 @@ impl Endpoint {
         let url = if is_grpc {
             // A query would come before the method's name.
             format!("{scheme}://{base}")
-        } else if given.endpoint.is_none() && signal.own_setting("ENDPOINT")?.is_some() {
+        } else if options.endpoint.is_none() && signal.own_setting("ENDPOINT")?.is_some() {
             format!("{scheme}://{rest}")
         } else {
             format!("{scheme}://{base}{path}{query}")

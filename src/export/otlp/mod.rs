@@ -39,4 +39,4 @@ mod sender;
 pub use batch::{Batch, data_points};
 pub use destination::Destination;
 pub use encode::Encoder;
-pub use sender::{Closing, Finished, Sender};
+pub use sender::{Closing, SendOutcome, Sender};

@@ -25,7 +25,7 @@ const LARGEST_REQUEST: usize = 3 << 20;
 pub type Closing = Option<(Instant, Deadline)>;
 
 /// What became of some of a batch's items.
-pub struct Finished {
+pub struct SendOutcome {
     pub count: usize,
     pub lost: u64,
     pub loss: Loss,
@@ -66,7 +66,7 @@ impl Sender {
         &self,
         batch: Batch,
         mut closing: watch::Receiver<Closing>,
-        finish: impl Fn(Finished),
+        finish: impl Fn(SendOutcome),
     ) {
         let mut parts = vec![batch];
         while let Some(part) = parts.pop() {
@@ -105,7 +105,7 @@ impl Sender {
                     (Loss::Rejected, count as u64)
                 }
             };
-            finish(Finished { count, lost, loss });
+            finish(SendOutcome { count, lost, loss });
         }
     }
 

@@ -15,13 +15,13 @@ use opentelemetry_sdk::trace::SpanData;
 
 use super::counters::Counters;
 use super::new_series::NewSeries;
-use super::queue::Queue;
+use super::queue::ExportQueue;
 use super::weight::Log;
 use crate::base::lock;
 use crate::timing::{Outgoing, Source, SpanQueue, weight};
 
 /// Only enqueues. The pipeline flushes and closes the queues itself, under one deadline.
-pub struct Enqueue<T>(pub Arc<Queue<T>>);
+pub struct Enqueue<T>(pub Arc<ExportQueue<T>>);
 
 impl<T> fmt::Debug for Enqueue<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -66,7 +66,7 @@ impl LogProcessor for Enqueue<Log> {
 }
 
 pub struct EnqueueMetrics {
-    pub queue: Arc<Queue<ExportMetricsServiceRequest>>,
+    pub queue: Arc<ExportQueue<ExportMetricsServiceRequest>>,
     pub temporality: Temporality,
     pub new_series: Mutex<NewSeries>,
     pub counters: Mutex<Counters>,

@@ -7,14 +7,14 @@ use std::sync::Arc;
 
 use tokio::sync::Semaphore;
 
-use super::queue::Queue;
+use super::queue::ExportQueue;
 use super::runtime::Task;
 use super::weight::Weigh;
 use crate::base::Loss;
-use crate::export::otlp::{Batch, Finished, Sender};
+use crate::export::otlp::{Batch, SendOutcome, Sender};
 
 pub fn task<T: Weigh + Send + 'static>(
-    queue: Arc<Queue<T>>,
+    queue: Arc<ExportQueue<T>>,
     sender: Sender,
     encode: impl Fn(&mut Vec<T>) -> io::Result<Batch> + Send + 'static,
 ) -> Task {
@@ -23,7 +23,7 @@ pub fn task<T: Weigh + Send + 'static>(
         (Arc::new(Semaphore::new(queue.limits.requests_at_once)), Arc::new(sender));
     Box::pin(async move {
         let mut items = Vec::new();
-        while let Some(ticket) = queue.next_batch(&mut items).await {
+        while let Some(in_flight) = queue.next_batch(&mut items).await {
             let lost = items.iter().map(T::losses).sum();
             let stored = encode(&mut items).map_err(|_| Loss::Rejected).and_then(|batch| {
                 // A batch that is larger than all the room may still have it to itself.
@@ -34,8 +34,11 @@ pub fn task<T: Weigh + Send + 'static>(
             let (space, batch) = match stored {
                 Ok(stored) => stored,
                 Err(loss) => {
-                    queue.finish_part(&ticket, Finished { count: ticket.count, lost, loss });
-                    queue.finish(ticket);
+                    queue.finish_part(
+                        &in_flight,
+                        SendOutcome { count: in_flight.count, lost, loss },
+                    );
+                    queue.finish(in_flight);
                     tokio::task::yield_now().await;
                     continue;
                 }
@@ -44,9 +47,9 @@ pub fn task<T: Weigh + Send + 'static>(
             tokio::spawn(async move {
                 // The semaphore is fair, so batches start in their order.
                 let (_space, _turn) = (space, turns.acquire().await);
-                let finish = |part| queue.finish_part(&ticket, part);
+                let finish = |part| queue.finish_part(&in_flight, part);
                 sender.send(batch, queue.closing.subscribe(), finish).await;
-                queue.finish(ticket);
+                queue.finish(in_flight);
             });
             tokio::task::yield_now().await;
         }

@@ -17,10 +17,10 @@ use crate::base::{read, write};
 use crate::timing::as_integer;
 
 /// A field's name, with the file and line of its event.
-type Place<'a> = (&'a str, &'a str, i64);
+type FieldSite<'a> = (&'a str, &'a str, i64);
 
 #[derive(Clone, Default)]
-pub struct UnsignedEventFields(Arc<RwLock<HashSet<Place<'static>>>>);
+pub struct UnsignedEventFields(Arc<RwLock<HashSet<FieldSite<'static>>>>);
 
 impl UnsignedEventFields {
     pub fn restore(&self, attributes: &mut [KeyValue]) {
@@ -32,7 +32,7 @@ impl UnsignedEventFields {
         };
         let known = read(&self.0);
         for KeyValue { key, value, .. } in attributes {
-            let known: &HashSet<Place<'_>> = &known;
+            let known: &HashSet<FieldSite<'_>> = &known;
             if let Some(number) = as_integer(value)
                 && known.contains(&(key.as_str(), file.as_str(), line))
             {

@@ -37,7 +37,7 @@ use super::globals;
 use super::otlp::{Destination, Encoder, Sender};
 use super::sampler::Sampling;
 use super::signal::{Signal, is_sdk_disabled};
-use super::{Given, Lost};
+use super::{ExportOptions, Lost};
 use crate::base::names::scope;
 use crate::base::{Deadline, Error, Notices, Worker, finish_by, lock};
 use crate::gauges::CounterStarts;
@@ -48,7 +48,7 @@ use counters::Counters;
 use event_fields::UnsignedEventFields;
 use limits::AttributeLimits;
 use new_series::NewSeries;
-use queue::{Progress, Queue};
+use queue::{AnyQueue, ExportQueue};
 use runtime::{Runtime, Task};
 use weight::Weigh;
 
@@ -60,7 +60,7 @@ pub struct Pipeline {
     traces: Option<SdkTracerProvider>,
     metrics: Option<SdkMeterProvider>,
     logs: Option<SdkLoggerProvider>,
-    queues: Vec<(Signal, Arc<dyn Progress>)>,
+    queues: Vec<(Signal, Arc<dyn AnyQueue>)>,
     unsigned: UnsignedEventFields,
     runtime: Option<Runtime>,
     /// The thread of the application's own exporter.
@@ -72,7 +72,7 @@ impl Pipeline {
     /// Returns `None` if nothing is to be exported.
     pub fn start(
         timing: &Timing,
-        given: &Given,
+        options: &ExportOptions,
         own: Option<OwnExporter>,
     ) -> Result<Option<Self>, Error> {
         let notices = timing.notices();
@@ -86,7 +86,8 @@ impl Pipeline {
             Signal::Logs => !timing.has_trace_ids(),
         };
         let signals = Signal::ALL.into_iter().filter(is_sent);
-        let destinations = signals.filter_map(|s| Destination::new(s, given, notices).transpose());
+        let destinations =
+            signals.filter_map(|s| Destination::new(s, options, notices).transpose());
         let mut destinations: Vec<_> = destinations.collect::<Result<_, _>>()?;
         let own = own.filter(|_| timing.spans != SpanExport::None);
         destinations.retain(|to| to.signal != Signal::Traces || timing.spans != SpanExport::None);
@@ -96,14 +97,14 @@ impl Pipeline {
 
         let mut pipeline = Self::default();
         // Every signal must have the same one, with the same instance id.
-        let resource = settings::resource(timing.statistics().rank, given, notices);
+        let resource = settings::resource(timing.statistics().rank, options, notices);
         if let Some(own) = own {
-            let (queue, finish) = pipeline.add_traces(timing, given, &resource);
+            let (queue, finish) = pipeline.add_traces(timing, options, &resource);
             let thread = own.start(queue, resource.clone(), finish, notices.clone())?;
             pipeline.own_exporter = Mutex::new(Some(thread));
         }
         let tasks =
-            destinations.into_iter().map(|to| pipeline.add_signal(to, timing, given, &resource));
+            destinations.into_iter().map(|to| pipeline.add_signal(to, timing, options, &resource));
         let tasks = Vec::from_iter(tasks);
         pipeline.runtime = (!tasks.is_empty()).then(|| Runtime::start(tasks)).transpose()?;
         if let Some(meter) = pipeline.meter() {
@@ -119,14 +120,14 @@ impl Pipeline {
         &mut self,
         to: Destination,
         timing: &Timing,
-        given: &Given,
+        options: &ExportOptions,
         resource: &Resource,
     ) -> Task {
         let (signal, notices) = (to.signal, timing.notices());
         let (encoder, sender) = (Encoder::new(&to, resource), Sender::new(to, notices.clone()));
         match signal {
             Signal::Traces => {
-                let (queue, finish) = self.add_traces(timing, given, resource);
+                let (queue, finish) = self.add_traces(timing, options, resource);
                 delivery::task(queue, sender, move |spans| encoder.spans(finish(spans)))
             }
             Signal::Metrics => {
@@ -170,9 +171,10 @@ impl Pipeline {
     fn add_traces(
         &mut self,
         timing: &Timing,
-        given: &Given,
+        options: &ExportOptions,
         resource: &Resource,
-    ) -> (Arc<Queue<Outgoing>>, impl Fn(&mut Vec<Outgoing>) -> Vec<SpanData> + Send + use<>) {
+    ) -> (Arc<ExportQueue<Outgoing>>, impl Fn(&mut Vec<Outgoing>) -> Vec<SpanData> + Send + use<>)
+    {
         let notices = timing.notices();
         let queue = self.add_queue(Signal::Traces, notices);
         let enqueue = Arc::new(Enqueue(queue.clone()));
@@ -180,7 +182,7 @@ impl Pipeline {
         if !timing.has_trace_ids() {
             let provider = SdkTracerProvider::builder()
                 .with_span_processor(timing.own_processor(enqueue))
-                .with_sampler(Sampling::new(given, notices))
+                .with_sampler(Sampling::new(options, notices))
                 .with_span_limits(limits::for_spans(notices));
             self.traces = Some(provider.with_resource(resource.clone()).build());
         }
@@ -189,12 +191,15 @@ impl Pipeline {
         (queue, move |batch| attributes::finish_spans(batch, limits, &unsigned))
     }
 
-    fn add_queue<T>(&mut self, signal: Signal, notices: &Arc<Notices>) -> Arc<Queue<T>>
+    fn add_queue<T>(&mut self, signal: Signal, notices: &Arc<Notices>) -> Arc<ExportQueue<T>>
     where
         T: Weigh + Send + 'static,
     {
-        let queue =
-            Arc::new(Queue::new(signal, settings::queue_limits(signal, notices), notices.clone()));
+        let queue = Arc::new(ExportQueue::new(
+            signal,
+            settings::queue_limits(signal, notices),
+            notices.clone(),
+        ));
         self.queues.push((signal, queue.clone()));
         queue
     }
@@ -202,7 +207,7 @@ impl Pipeline {
 
 /// Using it.
 impl Pipeline {
-    fn queue(&self, wanted: Signal) -> Option<&Arc<dyn Progress>> {
+    fn queue(&self, wanted: Signal) -> Option<&Arc<dyn AnyQueue>> {
         self.queues.iter().find(|(signal, _)| *signal == wanted).map(|(_, queue)| queue)
     }
 

@@ -12,10 +12,10 @@ use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::error::OTelSdkResult;
 use opentelemetry_sdk::trace::{SpanData, SpanExporter};
 
-use super::queue::Queue;
+use super::queue::ExportQueue;
 use super::runtime::Runtime;
 use crate::base::{Error, Loss, Notices, Worker, lock, mark_export_thread, printable};
-use crate::export::otlp::Finished;
+use crate::export::otlp::SendOutcome;
 use crate::timing::Outgoing;
 
 /// `SpanExporter`, in a form that can be boxed.
@@ -50,7 +50,7 @@ impl OwnExporter {
     /// The thread shuts the exporter down and ends once `queue` is closed.
     pub fn start(
         self,
-        queue: Arc<Queue<Outgoing>>,
+        queue: Arc<ExportQueue<Outgoing>>,
         resource: Resource,
         finish: impl Fn(&mut Vec<Outgoing>) -> Vec<SpanData> + Send + 'static,
         notices: Arc<Notices>,
@@ -81,12 +81,12 @@ impl OwnExporter {
                 exporter.begin(&resource);
                 Ok(())
             });
-            while let Some(ticket) = block_on(queue.next_batch(&mut items)) {
+            while let Some(in_flight) = block_on(queue.next_batch(&mut items)) {
                 let mut export = || exporter.export_now(finish(&mut items));
-                let lost = if succeeds(&mut export) { 0 } else { ticket.count as u64 };
-                let (count, loss) = (ticket.count, Loss::Rejected);
-                queue.finish_part(&ticket, Finished { count, lost, loss });
-                queue.finish(ticket);
+                let lost = if succeeds(&mut export) { 0 } else { in_flight.count as u64 };
+                let (count, loss) = (in_flight.count, Loss::Rejected);
+                queue.finish_part(&in_flight, SendOutcome { count, lost, loss });
+                queue.finish(in_flight);
             }
             let left = queue.closing.borrow().map(|(_, deadline)| deadline.remaining());
             succeeds(&mut || exporter.end(left.unwrap_or_default()));

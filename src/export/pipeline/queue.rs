@@ -11,7 +11,7 @@ use tokio::time::timeout;
 use super::weight::Weigh;
 use crate::base::{Deadline, Inboxes, Loss, Losses, Notices, lock};
 use crate::device::Origin;
-use crate::export::otlp::{Closing, Finished};
+use crate::export::otlp::{Closing, SendOutcome};
 use crate::export::signal::Signal;
 
 /// A batch of this weight is full, however few its items.
@@ -31,12 +31,12 @@ pub struct Limits {
 }
 
 /// Stands for a batch until it is finished.
-pub struct Ticket {
+pub struct BatchInFlight {
     first: u64,
     pub count: usize,
 }
 
-pub struct Queue<T> {
+pub struct ExportQueue<T> {
     signal: Signal,
     pub limits: Limits,
     notices: Arc<Notices>,
@@ -65,7 +65,7 @@ struct State<T> {
     send_up_to: u64,
 }
 
-impl<T: Weigh> Queue<T> {
+impl<T: Weigh> ExportQueue<T> {
     pub fn new(signal: Signal, limits: Limits, notices: Arc<Notices>) -> Self {
         let state = State {
             items: VecDeque::new(),
@@ -152,7 +152,7 @@ impl<T: Weigh> Queue<T> {
     }
 
     /// Fills `batch`, which must be empty. Returns `None` once the queue is closed.
-    pub async fn next_batch(&self, batch: &mut Vec<T>) -> Option<Ticket> {
+    pub async fn next_batch(&self, batch: &mut Vec<T>) -> Option<BatchInFlight> {
         let mut waited = false;
         while !self.inboxes.is_closed() {
             // After a whole delay with nothing, it sleeps until there is something.
@@ -173,7 +173,7 @@ impl<T: Weigh> Queue<T> {
                     state.batched += count as u64;
                     state.unfinished.insert(first, count);
                     self.unbatched.fetch_sub(count, Ordering::Relaxed);
-                    return Some(Ticket { first, count });
+                    return Some(BatchInFlight { first, count });
                 }
                 // This gives back the memory of a burst.
                 state.items.shrink_to(4 * self.limits.batch);
@@ -190,8 +190,8 @@ impl<T: Weigh> Queue<T> {
         None
     }
 
-    pub fn finish_part(&self, ticket: &Ticket, part: Finished) {
-        if let Some(left) = lock(&self.state).unfinished.get_mut(&ticket.first) {
+    pub fn finish_part(&self, in_flight: &BatchInFlight, part: SendOutcome) {
+        if let Some(left) = lock(&self.state).unfinished.get_mut(&in_flight.first) {
             // A collection of metrics is one item here, and many once it is encoded.
             let count = part.count.min(*left);
             *left -= count;
@@ -200,8 +200,8 @@ impl<T: Weigh> Queue<T> {
         }
     }
 
-    pub fn finish(&self, ticket: Ticket) {
-        if let Some(left) = lock(&self.state).unfinished.remove(&ticket.first) {
+    pub fn finish(&self, in_flight: BatchInFlight) {
+        if let Some(left) = lock(&self.state).unfinished.remove(&in_flight.first) {
             self.held.fetch_sub(left, Ordering::Relaxed);
             self.progressed.notify_all();
         }
@@ -226,7 +226,7 @@ fn first_batch<T: Weigh>(
 }
 
 /// The side of a queue that does not depend on its items.
-pub trait Progress: Send + Sync {
+pub trait AnyQueue: Send + Sync {
     /// Sends what is queued without waiting for a full batch. Returns a target for `wait_for`.
     fn send_now(&self) -> u64;
     fn wait_for(&self, target: u64, deadline: Deadline) -> bool;
@@ -236,7 +236,7 @@ pub trait Progress: Send + Sync {
     fn lost(&self) -> &Arc<Losses>;
 }
 
-impl<T: Send + Weigh> Progress for Queue<T> {
+impl<T: Send + Weigh> AnyQueue for ExportQueue<T> {
     fn send_now(&self) -> u64 {
         let mut state = self.collect();
         state.send_up_to = state.batched + state.waiting as u64;

@@ -11,7 +11,7 @@ use percent_encoding::percent_decode_str;
 use super::queue::Limits;
 use crate::base::names::{GPU_TIME, SCHEMA_URL};
 use crate::base::{Error, Notices, Rank, Setting};
-use crate::export::given::Given;
+use crate::export::options::ExportOptions;
 use crate::export::signal::Signal;
 use crate::timing::MAX_GPU_TIME_SERIES;
 
@@ -81,7 +81,7 @@ pub fn queue_limits(signal: Signal, notices: &Notices) -> Limits {
 }
 
 /// Later sources override earlier ones.
-pub fn resource(rank: Option<Rank>, given: &Given, notices: &Notices) -> Resource {
+pub fn resource(rank: Option<Rank>, options: &ExportOptions, notices: &Notices) -> Resource {
     let program = std::env::current_exe().ok();
     let program = program.as_deref().and_then(|path| path.file_stem()?.to_str());
     let service_name = |name: &str| KeyValue::new("service.name", name.to_owned());
@@ -104,9 +104,9 @@ pub fn resource(rank: Option<Rank>, given: &Given, notices: &Notices) -> Resourc
         .with_attributes(listed.unwrap_or_default())
         .with_attributes(name)
         .with_attributes(
-            given.resource.iter().cloned().map(|(key, value)| KeyValue::new(key, value)),
+            options.resource.iter().cloned().map(|(key, value)| KeyValue::new(key, value)),
         )
-        .with_attributes(given.service_name.iter().map(|name| service_name(&name.value)))
+        .with_attributes(options.service_name.iter().map(|name| service_name(&name.value)))
         .with_schema_url([], SCHEMA_URL)
         .build()
 }

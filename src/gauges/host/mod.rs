@@ -12,7 +12,7 @@ use sysinfo::System;
 
 use super::Options;
 use super::metrics::{Point, RESIDENT_MEMORY};
-use crate::summary::Statistics;
+use crate::stats::Statistics;
 
 /// The kernel counts CPU time in ticks of 10 ms, so a shorter window would be mostly noise.
 const SHORTEST_WINDOW: Duration = Duration::from_millis(500);

@@ -13,7 +13,7 @@ use crate::base::names::{HW_ID, TARGET};
 use crate::device::Device;
 use crate::gauges::metrics::*;
 use crate::gauges::{Resources, Sources};
-use crate::summary::DeviceReading;
+use crate::stats::DeviceReading;
 
 pub struct Card {
     unit: Unit,

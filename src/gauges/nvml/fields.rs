@@ -14,7 +14,7 @@ use nvml_wrapper::sys_exports::field_id::*;
 use opentelemetry::KeyValue;
 
 use super::quirks::{Slowdown, WrappingCount, full_uuid};
-use crate::base::Throttle;
+use crate::analysis::Throttle;
 use crate::base::names::{ERROR_TYPE, HW_ID, IO_DIRECTION};
 use crate::gauges::metrics::*;
 use crate::sys::nvml::{is_licensed, total_over_links};

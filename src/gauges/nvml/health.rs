@@ -4,7 +4,7 @@ use nvml_wrapper::Device;
 use nvml_wrapper::error::NvmlError;
 
 use super::fields::{Fields, GPU_TYPE, UNCORRECTED};
-use crate::base::Throttle;
+use crate::analysis::Throttle;
 use crate::base::names::ERROR_TYPE;
 use crate::gauges::metrics::*;
 

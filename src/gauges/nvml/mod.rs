@@ -14,9 +14,9 @@ use nvml_wrapper::error::NvmlError;
 
 use super::Sources;
 use super::metrics::Point;
+use crate::analysis::Record;
 use crate::base::Notices;
 use crate::device::{Device, contexts_in_use, distrust_event_times, register_exit_handler};
-use crate::summary::Record;
 use crate::sys::nvml::is_confidential;
 use card::Card;
 

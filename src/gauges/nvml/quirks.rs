@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::base::Throttle;
+use crate::analysis::Throttle;
 
 /// This takes three readings in a row.
 const SLOWDOWN_CONFIRMED_AFTER: Duration = Duration::from_millis(1500);

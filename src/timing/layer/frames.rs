@@ -5,8 +5,9 @@ use std::time::Instant;
 use tracing::span::Id;
 
 use super::TimingLayer;
+use crate::analysis::Entry;
 use crate::base::{UniqueId, Untimed};
-use crate::summary::{Entry, Statistics};
+use crate::stats::Statistics;
 use crate::timing::entry::OpenEntry;
 use crate::timing::fields::Place;
 use crate::timing::message::Exit;

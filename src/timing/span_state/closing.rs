@@ -3,7 +3,8 @@
 use std::time::Instant;
 
 use super::SpanState;
-use crate::summary::{Entry, Generation, Lane};
+use crate::analysis::{Entry, Lane};
+use crate::stats::Generation;
 use crate::timing::annotations::{Annotations, Facts};
 use crate::timing::cost::CostLinks;
 use crate::timing::fields::Place;

@@ -22,9 +22,10 @@ use super::recorder::Recorder;
 use super::slices::SliceLabel;
 use super::span_stack::{Frame, InStep, Key, SpanStack};
 use super::their_span::Identity;
+use crate::analysis::OTHER_NAMES;
 use crate::base::names::{STEP, TARGET};
 use crate::base::{UniqueId, Untimed, Values, push_in_place};
-use crate::summary::{OTHER_NAMES, Row, StepRecord, StepWork};
+use crate::stats::{Row, StepRecord, StepWork};
 
 pub struct SpanState {
     pub row: Arc<Row>,

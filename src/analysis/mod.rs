@@ -1,0 +1,44 @@
+//! Summaries, saved state, the verdict, and comparisons of runs and of ranks.
+//!
+//! This is plain data and arithmetic, with no threads. `stats/` fills it from a running program.
+//!
+//! ```text
+//! totals       what can be merged, with `samples` and `buckets` for distributions; `saved` is its file
+//! snapshot     what a user reads; `table` prints it
+//! verdict      why steps are slow, from what each thread and stream did
+//! comparison   two runs, side by side
+//! job          the saved states of many ranks, side by side
+//! ```
+
+mod buckets;
+mod collectives;
+mod comparison;
+mod job;
+mod names;
+mod noise;
+mod pace;
+mod samples;
+mod saved;
+mod size_check;
+mod snapshot;
+mod table;
+mod text;
+mod throttle;
+mod totals;
+mod verdict;
+
+pub use collectives::WaitHint;
+pub use comparison::{Change, Comparison, TimerChange};
+pub use job::{Gap, Job, JobTimer, Merger, RankSummary, Spread, Straggler, Waiting};
+pub use names::{MAX_NAMES, NameId, OTHER_NAMES, has_room};
+pub use pace::{Pace, StepTimes, Throughput};
+pub use samples::Distribution;
+pub use saved::{Resumed, State, random_id};
+pub use snapshot::{DeviceSummary, InFlight, Summary, TimerSummary, line_of_timers};
+pub use text::{duration, rate};
+pub use throttle::Throttle;
+pub use totals::{DeviceTotals, Stretch, ThrottleCounts, TimerTotals, Totals};
+pub use verdict::{
+    Bound, CompletedStep, Entry, Evidence, Interval, Judge, Lane, OnDevice, Record, Share, Union,
+    Verdict,
+};

@@ -1,0 +1,128 @@
+//! Walks the critical path back from the completion of a step.
+
+use super::intervals::Interval;
+use super::lanes::{Edge, Lanes, PLACEMENT_ERROR};
+use super::records::Lane;
+use super::waits::Wait;
+use crate::analysis::names::NameId;
+
+/// A shorter wait for the device cannot be told from chance.
+const SHORTEST_WAIT: f64 = 500e-6;
+
+/// What a stretch of the path was spent in.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Spot {
+    Timer(NameId),
+    /// On the loop's thread, in no span.
+    BetweenSteps,
+    /// On another thread or on a stream, in no span.
+    OutsideSpans,
+}
+
+/// These are the fields of `Sides`.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Side {
+    Gpu,
+    Host,
+    Paced,
+}
+
+impl Spot {
+    /// That of the edge's piece.
+    pub fn before(edge: &Edge) -> Self {
+        match edge.inside {
+            Some(name) => Self::Timer(name),
+            None if edge.lane == Lane::Loop => Self::BetweenSteps,
+            None => Self::OutsideSpans,
+        }
+    }
+}
+
+pub struct Path<'a> {
+    pub lanes: &'a Lanes,
+    pub waits: &'a [Option<Wait>],
+    pub follows_doubtful_waits: bool,
+}
+
+impl Path<'_> {
+    /// Covers `window` once, from its end back, starting with what `lane` had reached by then.
+    pub fn walk(&self, lane: Lane, window: Interval, mut visit: impl FnMut(Interval, Spot, Side)) {
+        let (edges, mut now) = (&self.lanes.edges, window.end);
+        let mut index = self.reached_by(lane, now);
+        // Two edges that are microseconds apart may seem to wait for each other, so a wait is
+        // followed only to an earlier edge than the last was.
+        let mut last_release = f64::INFINITY;
+        while let Some(current) = index.filter(|_| now > window.start) {
+            let edge = &edges[current];
+            let side = match (edge.is_on_stream(), edge.is_inside_gpu_span) {
+                (true, _) => Side::Gpu,
+                (false, true) => Side::Paced,
+                (false, false) => Side::Host,
+            };
+            let from;
+            (from, index) = match self.release_of(current) {
+                Some(until) if edges[until].at < last_release.min(now + PLACEMENT_ERROR) => {
+                    last_release = edges[until].at;
+                    (last_release, Some(until))
+                }
+                _ => self.cause_of(current),
+            };
+            if from < now {
+                visit(from.max(window.start)..now, Spot::before(edge), side);
+                now = from;
+            }
+        }
+        if now > window.start {
+            visit(window.start..now, Spot::BetweenSteps, Side::Host);
+        }
+    }
+
+    fn reached_by(&self, lane: Lane, moment: f64) -> Option<usize> {
+        // A stream's time may have been moved up, to keep its lane in order.
+        let slack = if matches!(lane, Lane::Stream(_)) { PLACEMENT_ERROR } else { 0.0 };
+        let (all, exact) = (self.lanes.indices_of(lane), self.lanes.first_after(lane, moment));
+        let is_moved_up = self.lanes.edges[all.start..exact].last().is_none_or(|e| e.at < moment);
+        let next = if is_moved_up { self.lanes.first_after(lane, moment + slack) } else { exact };
+        next.checked_sub(1).filter(|index| all.contains(index))
+    }
+
+    fn release_of(&self, index: usize) -> Option<usize> {
+        let wait = self.waits[index].filter(|wait| wait.is_certain || self.follows_doubtful_waits);
+        Some(wait?.until)
+    }
+
+    /// For a piece with no wait: since when it held up its edge, and the edge that came before that.
+    fn cause_of(&self, index: usize) -> (f64, Option<usize>) {
+        let edge = &self.lanes.edges[index];
+        match self.lanes.before(index) {
+            // The stream had this edge in its queue when it reached the one before.
+            Some(before) if edge.is_on_stream() && before.at > edge.recorded + PLACEMENT_ERROR => {
+                (before.at, Some(index - 1))
+            }
+            _ if edge.is_on_stream() && edge.is_late() => (edge.recorded, Some(edge.on_thread)),
+            _ if edge.is_on_stream() => (f64::INFINITY, Some(edge.on_thread)),
+            Some(before) => (before.at, Some(index - 1)),
+            None if edge.lane == Lane::Loop => (f64::NEG_INFINITY, None),
+            // A thread's first span follows whatever the loop was doing when it started the thread.
+            None => {
+                let next = self.lanes.first_after(Lane::Loop, edge.at);
+                (
+                    edge.at,
+                    Some(next).filter(|next| self.lanes.indices_of(Lane::Loop).contains(next)),
+                )
+            }
+        }
+    }
+
+    /// Reports the times for which the loop's thread certainly waited for a stream.
+    pub fn synchronisations(&self, mut visit: impl FnMut(Interval, Spot)) {
+        for index in self.lanes.indices_of(Lane::Loop) {
+            let Some(wait) = self.waits[index].filter(|wait| wait.is_certain) else { continue };
+            let release = &self.lanes.edges[wait.until];
+            let waited = self.lanes.occupied(index).start..release.at;
+            if release.is_on_stream() && waited.end - waited.start >= SHORTEST_WAIT {
+                visit(waited, Spot::before(&self.lanes.edges[index]));
+            }
+        }
+    }
+}

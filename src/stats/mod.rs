@@ -1,0 +1,19 @@
+//! The live figures of a running program, from which `analysis/` makes a summary.
+//!
+//! `statistics` holds them all: the `rows` of the timers, the totals of `steps` and when their work
+//! was over (`step_work`), the `activity` that the verdict weighs, and the GPUs' `conditions`. They
+//! go by the run's `clock`.
+
+mod activity;
+mod clock;
+mod conditions;
+mod rows;
+mod statistics;
+mod step_work;
+mod steps;
+
+pub use conditions::DeviceReading;
+pub use rows::{Clock, Figures, Generation, Reported, Row};
+pub use statistics::Statistics;
+pub use step_work::StepWork;
+pub use steps::{Finished, StepRecord, StepTotals};
