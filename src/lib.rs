@@ -243,36 +243,45 @@ mod base;
 #[expect(unsafe_code)]
 mod sys;
 
+mod compat;
+
 mod analysis;
 
 mod stats;
 
 mod gauges;
+mod usage;
 
-mod timing;
+mod records;
 
+mod consumers;
+mod export;
+
+mod aggregator;
+
+mod layer;
 mod reclaim;
 
 mod step;
 
-mod export;
-
 mod setup;
 
+pub use aggregator::{SpanProgress, Status, StreamStatus};
 pub use analysis::{
     Bound, Change, Comparison, DeviceSummary, Distribution, Gap, Job, JobTimer, Merger,
     RankSummary, Share, Spread, Straggler, Summary, Throughput, TimerChange, TimerSummary, Verdict,
     Waiting,
 };
 pub use base::{Error, Rank, Ranks};
+pub use consumers::ResolvedSpan;
 pub use gauges::{Memory, MemoryUnit, Resources};
+pub use layer::share_batch;
 pub use reclaim::Reclaimed;
 #[cfg(feature = "mpi")]
 pub use setup::MpiGather;
 pub use setup::{Builder, Console, GpuLayer, Handle, Parts, Report, Telemetry, builder, init};
 pub use stats::StepTotals;
 pub use step::Step;
-pub use timing::{ResolvedSpan, SpanProgress, Status, StreamStatus, share_batch};
 #[doc(inline)]
 pub use tracing_gpu_device::{
     ClockError, ClockReading, DeviceClock, RelaxedCapture, Stream, StreamSource,

@@ -3,7 +3,7 @@
 //! `cargo bench --bench overhead [-- WORD]` runs the rows whose titles have that word. With
 //! `-- --brief` it only shows that it still runs.
 //!
-//! A whole run takes 20 to 50 minutes. The groups are `exported`, `trace_ids`, `timer`, `adopted`,
+//! A whole run takes about 40 minutes. The groups are `exported`, `trace_ids`, `timer`, `adopted`,
 //! `steps`, `reclaim`, `threads`, `burst`, `receiver`, `idle`, `long`, `reference` and
 //! `embed-service`, which downloads its model.
 //!
@@ -13,20 +13,16 @@
 //!   OpenTelemetry 0.33. It exports the attributes that we do, and has our queue size, except in
 //!   the burst, where it has its default of 2,048. The other peers are tracing-timing 0.7 and
 //!   fastrace 0.7.
-//! - **Our options differ from stock's in one way.** Stock adds a span's location, thread and
-//!   target on the span's own thread. We turn that off, and add the same attributes on the export
-//!   thread. The row for the CPU of all threads includes that work.
 //! - Each measurement is a process of its own. A round runs every side once, in rotating order.
-//!   There are 7 rounds: 3 for reclaim, the slow receiver, idling and the long runs, 25 for `trace_ids`,
-//!   and 13 for the service, which has 16 clients. A ratio is the median of the rounds' own ratios,
+//!   There are 7 rounds: 3 for reclaim, the slow receiver, idling and the long runs, and 13
+//!   for the service, which has 16 clients. A ratio is the median of the rounds' own ratios,
 //!   with the least and the greatest.
 //! - Spans have two fields and come in bursts of 1,000 with pauses between. The cost on a span's
 //!   own thread is that thread's CPU time in the median burst.
 //! - Every run fails unless its spans reached a receiver on loopback, or its statistics counted
 //!   them.
-//! - We are set up by `init`, but for the row with `trace_ids`, where our layer comes after the
-//!   stock one. With `build_parts` the timing and OpenTelemetry layers have a filter each, and your
-//!   layer adds those attributes itself, so a span costs more.
+//! - We are set up by `init`, but for the rows with `build_parts` and with `trace_ids`. In the
+//!   latter our layer comes after the stock one.
 
 mod service;
 mod suite;

@@ -106,9 +106,9 @@ pub fn register_clock(clock: ClockStream, device: Device) -> Arc<DeviceStream> {
     stream
 }
 
-/// Telemetry that starts later attaches the streams that it finds here.
+/// Nothing is attached before the first telemetry starts, which then attaches all that it finds here.
 fn attach_if_wanted(stream: &DeviceStream) {
-    if pollers::has_users() {
+    if pollers::has_had_a_user() {
         stream.attach();
     }
 }

@@ -56,7 +56,6 @@ impl Buckets {
         self.zeros > 0
     }
 
-    #[inline]
     pub fn add(&mut self, value: f64) {
         if value > SMALLEST {
             // A cast rounds a positive number down, whereas `floor` is a call on most x86 targets.

@@ -45,6 +45,10 @@ impl Losses {
         self.0[loss as usize].fetch_add(count, Ordering::Relaxed);
     }
 
+    pub fn of(&self, loss: Loss) -> u64 {
+        self.0[loss as usize].load(Ordering::Relaxed)
+    }
+
     pub fn total(&self) -> u64 {
         self.0.iter().map(|count| count.load(Ordering::Relaxed)).sum()
     }
@@ -62,7 +66,7 @@ impl Losses {
             .with_description(format!("{what} that the receiver did not acknowledge"))
             .with_callback(move |counter| {
                 for loss in Loss::ALL {
-                    let count = own.0[loss as usize].load(Ordering::Relaxed);
+                    let count = own.of(loss);
                     counter.observe(count, &[KeyValue::new(ERROR_TYPE, loss.as_str())]);
                 }
             })

@@ -16,8 +16,8 @@ use tracing::dispatcher::{self, Dispatch, WeakDispatch};
 use tracing::level_filters::LevelFilter;
 
 use super::error::Error;
-use super::job_thread::JobThread;
 use super::names::TARGET;
+use super::queue::{Queue, Weigh};
 use super::{Deadline, lock};
 
 /// A console that takes longer than this is stuck, and nobody waits for it.
@@ -27,30 +27,35 @@ const RETRY: Duration = Duration::from_millis(250);
 
 type Warning = Box<dyn FnOnce() + Send>;
 
-#[derive(Default)]
+impl Weigh for Warning {}
+
 pub struct Notices {
-    state: Mutex<State>,
-    thread: Arc<JobThread>,
+    /// The topics and causes that have had their warning.
+    causes: Mutex<HashSet<(&'static str, Cow<'static, str>)>>,
+    waiting: Queue<Warning>,
     /// With when we heard of it.
     subscriber: OnceLock<(WeakDispatch, Instant)>,
 }
 
-#[derive(Default)]
-struct State {
-    /// The topics and causes that have had their warning.
-    causes: HashSet<(&'static str, Cow<'static, str>)>,
-    waiting: Vec<Warning>,
+impl Default for Notices {
+    fn default() -> Self {
+        Self {
+            causes: Mutex::default(),
+            waiting: Queue::without_limits(1),
+            subscriber: OnceLock::new(),
+        }
+    }
 }
 
 impl Notices {
     pub fn start(self: &Arc<Self>) -> Result<(), Error> {
         let own = self.clone();
-        self.thread.start("tgpu-warnings", move || own.log_waiting())
+        self.waiting.start("tgpu-warnings", move || own.log_waiting())
     }
 
     pub fn deliver_to(&self, subscriber: &Dispatch) {
         self.subscriber.get_or_init(|| (subscriber.downgrade(), Instant::now()));
-        self.thread.wake();
+        self.waiting.wake();
     }
 
     pub fn has_subscriber(&self) -> bool {
@@ -64,12 +69,11 @@ impl Notices {
         cause: impl Into<Cow<'static, str>>,
         message: impl Display,
     ) {
-        let mut state = lock(&self.state);
-        if !state.causes.insert((topic, cause.into())) {
+        if !lock(&self.causes).insert((topic, cause.into())) {
             return;
         }
         let message = message.to_string();
-        state.waiting.push(Box::new(move || {
+        self.waiting.push(Box::new(move || {
             // What export says of itself must not be more to export.
             let is_about_export = ["traces", "metrics", "logs"].contains(&topic);
             let _quiet =
@@ -85,7 +89,6 @@ impl Notices {
                 warn_on_standard_error(&message);
             }
         }));
-        self.thread.wake();
     }
 
     /// Says, once for each variable, that we go on as if it were not set.
@@ -103,17 +106,13 @@ impl Notices {
     /// is no subscriber yet or too many warnings are waiting.
     pub fn repeatable(&self, warn: impl FnOnce() + Send + 'static) -> bool {
         const MAX_WAITING: usize = 256;
-        let mut state = lock(&self.state);
-        let has_room = self.has_subscriber() && state.waiting.len() < MAX_WAITING;
-        if has_room {
-            state.waiting.push(Box::new(warn));
-            self.thread.wake();
-        }
-        has_room
+        self.has_subscriber()
+            && self.waiting.count() < MAX_WAITING
+            && self.waiting.push(Box::new(warn))
     }
 
     fn log_waiting(&self) -> Option<Duration> {
-        if lock(&self.state).waiting.is_empty() {
+        if self.waiting.count() == 0 {
             return None;
         }
         let is_new = self.subscriber.get()?.1.elapsed() < PATIENCE;
@@ -121,26 +120,23 @@ impl Notices {
             if is_new && LevelFilter::current() == LevelFilter::OFF {
                 return Some(RETRY);
             }
-            let waiting = std::mem::take(&mut lock(&self.state).waiting);
-            for warn in waiting {
-                // A layer that panics at one warning may well take the next.
-                _ = catch_unwind(AssertUnwindSafe(warn));
-            }
+            // A layer that panics at one warning may well take the next.
+            self.waiting.take_all(|warn| _ = catch_unwind(AssertUnwindSafe(warn)));
             None
         })?
     }
 
     /// Waits for the warnings so far to be logged, unless the console is stuck.
     pub fn flush(&self, deadline: Deadline) {
-        self.thread.run_once_more(self.patiently(deadline));
+        self.waiting.flush(self.patiently(deadline));
     }
 
     pub fn stop(&self, deadline: Deadline) {
-        self.thread.stop(self.patiently(deadline));
+        self.waiting.stop(self.patiently(deadline));
     }
 
     fn patiently(&self, deadline: Deadline) -> Deadline {
-        deadline.within(PATIENCE.saturating_sub(self.thread.busy_for()))
+        deadline.within(PATIENCE.saturating_sub(self.waiting.busy_for()))
     }
 
     /// Runs `work` under the subscriber that has our layer, which on our own threads need not be
@@ -150,7 +146,6 @@ impl Notices {
     }
 
     /// Runs the application's callback. If it panics, that costs its result and one warning.
-    #[inline]
     pub fn survive<T>(
         &self,
         kind: &'static str,

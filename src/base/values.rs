@@ -1,12 +1,14 @@
 //! A span's fields, kept for the console and the timeline, and for export if the SDK runs out of room.
 //!
-//! Every span pays for this and few are ever shown, so it avoids the heap and formats late.
+//! They are one of the span's extensions in the registry, which those layers share.
 
 use std::fmt;
 
 use compact_str::{CompactString, format_compact};
 use smallvec::SmallVec;
 use tracing::field::{Field, Visit};
+use tracing::span::{Attributes, Record};
+use tracing_subscriber::registry::{LookupSpan, SpanRef};
 
 #[derive(Clone)]
 enum Value {
@@ -23,31 +25,37 @@ enum Value {
 pub struct Values(SmallVec<[(&'static str, Value); 3]>);
 
 impl Values {
-    /// A field that is recorded again keeps only its last value. Returns whether there was one.
-    #[inline]
-    pub fn update(&mut self, later: &mut Self) -> bool {
-        if later.is_empty() {
-            return false;
+    /// Keeps the fields of a new span, unless another layer has.
+    pub fn keep_first<S: for<'a> LookupSpan<'a>>(span: &SpanRef<'_, S>, fields: &Attributes<'_>) {
+        if !fields.is_empty() && span.extensions().get::<Self>().is_none() {
+            Self::keep_later(span, &Record::new(fields.values()));
         }
-        if self.is_empty() {
-            *self = std::mem::take(later);
-            return false;
-        }
-        self.merge(later)
     }
 
-    fn merge(&mut self, later: &mut Self) -> bool {
-        let all = self.0.len() + later.0.len();
-        for (name, value) in later.0.drain(..) {
-            match self.0.iter_mut().find(|(known, _)| *known == name) {
+    /// A field that is recorded again keeps only its last value.
+    pub fn keep_later<S: for<'a> LookupSpan<'a>>(span: &SpanRef<'_, S>, fields: &Record<'_>) {
+        // This comes before the lock, since formatting a field may log.
+        let mut later = Self::default();
+        fields.record(&mut later);
+        let mut extensions = span.extensions_mut();
+        let Some(Self(kept)) = extensions.get_mut() else { return extensions.insert(later) };
+        for (name, value) in later.0 {
+            match kept.iter_mut().find(|(known, _)| *known == name) {
                 Some((_, old)) => *old = value,
-                None => self.0.push((name, value)),
+                None => kept.push((name, value)),
             }
         }
-        self.0.len() < all
     }
 
-    #[cfg(feature = "_otlp")]
+    pub fn of<S: for<'a> LookupSpan<'a>>(span: &SpanRef<'_, S>) -> Self {
+        span.extensions().get().cloned().unwrap_or_default()
+    }
+
+    /// This is for a span that is closing.
+    pub fn take_from<S: for<'a> LookupSpan<'a>>(span: &SpanRef<'_, S>) -> Option<Self> {
+        span.extensions_mut().remove()
+    }
+
     pub fn attributes(&self) -> impl Iterator<Item = opentelemetry::KeyValue> {
         use opentelemetry::KeyValue;
         self.0.iter().map(|(name, value)| match *value {
@@ -80,7 +88,6 @@ impl Values {
         self.0.iter().map(pair).collect()
     }
 
-    #[inline]
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

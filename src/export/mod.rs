@@ -1,17 +1,16 @@
-//! The ways out: the OTLP pipeline behind `init` and `build_layer`, and the timeline file.
+//! The ways out: a span's last steps, the OTLP pipeline behind `init` and `build_layer`, and the
+//! timeline file.
 //!
 //! The pipeline has its own queues and runtime in place of the SDK's batch processors. Those drop
 //! what a second's outage leaves over, ignore shutdown's timeout and do not say how much was lost.
 
-mod event_context;
-pub mod globals;
 mod options;
 pub mod propagators;
 pub mod sampler;
 mod signal;
+pub mod spans;
 pub mod timeline;
 
-pub use event_context::EventContexts;
 pub use options::ExportOptions;
 pub use signal::is_sdk_disabled;
 
@@ -20,16 +19,24 @@ mod otlp;
 #[cfg(feature = "_otlp")]
 mod pipeline;
 #[cfg(feature = "_otlp")]
-pub use pipeline::{OwnExporter, Pipeline};
+pub use pipeline::{ExportLayers, OwnExporter, Pipeline};
 
 #[cfg(not(feature = "_otlp"))]
 mod unavailable;
 #[cfg(not(feature = "_otlp"))]
-pub use unavailable::{OwnExporter, Pipeline};
+pub use unavailable::{ExportLayers, OwnExporter, Pipeline};
 
 /// What was never acknowledged.
 #[derive(Clone, Copy, Default)]
 pub struct Lost {
     pub spans: u64,
     pub logs: u64,
+}
+
+/// Which spans this rank exports.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ExportedSpans {
+    None,
+    Own,
+    WithStepRoots,
 }

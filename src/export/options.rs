@@ -2,6 +2,7 @@
 
 use opentelemetry_sdk::trace::ShouldSample;
 
+use super::spans::TraceIds;
 use crate::base::Setting;
 
 /// It has no `Debug`, since its headers and endpoint may be secrets.
@@ -15,6 +16,7 @@ pub struct ExportOptions {
     pub sampler: Option<Box<dyn ShouldSample>>,
     /// The fraction to keep of the spans of each of these names.
     pub named_ratios: Vec<(String, f64)>,
+    pub trace_ids: Option<TraceIds>,
 }
 
 impl ExportOptions {

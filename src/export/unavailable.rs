@@ -1,24 +1,30 @@
 //! Takes the pipeline's place in a build with neither `http` nor `grpc`.
 
+use std::sync::Arc;
+
 use opentelemetry::metrics::Meter;
 
 use super::signal::{Signal, is_sdk_disabled};
-use super::{ExportOptions, Lost};
-use crate::base::{Deadline, Error};
-use crate::timing::{BoxedLayer, Timing};
+use super::spans::Destination;
+use super::{ExportOptions, ExportedSpans, Lost};
+use crate::base::{Deadline, Error, Notices, Rank};
 
 pub enum OwnExporter {}
+
+pub enum ExportLayers {}
 
 pub enum Pipeline {}
 
 impl Pipeline {
-    pub fn start(
-        timing: &Timing,
+    pub fn start<P>(
         options: &ExportOptions,
         _: Option<OwnExporter>,
+        _: Option<Rank>,
+        _: ExportedSpans,
+        notices: &Arc<Notices>,
+        _: impl FnOnce(Destination) -> P,
     ) -> Result<Option<Self>, Error> {
         let remedy = "this build cannot export; enable tracing-gpu's `http` or `grpc` feature";
-        let notices = timing.notices();
         for signal in Signal::ALL {
             if !is_sdk_disabled(notices) && signal.is_requested(options, notices)? {
                 match signal.endpoint(options)? {
@@ -32,7 +38,7 @@ impl Pipeline {
         Ok(None)
     }
 
-    pub fn layers<S>(&self, _: &Timing) -> Vec<BoxedLayer<S>> {
+    pub fn layers(&self) -> ExportLayers {
         match *self {}
     }
 

@@ -3,18 +3,25 @@
 use std::fmt;
 use std::sync::Arc;
 
+use tracing::level_filters::LevelFilter;
 use tracing_log::{AsLog, LogTracer};
+use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::{Layer, Registry};
 
+use super::gpu_layer::BoxedLayer;
 use super::job::role::Role;
 use super::options::{Options, spelling};
 use super::running::Running;
-use super::{Console, GpuLayer, Parts, Telemetry, subscriber};
+use super::timing::{SetUp, Timing};
+use super::{Console, GpuLayer, Parts, Telemetry, console};
 use crate::base::{Error, Notices, with_signals_blocked};
+use crate::compat::globals;
 use crate::export::timeline::Timeline;
-use crate::export::{ExportOptions, OwnExporter, Pipeline, globals, is_sdk_disabled, propagators};
+use crate::export::{
+    ExportOptions, ExportedSpans, OwnExporter, Pipeline, is_sdk_disabled, propagators,
+};
+use crate::layer::{Adopted, Selection};
 use crate::stats::Statistics;
-use crate::timing::{Adopted, BoxedLayer, Selection, SetUp, SpanExport, Timing};
 
 /// Starts telemetry with the default options: `builder().init()`.
 ///
@@ -87,19 +94,24 @@ impl Builder {
     /// warning and its default. A missing GPU or an unreachable receiver is not an error.
     pub fn init(mut self) -> Result<Telemetry, Error> {
         let (role, timing, timeline) = self.start_timing(SetUp::Init)?;
-        let pipeline = start_pipeline(&timing, &self.export, self.exporter)?;
+        let (pipeline, layer) = self.start_export(&timing)?;
+        let (selection, notices) = (&timing.shared.selection, timing.notices());
+        let propagator = propagators::from_env(pipeline.is_some(), notices);
 
-        let propagator = propagators::from_env(pipeline.is_some(), timing.notices());
-        let console = self.options.console.unwrap_or_default();
-        let (subscriber, most_verbose) =
-            subscriber::compose(&timing, pipeline.as_ref(), console, self.layers);
-        tracing::dispatcher::set_global_default(subscriber)
+        let (console, mut most_verbose) =
+            console::layer(self.options.console.unwrap_or_default(), selection, notices);
+        for layer in &self.layers {
+            most_verbose = most_verbose.max(layer.max_level_hint().unwrap_or(LevelFilter::TRACE));
+        }
+        let layers = Vec::from_iter([layer.boxed()].into_iter().chain(console).chain(self.layers));
+        tracing::dispatcher::set_global_default(Registry::default().with(layers).into())
             .map_err(|_| Error::SubscriberAlreadySet)?;
         if self.options.takes_log_records {
             // It fails if the application has a logger, which then keeps the records.
-            _ = LogTracer::init_with_filter(most_verbose.as_log());
+            _ = LogTracer::init_with_filter(most_verbose.max(selection.most_verbose()).as_log());
         }
 
+        // This comes last, so that an `init` that fails replaces no timeline and exports nothing.
         let running = Running::start(timing, pipeline, timeline, role, &self.options)?;
         if let Some(propagator) = propagator {
             globals::offer_propagator(propagator);
@@ -131,16 +143,17 @@ impl Builder {
     /// If an option, a `TRACING_GPU_*` variable, or an endpoint, header or certificate cannot be used.
     pub fn build_layer(mut self) -> Result<(Telemetry, GpuLayer), Error> {
         let (role, timing, timeline) = self.start_timing(SetUp::Layer)?;
-        let pipeline = start_pipeline(&timing, &self.export, self.exporter)?;
-        if timing.has_trace_ids() && pipeline.is_none() && !is_sdk_disabled(timing.notices()) {
+        let (pipeline, layer) = self.start_export(&timing)?;
+        if self.export.trace_ids.is_some()
+            && pipeline.is_none()
+            && !is_sdk_disabled(timing.notices())
+        {
             let message = "no [gpu] child or metric is exported: trace_ids needs an endpoint of \
                            ours too; give Builder::endpoint or OTEL_EXPORTER_OTLP_ENDPOINT";
             timing.notices().once("settings", "endpoint", message);
         }
         let running = Running::start(timing, pipeline, timeline, role, &self.options)?;
-        let telemetry = Telemetry::new(running);
-        let layer = GpuLayer::new(telemetry.handle());
-        Ok((telemetry, layer))
+        Ok((Telemetry::new(running), layer))
     }
 
     /// Starts the timers and samplers, and returns the [`Parts`] to add to a subscriber and
@@ -163,7 +176,7 @@ impl Builder {
         let refuse = |call: Option<&str>, remedy: &str| {
             call.map_or(Ok(()), |call| Err(Error::setting(call, "…", remedy)))
         };
-        let has_ids = self.options.timing.trace_ids.is_some();
+        let has_ids = self.export.trace_ids.is_some();
         if set_up != SetUp::Init {
             let layer = (!self.layers.is_empty()).then_some("Builder::layer");
             refuse(layer, "only init makes a subscriber; add the layer to your own")?;
@@ -193,34 +206,49 @@ impl Builder {
         self.options.check()
     }
 
-    fn start_timing(&mut self, set_up: SetUp) -> Result<(Role, Timing, Option<Timeline>), Error> {
+    fn start_timing(
+        &mut self,
+        set_up: SetUp,
+    ) -> Result<(Role, Arc<Timing>, Option<Arc<Timeline>>), Error> {
         let notices = Arc::<Notices>::default();
         let role = Role::new(&self.options.role, &self.export, &notices)?;
         self.check(set_up)?;
         self.options.gauges = self.options.for_gauges(role.rank, &notices)?;
         let options = &self.options.for_timing()?;
-        let exports_spans = role.spans != SpanExport::None;
+        let exports_spans = role.spans != ExportedSpans::None;
         let adopted = Adopted::new(&options.adopted, options.adopts_one_in);
         let (filter, labels) = (self.options.filter.as_deref(), options.labels.clone());
         let selection = Selection::new(filter, adopted, labels, exports_spans)?;
         let timeline =
             Timeline::open(&self.options.timeline, role.rank.map_or(0, |place| place.rank))?;
         let statistics = Arc::new(Statistics::new(self.options.warm_up, role.rank));
-        let slices = timeline.as_ref().map(Timeline::sink);
-        let timing = Timing::new(options, selection, role.spans, statistics, slices, notices);
-        timing.start(set_up)?;
+        let consumer = timeline.clone().map(|timeline| timeline as _);
+        let timing = Arc::new(Timing::new(
+            options, set_up, selection, role.spans, statistics, consumer, notices,
+        ));
+        timing.start()?;
         spelling::warn_of_unknown_variables(timing.notices());
         Ok((role, timing, timeline))
     }
-}
 
-fn start_pipeline(
-    timing: &Timing,
-    given: &ExportOptions,
-    exporter: Option<OwnExporter>,
-) -> Result<Option<Pipeline>, Error> {
-    // The SDK starts a thread of its own for metrics.
-    with_signals_blocked(|| Pipeline::start(timing, given, exporter))
+    /// Returns the pipeline, if anything is exported, and the layer that times spans and feeds it.
+    fn start_export(
+        &mut self,
+        timing: &Arc<Timing>,
+    ) -> Result<(Option<Pipeline>, GpuLayer), Error> {
+        let (exporter, rank) = (self.exporter.take(), timing.statistics().rank);
+        let processor = |to| timing.processors.sending_to(to);
+        // The SDK starts a thread of its own for metrics.
+        let pipeline = with_signals_blocked(|| {
+            Pipeline::start(&self.export, exporter, rank, timing.spans, timing.notices(), processor)
+        })?;
+        let layer = GpuLayer::new(
+            timing,
+            pipeline.as_ref().map(Pipeline::layers),
+            self.export.trace_ids.clone(),
+        );
+        Ok((pipeline, layer))
+    }
 }
 
 impl fmt::Debug for Builder {

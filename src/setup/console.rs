@@ -1,12 +1,10 @@
 //! Log lines on standard error, in the usual formats.
 //!
-//! The usual layer formats each span's fields onto the heap as the span is made, which costs more
-//! than timing it, so a timer keeps its own fields. That layer also aborts the process if an event
-//! comes from a thread-local's destructor.
+//! tracing-subscriber's own layer aborts the process if an event comes from a thread-local's
+//! destructor, so we write its lines ourselves.
 
 use std::fmt::{self, Write as _};
 use std::io::{IsTerminal, Write, stderr};
-use std::sync::Arc;
 
 use opentelemetry::trace::TraceContextExt;
 use serde_json::{Value, json};
@@ -14,22 +12,22 @@ use tracing::field::{Field, Visit};
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Dispatch, Event, Level, Metadata};
 use tracing_log::NormalizeEvent;
-use tracing_subscriber::filter::Targets;
+use tracing_subscriber::filter::{FilterExt, LevelFilter, Targets};
 use tracing_subscriber::fmt::format::{DefaultVisitor, Writer};
 use tracing_subscriber::fmt::time::{FormatTime, SystemTime};
 use tracing_subscriber::layer::Context;
 use tracing_subscriber::registry::{Scope, SpanRef};
 use tracing_subscriber::{Layer, Registry};
 
+use super::gpu_layer::BoxedLayer;
 use crate::base::names::TARGET;
 use crate::base::{
-    Error, Notices, Setting, Values, filter_directives, message_of, printable, printable_json,
-    printable_lines,
+    Error, Notices, Setting, Values, filter_directives, printable, printable_json, printable_lines,
 };
-use crate::device::Origin;
-use crate::export::EventContexts;
-use crate::sys::unless_thread_is_ending;
-use crate::timing::{BoxedLayer, OpenSpans, Selection};
+use crate::compat::EventContexts;
+use crate::compat::message_of;
+use crate::compat::unless_thread_is_ending;
+use crate::layer::Selection;
 
 /// The form of the log lines that [`init`](crate::init) writes to standard error.
 ///
@@ -48,49 +46,10 @@ pub enum Console {
     Off,
 }
 
-pub enum ConsoleLayer {
-    /// It shows nothing that the selection leaves out, so it can go under that filter.
-    WithinSelection(BoxedLayer),
-    Filtered(BoxedLayer),
-}
-
 struct Printer {
-    timers: Arc<OpenSpans>,
     form: Console,
     has_colour: bool,
     contexts: EventContexts,
-    shown: Shown,
-    origin: Origin,
-}
-
-enum Shown {
-    /// Every span is a timer.
-    Events(Targets),
-    /// It has a filter, which may pass other spans than these timers.
-    All(Selection),
-}
-
-impl Printer {
-    fn keep(&self, id: &Id, context: Context<'_, Registry>, record: impl FnOnce(&mut Values)) {
-        // A forked child makes no timers.
-        let timers = match &self.shown {
-            _ if self.origin.is_inherited() => None,
-            Shown::Events(_) => return,
-            Shown::All(timers) => Some(timers),
-        };
-        let Some(span) = context.span(id) else { return };
-        if timers.is_some_and(|timers| timers.selects(span.metadata())) {
-            return;
-        }
-        // Before the lock, since formatting a field may log.
-        let mut fields = Values::default();
-        record(&mut fields);
-        let mut extensions = span.extensions_mut();
-        match extensions.get_mut::<Values>() {
-            Some(earlier) => _ = earlier.update(&mut fields),
-            None => extensions.insert(fields),
-        }
-    }
 }
 
 impl Layer<Registry> for Printer {
@@ -99,21 +58,17 @@ impl Layer<Registry> for Printer {
     }
 
     fn on_new_span(&self, attributes: &Attributes<'_>, id: &Id, context: Context<'_, Registry>) {
-        self.keep(id, context, |fields| attributes.record(fields));
+        context.span(id).inspect(|span| Values::keep_first(span, attributes));
     }
 
     fn on_record(&self, id: &Id, values: &Record<'_>, context: Context<'_, Registry>) {
-        self.keep(id, context, |fields| values.record(fields));
+        context.span(id).inspect(|span| Values::keep_later(span, values));
     }
 
     fn on_event(&self, event: &Event<'_>, context: Context<'_, Registry>) {
         // A record of the `log` crate has its true target and place in its fields.
         let of_log = event.normalized_metadata();
         let metadata = of_log.as_ref().unwrap_or(event.metadata());
-        let (target, level) = (metadata.target(), metadata.level());
-        if matches!(&self.shown, Shown::Events(targets) if !targets.would_enable(target, level)) {
-            return;
-        }
         let mut line = String::with_capacity(256);
         let written = match self.form {
             Console::Json => self.write_json(event, metadata, &context, &mut line),
@@ -129,11 +84,7 @@ impl Layer<Registry> for Printer {
 impl Printer {
     /// The name and fields of each span around the event, the outermost first.
     fn spans(&self, event: &Event<'_>, context: &Context<'_, Registry>) -> Vec<(&str, Values)> {
-        let describe = |span: SpanRef<'_, Registry>| {
-            let mut fields = self.timers.values(&span.id()).unwrap_or_default();
-            fields.update(&mut span.extensions().get::<Values>().cloned().unwrap_or_default());
-            (span.name(), fields)
-        };
+        let describe = |span: SpanRef<'_, Registry>| (span.name(), Values::of(&span));
         context.event_scope(event).into_iter().flat_map(Scope::from_root).map(describe).collect()
     }
 
@@ -258,26 +209,25 @@ fn colour(level: Level) -> u8 {
     }
 }
 
+/// Returns the console, if there is to be one, and the most verbose level that it shows.
 pub fn layer(
     form: Console,
     selection: &Selection,
-    timers: Arc<OpenSpans>,
     notices: &Notices,
-) -> Option<ConsoleLayer> {
+) -> (Option<BoxedLayer>, LevelFilter) {
     if form == Console::Off {
-        return None;
+        return (None, LevelFilter::OFF);
     }
     let targets = Setting::shared("RUST_LOG", notices, |setting| shown_targets(setting, notices));
     let targets = targets.unwrap_or_else(|| Targets::new().with_default(Level::INFO));
     let has_colour =
         stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|v| v.is_empty());
-    let (contexts, origin) = (EventContexts::default(), Origin::here());
-    let printer = |shown| Printer { timers, form, has_colour, contexts, shown, origin };
-    Some(if selection.covers(&targets) {
-        ConsoleLayer::WithinSelection(printer(Shown::Events(targets)).boxed())
-    } else {
-        ConsoleLayer::Filtered(printer(Shown::All(selection.clone())).with_filter(targets).boxed())
-    })
+    let levels = targets.iter().map(|(_, level)| level).chain(targets.default_level());
+    let most_verbose = levels.max().unwrap_or(LevelFilter::OFF);
+    // A line names the timers around its event, however quiet the console is.
+    let filter = targets.or(selection.for_timing(false));
+    let printer = Printer { form, has_colour, contexts: EventContexts::default() };
+    (Some(printer.with_filter(filter).boxed()), most_verbose)
 }
 
 /// Directives for spans would need `EnvFilter`. Its Cargo feature makes the application's own

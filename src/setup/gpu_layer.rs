@@ -1,9 +1,9 @@
-//! The one layer for an application's own subscriber.
+//! Our one layer: the timers and, if anything is exported, OpenTelemetry's layers after them.
 //!
 //! The layers inside it are typed by their subscriber, so they are made only when it joins one. That
 //! leaves this type free of parameters, and so fit for any branch of the application's set-up.
 
-use std::any::{Any, TypeId, type_name};
+use std::any::{Any, TypeId};
 use std::fmt;
 use std::sync::Arc;
 
@@ -13,18 +13,24 @@ use tracing::subscriber::Interest;
 use tracing::{Dispatch, Event, Metadata, Subscriber};
 use tracing_log::NormalizeEvent;
 use tracing_subscriber::filter::Filtered;
-use tracing_subscriber::layer::{Context, Identity};
+use tracing_subscriber::layer::{Context, Filter, Identity};
 use tracing_subscriber::registry::LookupSpan;
 use tracing_subscriber::{Layer, Registry};
 
-use super::handle::Handle;
-use crate::timing::{BoxedLayer, Selection, TimingLayer};
+use super::timing::Timing;
+use crate::compat::takes_layer_filters;
+use crate::export::ExportLayers;
+use crate::export::spans::TraceIds;
+use crate::layer::{ExportMode, Selection, TimingLayer};
+
+pub type BoxedLayer<S = Registry> = Box<dyn Layer<S> + Send + Sync>;
 
 /// Timers and export, for a subscriber of your own; from
 /// [`Builder::build_layer`](crate::Builder::build_layer).
 ///
 /// It has its own filter, so it changes nothing that your other layers see. Do not put it inside a
-/// `reload::Layer`, which hides it from [`share_batch`](crate::share_batch).
+/// `reload::Layer`, through which tracing-subscriber lets nobody find an OpenTelemetry layer. There
+/// it still has its summary, logs and metrics, but exports no span. Reload your filters instead.
 ///
 /// It sets none of OpenTelemetry's globals, so set your propagator yourself. `fmt().finish()` takes
 /// the layer, but filters the whole subscriber, so with it nothing can be adopted.
@@ -34,55 +40,99 @@ use crate::timing::{BoxedLayer, Selection, TimingLayer};
 /// Each of these gets one warning with its fix, within 3 s or at shutdown. If your filter hides the
 /// warning too, it goes straight to standard error.
 ///
-/// - A filter on the whole subscriber hides every GPU span, or the steps. If it is added after our
+/// - A filter on the whole subscriber hides every GPU span, or the steps, from the start or once
+///   it is reloaded. If it is added after our
 ///   layer and the program has no steps, the warning can take a minute.
-/// - The layer was never added, or `trace_ids` has no endpoint or gives ids of zeros.
+/// - The layer was never added, is inside a `reload::Layer`, or was put in by a reload.
+/// - `trace_ids` has no endpoint or gives ids of zeros.
 /// - You have an OpenTelemetry layer of our release, and no `trace_ids`. Ours then exports no span.
 /// - `build_parts` finds no GPU span in an OpenTelemetry layer of our release.
 /// - `share_batch` is given a span that is filtered out.
 ///
 /// We cannot see a layer of another release, so without `trace_ids` each span is exported twice, in
-/// two traces. Nor can we see into a `reload::Layer`: keep ours out of one, and if yours is in one,
+/// two traces. Nor can we see into a `reload::Layer`: if yours is in one,
 /// `trace_ids` is a must, since two layers of one release panic.
 #[must_use = "nothing is timed until this is added to a subscriber, with `.with(layer)`"]
 pub struct GpuLayer {
-    /// This is taken when the layers are made.
-    handle: Option<Handle>,
+    /// These are taken when the layers are made.
+    makings: Option<Makings>,
     /// A [`BoxedLayer`] for the subscriber's type.
     layers: Option<Box<dyn Any + Send + Sync>>,
-    /// The timing layer, if it is the only one. It knows its own spans, so it gets their entries, exits
-    /// and closes directly. For each of those, the filter would look in the registry.
-    timers: Option<Arc<TimingLayer>>,
     /// `and_then` asks whether we have a filter before there is a subscriber, and this answers.
     stand_in: Filtered<Identity, Selection, Registry>,
     /// This is for a subscriber that takes no filter of a layer's own.
     by_hand: Option<Selection>,
 }
 
-/// What the timing layer still gets through the filter, if it is the only one.
-struct Openings(Arc<TimingLayer>);
+struct Makings {
+    timing: Arc<Timing>,
+    export: Option<ExportLayers>,
+    trace_ids: Option<TraceIds>,
+}
 
-impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Openings {
-    fn on_register_dispatch(&self, subscriber: &Dispatch) {
-        Layer::<S>::on_register_dispatch(&*self.0, subscriber);
+impl Makings {
+    /// The timing layer comes first, so that it can still ask about a span as that closes.
+    #[cfg(feature = "_otlp")]
+    fn into_layers<S>(self) -> Vec<BoxedLayer<S>>
+    where
+        S: Subscriber + for<'a> LookupSpan<'a> + Send + Sync,
+    {
+        use crate::compat::Conflict;
+
+        let Self { timing, export, trace_ids } = self;
+        let timers = timing.new_layer(
+            match (export.as_ref().and_then(|own| own.span_queue.clone()), trace_ids) {
+                (None, _) => ExportMode::Off,
+                (Some(_), None) => ExportMode::Joined,
+                (Some(queue), Some(ids)) => ExportMode::External(ids, queue),
+            },
+        );
+        let mut layers = vec![TimingLayer(timers.clone()).boxed()];
+        let Some(export) = export else { return layers };
+        let on_conflict = move |conflict| {
+            timers.stand_back();
+            let message = match conflict {
+                Conflict::AnotherLayer => {
+                    "no span is exported with its GPU time: the subscriber has an OpenTelemetry \
+                     layer of its own, so give the builder trace_ids"
+                }
+                Conflict::InsideReload => {
+                    "no span is exported: our layer is inside a reload::Layer, where tracing-subscriber \
+                     hides it from OpenTelemetry; add it with `.with(layer)`, and reload only filters"
+                }
+            };
+            timers.shared.notices().once("set-up", "conflict", message);
+        };
+        let selection = &timing.shared.selection;
+        layers.extend(export.for_spans(on_conflict).map(|spans| {
+            // This second filter hides the stored spans, which only the timing layer may see.
+            match selection.has_stored_spans() && takes_layer_filters::<S>() {
+                true => spans.with_filter(selection.clone()).boxed(),
+                false => spans.boxed(),
+            }
+        }));
+        layers.extend(export.for_logs().map(Layer::boxed));
+        layers
     }
 
-    fn on_new_span(&self, attributes: &Attributes<'_>, id: &Id, context: Context<'_, S>) {
-        self.0.on_new_span(attributes, id, context);
-    }
-
-    fn on_record(&self, id: &Id, values: &Record<'_>, context: Context<'_, S>) {
-        self.0.on_record(id, values, context);
+    #[cfg(not(feature = "_otlp"))]
+    fn into_layers<S: Subscriber + for<'a> LookupSpan<'a>>(self) -> Vec<BoxedLayer<S>> {
+        let Self { timing, export: None, trace_ids: _unused } = self;
+        vec![TimingLayer(timing.new_layer(ExportMode::Off)).boxed()]
     }
 }
 
 impl GpuLayer {
-    pub(super) fn new(handle: Handle) -> Self {
-        let stand_in = Identity::new().with_filter(handle.running().timing.selection.clone());
-        Self { handle: Some(handle), layers: None, timers: None, stand_in, by_hand: None }
+    pub(super) fn new(
+        timing: &Arc<Timing>,
+        export: Option<ExportLayers>,
+        trace_ids: Option<TraceIds>,
+    ) -> Self {
+        let stand_in = Identity::new().with_filter(timing.shared.selection.clone());
+        let makings = Some(Makings { timing: timing.clone(), export, trace_ids });
+        Self { makings, layers: None, stand_in, by_hand: None }
     }
 
-    #[inline]
     fn with<S: Subscriber, T>(&self, call: impl FnOnce(&BoxedLayer<S>) -> T) -> Option<T> {
         self.layers.as_ref()?.downcast_ref().map(call)
     }
@@ -90,19 +140,16 @@ impl GpuLayer {
 
 impl<S: Subscriber + for<'a> LookupSpan<'a> + Send + Sync> Layer<S> for GpuLayer {
     fn on_layer(&mut self, subscriber: &mut S) {
-        let Some(handle) = self.handle.take() else { return };
-        let (timing, pipeline) = (&handle.running().timing, &handle.running().pipeline);
-        let exporting = pipeline.as_ref().map_or_else(Vec::new, |own| own.layers(timing));
-        let selection = timing.selection.for_timing(!exporting.is_empty());
-        // What `fmt().finish()` returns panics if it is given a filter, and only its name says so.
-        let mut layers = if type_name::<S>().contains("tracing_subscriber::fmt::Subscriber<") {
-            self.by_hand = Some(selection);
-            timing.layers_with(exporting, false)
-        } else if exporting.is_empty() {
-            let timers = self.timers.insert(Arc::new(timing.layer_alone(false)));
-            Openings(timers.clone()).with_filter(selection).boxed()
+        let Some(makings) = self.makings.take() else { return };
+        let (selection, layers) = (makings.timing.shared.selection.clone(), makings.into_layers());
+        selection.evidence.subscriber.set();
+        // The timing layer alone has no use for events.
+        let selection = selection.for_timing(layers.len() > 1);
+        let mut layers: BoxedLayer<S> = if takes_layer_filters::<S>() {
+            layers.with_filter(selection).boxed()
         } else {
-            timing.layers_with(exporting, false).with_filter(selection).boxed()
+            self.by_hand = Some(selection);
+            layers.boxed()
         };
         layers.on_layer(subscriber);
         self.layers = Some(Box::new(layers));
@@ -117,6 +164,9 @@ impl<S: Subscriber + for<'a> LookupSpan<'a> + Send + Sync> Layer<S> for GpuLayer
     }
 
     fn max_level_hint(&self) -> Option<LevelFilter> {
+        if let Some(selection) = &self.by_hand {
+            return Filter::<S>::max_level_hint(selection);
+        }
         self.with::<S, _>(|layers| layers.max_level_hint())?
     }
 
@@ -129,6 +179,9 @@ impl<S: Subscriber + for<'a> LookupSpan<'a> + Send + Sync> Layer<S> for GpuLayer
     }
 
     fn on_new_span(&self, attributes: &Attributes<'_>, id: &Id, context: Context<'_, S>) {
+        if let Some(makings) = &self.makings {
+            makings.timing.shared.selection.evidence.swapped_in.set();
+        }
         if self.by_hand.as_ref().is_none_or(|selection| selection.passes(attributes.metadata())) {
             self.with(|layers| layers.on_new_span(attributes, id, context));
         }
@@ -152,41 +205,24 @@ impl<S: Subscriber + for<'a> LookupSpan<'a> + Send + Sync> Layer<S> for GpuLayer
     }
 
     fn on_enter(&self, id: &Id, context: Context<'_, S>) {
-        match &self.timers {
-            Some(timers) => timers.on_enter(id, context),
-            None => _ = self.with(|layers| layers.on_enter(id, context)),
-        }
+        self.with(|layers| layers.on_enter(id, context));
     }
 
     fn on_exit(&self, id: &Id, context: Context<'_, S>) {
-        match &self.timers {
-            Some(timers) => timers.on_exit(id, context),
-            None => _ = self.with(|layers| layers.on_exit(id, context)),
-        }
+        self.with(|layers| layers.on_exit(id, context));
     }
 
     fn on_close(&self, id: Id, context: Context<'_, S>) {
-        match &self.timers {
-            Some(timers) => timers.on_close(id, context),
-            None => _ = self.with(|layers| layers.on_close(id, context)),
-        }
+        self.with(|layers| layers.on_close(id, context));
     }
 
-    #[inline]
     #[expect(unsafe_code)]
     unsafe fn downcast_raw(&self, id: TypeId) -> Option<*const ()> {
-        // Every close of a handle searches the subscriber for this, several times.
-        if id == TypeId::of::<Registry>() {
-            return None;
-        }
         if id == TypeId::of::<Self>() {
             return Some(std::ptr::from_ref(self).cast());
         }
         // SAFETY: each layer lives as long as `self`, and vouches for its own answer.
         unsafe {
-            if let Some(timers) = self.timers.as_deref() {
-                return Layer::<S>::downcast_raw(timers, id).or(self.stand_in.downcast_raw(id));
-            }
             let inner = self.with::<S, _>(|layers| layers.downcast_raw(id));
             inner.unwrap_or_else(|| self.stand_in.downcast_raw(id))
         }

@@ -82,7 +82,8 @@ impl Handle {
     /// Counts bytes under a timer's name, whether or not there is a span of that name. A span can
     /// also carry its own, as the fields `io.sent` and `io.received`.
     pub fn add_bytes(&self, name: &str, sent: u64, received: u64) {
-        self.running().timing.add_bytes(name, sent, received);
+        let shared = &self.running().timing.shared;
+        shared.row(name).add_bytes([sent, received], !shared.statistics().clock.is_paused());
     }
 
     /// Reports an allocator that bypasses the driver's pool, on the GPU that CUDA numbers `device`.
@@ -115,7 +116,7 @@ impl Handle {
         device: usize,
         fill_in: impl Fn(&mut Memory) + Send + Sync + 'static,
     ) {
-        self.running().timing.allocators.add(name, device, Box::new(fill_in));
+        self.running().timing.shared.allocators.add(name, device, Box::new(fill_in));
     }
 
     /// Runs `hook` at the start of every [reclaim](Self::reclaim), in a span called `name`.
@@ -132,7 +133,7 @@ impl Handle {
     /// needs there: `.with_filter(LevelFilter::INFO.or(telemetry.span_filter()))`. It passes our
     /// timers and no event, and for each stored span only what stands in for it.
     pub fn span_filter<S>(&self) -> impl Filter<S> + Clone + Send + Sync + use<S> {
-        self.running().timing.selection.without_events()
+        self.running().timing.shared.selection.without_events()
     }
 
     /// Waits, for at most `deadline`, until the spans that have closed have their GPU time and have

@@ -1,4 +1,4 @@
-//! The front door: builder, guard, handle, layer and parts.
+//! The front door: builder, guard, handle, layer and parts, and what they start.
 
 mod builder;
 mod console;
@@ -9,8 +9,9 @@ mod options;
 mod parts;
 mod reading;
 mod running;
-mod subscriber;
+mod set_up_check;
 mod telemetry;
+mod timing;
 
 pub use builder::{Builder, builder, init};
 pub use console::Console;

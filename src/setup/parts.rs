@@ -1,5 +1,7 @@
 //! The pieces, for an application that owns its subscriber and providers.
 
+use std::sync::Arc;
+
 use opentelemetry::KeyValue;
 use opentelemetry::metrics::MeterProvider;
 use opentelemetry_sdk::trace::SpanProcessor;
@@ -11,8 +13,10 @@ use tracing_subscriber::registry::LookupSpan;
 use super::handle::Handle;
 use crate::base::Rank;
 use crate::base::names::SCOPE;
+use crate::export::spans::Destination;
+use crate::layer::{ExportMode, TimingLayer};
 
-/// What [`init`](crate::init) is made of; from [`Builder::build_parts`](crate::Builder::build_parts).
+/// The timers, for providers of your own; from [`Builder::build_parts`](crate::Builder::build_parts).
 ///
 /// ```
 /// use tracing_gpu::opentelemetry::trace::TracerProvider;
@@ -54,13 +58,15 @@ impl Parts {
     where
         S: Subscriber + for<'a> LookupSpan<'a>,
     {
-        self.handle.running().timing.layer()
+        let timing = &self.handle.running().timing;
+        TimingLayer(timing.new_layer(ExportMode::Joined))
+            .with_filter(timing.shared.selection.for_timing(false))
     }
 
     /// A filter for your `tracing-opentelemetry` layer. It passes the spans that are timers, and
     /// the events that `TRACING_GPU_FILTER` selects. [Adoption](crate::Builder::adopt) needs it.
     pub fn filter<S>(&self) -> impl Filter<S> + Clone + Send + Sync + use<S> {
-        self.handle.running().timing.selection.clone()
+        self.handle.running().timing.shared.selection.clone()
     }
 
     /// Wraps your span processor. A span on a stream reaches `inner` late, once its GPU time is
@@ -83,7 +89,7 @@ impl Parts {
         inner: P,
     ) -> impl SpanProcessor + use<P> {
         self.handle.watch_for_ending();
-        self.handle.running().timing.wrap_processor(inner)
+        self.handle.running().timing.processors.sending_to(Destination::Processor(Arc::new(inner)))
     }
 
     /// `dl.rank`, `dl.local_rank` and `dl.world_size`, where known, for your providers' resource.

@@ -3,12 +3,12 @@
 use std::path::Path;
 
 use super::Handle;
+use crate::aggregator::Status;
 use crate::analysis::{Summary, TimerSummary};
 use crate::base::names::TARGET;
 use crate::base::{Error, Rank};
 use crate::gauges::{Memory, Resources};
 use crate::stats::StepTotals;
-use crate::timing::Status;
 
 /// Reading. None of these waits for the GPU: a time that is not known yet is in a later reading.
 impl Handle {
@@ -31,7 +31,7 @@ impl Handle {
     /// ```
     pub fn summary(&self) -> Summary {
         let timing = &self.running().timing;
-        timing.statistics().summary(timing.is_gpu_quiet())
+        timing.statistics().summary(timing.shared.aggregator.is_gpu_quiet())
     }
 
     /// The statistics of one timer since it was last [taken](Self::take_timer), if there are any.
@@ -106,7 +106,7 @@ impl Handle {
     /// It asks the driver on this thread, and only about a device that has a live
     /// [`Stream`](crate::Stream), so that it never creates a context.
     pub fn memory(&self, device: usize) -> Memory {
-        self.running().timing.allocators.memory(device)
+        self.running().timing.shared.allocators.memory(device)
     }
 
     /// Which span each stream is at, and the [memory](Self::memory) of each device in use: for a
@@ -214,7 +214,7 @@ impl Handle {
     /// `[k, count]`.
     pub fn save_state(&self, path: impl AsRef<Path>) -> Result<(), Error> {
         let timing = &self.running().timing;
-        timing.statistics().save(path.as_ref(), timing.is_gpu_quiet())
+        timing.statistics().save(path.as_ref(), timing.shared.aggregator.is_gpu_quiet())
     }
 
     /// What [`save_state`](Self::save_state) writes, to gather for a [`Merger`](crate::Merger).
@@ -235,7 +235,7 @@ impl Handle {
     /// ```
     pub fn state_bytes(&self) -> Vec<u8> {
         let timing = &self.running().timing;
-        timing.statistics().state_bytes(timing.is_gpu_quiet())
+        timing.statistics().state_bytes(timing.shared.aggregator.is_gpu_quiet())
     }
 
     /// Carries on from a [saved state](Self::save_state): its totals and run time are added to

@@ -8,16 +8,16 @@ use opentelemetry::metrics::Meter;
 
 use super::job::role::Role;
 use super::options::Options;
+use super::timing::{Leftovers, SetUp, Timing};
 use crate::base::{Deadline, Error};
 use crate::device::Origin;
 use crate::export::timeline::Timeline;
-use crate::export::{Lost, Pipeline};
+use crate::export::{ExportedSpans, Lost, Pipeline};
 use crate::gauges::{Gauges, Sources};
 use crate::reclaim::{self, Reclaimer, Schedule};
 use crate::stats::Statistics;
 use crate::step::Progress;
 use crate::sys::{Deliver, stop_watching, watch_for_ending};
-use crate::timing::{Leftovers, SpanExport, Timing};
 
 /// What the last gauge reading, which may hang, leaves for export.
 const EXPORT_RESERVE: Duration = Duration::from_secs(4);
@@ -32,13 +32,13 @@ pub struct Ending {
 }
 
 pub struct Running {
-    pub timing: Timing,
+    pub timing: Arc<Timing>,
     pub pipeline: Option<Pipeline>,
     pub gauges: Arc<Gauges>,
     pub progress: Arc<Progress>,
     /// Whether this rank logs throughput and timers.
     pub logs: bool,
-    timeline: Option<Timeline>,
+    timeline: Option<Arc<Timeline>>,
     schedule: Option<Schedule>,
     metrics: Once,
     flushes_on_signal: bool,
@@ -51,9 +51,9 @@ pub struct Running {
 
 impl Running {
     pub fn start(
-        timing: Timing,
+        timing: Arc<Timing>,
         pipeline: Option<Pipeline>,
-        timeline: Option<Timeline>,
+        timeline: Option<Arc<Timeline>>,
         role: Role,
         options: &Options,
     ) -> Result<Arc<Self>, Error> {
@@ -61,7 +61,7 @@ impl Running {
         let gauges = Arc::new(Gauges::start(&Sources {
             options: options.gauges,
             statistics: statistics.clone(),
-            allocators: timing.allocators.clone(),
+            allocators: timing.shared.allocators.clone(),
             notices: notices.clone(),
         })?);
         if let Some(timeline) = &timeline {
@@ -77,20 +77,12 @@ impl Running {
             role.shared_steps,
         ));
         let running = Arc::new(Self {
-            timing,
             pipeline,
-            gauges,
-            progress,
             logs: role.logs,
             timeline,
             schedule,
-            metrics: Once::new(),
             flushes_on_signal: options.flushes_on_signal,
-            is_watched: AtomicBool::new(false),
-            is_stopping: AtomicBool::new(false),
-            ending: OnceLock::new(),
-            origin: Origin::here(),
-            after_fork: OnceLock::new(),
+            ..Self::bare(timing, gauges, progress)
         });
         if let Some(meter) = running.pipeline.as_ref().and_then(Pipeline::meter) {
             running.register_metrics(&meter);
@@ -102,6 +94,25 @@ impl Running {
             running.watch_for_ending()?;
         }
         Ok(running)
+    }
+
+    fn bare(timing: Arc<Timing>, gauges: Arc<Gauges>, progress: Arc<Progress>) -> Self {
+        Self {
+            timing,
+            pipeline: None,
+            gauges,
+            progress,
+            logs: false,
+            timeline: None,
+            schedule: None,
+            metrics: Once::new(),
+            flushes_on_signal: false,
+            is_watched: AtomicBool::new(false),
+            is_stopping: AtomicBool::new(false),
+            ending: OnceLock::new(),
+            origin: Origin::here(),
+            after_fork: OnceLock::new(),
+        }
     }
 
     /// Call this once there is somewhere to deliver to.
@@ -121,11 +132,12 @@ impl Running {
         self.after_fork.get_or_init(|| {
             let options = Options::default();
             let statistics = Arc::new(Statistics::new(0, self.timing.statistics().rank));
-            let selection = self.timing.selection.clone();
+            let selection = self.timing.shared.selection.clone();
             let timing = Timing::new(
                 &options.timing,
+                SetUp::Init,
                 selection,
-                SpanExport::None,
+                ExportedSpans::None,
                 statistics.clone(),
                 None,
                 Arc::default(),
@@ -133,22 +145,8 @@ impl Running {
             let reclaim = reclaim::Options { every: Some(0), ..self.progress.reclaimer.options };
             let reclaimer = Arc::new(Reclaimer::new(reclaim, timing.notices().clone()));
             let gauges = Arc::new(Gauges::none(options.gauges));
-            Box::new(Self {
-                progress: Arc::new(Progress::new(reclaimer, statistics, gauges.clone(), 0, None)),
-                timing,
-                gauges,
-                pipeline: None,
-                logs: false,
-                timeline: None,
-                schedule: None,
-                metrics: Once::new(),
-                flushes_on_signal: false,
-                is_watched: AtomicBool::new(false),
-                is_stopping: AtomicBool::new(false),
-                ending: OnceLock::new(),
-                origin: self.origin,
-                after_fork: OnceLock::new(),
-            })
+            let progress = Arc::new(Progress::new(reclaimer, statistics, gauges.clone(), 0, None));
+            Box::new(Self { origin: self.origin, ..Self::bare(Arc::new(timing), gauges, progress) })
         })
     }
 
@@ -173,7 +171,7 @@ impl Running {
         };
         let resolved = self.timing.flush(for_device);
         let sent = self.pipeline.as_ref().is_none_or(|pipeline| pipeline.flush(deadline));
-        let written = self.timeline.as_ref().is_none_or(|timeline| timeline.flush(deadline));
+        let written = self.timeline.as_ref().is_none_or(|timeline| timeline.write_now(deadline));
         resolved && sent && written
     }
 
@@ -184,7 +182,7 @@ impl Running {
             let has_stepped = self.progress.last_step().is_some();
             schedule.finish(has_stepped, deadline.within(deadline.remaining() / 4));
             let ending = self.stop(deadline);
-            self.timing.allocators.clear();
+            self.timing.shared.allocators.clear();
             ending
         });
         stop_watching(self, deadline);
@@ -222,11 +220,11 @@ impl Deliver for Running {
             schedule.abandon();
         }
         self.stop_once(deadline, || self.stop(deadline));
-        self.timing.flush_wrapped_processors(Some(deadline));
+        self.timing.processors.flush_wrapped(Some(deadline));
     }
 
     fn flush(&self, deadline: Deadline) {
         Running::flush(self, deadline);
-        self.timing.flush_wrapped_processors(None);
+        self.timing.processors.flush_wrapped(None);
     }
 }

@@ -1,25 +1,25 @@
 //! Collects what every thread and stream did, for the judge.
 //!
-//! Any thread leaves records in an inbox of its own. A thread of ours weighs them once there are
+//! Any thread leaves records in a queue. A thread of ours weighs them once there are
 //! enough. Whoever asks for a summary weighs the rest, without keeping the result.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::time::Instant;
 
 use super::clock::RunClock;
 use super::rows::Rows;
 use crate::analysis::{Entry, Evidence, Interval, Judge, Record};
-use crate::base::{Deadline, Error, Inboxes, JobThread, lock};
+use crate::base::{Deadline, Error, Loss, Queue, Weigh, lock};
 
-/// An inbox wakes the thread at the first size, and drops records at the second.
 const WAKE_AT: usize = 1024;
-const MAX_WAITING: usize = 64 * WAKE_AT;
+const MAX_WAITING: usize = 131_072;
+
+impl Weigh for Record {}
 
 pub struct Activity {
-    records: Inboxes<Record>,
-    has_dropped: AtomicBool,
-    has_steps: AtomicBool,
-    thread: Arc<JobThread>,
+    records: Queue<Record>,
+    first_step: OnceLock<Instant>,
     state: Mutex<State>,
     /// Since when only some spans have been timed, as far as the judge has not been told.
     partial_since: Mutex<Option<f64>>,
@@ -35,17 +35,16 @@ pub struct Activity {
 struct State {
     judge: Judge,
     collected_at: f64,
+    /// How many records had been lost by then.
+    lost: u64,
 }
 
 impl Activity {
     pub fn new(clock: Arc<RunClock>, rows: Arc<Rows>) -> Self {
-        let (records, has_dropped, has_steps, thread, state, unseen_since, stopped_at) =
-            Default::default();
+        let (first_step, state, unseen_since, stopped_at) = Default::default();
         Self {
-            records,
-            has_dropped,
-            has_steps,
-            thread,
+            records: Queue::new(MAX_WAITING, 0, WAKE_AT),
+            first_step,
             state,
             partial_since: Mutex::default(),
             is_partial: AtomicBool::new(false),
@@ -58,7 +57,7 @@ impl Activity {
 
     pub fn start(self: &Arc<Self>) -> Result<(), Error> {
         let own = self.clone();
-        self.thread.start("tgpu-verdict", move || {
+        self.records.start("tgpu-verdict", move || {
             let mut state = own.collect();
             let now = state.collected_at;
             state.judge.weigh_if_due(now, &own.clock.pauses_since(0.0), &own.rows.names());
@@ -68,15 +67,17 @@ impl Activity {
 
     /// The evidence is as it stands now from here on.
     pub fn stop(&self, deadline: Deadline) {
-        self.records.close();
-        self.thread.stop(deadline);
+        self.records.stop(deadline);
         self.stopped_at.get_or_init(|| self.clock.wall_time());
     }
 
-    /// Spans that are on no stream matter only to steps, and cost nothing more until there is one.
-    #[inline]
     pub fn has_steps(&self) -> bool {
-        self.has_steps.load(Ordering::Relaxed)
+        self.first_step.get().is_some()
+    }
+
+    /// Spans that are on no stream matter only to steps, so the judge gets none from before the first.
+    pub fn had_steps_at(&self, moment: Instant) -> bool {
+        self.first_step.get().is_some_and(|&first| first <= moment)
     }
 
     /// A stream has been in one piece of work for this long, or none has.
@@ -95,18 +96,14 @@ impl Activity {
         apply();
     }
 
-    #[inline]
     pub fn is_partial(&self) -> bool {
         self.is_partial.load(Ordering::Relaxed)
     }
 
     pub fn expect_steps(&self) {
-        if !self.has_steps() {
-            self.has_steps.store(true, Ordering::Relaxed);
-        }
+        self.first_step.get_or_init(Instant::now);
     }
 
-    #[inline]
     pub fn add_entry(&self, entry: Entry) {
         if !self.is_partial() || entry.device.is_some() {
             self.add(Record::Entry(entry));
@@ -119,19 +116,8 @@ impl Activity {
         self.add(Record::Blind(host.start..host.end.max(host.start + SHORTEST)));
     }
 
-    #[inline]
     pub fn add(&self, record: Record) {
-        let Some(mut inbox) = self.records.own() else { return };
-        let waiting = inbox.waiting();
-        if waiting < MAX_WAITING {
-            inbox.push(record);
-        }
-        drop(inbox);
-        match waiting {
-            WAKE_AT => self.thread.wake(),
-            MAX_WAITING => self.has_dropped.store(true, Ordering::Relaxed),
-            _ => {}
-        }
+        self.records.push(record);
     }
 
     fn collect(&self) -> MutexGuard<'_, State> {
@@ -141,12 +127,13 @@ impl Activity {
             state.judge.expect_steps();
         }
         state.judge.unseen_since = *lock(&self.unseen_since);
-        self.records.collect(|record| state.judge.add(record));
+        self.records.take_all(|record| state.judge.add(record));
         if let Some(since) = lock(&self.partial_since).as_mut() {
             let now = self.clock.wall_time();
             state.judge.add(Record::Partial(std::mem::replace(since, now)..now));
         }
-        if self.has_dropped.swap(false, Ordering::Relaxed) {
+        let lost = self.records.lost().of(Loss::QueueFull);
+        if std::mem::replace(&mut state.lost, lost) < lost {
             state.judge.add(Record::Blind(since..self.clock.wall_time()));
         }
         state
@@ -159,7 +146,7 @@ impl Activity {
             is_gpu_quiet.then_some(*self.stopped_at.get().unwrap_or(&state.collected_at));
         let (now, paused, names) =
             (state.collected_at, self.clock.pauses_since(0.0), self.rows.names());
-        // A program that asks often keeps the inboxes from ever waking the thread.
+        // A program that asks often keeps the queue from ever waking the thread.
         state.judge.weigh_if_due(now, &paused, &names);
         state.judge.evidence(quiet_at, &paused, &names)
     }

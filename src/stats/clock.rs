@@ -44,7 +44,6 @@ impl RunClock {
         self.wall_time_at(Instant::now())
     }
 
-    #[inline]
     pub fn wall_time_at(&self, moment: Instant) -> f64 {
         moment.saturating_duration_since(self.started).as_secs_f64()
     }
@@ -69,7 +68,6 @@ impl RunClock {
         state.last_reset = state.now();
     }
 
-    #[inline]
     pub fn is_paused(&self) -> bool {
         self.is_paused.load(Ordering::Relaxed)
     }

@@ -13,7 +13,7 @@ mod step_work;
 mod steps;
 
 pub use conditions::DeviceReading;
-pub use rows::{Clock, Figures, Generation, Reported, Row};
+pub use rows::{Generation, Row, Rows};
 pub use statistics::Statistics;
 pub use step_work::StepWork;
-pub use steps::{Finished, StepRecord, StepTotals};
+pub use steps::{StepRecord, StepTotals};

@@ -1,159 +1,91 @@
-//! The live totals of each timer name. Each thread has its own row of a name, and a reading adds
-//! them up.
+//! The live totals of each timer name.
 
-use std::sync::{Arc, Mutex, MutexGuard, RwLock};
+use std::sync::{Arc, Mutex, RwLock};
 use std::time::Instant;
 
 use foldhash::HashMap;
 
-use crate::analysis::InFlight;
-use crate::analysis::TimerTotals;
-use crate::analysis::{NameId, OTHER_NAMES, has_room};
-use crate::base::{Sharded, Untimed, lock, read, write};
-
-const ADDED_AT_ONCE: usize = 32;
-/// This keeps a row's unadded times within 32 KiB.
-const MAX_LEFT_FOR_GPU_TIMES: u64 = 4000;
+use crate::analysis::{InFlight, NameId, OTHER_NAMES, TimerTotals, has_room};
+use crate::base::{Untimed, lock, read, write};
 
 #[derive(Default)]
-pub struct Rows {
-    by_name: RwLock<HashMap<Arc<str>, Named>>,
-    by_id: RwLock<Vec<Arc<str>>>,
-    by_thread: Sharded<Mutex<HashMap<Arc<str>, Arc<Row>>>>,
+pub struct Rows(RwLock<Table>);
+
+#[derive(Default)]
+struct Table {
+    by_name: HashMap<Arc<str>, Arc<Row>>,
+    by_id: Vec<Arc<Row>>,
 }
 
-#[derive(Default)]
-struct Named {
-    id: NameId,
-    rows: Vec<Arc<Row>>,
-    /// On the run's clock.
-    taken_at: Option<f64>,
+impl Table {
+    /// `name`, or [`OTHER_NAMES`] if there is no room for it.
+    fn fitting<'a>(&self, name: &'a str) -> &'a str {
+        let has_row = |name: &str| self.by_name.contains_key(name);
+        if has_room(self.by_id.len(), name, has_row) { name } else { OTHER_NAMES }
+    }
+
+    fn find(&self, name: &str) -> Option<Arc<Row>> {
+        self.by_name.get(name).or_else(|| self.by_name.get(self.fitting(name))).cloned()
+    }
 }
 
 /// A name's figures, since `since` on the run's clock or else since the last reset.
-#[derive(Default)]
-pub struct Reading {
+pub struct RowReading {
     pub totals: TimerTotals,
     pub in_flight: InFlight,
     pub since: Option<f64>,
 }
 
 impl Rows {
-    /// This thread's row for `name`, or for [`OTHER_NAMES`] if there is no room for it.
+    /// The row of `name`, or of [`OTHER_NAMES`] if there is no room for it.
     pub fn named(&self, name: &str) -> Arc<Row> {
-        let mut own = lock(self.by_thread.own());
-        if let Some(row) = own.get(name) {
-            return row.clone();
+        if let Some(row) = read(&self.0).find(name) {
+            return row;
         }
-        let fitting = |all: &HashMap<Arc<str>, Named>| {
-            if has_room(all.len(), name, |name| all.contains_key(name)) {
-                name
-            } else {
-                OTHER_NAMES
-            }
-        };
-        if let Some(others) = own.get(fitting(&read(&self.by_name))) {
-            return others.clone();
-        }
-        let mut all = write(&self.by_name);
-        let name = fitting(&all);
-        let name = all.get_key_value(name).map_or_else(|| name.into(), |(name, _)| name.clone());
-        let id = NameId::new(all.len());
-        let add = || {
-            let named = all.entry(name.clone()).or_insert_with(|| {
-                write(&self.by_id).push(name.clone());
-                Named { id, ..Named::default() }
-            });
-            let row = Row::new(name.clone(), named.id);
-            named.rows.push(row.clone());
+        let mut table = write(&self.0);
+        table.find(name).unwrap_or_else(|| {
+            let (name, id) = (table.fitting(name).into(), NameId::new(table.by_id.len()));
+            let row = Arc::new(Row { name, id, figures: Mutex::default() });
+            table.by_name.insert(row.name.clone(), row.clone());
+            table.by_id.push(row.clone());
             row
-        };
-        own.entry(name.clone()).or_insert_with(add).clone()
+        })
     }
 
     /// Every name so far, in the order of their ids.
     pub fn names(&self) -> Vec<Arc<str>> {
-        read(&self.by_id).clone()
+        read(&self.0).by_id.iter().map(|row| row.name.clone()).collect()
     }
 
     pub fn name(&self, id: NameId) -> Arc<str> {
-        read(&self.by_id)[id.index()].clone()
+        read(&self.0).by_id[id.index()].name.clone()
     }
 
     pub fn all(&self) -> Vec<Arc<Row>> {
-        read(&self.by_name).values().flat_map(|named| named.rows.iter().cloned()).collect()
-    }
-
-    /// Each name's, whether taken or not.
-    pub(super) fn whole(&self) -> HashMap<Arc<str>, Reading> {
-        let mut readings = HashMap::<_, Reading>::default();
-        for row in self.all() {
-            let (reading, mut figures) =
-                (readings.entry(row.name.clone()).or_default(), lock(&row.figures));
-            reading.totals.merge(&figures.taken);
-            figures.add_to(reading);
-        }
-        readings
+        read(&self.0).by_id.clone()
     }
 
     /// Since it was last taken. With `take_at`, the next reading starts from then.
-    pub(super) fn read(&self, name: &str, take_at: Option<f64>) -> Option<Reading> {
-        let mut all = write(&self.by_name);
-        let named = all.get_mut(name)?;
-        let mut reading = Reading { since: named.taken_at, ..Reading::default() };
-        named.taken_at = take_at.or(named.taken_at);
-        for row in &named.rows {
-            let figures = &mut *lock(&row.figures);
-            figures.add_to(&mut reading);
-            if take_at.is_some() {
-                figures.taken.merge(&std::mem::take(&mut figures.fresh));
-            }
+    pub(super) fn read(&self, name: &str, take_at: Option<f64>) -> Option<RowReading> {
+        let row = read(&self.0).by_name.get(name)?.clone();
+        let figures = &mut *lock(&row.figures);
+        let reading = RowReading {
+            totals: figures.fresh.clone(),
+            in_flight: figures.in_flight(),
+            since: figures.taken_at,
+        };
+        if take_at.is_some() {
+            figures.taken_at = take_at;
+            figures.taken.merge(&std::mem::take(&mut figures.fresh));
         }
         Some(reading)
     }
 
     pub(super) fn reset(&self) {
-        for named in write(&self.by_name).values_mut() {
-            named.taken_at = None;
-            for mut figures in named.rows.iter().map(|row| lock(&row.figures)) {
-                (figures.fresh, figures.taken, figures.pending) = Default::default();
-                figures.unadded.clear();
-                figures.generation.0 += 1;
-            }
-        }
-    }
-}
-
-#[derive(Clone, Copy)]
-pub enum Clock {
-    Host,
-    Gpu,
-}
-
-impl Clock {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Host => "host",
-            Self::Gpu => "gpu",
-        }
-    }
-}
-
-/// A time that goes into a histogram.
-#[derive(Clone, Copy)]
-pub enum Reported {
-    Duration(Clock),
-    QueueDelay,
-}
-
-impl Reported {
-    pub const ALL: [Self; 3] =
-        [Self::Duration(Clock::Host), Self::Duration(Clock::Gpu), Self::QueueDelay];
-
-    fn index(self) -> usize {
-        match self {
-            Self::Duration(clock) => clock as usize,
-            Self::QueueDelay => 2,
+        for row in self.all() {
+            let figures = &mut *lock(&row.figures);
+            (figures.fresh, figures.taken, figures.taken_at, figures.pending) = Default::default();
+            figures.generation.0 += 1;
         }
     }
 }
@@ -169,150 +101,125 @@ pub struct Row {
 pub struct Generation(u64);
 
 #[derive(Default)]
-pub struct Figures {
+struct Figures {
     /// These are since the last take, which moves them to `taken`. So a span is added only once.
     fresh: TimerTotals,
     taken: TimerTotals,
-    /// Host times that belong in `fresh`. One is left for each GPU time that is pending, and is added
-    /// with it, off the span's thread. The processor can overlap the work of adding several others.
-    unadded: Vec<f64>,
+    /// This is on the run's clock.
+    taken_at: Option<f64>,
     generation: Generation,
+    /// How many closed spans still lack their GPU time.
     pending: u64,
     open: OpenStarts,
-    /// The times that their histograms do not have yet.
-    unreported: [Vec<f64>; Reported::ALL.len()],
+    /// The bytes sent and received, which no pause or reset touches, for `timer.io`.
+    bytes_since_start: [u64; 2],
 }
 
-/// When the open spans began, added up, which is all that the sum of their ages needs.
-#[derive(Default)]
-struct OpenStarts {
-    count: u64,
-    /// The start of the span that opened when none was open.
-    first: Option<Instant>,
-    nanoseconds_after_first: i128,
-}
-
-impl OpenStarts {
-    /// Subtracting instants is slow, and spans of one name are seldom open together.
-    #[inline(never)]
-    fn after_first(&self, moment: Instant) -> i128 {
-        match self.first {
-            Some(first) if moment > first => (moment - first).as_nanos().cast_signed(),
-            Some(first) if moment < first => -(first - moment).as_nanos().cast_signed(),
-            _ => 0,
-        }
-    }
-
-    #[inline]
-    fn add(&mut self, start: Instant) {
-        if self.count == 0 {
-            (self.first, self.nanoseconds_after_first) = (Some(start), 0);
-        } else {
-            self.nanoseconds_after_first += self.after_first(start);
-        }
-        self.count += 1;
-    }
-
-    #[inline]
-    fn remove(&mut self, start: Instant) {
-        self.count = self.count.saturating_sub(1);
-        if self.count > 0 {
-            self.nanoseconds_after_first -= self.after_first(start);
-        }
-    }
-
-    fn ages(&self, now: Instant) -> Option<f64> {
-        let ages = i128::from(self.count) * self.after_first(now) - self.nanoseconds_after_first;
-        (self.count > 0).then_some(ages as f64 / 1e9)
+impl Figures {
+    fn in_flight(&self) -> InFlight {
+        InFlight { pending: self.pending, running: self.open.ages(Instant::now()) }
     }
 }
 
 impl Row {
-    fn new(name: Arc<str>, id: NameId) -> Arc<Self> {
-        Arc::new(Self { name, id, figures: Mutex::default() })
-    }
-
-    #[inline]
-    pub fn lock(&self) -> MutexGuard<'_, Figures> {
-        lock(&self.figures)
-    }
-
-    /// The span is running until `created` is given to [`Figures::close`] or [`Self::forget`].
-    #[inline]
+    /// The span is running until `created` is given to [`Self::close`] or [`Self::forget`].
     pub fn open(&self, created: Instant) {
-        self.lock().open.add(created);
+        lock(&self.figures).open.add(created);
     }
 
     pub fn forget(&self, created: Instant) {
-        self.lock().open.remove(created);
+        lock(&self.figures).open.remove(created);
+    }
+
+    /// Counts a span's host time. With `expects_gpu`, it is pending until [`Self::add_gpu`].
+    pub fn close(&self, created: Instant, seconds: f64, expects_gpu: bool) -> Generation {
+        let mut figures = lock(&self.figures);
+        figures.open.remove(created);
+        figures.fresh.host.add(seconds);
+        figures.pending += u64::from(expects_gpu);
+        figures.generation
+    }
+
+    pub fn add_gpu(&self, closed_in: Generation, seconds: Result<f64, Untimed>) {
+        let mut figures = lock(&self.figures);
+        if figures.generation == closed_in {
+            figures.pending = figures.pending.saturating_sub(1);
+            match seconds {
+                Ok(seconds) => figures.fresh.gpu.add(seconds),
+                Err(Untimed::Skipped) => figures.fresh.skipped += 1,
+                Err(_) => figures.fresh.untimed += 1,
+            }
+        }
     }
 
     pub fn mark_as_sample(&self, one_in: u64) {
-        self.lock().fresh.sampled_one_in = Some(one_in);
+        lock(&self.figures).fresh.sampled_one_in = Some(one_in);
     }
 
-    pub fn add_bytes(&self, sent: u64, received: u64) {
-        self.lock().fresh.add_bytes(sent, received);
+    /// The bytes go into the summary only if `is_counted`.
+    pub fn add_bytes(&self, [sent, received]: [u64; 2], is_counted: bool) {
+        let mut figures = lock(&self.figures);
+        let [all_sent, all_received] = figures.bytes_since_start;
+        figures.bytes_since_start =
+            [all_sent.saturating_add(sent), all_received.saturating_add(received)];
+        if is_counted {
+            figures.fresh.add_bytes(sent, received);
+        }
+    }
+
+    pub fn bytes_since_start(&self) -> [u64; 2] {
+        lock(&self.figures).bytes_since_start
+    }
+
+    /// Its totals since the last reset, whether taken or not.
+    pub(super) fn whole(&self) -> (TimerTotals, InFlight) {
+        let figures = lock(&self.figures);
+        let mut totals = figures.taken.clone();
+        totals.merge(&figures.fresh);
+        (totals, figures.in_flight())
     }
 }
 
-impl Figures {
-    /// With `expects_gpu`, the span is pending until [`Self::add_gpu`].
-    #[inline]
-    pub fn close(&mut self, created: Instant, seconds: f64, expects_gpu: bool) -> Generation {
-        self.open.remove(created);
-        self.unadded.push(seconds);
-        self.pending += u64::from(expects_gpu);
-        let left = self.pending.min(MAX_LEFT_FOR_GPU_TIMES) as usize;
-        if self.unadded.len() >= left + ADDED_AT_ONCE {
-            self.add_host_times(left);
-        }
-        self.generation
+/// When the open spans began, added up, which is all that the sum of their ages needs.
+struct OpenStarts {
+    count: u64,
+    origin: Instant,
+    nanoseconds_after_origin: i128,
+}
+
+impl Default for OpenStarts {
+    fn default() -> Self {
+        Self { count: 0, origin: Instant::now(), nanoseconds_after_origin: 0 }
+    }
+}
+
+impl OpenStarts {
+    /// It is negative for a span that is older than its row, as a renamed one may be.
+    fn after_origin(&self, moment: Instant) -> i128 {
+        let [after, before] =
+            [moment - self.origin, self.origin - moment].map(|time| time.as_nanos().cast_signed());
+        after - before
     }
 
-    /// Adds all but the first `left` of them.
-    fn add_host_times(&mut self, left: usize) {
-        self.unadded.drain(left..).for_each(|seconds| self.fresh.host.add(seconds));
+    fn add(&mut self, start: Instant) {
+        self.count += 1;
+        self.nanoseconds_after_origin += self.after_origin(start);
     }
 
-    pub fn add_gpu(&mut self, closed_in: Generation, seconds: Result<f64, Untimed>) {
-        if self.generation == closed_in {
-            self.pending = self.pending.saturating_sub(1);
-            if let Some(host_seconds) = self.unadded.pop() {
-                self.fresh.host.add(host_seconds);
-            }
-            match seconds {
-                Ok(seconds) => self.fresh.gpu.add(seconds),
-                Err(Untimed::Skipped) => self.fresh.skipped += 1,
-                Err(_) => self.fresh.untimed += 1,
-            }
-        }
+    fn remove(&mut self, start: Instant) {
+        self.count = self.count.saturating_sub(1);
+        self.nanoseconds_after_origin -= self.after_origin(start);
     }
 
-    /// Returns how many there now are.
-    #[inline]
-    pub fn add_unreported(&mut self, kind: Reported, seconds: f64) -> usize {
-        self.unreported[kind.index()].push(seconds);
-        self.unreported[kind.index()].len()
-    }
-
-    pub fn take_unreported(&mut self, kind: Reported) -> Vec<f64> {
-        std::mem::take(&mut self.unreported[kind.index()])
-    }
-
-    fn add_to(&mut self, reading: &mut Reading) {
-        self.add_host_times(0);
-        reading.totals.merge(&self.fresh);
-        reading.in_flight.pending += self.pending;
-        if let Some(ages) = self.open.ages(Instant::now()) {
-            *reading.in_flight.running.get_or_insert(0.0) += ages;
-        }
+    fn ages(&self, now: Instant) -> Option<f64> {
+        let ages = i128::from(self.count) * self.after_origin(now) - self.nanoseconds_after_origin;
+        (self.count > 0).then_some(ages as f64 / 1e9)
     }
 }
 
 #[test]
 fn the_ages_of_open_spans_add_up_whichever_closes_first() {
-    let (zero, mut open) = (Instant::now(), OpenStarts::default());
+    let (mut open, zero) = (OpenStarts::default(), Instant::now());
     let at = |seconds| zero + std::time::Duration::from_secs(seconds);
     [5, 2, 7].into_iter().for_each(|start| open.add(at(start)));
     open.remove(at(5));
@@ -326,24 +233,19 @@ fn the_ages_of_open_spans_add_up_whichever_closes_first() {
 #[test]
 fn every_host_time_is_counted_once_however_far_behind_the_gpu_times_are() {
     for seed in 0..20 {
-        let (mut random, mut figures) = (fastrand::Rng::with_seed(seed), Figures::default());
+        let (mut random, row) = (fastrand::Rng::with_seed(seed), Rows::default().named("work"));
         let (now, mut count, mut total) = (Instant::now(), 0, 0.0);
         for _ in 0..10 {
-            for _ in 0..random.usize(..6000) {
+            for _ in 0..random.usize(1..600) {
                 let seconds = f64::from(random.u8(..));
-                figures.close(now, seconds, seed > 0 && random.bool());
+                row.close(now, seconds, random.bool());
                 (count, total) = (count + 1, total + seconds);
-                assert!(figures.unadded.len() <= 4096);
             }
-            for _ in 0..random.u64(..=figures.pending) {
-                figures.add_gpu(Generation::default(), Ok(1.0));
+            for _ in 0..random.u64(..=row.whole().1.pending) {
+                row.add_gpu(Generation::default(), Ok(1.0));
             }
-            if random.bool() {
-                let mut reading = Reading::default();
-                figures.add_to(&mut reading);
-                let host = reading.totals.host.distribution().unwrap();
-                assert_eq!((host.count, host.total), (count, total), "seed {seed}");
-            }
+            let host = row.whole().0.host.distribution().unwrap();
+            assert_eq!((host.count, host.total), (count, total), "seed {seed}");
         }
     }
 }

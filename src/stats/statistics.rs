@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use super::activity::Activity;
 use super::clock::RunClock;
 use super::conditions::{Conditions, DeviceReading};
-use super::rows::{Reading, Rows};
+use super::rows::{RowReading, Rows};
 use super::steps::Steps;
 use crate::analysis::InFlight;
 use crate::analysis::Interval;
@@ -141,7 +141,7 @@ impl Statistics {
     /// One timer since it was last taken. With `take`, the next reading starts now.
     pub fn timer(&self, name: &str, take: bool) -> Option<TimerSummary> {
         let now = self.clock.now();
-        let Reading { totals, in_flight, since } = self.rows.read(name, take.then_some(now))?;
+        let RowReading { totals, in_flight, since } = self.rows.read(name, take.then_some(now))?;
         let run_time = since.map_or_else(|| self.clock.since_reset(), |since| now - since);
         TimerSummary::of(name, &totals, in_flight, run_time)
     }
@@ -220,9 +220,10 @@ impl Statistics {
 
     fn own_totals(&self, is_gpu_quiet: bool) -> (Totals, HashMap<Arc<str>, InFlight>) {
         let (mut own, mut in_flight) = (Totals::default(), HashMap::new());
-        for (name, reading) in self.rows.whole() {
-            own.timers.insert(name.to_string(), reading.totals);
-            in_flight.insert(name, reading.in_flight);
+        for row in self.rows.all() {
+            let (totals, spans) = row.whole();
+            own.timers.insert(row.name.to_string(), totals);
+            in_flight.insert(row.name.clone(), spans);
         }
         own.run_time = self.clock.since_reset();
         let pace = lock(&self.pace);

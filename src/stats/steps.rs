@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
 
+use crate::base::Untimed;
 use crate::base::lock;
 use crate::device::Origin;
 
@@ -24,14 +25,6 @@ pub struct StepTotals {
     pub gpu: BTreeMap<String, f64>,
 }
 
-/// A span of a step, once everything about it is known.
-pub struct Finished {
-    pub name: Arc<str>,
-    pub host_seconds: f64,
-    pub expects_gpu: bool,
-    pub gpu_seconds: Option<f64>,
-}
-
 struct Sum {
     name: Arc<str>,
     host: f64,
@@ -44,22 +37,23 @@ pub struct StepRecord {
     steps: Arc<Steps>,
     number: u64,
     /// Its place among the steps that have begun, which may complete in another order.
-    turn: u64,
+    index: u64,
     sums: Mutex<Vec<Sum>>,
 }
 
 impl StepRecord {
-    pub fn add(&self, span: Finished) {
+    /// `gpu` is there if the span was on a stream.
+    pub fn add(&self, name: &Arc<str>, host_seconds: f64, gpu: Option<Result<f64, Untimed>>) {
         let mut sums = lock(&self.sums);
-        let index = sums.iter().position(|sum| Arc::ptr_eq(&sum.name, &span.name));
-        let index = index.unwrap_or_else(|| {
-            sums.push(Sum { name: span.name.clone(), host: 0.0, gpu: None, has_untimed: false });
+        let at = sums.iter().position(|sum| Arc::ptr_eq(&sum.name, name));
+        let at = at.unwrap_or_else(|| {
+            sums.push(Sum { name: name.clone(), host: 0.0, gpu: None, has_untimed: false });
             sums.len() - 1
         });
-        let sum = &mut sums[index];
-        sum.host += span.host_seconds;
-        sum.gpu = span.gpu_seconds.into_iter().chain(sum.gpu).reduce(|a, b| a + b);
-        sum.has_untimed |= span.expects_gpu && span.gpu_seconds.is_none();
+        let sum = &mut sums[at];
+        sum.host += host_seconds;
+        sum.gpu = gpu.and_then(Result::ok).into_iter().chain(sum.gpu).reduce(|a, b| a + b);
+        sum.has_untimed |= matches!(gpu, Some(Err(_)));
     }
 }
 
@@ -70,7 +64,7 @@ impl Drop for StepRecord {
         }
         let sums = std::mem::take(&mut *lock(&self.sums));
         let mut state = lock(&self.steps.state);
-        if self.turn >= state.first_turn {
+        if self.index >= state.first_index {
             if state.complete.len() == STEPS_KEPT {
                 state.complete.pop_front();
             }
@@ -81,25 +75,25 @@ impl Drop for StepRecord {
 
 pub struct Steps {
     state: Mutex<State>,
-    turns: AtomicU64,
+    begun: AtomicU64,
     origin: Origin,
 }
 
 #[derive(Default)]
 struct State {
     /// Steps from before this began before a reset.
-    first_turn: u64,
+    first_index: u64,
     complete: VecDeque<(u64, Vec<Sum>)>,
 }
 
 impl Steps {
     pub fn new() -> Self {
-        Self { state: Mutex::default(), turns: AtomicU64::new(0), origin: Origin::here() }
+        Self { state: Mutex::default(), begun: AtomicU64::new(0), origin: Origin::here() }
     }
 
     pub fn begin(self: &Arc<Self>, number: u64) -> Arc<StepRecord> {
-        let turn = self.turns.fetch_add(1, Ordering::Relaxed);
-        Arc::new(StepRecord { steps: self.clone(), number, turn, sums: Mutex::default() })
+        let index = self.begun.fetch_add(1, Ordering::Relaxed);
+        Arc::new(StepRecord { steps: self.clone(), number, index, sums: Mutex::default() })
     }
 
     pub fn take(&self) -> Vec<StepTotals> {
@@ -116,7 +110,7 @@ impl Steps {
     }
 
     pub fn reset(&self) {
-        let first_turn = self.turns.load(Ordering::Relaxed);
-        *lock(&self.state) = State { first_turn, ..State::default() };
+        let first_index = self.begun.load(Ordering::Relaxed);
+        *lock(&self.state) = State { first_index, ..State::default() };
     }
 }

@@ -13,9 +13,9 @@ use tracing_opentelemetry::OpenTelemetrySpanExt;
 use super::progress::{Progress, StepPlan};
 use crate::base::lock;
 use crate::base::names::{STEP, STEP_ITEMS, TARGET};
+use crate::compat::unless_thread_is_ending;
 use crate::reclaim::{self, Reason, Reclaimed};
 use crate::stats::StepWork;
-use crate::sys::unless_thread_is_ending;
 
 pub struct StepSpan {
     pub span: Span,

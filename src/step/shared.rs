@@ -6,7 +6,7 @@ use opentelemetry_sdk::trace::{SamplingDecision, ShouldSample};
 use siphasher::sip128::SipHasher24;
 
 use crate::base::names::JOB_STEP;
-use crate::timing::step_root_id;
+use crate::export::spans::step_root_id;
 
 /// Unlike the standard library's hasher, this one gives the same on every machine and compiler.
 #[derive(Clone)]

@@ -17,18 +17,6 @@ pub mod process;
 #[cfg(target_os = "linux")]
 mod signals;
 
-#[cfg(feature = "_otlp")]
-mod otel_layer;
-#[cfg(feature = "_otlp")]
-mod rival_layer;
-mod thread_end;
-
 pub use allocator::{resident_bytes, trim_host_allocator};
 pub use ending::{Deliver, stop_watching, watch_for_ending};
 pub use fork::guard_global_locks;
-pub use thread_end::unless_thread_is_ending;
-#[cfg(feature = "_otlp")]
-pub use {
-    otel_layer::{SkipHidden, UntilThreadEnds},
-    rival_layer::UnlessRivalled,
-};

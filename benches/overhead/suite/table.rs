@@ -25,21 +25,21 @@ fn number(value: f64) -> String {
 }
 
 pub fn print_heading() {
-    println!("| Work | Measured | Beside | Ratio (range) | Target |\n|---|---|---|---|---|");
+    println!("| Work | Measured | Beside | Ratio (range) | Guard |\n|---|---|---|---|---|");
 }
 
 /// Each round has our figure and the other's. The ratio is the median of the rounds' own ratios.
-pub fn print_row(title: &str, unit: &str, other: &str, rounds: &[[f64; 2]], target: &str) {
+pub fn print_row(title: &str, unit: &str, other: &str, rounds: &[[f64; 2]], guard: &str) {
     let [ours, theirs] =
         [0, 1].map(|at| number(Spread::of(rounds.iter().map(|pair| pair[at])).median));
     let ratio = Spread::of(rounds.iter().map(|[ours, theirs]| ours / theirs));
     let ratio = ratio.with_range(|ratio| format!("{ratio:.3}"));
-    println!("| {title} | {ours}{unit} | {other}: {theirs}{unit} | {ratio} | {target} |");
+    println!("| {title} | {ours}{unit} | {other}: {theirs}{unit} | {ratio} | {guard} |");
 }
 
-pub fn print_figure(title: &str, unit: &str, rounds: impl IntoIterator<Item = f64>, target: &str) {
+pub fn print_figure(title: &str, unit: &str, rounds: impl IntoIterator<Item = f64>, guard: &str) {
     println!(
-        "| {title} | {} | | | {target} |",
+        "| {title} | {} | | | {guard} |",
         Spread::of(rounds).with_range(number).replacen(' ', &format!("{unit} "), 1)
     );
 }

@@ -14,13 +14,15 @@ struct Pollers {
     all: Vec<Weak<Poller>>,
     /// How many telemetries are running. The pollers have threads only while any is.
     users: usize,
+    has_had_a_user: bool,
     watchers: Vec<Weak<Alarm>>,
 }
 
 static POLLERS: Mutex<Pollers> = Mutex::new(Pollers::NONE);
 
 impl Pollers {
-    const NONE: Self = Self { all: Vec::new(), users: 0, watchers: Vec::new() };
+    const NONE: Self =
+        Self { all: Vec::new(), users: 0, has_had_a_user: false, watchers: Vec::new() };
 
     fn live(&self) -> impl Iterator<Item = Arc<Poller>> {
         self.all.iter().filter_map(Weak::upgrade)
@@ -52,6 +54,7 @@ pub fn add_stream(context: Context) -> Arc<Poller> {
 pub fn add_user() {
     let mut pollers = lock(&POLLERS);
     pollers.users += 1;
+    pollers.has_had_a_user = true;
     pollers.live().for_each(|poller| poller.start());
 }
 
@@ -65,6 +68,10 @@ pub fn remove_user() {
 
 pub fn has_users() -> bool {
     lock(&POLLERS).users > 0
+}
+
+pub fn has_had_a_user() -> bool {
+    lock(&POLLERS).has_had_a_user
 }
 
 pub fn all() -> Vec<Arc<Poller>> {

@@ -1,4 +1,4 @@
-//! The judge on generated loops, in virtual time. `tests/behaviour/verdict.rs` runs some of the same
+//! The judge on generated loops, in virtual time. `tests/behaviour/analysis/verdict.rs` runs some of the same
 //! loops through the layer and the simulated driver.
 //!
 //! The loops have loaders in the step, between steps or on threads; copies; layers, graph replays

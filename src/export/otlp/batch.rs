@@ -14,7 +14,7 @@ use opentelemetry_proto::tonic::metrics::v1::{Metric, metric::Data};
 use opentelemetry_proto::tonic::{logs::v1::LogRecord, trace::v1::Span};
 
 use crate::export::signal::Signal;
-use crate::timing::is_device_child;
+use crate::export::spans::is_device_child;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Compression {

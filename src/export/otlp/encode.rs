@@ -32,12 +32,12 @@ impl Encoder {
         Batch::of(Spans { resource_spans }, self.compression)
     }
 
-    pub fn logs(
+    pub fn logs<'a>(
         &self,
-        logs: &[(SdkLogRecord, InstrumentationScope)],
+        logs: impl Iterator<Item = (&'a SdkLogRecord, &'a InstrumentationScope)>,
         correct: impl Fn(&mut LogRecord),
     ) -> io::Result<Batch> {
-        let logs = Vec::from_iter(logs.iter().map(|(record, scope)| (record, scope)));
+        let logs = Vec::from_iter(logs);
         let resource_logs = group_logs_by_resource_and_scope(&LogBatch::new(&logs), &self.resource);
         let mut request = Logs { resource_logs };
         request.lists().flatten().for_each(correct);

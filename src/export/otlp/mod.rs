@@ -24,6 +24,7 @@ mod tls;
 mod endpoint;
 
 mod destination;
+mod retries;
 
 mod complaints;
 mod connector;
@@ -39,4 +40,5 @@ mod sender;
 pub use batch::{Batch, data_points};
 pub use destination::Destination;
 pub use encode::Encoder;
-pub use sender::{Closing, SendOutcome, Sender};
+pub use retries::Closing;
+pub use sender::{SendOutcome, Sender};

@@ -2,27 +2,19 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use super::batch::Batch;
 use super::complaints::Complaints;
 use super::destination::Destination;
 use super::reply::{Failure, Kind, Receipt};
-use crate::base::{Deadline, Loss, Notices, lock};
+use super::retries::{Closing, Retries};
+use crate::base::{Loss, Notices, lock};
 
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
-const LONGEST_PAUSE: Duration = Duration::from_secs(5);
-const LONGEST_HINT: Duration = Duration::from_secs(300);
-/// So that a collector that is down does not make every exit take its whole deadline.
-const RETRY_WHILE_CLOSING_FOR: Duration = Duration::from_secs(1);
 /// Below the 4 MiB that gRPC servers take by default.
 const LARGEST_REQUEST: usize = 3 << 20;
-
-/// When shutdown began, and when it will end.
-pub type Closing = Option<(Instant, Deadline)>;
 
 /// What became of some of a batch's items.
 pub struct SendOutcome {
@@ -45,8 +37,7 @@ pub struct Sender {
     client: Mutex<Option<Client>>,
     /// It shrinks when a request is refused for its size, and grows back with each that is taken.
     largest_request: AtomicUsize,
-    /// A receiver's hint holds back every request, not only the one that got it.
-    not_before: Mutex<Instant>,
+    retries: Retries,
     complaints: Complaints,
 }
 
@@ -54,10 +45,10 @@ impl Sender {
     pub fn new(destination: Destination, notices: Arc<Notices>) -> Self {
         Self {
             complaints: Complaints::new(&destination, notices),
+            retries: Retries::new(destination.retry_for),
             destination,
             client: Mutex::default(),
             largest_request: LARGEST_REQUEST.into(),
-            not_before: Instant::now().into(),
         }
     }
 
@@ -77,7 +68,7 @@ impl Sender {
                 parts.extend([second, first]);
                 continue;
             }
-            let outcome = self.send_with_retries(&part, &mut closing).await;
+            let outcome = self.retries.run(|| self.attempt(&part), &mut closing).await;
             if let Err(Failure { kind: Kind::TooLarge, .. }) = outcome
                 && let Some([first, second]) = part.halves()
             {
@@ -109,47 +100,20 @@ impl Sender {
         }
     }
 
-    async fn send_with_retries(
-        &self,
-        batch: &Batch,
-        closing: &mut watch::Receiver<Closing>,
-    ) -> Result<Receipt, Failure> {
-        let (began, mut pause) = (Instant::now(), FIRST_PAUSE);
-        loop {
-            self.wait_as_hinted(closing).await?;
-            let limit = self.destination.timeout;
-            let result = timeout(limit, self.attempt(batch)).await.unwrap_or_else(|_| {
-                // A balancer may have forgotten the connection, and then nothing will ever close it.
-                lock(&self.client).take();
-                Err(Failure::transient(format!("no answer in {limit:?}")))
-            });
-            let Err(failure @ Failure { kind: Kind::Transient { retry_after }, .. }) = &result
-            else {
-                return result;
-            };
+    async fn attempt(&self, batch: &Batch) -> Result<Receipt, Failure> {
+        let limit = self.destination.timeout;
+        let result = timeout(limit, self.request(batch)).await.unwrap_or_else(|_| {
+            // A balancer may have forgotten the connection, and then nothing will ever close it.
+            lock(&self.client).take();
+            Err(Failure::transient(format!("no answer in {limit:?}")))
+        });
+        if let Err(failure @ Failure { kind: Kind::Transient { .. }, .. }) = &result {
             self.complaints.of_failure(failure);
-            // The jitter keeps a thousand ranks from returning to a restarted collector at once.
-            if let Some(hint) = retry_after {
-                let wait = (*hint).min(LONGEST_HINT).mul_f64(1.0 + fastrand::f64() / 5.0);
-                let mut not_before = lock(&self.not_before);
-                *not_before = (*not_before).max(Instant::now() + wait);
-            }
-            let has_time = match *closing.borrow_and_update() {
-                Some((since, _)) => {
-                    pause = FIRST_PAUSE;
-                    since.elapsed() < RETRY_WHILE_CLOSING_FOR
-                }
-                None => began.elapsed() < self.destination.retry_for,
-            };
-            if !has_time {
-                return result;
-            }
-            _ = timeout(pause.mul_f64(0.5 + fastrand::f64()), closing.changed()).await;
-            pause = LONGEST_PAUSE.min(pause * 2);
         }
+        result
     }
 
-    async fn attempt(&self, batch: &Batch) -> Result<Receipt, Failure> {
+    async fn request(&self, batch: &Batch) -> Result<Receipt, Failure> {
         match self.client() {
             #[cfg(feature = "http")]
             Client::Http(client) => client.send(&self.destination, batch).await,
@@ -180,21 +144,5 @@ impl Sender {
             _ => Client::Grpc(super::grpc::Client::new(&self.destination)),
         };
         client.insert(new).clone()
-    }
-
-    /// Fails at once if shutdown would end before the wait.
-    async fn wait_as_hinted(&self, closing: &mut watch::Receiver<Closing>) -> Result<(), Failure> {
-        loop {
-            let wait = lock(&self.not_before).saturating_duration_since(Instant::now());
-            let time_left = closing.borrow_and_update().map(|(_, deadline)| deadline.remaining());
-            match time_left {
-                _ if wait.is_zero() => return Ok(()),
-                Some(left) if left <= wait => {
-                    return Err(Failure::transient("it asked us to wait".into()));
-                }
-                Some(_) => sleep(wait).await,
-                None => _ = timeout(wait, closing.changed()).await,
-            }
-        }
     }
 }

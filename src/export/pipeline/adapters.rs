@@ -5,20 +5,18 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use opentelemetry::InstrumentationScope;
-use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceRequest;
 use opentelemetry_sdk::error::OTelSdkResult;
 use opentelemetry_sdk::logs::{LogProcessor, SdkLogRecord};
 use opentelemetry_sdk::metrics::Temporality;
 use opentelemetry_sdk::metrics::data::ResourceMetrics;
 use opentelemetry_sdk::metrics::exporter::PushMetricExporter;
-use opentelemetry_sdk::trace::SpanData;
 
 use super::counters::Counters;
+use super::items::{Collection, Log};
 use super::new_series::NewSeries;
 use super::queue::ExportQueue;
-use super::weight::Log;
 use crate::base::lock;
-use crate::timing::{Outgoing, Source, SpanQueue, weight};
+use crate::export::spans::{Outgoing, SpanQueue};
 
 /// Only enqueues. The pipeline flushes and closes the queues itself, under one deadline.
 pub struct Enqueue<T>(pub Arc<ExportQueue<T>>);
@@ -43,15 +41,9 @@ macro_rules! nothing_to_flush {
 
 impl SpanQueue for Enqueue<Outgoing> {
     fn push(&self, span: Outgoing) {
-        if !matches!(&span, Outgoing::Held(ended, _) if !ended.data.span_context.is_sampled()) {
+        // A sampler may have a span recorded and yet not sampled.
+        if span.span.span_context.is_sampled() {
             self.0.push(span);
-        }
-    }
-
-    #[inline(always)]
-    fn push_ready(&self, span: SpanData, source: Option<Source>) {
-        if span.span_context.is_sampled() {
-            self.0.push_with(1, weight(&span), 1, || Outgoing::Ready(span, source));
         }
     }
 }
@@ -59,14 +51,14 @@ impl SpanQueue for Enqueue<Outgoing> {
 impl LogProcessor for Enqueue<Log> {
     fn emit(&self, record: &mut SdkLogRecord, scope: &InstrumentationScope) {
         super::logs::describe_event(record);
-        self.0.push((record.clone(), scope.clone()));
+        self.0.push(Log(record.clone(), scope.clone()));
     }
 
     nothing_to_flush!();
 }
 
 pub struct EnqueueMetrics {
-    pub queue: Arc<ExportQueue<ExportMetricsServiceRequest>>,
+    pub queue: Arc<ExportQueue<Collection>>,
     pub temporality: Temporality,
     pub new_series: Mutex<NewSeries>,
     pub counters: Mutex<Counters>,
@@ -78,7 +70,7 @@ impl PushMetricExporter for EnqueueMetrics {
         let zeros = lock(&self.new_series).start(&mut collection);
         lock(&self.counters).correct(&mut collection);
         collection.resource_metrics.splice(..0, zeros);
-        self.queue.push(collection);
+        self.queue.push(Collection(collection));
         Ok(())
     }
 

@@ -7,57 +7,23 @@ use opentelemetry_proto::tonic::common::v1::{AnyValue, any_value};
 use opentelemetry_proto::tonic::logs::v1::LogRecord;
 use opentelemetry_sdk::trace::SpanData;
 
-use super::event_fields::UnsignedEventFields;
 use super::limits::AttributeLimits;
 use super::non_finite;
-use crate::timing::{Outgoing, Source, make_room};
+use crate::compat::{UnsignedEventFields, keep_last_values};
+use crate::export::spans::Outgoing;
 
-/// Empties `batch`.
 pub fn finish_spans(
-    batch: &mut Vec<Outgoing>,
+    batch: Vec<Outgoing>,
     limits: AttributeLimits,
     unsigned: &UnsignedEventFields,
 ) -> Vec<SpanData> {
-    let mut spans = Vec::with_capacity(batch.iter().map(Outgoing::count).sum());
-    for outgoing in batch.drain(..) {
-        outgoing.finish(|mut span, source| {
-            finish_span(&mut span, source, limits, unsigned);
-            spans.push(span);
-        });
-    }
+    let mut spans = Vec::from_iter(batch.into_iter().flat_map(Outgoing::into_spans));
+    spans.iter_mut().for_each(|span| finish_span(span, limits, unsigned));
     spans
 }
 
-/// `source` gets what room the span's own attributes leave.
-fn finish_span(
-    span: &mut SpanData,
-    source: Option<Source>,
-    limits: AttributeLimits,
-    unsigned: &UnsignedEventFields,
-) {
+fn finish_span(span: &mut SpanData, limits: AttributeLimits, unsigned: &UnsignedEventFields) {
     keep_last_values(&mut span.attributes, |pair| pair.key.as_str());
-    if let Some(source) = source {
-        source.unsigned.restore(&mut span.attributes);
-        make_room(&mut span.attributes, Source::ATTRIBUTES);
-        // The SDK counts every `record` against its limit, and then drops the latest.
-        let latest = source.latest_fields().filter(|_| span.dropped_attributes_count > 0);
-        let fields = Vec::from_iter(latest);
-        if !fields.is_empty() {
-            span.dropped_attributes_count = 0;
-        }
-        for field in fields {
-            match span.attributes.iter_mut().find(|own| own.key == field.key) {
-                Some(own) => *own = field,
-                None => add_if_room(span, field, limits.count),
-            }
-        }
-        let own_count = span.attributes.len();
-        for pair in source.attributes() {
-            if span.attributes[..own_count].iter().all(|own| own.key != pair.key) {
-                add_if_room(span, pair, limits.count);
-            }
-        }
-    }
     non_finite::spell_out(span);
     cut_texts(&mut span.attributes, limits.length);
     for event in &mut span.events.events {
@@ -67,14 +33,6 @@ fn finish_span(
     for attributes in of_events.chain(span.links.links.iter_mut().map(|l| &mut l.attributes)) {
         keep_last_values(attributes, |pair| pair.key.as_str());
         cut_texts(attributes, limits.length);
-    }
-}
-
-fn add_if_room(span: &mut SpanData, pair: KeyValue, limit: usize) {
-    if span.attributes.len() < limit {
-        span.attributes.push(pair);
-    } else {
-        span.dropped_attributes_count = span.dropped_attributes_count.saturating_add(1);
     }
 }
 
@@ -94,17 +52,6 @@ pub fn finish_log(record: &mut LogRecord, limits: AttributeLimits) {
         }
         cut_log_value(value, limits.length);
     }
-}
-
-/// Leaves each key once, in its first place and with its last value.
-fn keep_last_values<T>(pairs: &mut Vec<T>, key: impl Fn(&T) -> &str) {
-    let mut unique = 0;
-    for at in 0..pairs.len() {
-        let earlier = pairs[..unique].iter().position(|pair| key(pair) == key(&pairs[at]));
-        pairs.swap(earlier.unwrap_or(unique), at);
-        unique += usize::from(earlier.is_none());
-    }
-    pairs.truncate(unique);
 }
 
 /// The byte at which `text` must end to have at most `length` characters, if it has more.
@@ -134,19 +81,5 @@ fn cut_log_value(value: &mut AnyValue, length: usize) {
         }
         Some(any_value::Value::BytesValue(bytes)) => bytes.truncate(length),
         _ => {}
-    }
-}
-
-#[test]
-fn any_list_of_pairs_ends_as_a_map_would() {
-    let mut random = fastrand::Rng::with_seed(1);
-    for _ in 0..500 {
-        let pair = |value| (random.char('a'..='e').to_string(), value);
-        let mut pairs = Vec::from_iter((0..12).map(pair));
-        let mut map = std::collections::BTreeMap::new();
-        pairs.iter().for_each(|(key, value)| _ = map.insert(key.clone(), *value));
-        keep_last_values(&mut pairs, |pair| &pair.0);
-        pairs.sort();
-        assert_eq!(pairs, Vec::from_iter(map));
     }
 }

@@ -2,55 +2,50 @@
 
 // Each file imports only those above it.
 mod counters;
-mod event_fields;
+mod items;
 mod limits;
 mod logs;
 mod non_finite;
 mod runtime;
-mod weight;
 
 mod attributes;
 mod new_series;
 mod queue;
 
 mod adapters;
-mod delivery;
+mod layers;
 mod own_exporter;
+mod sending;
 mod settings;
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use opentelemetry::metrics::{Meter, MeterProvider};
-use opentelemetry::trace::TracerProvider;
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::logs::SdkLoggerProvider;
 use opentelemetry_sdk::metrics::{PeriodicReader, SdkMeterProvider, Temporality};
-use opentelemetry_sdk::trace::{SdkTracerProvider, SpanData};
-use tracing::Subscriber;
-use tracing_subscriber::Layer;
-use tracing_subscriber::registry::LookupSpan;
+use opentelemetry_sdk::trace::{SdkTracerProvider, SpanData, SpanProcessor};
 
+pub use layers::ExportLayers;
 pub use own_exporter::OwnExporter;
 
-use super::globals;
 use super::otlp::{Destination, Encoder, Sender};
 use super::sampler::Sampling;
 use super::signal::{Signal, is_sdk_disabled};
-use super::{ExportOptions, Lost};
+use super::spans::{self, Outgoing, SpanQueue};
+use super::{ExportOptions, ExportedSpans, Lost};
 use crate::base::names::scope;
-use crate::base::{Deadline, Error, Notices, Worker, finish_by, lock};
+use crate::base::{Deadline, Error, Notices, Rank, Worker, finish_by, lock};
+use crate::compat::{UnsignedEventFields, globals};
 use crate::gauges::CounterStarts;
-use crate::sys::{SkipHidden, UnlessRivalled, UntilThreadEnds};
-use crate::timing::{BoxedLayer, Outgoing, SpanExport, Timing, was_stored};
 use adapters::{Enqueue, EnqueueMetrics};
 use counters::Counters;
-use event_fields::UnsignedEventFields;
+use items::Item;
 use limits::AttributeLimits;
 use new_series::NewSeries;
 use queue::{AnyQueue, ExportQueue};
 use runtime::{Runtime, Task};
-use weight::Weigh;
 
 /// What the last collection of metrics, which runs the application's callbacks, leaves for sending.
 const SEND_RESERVE: Duration = Duration::from_secs(1);
@@ -61,6 +56,7 @@ pub struct Pipeline {
     metrics: Option<SdkMeterProvider>,
     logs: Option<SdkLoggerProvider>,
     queues: Vec<(Signal, Arc<dyn AnyQueue>)>,
+    span_queue: Option<Arc<dyn SpanQueue>>,
     unsigned: UnsignedEventFields,
     runtime: Option<Runtime>,
     /// The thread of the application's own exporter.
@@ -69,13 +65,16 @@ pub struct Pipeline {
 
 /// Putting it together.
 impl Pipeline {
-    /// Returns `None` if nothing is to be exported.
-    pub fn start(
-        timing: &Timing,
+    /// Returns `None` if nothing is to be exported. `processor` makes the span processor that holds
+    /// spans for their GPU time.
+    pub fn start<P: SpanProcessor + 'static>(
         options: &ExportOptions,
         own: Option<OwnExporter>,
+        rank: Option<Rank>,
+        spans: ExportedSpans,
+        notices: &Arc<Notices>,
+        processor: impl FnOnce(spans::Destination) -> P,
     ) -> Result<Option<Self>, Error> {
-        let notices = timing.notices();
         if is_sdk_disabled(notices) {
             return Ok(None);
         }
@@ -83,29 +82,35 @@ impl Pipeline {
             Signal::Traces => own.is_none(),
             Signal::Metrics => true,
             // An application that exports its spans keeps its logs too.
-            Signal::Logs => !timing.has_trace_ids(),
+            Signal::Logs => options.trace_ids.is_none(),
         };
         let signals = Signal::ALL.into_iter().filter(is_sent);
         let destinations =
             signals.filter_map(|s| Destination::new(s, options, notices).transpose());
         let mut destinations: Vec<_> = destinations.collect::<Result<_, _>>()?;
-        let own = own.filter(|_| timing.spans != SpanExport::None);
-        destinations.retain(|to| to.signal != Signal::Traces || timing.spans != SpanExport::None);
+        let own = own.filter(|_| spans != ExportedSpans::None);
+        destinations.retain(|to| to.signal != Signal::Traces || spans != ExportedSpans::None);
         if destinations.is_empty() && own.is_none() {
             return Ok(None);
         }
 
         let mut pipeline = Self::default();
         // Every signal must have the same one, with the same instance id.
-        let resource = settings::resource(timing.statistics().rank, options, notices);
+        let resource = settings::resource(rank, options, notices);
         if let Some(own) = own {
-            let (queue, finish) = pipeline.add_traces(timing, options, &resource);
+            let (queue, finish) = pipeline.add_span_queue(notices);
             let thread = own.start(queue, resource.clone(), finish, notices.clone())?;
             pipeline.own_exporter = Mutex::new(Some(thread));
         }
-        let tasks =
-            destinations.into_iter().map(|to| pipeline.add_signal(to, timing, options, &resource));
+        let tasks = destinations.into_iter().map(|to| pipeline.add_signal(to, &resource, notices));
         let tasks = Vec::from_iter(tasks);
+        if let Some(queue) = pipeline.span_queue.clone().filter(|_| options.trace_ids.is_none()) {
+            let provider = SdkTracerProvider::builder()
+                .with_span_processor(processor(spans::Destination::Queue(queue)))
+                .with_sampler(Sampling::new(options, notices))
+                .with_span_limits(limits::for_spans(notices));
+            pipeline.traces = Some(provider.with_resource(resource).build());
+        }
         pipeline.runtime = (!tasks.is_empty()).then(|| Runtime::start(tasks)).transpose()?;
         if let Some(meter) = pipeline.meter() {
             for (signal, queue) in &pipeline.queues {
@@ -116,19 +121,13 @@ impl Pipeline {
     }
 
     /// Adds the signal's provider and queue, and returns the task that empties that queue.
-    fn add_signal(
-        &mut self,
-        to: Destination,
-        timing: &Timing,
-        options: &ExportOptions,
-        resource: &Resource,
-    ) -> Task {
-        let (signal, notices) = (to.signal, timing.notices());
+    fn add_signal(&mut self, to: Destination, resource: &Resource, notices: &Arc<Notices>) -> Task {
+        let signal = to.signal;
         let (encoder, sender) = (Encoder::new(&to, resource), Sender::new(to, notices.clone()));
         match signal {
             Signal::Traces => {
-                let (queue, finish) = self.add_traces(timing, options, resource);
-                delivery::task(queue, sender, move |spans| encoder.spans(finish(spans)))
+                let (queue, finish) = self.add_span_queue(notices);
+                sending::task(queue, sender, move |spans| encoder.spans(finish(spans)))
             }
             Signal::Metrics => {
                 let (queue, temporality) =
@@ -150,8 +149,8 @@ impl Pipeline {
                     .with_view(observed_view)
                     .with_reader(reader.build());
                 self.metrics = Some(provider.with_resource(resource.clone()).build());
-                delivery::task(queue, sender, move |collections| {
-                    encoder.metrics(collections.drain(..))
+                sending::task(queue, sender, move |collections| {
+                    encoder.metrics(collections.into_iter().map(|one| one.0))
                 })
             }
             Signal::Logs => {
@@ -160,32 +159,22 @@ impl Pipeline {
                     SdkLoggerProvider::builder().with_log_processor(Enqueue(queue.clone()));
                 self.logs = Some(provider.with_resource(resource.clone()).build());
                 let limits = AttributeLimits::from_env("LOGRECORD", notices);
-                delivery::task(queue, sender, move |logs| {
-                    encoder.logs(logs, |record| attributes::finish_log(record, limits))
+                sending::task(queue, sender, move |logs| {
+                    encoder.logs(logs.iter().map(|log| (&log.0, &log.1)), |record| {
+                        attributes::finish_log(record, limits)
+                    })
                 })
             }
         }
     }
 
     /// Returns the queue of spans, and what makes a batch of them ready to leave.
-    fn add_traces(
+    fn add_span_queue(
         &mut self,
-        timing: &Timing,
-        options: &ExportOptions,
-        resource: &Resource,
-    ) -> (Arc<ExportQueue<Outgoing>>, impl Fn(&mut Vec<Outgoing>) -> Vec<SpanData> + Send + use<>)
-    {
-        let notices = timing.notices();
+        notices: &Arc<Notices>,
+    ) -> (Arc<ExportQueue<Outgoing>>, impl Fn(Vec<Outgoing>) -> Vec<SpanData> + Send + use<>) {
         let queue = self.add_queue(Signal::Traces, notices);
-        let enqueue = Arc::new(Enqueue(queue.clone()));
-        timing.set_span_queue(enqueue.clone());
-        if !timing.has_trace_ids() {
-            let provider = SdkTracerProvider::builder()
-                .with_span_processor(timing.own_processor(enqueue))
-                .with_sampler(Sampling::new(options, notices))
-                .with_span_limits(limits::for_spans(notices));
-            self.traces = Some(provider.with_resource(resource.clone()).build());
-        }
+        self.span_queue = Some(Arc::new(Enqueue(queue.clone())));
         let (limits, unsigned) =
             (AttributeLimits::from_env("SPAN", notices), self.unsigned.clone());
         (queue, move |batch| attributes::finish_spans(batch, limits, &unsigned))
@@ -193,7 +182,7 @@ impl Pipeline {
 
     fn add_queue<T>(&mut self, signal: Signal, notices: &Arc<Notices>) -> Arc<ExportQueue<T>>
     where
-        T: Weigh + Send + 'static,
+        T: Item + Send + 'static,
     {
         let queue = Arc::new(ExportQueue::new(
             signal,
@@ -215,33 +204,14 @@ impl Pipeline {
         self.queue(signal).map_or(0, |queue| queue.lost().total())
     }
 
-    /// For [`Timing::layers_with`].
-    pub fn layers<S>(&self, timing: &Timing) -> Vec<BoxedLayer<S>>
-    where
-        S: Subscriber + for<'a> LookupSpan<'a> + Send + Sync,
-    {
-        let selection = &timing.selection;
-        let traces = self.traces.iter().zip(self.queue(Signal::Traces)).map(|(provider, queue)| {
-            let for_events = || {
-                let tracer = provider.tracer_with_scope(scope());
-                tracing_opentelemetry::layer().with_tracer(tracer).with_tracked_inactivity(false)
-            };
-            // A span's `Source` stands in for these, but its events need their location.
-            let for_spans =
-                for_events().with_location(false).with_threads(false).with_target(false);
-            let for_events = self.unsigned.clone().and_then(for_events());
-            let layer = UntilThreadEnds { for_spans, for_events, lost: queue.lost().clone() };
-            let layer = UnlessRivalled::new(layer, timing.on_rival_layer());
-            if selection.has_stored_spans() {
-                let filtered = layer.with_filter(selection.clone());
-                SkipHidden { filtered, is_hidden: was_stored }.boxed()
-            } else {
-                layer.boxed()
-            }
-        });
-        let logs = (self.logs.iter().zip(self.queue(Signal::Logs)))
-            .map(|(provider, queue)| logs::LogLayer::new(provider, queue.lost().clone()).boxed());
-        traces.chain(logs).collect()
+    pub fn layers(&self) -> ExportLayers {
+        let lost = |signal| Some(self.queue(signal)?.lost().clone());
+        ExportLayers {
+            traces: self.traces.clone().zip(lost(Signal::Traces)),
+            logs: self.logs.clone().zip(lost(Signal::Logs)),
+            span_queue: self.span_queue.clone(),
+            unsigned: self.unsigned.clone(),
+        }
     }
 
     pub fn meter(&self) -> Option<Meter> {

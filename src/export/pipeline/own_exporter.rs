@@ -16,7 +16,7 @@ use super::queue::ExportQueue;
 use super::runtime::Runtime;
 use crate::base::{Error, Loss, Notices, Worker, lock, mark_export_thread, printable};
 use crate::export::otlp::SendOutcome;
-use crate::timing::Outgoing;
+use crate::export::spans::Outgoing;
 
 /// `SpanExporter`, in a form that can be boxed.
 trait Export: Send {
@@ -52,7 +52,7 @@ impl OwnExporter {
         self,
         queue: Arc<ExportQueue<Outgoing>>,
         resource: Resource,
-        finish: impl Fn(&mut Vec<Outgoing>) -> Vec<SpanData> + Send + 'static,
+        finish: impl Fn(Vec<Outgoing>) -> Vec<SpanData> + Send + 'static,
         notices: Arc<Notices>,
     ) -> Result<Worker, Error> {
         // The thread owns it, since an exporter that outlasts shutdown would panic at a dead one.
@@ -76,13 +76,13 @@ impl OwnExporter {
                 );
                 false
             };
-            let (mut exporter, mut items) = (lock(&self.0), Vec::new());
+            let mut exporter = lock(&self.0);
             succeeds(&mut || {
                 exporter.begin(&resource);
                 Ok(())
             });
-            while let Some(in_flight) = block_on(queue.next_batch(&mut items)) {
-                let mut export = || exporter.export_now(finish(&mut items));
+            while let Some((mut items, in_flight)) = block_on(queue.next_batch()) {
+                let mut export = || exporter.export_now(finish(std::mem::take(&mut items)));
                 let lost = if succeeds(&mut export) { 0 } else { in_flight.count as u64 };
                 let (count, loss) = (in_flight.count, Loss::Rejected);
                 queue.finish_part(&in_flight, SendOutcome { count, lost, loss });

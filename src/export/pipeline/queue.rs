@@ -1,15 +1,17 @@
 //! A bounded queue in which every item ends up acknowledged or counted as lost.
+//!
+//! Unlike `base::Queue`, it keeps an item's place until the receiver has answered, hands its items out
+//! in batches, and is emptied by an async task.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard};
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Condvar, Mutex};
+use std::time::Duration;
 
 use tokio::sync::{Notify, watch};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
-use super::weight::Weigh;
-use crate::base::{Deadline, Inboxes, Loss, Losses, Notices, lock};
+use super::items::Item;
+use crate::base::{Deadline, Loss, Losses, Notices, Weigh, lock};
 use crate::device::Origin;
 use crate::export::otlp::{Closing, SendOutcome};
 use crate::export::signal::Signal;
@@ -40,13 +42,7 @@ pub struct ExportQueue<T> {
     signal: Signal,
     pub limits: Limits,
     notices: Arc<Notices>,
-    inboxes: Inboxes<T>,
-    /// Items that are accepted and not finished, and items that are accepted and not in a batch.
-    held: AtomicUsize,
-    unbatched: AtomicUsize,
-    unbatched_weight: AtomicUsize,
     origin: Origin,
-    has_overflowed: AtomicBool,
     lost: Arc<Losses>,
     state: Mutex<State<T>>,
     batch_ready: Notify,
@@ -54,36 +50,41 @@ pub struct ExportQueue<T> {
     progressed: Condvar,
 }
 
-/// Items are numbered as they are collected, and each takes as many numbers as its count.
+/// Items are numbered as they come, and each takes as many numbers as its count.
 struct State<T> {
-    items: VecDeque<T>,
-    /// The count of those.
+    /// Those that are not in a batch yet, each with its weight, and their count and weight in all.
+    items: VecDeque<(T, usize)>,
     waiting: usize,
+    weight: usize,
     batched: u64,
     /// The first item of each unfinished batch, and how many are left. They finish in any order.
     unfinished: BTreeMap<u64, usize>,
+    /// The count of all items that are waiting or unfinished.
+    held: usize,
     send_up_to: u64,
+    /// The task has found nothing for a whole delay, and sleeps until there is something.
+    is_idle: bool,
+    is_closed: bool,
 }
 
-impl<T: Weigh> ExportQueue<T> {
+impl<T: Item> ExportQueue<T> {
     pub fn new(signal: Signal, limits: Limits, notices: Arc<Notices>) -> Self {
         let state = State {
             items: VecDeque::new(),
             waiting: 0,
+            weight: 0,
             batched: 0,
             unfinished: BTreeMap::new(),
+            held: 0,
             send_up_to: 0,
+            is_idle: false,
+            is_closed: false,
         };
         Self {
             signal,
             limits,
             notices,
-            inboxes: Inboxes::default(),
-            held: AtomicUsize::new(0),
-            unbatched: AtomicUsize::new(0),
-            unbatched_weight: AtomicUsize::new(0),
             origin: Origin::here(),
-            has_overflowed: AtomicBool::new(false),
             lost: Default::default(),
             state: Mutex::new(state),
             batch_ready: Notify::new(),
@@ -93,134 +94,107 @@ impl<T: Weigh> ExportQueue<T> {
     }
 
     pub fn push(&self, item: T) {
-        self.push_with(item.count(), item.weight(), item.losses(), || item);
-    }
-
-    /// Like `push`, given what [`Weigh`] would say of the item, which is then made in its place.
-    #[inline(always)]
-    pub fn push_with(&self, count: usize, weight: usize, if_lost: u64, item: impl FnOnce() -> T) {
         if self.origin.is_inherited() {
             return;
         }
-        let more = |held| Some(held + count).filter(|&held| held <= self.limits.capacity);
-        let is_too_heavy =
-            weight > 0 && self.unbatched_weight.load(Ordering::Relaxed) > self.limits.bytes / 2;
-        if is_too_heavy
-            || self.held.fetch_update(Ordering::Relaxed, Ordering::Relaxed, more).is_err()
-        {
-            let loss = if self.inboxes.is_closed() { Loss::Shutdown } else { Loss::QueueFull };
-            return self.lose(loss, if_lost);
+        let (count, weight) = (item.count(), item.weight());
+        let mut state = lock(&self.state);
+        let is_too_heavy = weight > 0 && state.weight > self.limits.bytes / 2;
+        if state.is_closed || is_too_heavy || state.held + count > self.limits.capacity {
+            let loss = if state.is_closed { Loss::Shutdown } else { Loss::QueueFull };
+            drop(state);
+            return self.lose(loss, item.losses());
         }
-        let before = self.unbatched.fetch_add(count, Ordering::Relaxed);
-        let fills_a_batch = (before + 1..=before + count).contains(&self.limits.batch);
-        let is_heavy = weight > 0
-            && self.unbatched_weight.fetch_add(weight, Ordering::Relaxed) + weight >= BATCH_WEIGHT;
-        let Some(mut inbox) = self.inboxes.own() else { return self.lose(Loss::Shutdown, if_lost) };
-        inbox.push(item());
-        drop(inbox);
-        if fills_a_batch || is_heavy || self.inboxes.must_wake() {
+        let had_a_batch = self.has_a_batch(&state);
+        state.items.push_back((item, weight));
+        state.waiting += count;
+        state.held += count;
+        state.weight += weight;
+        if std::mem::take(&mut state.is_idle) || !had_a_batch && self.has_a_batch(&state) {
+            drop(state);
             self.batch_ready.notify_one();
         }
     }
 
-    #[cold]
+    fn has_a_batch(&self, state: &State<T>) -> bool {
+        state.waiting >= self.limits.batch || state.weight >= BATCH_WEIGHT
+    }
+
     fn lose(&self, loss: Loss, count: u64) {
         self.lost.add(loss, count);
-        if matches!(loss, Loss::QueueFull)
-            && count > 0
-            && !self.has_overflowed.swap(true, Ordering::Relaxed)
-        {
+        if matches!(loss, Loss::QueueFull) && count > 0 {
             let name = self.signal.name();
             let message = format_args!("{name} are being dropped: the receiver is not keeping up");
             self.notices.once(name, loss.as_str(), message);
         }
     }
 
-    /// The state, with every item that has been accepted so far.
-    fn collect(&self) -> MutexGuard<'_, State<T>> {
-        let mut state = lock(&self.state);
-        self.inboxes.collect_lists(|list| {
-            state.waiting += list.iter().map(T::count).sum::<usize>();
-            if state.items.is_empty() {
-                // Spans are large, and this copies none.
-                *list = std::mem::replace(&mut state.items, std::mem::take(list).into()).into();
-            } else {
-                state.items.extend(list.drain(..));
-            }
-        });
-        state
-    }
-
-    /// Fills `batch`, which must be empty. Returns `None` once the queue is closed.
-    pub async fn next_batch(&self, batch: &mut Vec<T>) -> Option<BatchInFlight> {
-        let mut waited = false;
-        while !self.inboxes.is_closed() {
-            // After a whole delay with nothing, it sleeps until there is something.
-            self.inboxes.set_dozing(waited);
+    /// Returns `None` once the queue is closed.
+    pub async fn next_batch(&self) -> Option<(Vec<T>, BatchInFlight)> {
+        let mut has_waited = false;
+        loop {
             {
-                let mut state = self.collect();
-                let (first, count) = (state.batched, state.waiting.min(self.limits.batch));
-                let all_weight = self.unbatched_weight.load(Ordering::Relaxed);
-                let is_full = count == self.limits.batch || all_weight >= BATCH_WEIGHT;
-                if count > 0 && (waited || is_full || first < state.send_up_to) {
-                    // Weighing reads every attribute, and most spans weigh nothing.
-                    let weigh = |item: &T| if all_weight == 0 { 0 } else { item.weight() };
-                    let (length, count, weight) =
-                        first_batch(&state.items, self.limits.batch, weigh);
-                    self.unbatched_weight.fetch_sub(weight, Ordering::Relaxed);
-                    batch.extend(state.items.drain(..length));
-                    state.waiting -= count;
-                    state.batched += count as u64;
-                    state.unfinished.insert(first, count);
-                    self.unbatched.fetch_sub(count, Ordering::Relaxed);
-                    return Some(BatchInFlight { first, count });
+                let mut state = lock(&self.state);
+                if state.is_closed {
+                    return None;
                 }
+                let is_due =
+                    has_waited || self.has_a_batch(&state) || state.batched < state.send_up_to;
+                if is_due && state.waiting > 0 {
+                    return Some(state.take_batch(self.limits.batch));
+                }
+                state.is_idle = has_waited;
                 // This gives back the memory of a burst.
                 state.items.shrink_to(4 * self.limits.batch);
             }
-            if std::mem::take(&mut waited) {
+            if std::mem::take(&mut has_waited) {
                 self.batch_ready.notified().await;
-                continue;
+            } else {
+                has_waited = timeout(self.limits.delay, self.batch_ready.notified()).await.is_err();
             }
-            // `push` wakes us only as the count reaches a batch. If it has, an item is on its way.
-            let is_nearly_full = self.unbatched.load(Ordering::Relaxed) >= self.limits.batch;
-            let delay = if is_nearly_full { Duration::from_millis(1) } else { self.limits.delay };
-            waited = timeout(delay, self.batch_ready.notified()).await.is_err();
         }
-        None
     }
 
     pub fn finish_part(&self, in_flight: &BatchInFlight, part: SendOutcome) {
-        if let Some(left) = lock(&self.state).unfinished.get_mut(&in_flight.first) {
+        let mut state = lock(&self.state);
+        if let Some(left) = state.unfinished.get_mut(&in_flight.first) {
             // A collection of metrics is one item here, and many once it is encoded.
             let count = part.count.min(*left);
             *left -= count;
-            self.held.fetch_sub(count, Ordering::Relaxed);
+            state.held -= count;
             self.lose(part.loss, part.lost);
         }
     }
 
     pub fn finish(&self, in_flight: BatchInFlight) {
-        if let Some(left) = lock(&self.state).unfinished.remove(&in_flight.first) {
-            self.held.fetch_sub(left, Ordering::Relaxed);
+        let mut state = lock(&self.state);
+        if let Some(left) = state.unfinished.remove(&in_flight.first) {
+            state.held -= left;
             self.progressed.notify_all();
         }
     }
 }
 
+impl<T: Item> State<T> {
+    fn take_batch(&mut self, limit: usize) -> (Vec<T>, BatchInFlight) {
+        let (first, (length, count, weight)) = (self.batched, first_batch(&self.items, limit));
+        self.waiting -= count;
+        self.weight -= weight;
+        self.batched += count as u64;
+        self.unfinished.insert(first, count);
+        (self.items.drain(..length).map(|(item, _)| item).collect(), BatchInFlight { first, count })
+    }
+}
+
 /// How many of `items` make a batch with a count of at most `limit`, that count, and their weight.
 /// One item alone may be more than the limit.
-fn first_batch<T: Weigh>(
-    items: &VecDeque<T>,
-    limit: usize,
-    weigh: impl Fn(&T) -> usize,
-) -> (usize, usize, usize) {
+fn first_batch<T: Weigh>(items: &VecDeque<(T, usize)>, limit: usize) -> (usize, usize, usize) {
     let (mut length, mut count, mut weight) = (0, 0, 0);
-    for item in items {
+    for (item, own_weight) in items {
         if weight >= BATCH_WEIGHT || count > 0 && count + item.count() > limit {
             break;
         }
-        (length, count, weight) = (length + 1, count + item.count(), weight + weigh(item));
+        (length, count, weight) = (length + 1, count + item.count(), weight + own_weight);
     }
     (length, count, weight)
 }
@@ -236,9 +210,9 @@ pub trait AnyQueue: Send + Sync {
     fn lost(&self) -> &Arc<Losses>;
 }
 
-impl<T: Send + Weigh> AnyQueue for ExportQueue<T> {
+impl<T: Send + Item> AnyQueue for ExportQueue<T> {
     fn send_now(&self) -> u64 {
-        let mut state = self.collect();
+        let mut state = lock(&self.state);
         state.send_up_to = state.batched + state.waiting as u64;
         self.batch_ready.notify_one();
         state.send_up_to
@@ -256,8 +230,8 @@ impl<T: Send + Weigh> AnyQueue for ExportQueue<T> {
     }
 
     fn close(&self) {
-        self.inboxes.close();
-        let mut state = self.collect();
+        let mut state = lock(&self.state);
+        state.is_closed = true;
         state.items = VecDeque::new();
         let waiting = std::mem::take(&mut state.waiting);
         let being_sent: usize = std::mem::take(&mut state.unfinished).values().sum();
@@ -274,28 +248,21 @@ impl<T: Send + Weigh> AnyQueue for ExportQueue<T> {
 
 #[test]
 fn a_batch_is_the_longest_that_fits_and_is_never_empty() {
-    struct Item(usize, usize);
-    impl Weigh for Item {
+    struct Spans(usize);
+    impl Weigh for Spans {
         fn count(&self) -> usize {
             self.0
-        }
-
-        fn weight(&self) -> usize {
-            self.1
         }
     }
     let mut random = fastrand::Rng::with_seed(1);
     for _ in 0..500 {
         let (limit, heaviest) = (random.usize(1..40), random.usize(1..BATCH_WEIGHT / 4));
-        let item = |_| Item(random.usize(1..=2), random.usize(..heaviest));
+        let item = |_| (Spans(random.usize(1..=2)), random.usize(..heaviest));
         let items = VecDeque::from_iter((0..30).map(item));
-        let count = |length| items.range(..length).map(Item::count).sum::<usize>();
-        let weight = |length| items.range(..length).map(Item::weight).sum::<usize>();
+        let count = |length| items.range(..length).map(|item| item.0.0).sum::<usize>();
+        let weight = |length| items.range(..length).map(|item| item.1).sum::<usize>();
         let fits = |&length: &usize| count(length) <= limit && weight(length - 1) < BATCH_WEIGHT;
         let length = (1..=30).rfind(fits).unwrap_or(1);
-        assert_eq!(
-            first_batch(&items, limit, Item::weight),
-            (length, count(length), weight(length))
-        );
+        assert_eq!(first_batch(&items, limit), (length, count(length), weight(length)));
     }
 }

@@ -13,7 +13,7 @@ use crate::base::names::{GPU_TIME, SCHEMA_URL};
 use crate::base::{Error, Notices, Rank, Setting};
 use crate::export::options::ExportOptions;
 use crate::export::signal::Signal;
-use crate::timing::MAX_GPU_TIME_SERIES;
+use crate::usage::MAX_GPU_TIME_SERIES;
 
 fn milliseconds(setting: &Setting) -> Result<Duration, Error> {
     Ok(Duration::from_millis(setting.positive("milliseconds")?.into()))

@@ -8,8 +8,8 @@ use std::time::Instant;
 use serde_json::{Value, json};
 
 use super::nesting::Nesting;
+use super::slice::Slice;
 use crate::base::names::{GPU_DURATION, GPU_PLACEMENT_ERROR, GPU_QUEUE_DELAY, STEP_NUMBER};
-use crate::timing::Slice;
 
 // The format groups tracks by process, so each group is a made-up one.
 const HOST: usize = 1;
@@ -54,20 +54,20 @@ impl Events {
         let stream = slice.on_stream.as_ref();
         let group = stream.map_or(HOST, |stream| FIRST_DEVICE + stream.device.number());
         let next = FIRST_TRACK + self.tracks.len();
-        let key = (slice.label.thread.id(), stream.map(|stream| stream.id));
+        let key = (slice.details.thread.id(), stream.map(|stream| stream.id));
         let (track, nesting) = self.tracks.entry(key).or_insert_with(|| {
             name_track(&mut self.text, slice, group, next);
             (next, Nesting::default())
         });
         let fitted = nesting.fit(entered, start..end);
         let mut event = json!({
-            "ph": "X", "name": &*slice.label.name, "pid": group, "tid": track,
+            "ph": "X", "name": &*slice.details.name, "pid": group, "tid": track,
             "ts": microseconds(fitted.start), "dur": microseconds(fitted.end - fitted.start),
         });
-        if !slice.label.fields.is_empty() {
-            event["args"] = slice.label.fields.json();
+        if !slice.details.fields.is_empty() {
+            event["args"] = slice.details.fields.json();
         }
-        if let Some(step) = slice.label.step {
+        if let Some(step) = slice.details.step {
             event["args"][STEP_NUMBER] = step.into();
         }
         if let Some(stream) = stream {
@@ -103,7 +103,7 @@ impl Events {
 }
 
 fn name_track(text: &mut String, slice: &Slice, group: usize, track: usize) {
-    let mut name = slice.label.thread.name().unwrap_or("thread").to_owned();
+    let mut name = slice.details.thread.name().unwrap_or("thread").to_owned();
     if let Some(stream) = &slice.on_stream {
         let device = &stream.device;
         push_group(text, group, &format!("GPU {}: {}", device.number(), device.name));

@@ -4,17 +4,20 @@ mod events;
 mod file;
 mod nesting;
 mod path;
+mod slice;
 
+use std::io;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Condvar, Mutex};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use crate::base::{Alarm, Deadline, Error, Notices, Setting, Worker, lock};
+use crate::base::{Deadline, Error, Loss, Notices, Queue, Setting, lock};
 use crate::gauges::Gauges;
-use crate::timing::{Slice, SliceSink};
+use crate::records::{Consumer, FinishedEntry};
 use events::Events;
 use file::TimelineFile;
+use slice::Slice;
 
 const MIB: u64 = 1 << 20;
 /// Over a million slices, which a browser tab still loads.
@@ -34,42 +37,24 @@ pub struct Options {
 }
 
 pub struct Timeline {
-    queue: Arc<Queue>,
+    queue: Queue<Slice>,
     origin: Instant,
-    /// Until the writer starts.
+    /// It is here until the writer starts.
     file: Mutex<Option<TimelineFile>>,
-    writer: Mutex<Option<Worker>>,
-}
-
-#[derive(Default)]
-struct Queue {
-    state: Mutex<State>,
-    wake: Alarm,
-    round_ended: Condvar,
+    offered: AtomicU64,
     written: AtomicU64,
 }
 
-#[derive(Default)]
-struct State {
-    slices: Vec<Slice>,
-    field_bytes: usize,
-    offered: u64,
-    has_overflowed: bool,
-    flushes_asked: u64,
-    flushes_done: u64,
-    is_closed: bool,
-}
-
-impl SliceSink for Queue {
-    fn add(&self, slice: Slice) {
-        let mut state = lock(&self.state);
-        state.offered += 1;
-        if state.slices.len() == MAX_QUEUED || state.field_bytes > MAX_QUEUED_FIELD_BYTES {
-            state.has_overflowed = true;
-        } else if !state.is_closed {
-            state.field_bytes += slice.label.fields.bytes();
-            state.slices.push(slice);
+impl Consumer for Timeline {
+    fn take_entry(&self, entry: &FinishedEntry) {
+        if let Some(slice) = Slice::of(entry) {
+            self.offered.fetch_add(1, Ordering::Relaxed);
+            self.queue.push(slice);
         }
+    }
+
+    fn wants_details(&self) -> bool {
+        true
     }
 }
 
@@ -92,7 +77,7 @@ impl Options {
 
 impl Timeline {
     /// `None` if none is asked for.
-    pub fn open(options: &Options, rank: u32) -> Result<Option<Self>, Error> {
+    pub fn open(options: &Options, rank: u32) -> Result<Option<Arc<Self>>, Error> {
         let (name, given) = match (&options.path, Setting::read("TRACING_GPU_TIMELINE")?) {
             (Some(given), _) => ("Builder::timeline", Some(given.clone())),
             (None, Some(setting)) => ("TRACING_GPU_TIMELINE", path::from_setting(&setting)),
@@ -103,91 +88,88 @@ impl Timeline {
         let file = path::for_this_process(&given, rank)
             .and_then(|path| TimelineFile::open(&path, limit))
             .map_err(|cause| Error::setting(name, given.to_string_lossy(), cause.to_string()))?;
-        let (queue, writer) = Default::default();
-        Ok(Some(Self { queue, origin: Instant::now(), file: Mutex::new(Some(file)), writer }))
+        let (queue, (offered, written)) =
+            (Queue::new(MAX_QUEUED, MAX_QUEUED_FIELD_BYTES, usize::MAX), Default::default());
+        Ok(Some(Arc::new(Self {
+            queue,
+            origin: Instant::now(),
+            file: Mutex::new(Some(file)),
+            offered,
+            written,
+        })))
     }
 
-    pub fn sink(&self) -> Arc<dyn SliceSink> {
-        self.queue.clone()
-    }
-
-    pub fn start(&self, gauges: Arc<Gauges>, notices: Arc<Notices>) -> Result<(), Error> {
-        let Some(file) = lock(&self.file).take() else { return Ok(()) };
-        let (queue, events) = (self.queue.clone(), Events::new(self.origin));
-        let write = move || queue.write_until_closed(file, events, &gauges, &notices);
-        *lock(&self.writer) = Some(Worker::spawn("tgpu-timeline", write).map_err(Error::Thread)?);
-        Ok(())
-    }
-
-    pub fn flush(&self, deadline: Deadline) -> bool {
-        let mut state = lock(&self.queue.state);
-        state.flushes_asked += 1;
-        let asked = state.flushes_asked;
-        self.queue.wake.ring();
-        deadline.wait(&self.queue.round_ended, state, |state| state.flushes_done >= asked).1
-    }
-
-    /// Asks for what is left to be written.
-    pub fn close(&self) {
-        lock(&self.queue.state).is_closed = true;
-        self.queue.wake.ring();
-    }
-
-    /// Returns how many slices are not in the file.
-    pub fn join(&self, deadline: Deadline) -> u64 {
-        let writer = lock(&self.writer).take();
-        writer.and_then(|writer| writer.join(deadline));
-        lock(&self.queue.state).offered - self.queue.written.load(Ordering::Relaxed)
-    }
-}
-
-impl Queue {
-    fn write_until_closed(
-        &self,
-        mut file: TimelineFile,
-        mut events: Events,
-        gauges: &Gauges,
-        notices: &Notices,
-    ) {
-        if let Err(error) = file.keep_previous() {
-            notices.once(
-                "timeline",
-                "previous",
-                format!("the last run's timeline is lost: {error}"),
-            );
-        }
-        let mut outcome = file.begin();
-        while outcome.is_ok() {
-            let mut state = lock(&self.state);
-            let State { flushes_asked, is_closed, has_overflowed, .. } = *state;
-            let slices = std::mem::take(&mut state.slices);
-            state.field_bytes = 0;
-            drop(state);
-            if has_overflowed {
+    pub fn start(
+        self: &Arc<Self>,
+        gauges: Arc<Gauges>,
+        notices: Arc<Notices>,
+    ) -> Result<(), Error> {
+        let (own, mut file) = (self.clone(), lock(&self.file).take());
+        let (mut events, mut has_begun) = (Events::new(self.origin), false);
+        self.queue.start("tgpu-timeline", move || {
+            let open = file.as_mut()?;
+            let begun = if std::mem::replace(&mut has_begun, true) {
+                Ok(())
+            } else {
+                begin(open, &notices)
+            };
+            if own.queue.lost().of(Loss::QueueFull) > 0 {
                 notices.once(
                     "timeline",
                     "slow",
                     "the timeline has gaps: its disk is not keeping up",
                 );
             }
-            let added = slices.iter().take_while(|slice| file.add(events.of_slice(slice))).count();
-            events.of_gauges(gauges.resources("", None).values, |event| _ = file.add(event));
-            let written = file.write();
-            self.written
-                .fetch_add(if written.is_ok() { added as u64 } else { 0 }, Ordering::Relaxed);
-            outcome = written.and_then(|()| file.check_room());
-            if is_closed || outcome.is_err() {
-                break;
-            }
-            lock(&self.state).flushes_done = flushes_asked;
-            self.round_ended.notify_all();
-            self.wake.sleep(WRITE_EVERY);
-        }
-        if let Err(cause) = outcome {
+            let Err(cause) = begun.and_then(|()| own.write_waiting(open, &mut events, &gauges))
+            else {
+                return Some(WRITE_EVERY);
+            };
             notices.once("timeline", "ended", format_args!("the timeline ends here: {cause}"));
-        }
-        let mut state = lock(&self.state);
-        (state.is_closed, state.flushes_done, state.slices) = (true, u64::MAX, Vec::new());
-        self.round_ended.notify_all();
+            own.queue.close();
+            own.queue.discard();
+            file = None;
+            None
+        })
     }
+
+    fn write_waiting(
+        &self,
+        file: &mut TimelineFile,
+        events: &mut Events,
+        gauges: &Gauges,
+    ) -> io::Result<()> {
+        let (mut added, mut has_room) = (0, true);
+        self.queue.take_all(|slice| {
+            has_room = has_room && file.add(events.of_slice(&slice));
+            added += u64::from(has_room);
+        });
+        events.of_gauges(gauges.resources("", None).values, |event| _ = file.add(event));
+        file.write()?;
+        self.written.fetch_add(added, Ordering::Relaxed);
+        file.check_room()
+    }
+
+    /// Waits until the slices so far are written. Returns whether that was in time.
+    pub fn write_now(&self, deadline: Deadline) -> bool {
+        self.queue.flush(deadline)
+    }
+
+    /// Asks for what is left to be written.
+    pub fn close(&self) {
+        self.queue.close();
+        self.queue.wake();
+    }
+
+    /// Returns how many slices are not in the file.
+    pub fn join(&self, deadline: Deadline) -> u64 {
+        self.queue.stop(deadline);
+        self.offered.load(Ordering::Relaxed) - self.written.load(Ordering::Relaxed)
+    }
+}
+
+fn begin(file: &mut TimelineFile, notices: &Notices) -> io::Result<()> {
+    if let Err(error) = file.keep_previous() {
+        notices.once("timeline", "previous", format!("the last run's timeline is lost: {error}"));
+    }
+    file.begin()
 }

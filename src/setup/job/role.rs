@@ -3,9 +3,9 @@
 use super::launcher::Launcher;
 use crate::base::{Error, Notices, Rank, Ranks, Setting};
 use crate::export::ExportOptions;
+use crate::export::ExportedSpans;
 use crate::export::sampler::Sampling;
 use crate::step::SharedSteps;
-use crate::timing::SpanExport;
 
 #[derive(Debug, Default)]
 pub struct Options {
@@ -18,7 +18,7 @@ pub struct Options {
 
 pub struct Role {
     pub rank: Option<Rank>,
-    pub spans: SpanExport,
+    pub spans: ExportedSpans,
     pub logs: bool,
     pub shared_steps: Option<SharedSteps>,
 }
@@ -59,11 +59,11 @@ impl Role {
         let (_, logs) = choose(place, option, "TRACING_GPU_LOG_RANKS", Ranks::Zero)?;
         let shared_steps = shared_steps(options, launcher, rank.is_some(), export, notices)?;
         let spans = match exports {
-            false => SpanExport::None,
+            false => ExportedSpans::None,
             true if shared_steps.is_some() && exporters.lowest() == Some(place.rank) => {
-                SpanExport::WithStepRoots
+                ExportedSpans::WithStepRoots
             }
-            true => SpanExport::Own,
+            true => ExportedSpans::Own,
         };
         Ok(Self { rank, spans, logs, shared_steps })
     }

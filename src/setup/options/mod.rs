@@ -6,12 +6,13 @@ pub mod spelling;
 
 use std::time::Duration;
 
-use super::Console;
 use super::job::role;
+use super::{Console, timing};
 use crate::base::names::{HW_ID, TIMER_NAME};
 use crate::base::{Error, Notices, Rank, Setting};
 use crate::export::timeline;
-use crate::{gauges, reclaim, timing};
+use crate::usage::LabelNames;
+use crate::{gauges, reclaim};
 
 #[derive(Debug)]
 pub struct Options {
@@ -44,9 +45,8 @@ impl Default for Options {
                 synchronizes: false,
                 adopted: Vec::new(),
                 adopts_one_in: 1,
-                labels: timing::LabelNames::default(),
+                labels: LabelNames::default(),
                 on_resolved: None,
-                trace_ids: None,
             },
             reclaim: reclaim::Options::default(),
             gauges: gauges::Options {

@@ -6,8 +6,10 @@ use opentelemetry_sdk::trace::ShouldSample;
 use tracing::Span;
 
 use crate::base::Setting;
+use crate::consumers::{Callback, ResolvedSpan};
+use crate::export::spans::TraceIds;
 use crate::setup::{Builder, Console};
-use crate::timing::{Callback, LabelNames, ResolvedSpan, TraceIds};
+use crate::usage::LabelNames;
 
 /// Export. Each of these wins over the variable that it names, and an empty text counts as unset.
 impl Builder {
@@ -111,7 +113,7 @@ impl Builder {
         mut self,
         find: impl Fn(&Span) -> Option<([u8; 16], [u8; 8])> + Send + Sync + 'static,
     ) -> Self {
-        self.options.timing.trace_ids = Some(TraceIds::new(find));
+        self.export.trace_ids = Some(TraceIds(Arc::new(find)));
         self
     }
 }

@@ -47,8 +47,8 @@ use std::ffi::{CStr, c_char};
 
 use crate::abi::*;
 use crate::clock::{now, wall};
-use crate::device::Gpu;
-use crate::stream::Kind;
+use crate::cuda::device::Gpu;
+use crate::cuda::stream::Kind;
 use crate::world::{World, call, world};
 
 const PLAIN_SETTINGS: [&str; 12] = [

@@ -21,21 +21,13 @@
 //! leap of the device's clock alone. `control.rs` lists what a test can set and read.
 
 mod abi;
-mod capture;
 mod clock;
-mod context;
 mod control;
-mod device;
-mod event;
+mod cuda;
 mod exit;
 mod fork;
-mod green;
-mod kernel;
-mod memory;
 mod nvml;
-mod pool;
 mod ptx;
 mod queues;
 mod schedule;
-mod stream;
 mod world;

@@ -6,19 +6,19 @@ use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use crate::abi::*;
-use crate::capture::{GLOBAL, Mode};
 use crate::clock::DeviceClock;
-use crate::device::Gpu;
-use crate::event::Event;
+use crate::cuda::capture::{GLOBAL, Mode};
+use crate::cuda::device::Gpu;
+use crate::cuda::event::Event;
+use crate::cuda::kernel::Launch;
+use crate::cuda::memory::Allocation;
+use crate::cuda::stream::Stream;
 use crate::exit::{is_torn_down, late_call};
 use crate::fork::is_forked;
-use crate::kernel::Launch;
-use crate::memory::Allocation;
 use crate::nvml::EventSet;
 use crate::ptx::Kernel;
 use crate::queues::await_turn;
 use crate::schedule::{Finish, Schedule};
-use crate::stream::Stream;
 
 pub struct World {
     /// In NVML's order.

@@ -16,7 +16,7 @@ impl Card<'_> {
 #[cfg(feature = "memory-v2")]
 mod v2 {
     use super::*;
-    use crate::device::FIRMWARE_MEMORY;
+    use crate::cuda::device::FIRMWARE_MEMORY;
 
     const VERSION: u32 = 0x0200_0028;
     const ARGUMENT_VERSION_MISMATCH: Code = 25;

@@ -10,7 +10,7 @@ use std::time::Duration;
 pub use events::EventSet;
 
 use crate::abi::{Code, Handle, Out, Outcome, give, give_text};
-use crate::device::Gpu;
+use crate::cuda::device::Gpu;
 use crate::world::{World, call_uninitialised, world};
 
 const UNINITIALIZED: Code = 1;

@@ -1,0 +1,74 @@
+//! Where finished records and warnings go, from the aggregator and from the application's threads.
+
+use std::fmt::Display;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use crate::base::{Notices, Untimed, printable};
+use crate::device::{DeviceStream, Fault};
+use crate::export::spans::Delivery;
+use crate::records::{Consumer, FinishedEntry, FinishedSpan};
+use crate::stats::Statistics;
+
+pub struct Outputs {
+    pub consumers: Vec<Arc<dyn Consumer>>,
+    pub delivery: Arc<Delivery>,
+    pub statistics: Arc<Statistics>,
+    pub notices: Arc<Notices>,
+    has_failed: AtomicBool,
+}
+
+impl Outputs {
+    pub fn new(
+        consumers: Vec<Arc<dyn Consumer>>,
+        statistics: Arc<Statistics>,
+        notices: Arc<Notices>,
+    ) -> Self {
+        let delivery = Arc::new(Delivery::new(notices.clone()));
+        Self { consumers, delivery, statistics, notices, has_failed: AtomicBool::new(false) }
+    }
+
+    pub fn publish_entry(&self, entry: &FinishedEntry) {
+        self.consumers.iter().for_each(|consumer| consumer.take_entry(entry));
+    }
+
+    pub fn publish_span(&self, span: &FinishedSpan) {
+        self.consumers.iter().for_each(|consumer| consumer.take_span(span));
+    }
+
+    /// Warns, the first time, that spans go untimed for `reason`, which it returns.
+    pub fn explain(&self, reason: Untimed, detail: impl Display) -> Untimed {
+        self.explain_as(reason.as_str(), reason, detail)
+    }
+
+    /// Likewise, the first time for this `cause`.
+    pub fn explain_as(
+        &self,
+        cause: &'static str,
+        reason: Untimed,
+        detail: impl Display,
+    ) -> Untimed {
+        let message = format_args!("spans have no GPU time ({}): {detail}", reason.as_str());
+        self.notices.once("untimed", cause, message);
+        reason
+    }
+
+    /// This is not for a sticky error, whose warning names the spans that were on the device.
+    pub fn explain_fault(&self, fault: Fault, stream: &DeviceStream) -> Untimed {
+        let reason = fault.reason();
+        if let (Fault::OfClock(_), Some(device)) = (fault, stream.label.device()) {
+            let (why, id) = (reason.as_str(), printable(device.id()));
+            let words = stream.explanation(reason).unwrap_or_else(|| fault.to_string());
+            let message = format_args!("spans on {id} have no GPU time ({why}): {words}");
+            self.notices.once("untimed", format!("{id} {why}"), message);
+        } else if !fault.is_ordinary() {
+            self.explain(reason, fault);
+        }
+        reason
+    }
+
+    /// Returns true only once, for whoever is to report a sticky error.
+    pub fn is_first_failure(&self) -> bool {
+        !self.has_failed.swap(true, Ordering::Relaxed)
+    }
+}

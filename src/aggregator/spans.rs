@@ -1,0 +1,291 @@
+//! The aggregator's record of each span, from the first news of it until it is finished.
+//!
+//! A span's close and the results of its entries come in any order. It is *timed* once it has them
+//! all. A request then still waits for its shares of batches, and for the spans inside it.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Instant;
+
+use foldhash::HashMap;
+
+use super::inbox::{ClosedSpan, Inbox};
+use super::outputs::Outputs;
+use crate::base::{UniqueId, Untimed};
+use crate::records::{GpuTime, Outcome, RequestCost};
+use crate::usage::{BatchTime, InnerCost, Request};
+
+#[derive(Default)]
+struct WaitingSpan {
+    gpu: GpuTime,
+    closed: Option<(Box<ClosedSpan>, Instant)>,
+    is_timed: bool,
+    request: Option<Box<Request>>,
+}
+
+pub struct WaitingSpans {
+    spans: HashMap<UniqueId, WaitingSpan>,
+    /// The requests whose export waits only for their cost, by when they closed.
+    requests: BTreeSet<(Instant, UniqueId)>,
+    inbox: Arc<Inbox>,
+    outputs: Arc<Outputs>,
+}
+
+impl WaitingSpans {
+    pub fn new(inbox: Arc<Inbox>, outputs: Arc<Outputs>) -> Self {
+        Self { spans: HashMap::default(), requests: BTreeSet::new(), inbox, outputs }
+    }
+
+    pub fn add_entry(&mut self, id: UniqueId, outcome: &Outcome) {
+        self.spans.entry(id).or_default().gpu.add(outcome);
+        self.advance(id);
+    }
+
+    pub fn add_closed(&mut self, span: Box<ClosedSpan>, now: Instant) {
+        let id = span.id;
+        self.spans.entry(id).or_default().closed = Some((span, now));
+        self.advance(id);
+    }
+
+    fn add_share(&mut self, id: UniqueId, batch: BatchTime, fraction: f64) {
+        self.spans
+            .entry(id)
+            .or_default()
+            .request
+            .get_or_insert_default()
+            .add_share(batch, fraction);
+        self.advance(id);
+    }
+
+    pub fn add_inner_cost(&mut self, (id, cost): InnerCost) {
+        if let Some(span) = self.spans.get_mut(&id) {
+            span.request.get_or_insert_default().add_inner_cost(&cost);
+            self.advance(id);
+        }
+    }
+
+    /// Does whatever has become possible for the span.
+    fn advance(&mut self, id: UniqueId) {
+        let Some(span) = self.spans.get_mut(&id) else { return };
+        let Some((closed, _)) = &mut span.closed else { return };
+        if closed.entries != span.gpu.entries {
+            return;
+        }
+        let (mut shares, mut inner_cost) = (None, None);
+        if !std::mem::replace(&mut span.is_timed, true) {
+            let ClosedSpan { record, batching, cost, .. } = &mut **closed;
+            record.gpu = span.gpu.or_untimed(record.gpu.seconds().err()).clone();
+            let (name, seconds, ran) =
+                (record.row.id, record.gpu_seconds(), record.gpu.wall_times());
+            shares = batching.requests.take().map(|all| (all, BatchTime { name, seconds, ran }));
+            let (own, cost) =
+                (record.is_on_a_stream.then_some((name, seconds)), std::mem::take(cost));
+            match batching.is_request() {
+                true => span.request.get_or_insert_default().close(id, batching, own, cost),
+                false => inner_cost = cost.pass_on(own),
+            }
+        }
+        match span.request.as_mut() {
+            Some(request) if !request.is_complete() => self.wait_for_cost(id),
+            request => {
+                inner_cost = inner_cost.or(request.and_then(|request| request.pass_on()));
+                self.finish(id);
+            }
+        }
+        if let Some((requests, batch)) = shares {
+            requests.fractions().for_each(|(id, fraction)| self.add_share(id, batch, fraction));
+        }
+        if let Some(inner_cost) = inner_cost {
+            self.add_inner_cost(inner_cost);
+        }
+    }
+
+    /// The request stays until its cost is complete, but its export waits only within limits.
+    fn wait_for_cost(&mut self, id: UniqueId) {
+        let Some(WaitingSpan { closed: Some((closed, since)), request: Some(request), .. }) =
+            self.spans.get(&id)
+        else {
+            return;
+        };
+        let limit = self.inbox.entries.limit;
+        if closed.export.is_none() || request.lacks_a_share() {
+            self.export(id);
+        } else if self.requests.len() < limit || self.requests.contains(&(*since, id)) {
+            self.requests.insert((*since, id));
+        } else {
+            let message = format_args!(
+                "requests have no share of GPU time: {limit} are already waiting for their batches"
+            );
+            self.outputs.notices.once("batches", "overflow", message);
+            self.export(id);
+        }
+    }
+
+    /// Brings the span's record up to date, and sends its exported form on if that is still here.
+    fn export(&mut self, id: UniqueId) {
+        let Some(WaitingSpan { closed: Some((closed, since)), request, .. }) =
+            self.spans.get_mut(&id)
+        else {
+            return;
+        };
+        self.requests.remove(&(*since, id));
+        let rows = &self.outputs.statistics.rows;
+        closed.record.request = request.as_ref().map(|request| RequestCost {
+            share: request.share(),
+            whole: request.whole_cost(),
+            parts: request
+                .parts()
+                .iter()
+                .map(|&(name, seconds)| (rows.name(name), seconds))
+                .collect(),
+            ran: request.ran,
+        });
+        if let Some(export) = closed.export.take() {
+            self.inbox.release(&export);
+            let (outgoing, to) = export.finish(&closed.record.gpu, closed.record.request.as_ref());
+            self.outputs.delivery.send_later(outgoing, to);
+        }
+    }
+
+    fn finish(&mut self, id: UniqueId) {
+        self.export(id);
+        if let Some((mut closed, _)) = self.spans.remove(&id).and_then(|span| span.closed) {
+            closed.record.has_waited = true;
+            self.outputs.publish_span(&closed.record);
+        }
+    }
+
+    pub fn has_waiting_requests(&self) -> bool {
+        !self.requests.is_empty()
+    }
+
+    /// Exports, with no share, the requests that closed at `cutoff` or earlier.
+    pub fn export_requests_waiting_since(&mut self, cutoff: Instant) {
+        while let Some(&(_, id)) = self.requests.first().filter(|(since, _)| *since <= cutoff) {
+            self.export(id);
+        }
+    }
+
+    /// Finishes every span that has closed. One that has not by now never will here.
+    pub fn finish_all(&mut self) {
+        for span in self.spans.values_mut().filter(|span| !span.is_timed) {
+            if let Some((closed, _)) = &mut span.closed {
+                closed.record.gpu.or_untimed(Some(Untimed::Timeout));
+            }
+        }
+        Vec::from_iter(self.spans.keys().copied()).into_iter().for_each(|id| self.finish(id));
+    }
+
+    pub fn shrink(&mut self) {
+        self.spans.shrink_to_fit();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Mutex;
+    use std::time::Duration;
+
+    use opentelemetry::trace::SpanContext;
+
+    use super::*;
+    use crate::export::spans::{Annotations, Outgoing, PendingExport, SpanQueue};
+    use crate::records::{Consumer, FinishedSpan};
+    use crate::stats::Statistics;
+    use crate::usage::{Batching, Requests};
+
+    /// The names of the finished spans with their entries and whether they had a cost, and how many
+    /// spans were exported.
+    #[derive(Default)]
+    struct Seen(Mutex<Vec<(String, u64, bool)>>, Mutex<usize>);
+
+    impl Consumer for Seen {
+        fn take_span(&self, span: &FinishedSpan) {
+            self.0.lock().unwrap().push((
+                span.row.name.to_string(),
+                span.gpu.entries,
+                span.request.is_some(),
+            ));
+        }
+    }
+
+    impl SpanQueue for Seen {
+        fn push(&self, _: Outgoing) {
+            *self.1.lock().unwrap() += 1;
+        }
+    }
+
+    /// Returns a batch with two entries, and its one request.
+    fn set_up(seen: &Arc<Seen>) -> (WaitingSpans, [Box<ClosedSpan>; 2]) {
+        let outputs =
+            Outputs::new(vec![seen.clone()], Statistics::new(0, None).into(), Arc::default());
+        let spans = WaitingSpans::new(Arc::new(Inbox::new(1)), Arc::new(outputs));
+        let closed = |name, entries, batching| {
+            let record = FinishedSpan {
+                row: spans.outputs.statistics.rows.named(name),
+                generation: None,
+                host_seconds: 0.0,
+                step: None,
+                labels: None,
+                is_on_a_stream: entries > 0,
+                gpu: GpuTime::default(),
+                request: None,
+                has_waited: false,
+                was_exported_early: false,
+            };
+            let export = PendingExport::of_child(
+                SpanContext::NONE,
+                name.into(),
+                Annotations::default(),
+                seen.clone(),
+            );
+            assert!(spans.inbox.admit(&export));
+            let (id, cost, export) = (UniqueId::next(), Default::default(), Some(export));
+            Box::new(ClosedSpan { id, record, entries, batching, cost, export })
+        };
+        let (request, mut requests) = (
+            closed("request", 0, Batching { shares: 1, ..Batching::default() }),
+            Requests::default(),
+        );
+        requests.add(Some(request.id), 1);
+        let batch =
+            closed("batch", 2, Batching { requests: Some(requests.into()), ..Batching::default() });
+        (spans, [batch, request])
+    }
+
+    const ANSWER: Outcome = Outcome::Unanswered(Untimed::DeviceError);
+
+    #[test]
+    fn a_batch_and_its_request_are_counted_once_and_forgotten_in_any_order_of_their_news() {
+        for seed in 0..200 {
+            let seen = Arc::default();
+            let (mut spans, [batch, request]) = set_up(&seen);
+            let (id, mut news) = (batch.id, [Some(batch), Some(request), None, None]);
+            fastrand::Rng::with_seed(seed).shuffle(&mut news);
+            for closed in news {
+                match closed {
+                    Some(closed) => spans.add_closed(closed, Instant::now()),
+                    None => spans.add_entry(id, &ANSWER),
+                }
+            }
+            let expected = [("batch".into(), 2, false), ("request".into(), 0, true)];
+            assert_eq!(*seen.0.lock().unwrap(), expected, "seed {seed}");
+            assert_eq!((*seen.1.lock().unwrap(), spans.spans.len()), (2, 0), "seed {seed}");
+        }
+    }
+
+    #[test]
+    fn a_request_is_exported_when_its_time_is_up_and_finished_when_its_batch_is() {
+        let (seen, closed_at) = (Arc::default(), Instant::now() + Duration::from_secs(3600));
+        let (mut spans, [batch, request]) = set_up(&seen);
+        let counts = || (*seen.1.lock().unwrap(), seen.0.lock().unwrap().len());
+        spans.add_closed(request, closed_at);
+        spans.export_requests_waiting_since(closed_at - Duration::from_nanos(1));
+        assert_eq!(counts(), (0, 0));
+        spans.export_requests_waiting_since(closed_at);
+        assert_eq!(counts(), (1, 0));
+        (0..2).for_each(|_| spans.add_entry(batch.id, &ANSWER));
+        spans.add_closed(batch, closed_at);
+        assert_eq!(counts(), (2, 2));
+    }
+}

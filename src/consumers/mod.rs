@@ -1,0 +1,15 @@
+//! What is made of the finished records. No file here knows of another.
+//!
+//! Two more readers are in `export/`: the timeline, and the exported span itself.
+
+mod callback;
+mod gpu_time;
+mod summary;
+mod timer_metrics;
+mod verdict;
+
+pub use callback::{Callback, CallbackConsumer, ResolvedSpan};
+pub use gpu_time::GpuTimeMetrics;
+pub use summary::SummaryConsumer;
+pub use timer_metrics::TimerMetrics;
+pub use verdict::VerdictConsumer;

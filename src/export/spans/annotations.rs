@@ -1,0 +1,88 @@
+//! The attributes that we add to an exported span. docs/reference.md explains each.
+
+use std::sync::Arc;
+
+use opentelemetry::{Array, KeyValue, Value};
+
+use crate::base::names::*;
+use crate::device::StreamLabel;
+use crate::records::{GpuTime, RequestCost};
+
+/// What the layer knows about a span. The aggregator knows the rest.
+#[derive(Clone, Default)]
+pub struct Annotations {
+    /// The number and epoch of its step.
+    pub step: Option<(i64, Option<i64>)>,
+    /// Allocated bytes at the first entry and the last exit, if the span asked for them.
+    pub memory: [Option<u64>; 2],
+    pub batch_requests: Option<u64>,
+    /// How many entries were on a stream, and the stream of the first.
+    pub entries: u64,
+    pub stream: Option<Arc<StreamLabel>>,
+}
+
+impl Annotations {
+    /// Those that a `[gpu]` child has too.
+    pub(super) fn shared_with_child(&self, gpu: &GpuTime) -> Vec<KeyValue> {
+        let mut all = Vec::new();
+        if let Some(stream) = &self.stream {
+            all.push(KeyValue::new(GPU_STREAM, stream.id()));
+            all.extend(stream.name().map(|name| KeyValue::new(GPU_STREAM_NAME, name)));
+            if let Some(device) = stream.device() {
+                all.push(KeyValue::new(GPU_DEVICE, device.number() as i64));
+                all.push(KeyValue::new(HW_ID, device.id().clone()));
+            }
+        }
+        if let Some((number, epoch)) = self.step {
+            all.push(KeyValue::new(STEP_NUMBER, number));
+            all.extend(epoch.map(|epoch| KeyValue::new(STEP_EPOCH, epoch)));
+        }
+        let error = gpu.placement().and_then(|placement| placement.error);
+        all.extend(error.map(|error| KeyValue::new(GPU_PLACEMENT_ERROR, error)));
+        if let Some(throttle) = gpu.throttle.filter(|throttle| !throttle.is_empty()) {
+            let reasons = Array::String(throttle.names().map(Into::into).collect());
+            all.push(KeyValue::new(GPU_THROTTLE_REASONS, Value::Array(reasons)));
+        }
+        all
+    }
+
+    /// Those that only one span may have, since they would otherwise be summed twice.
+    pub(super) fn unshared(&self, gpu: &GpuTime, request: Option<&RequestCost>) -> Vec<KeyValue> {
+        let mut all = Vec::from_iter(self.memory_change());
+        all.extend(self.batch_requests.map(|count| KeyValue::new(BATCH_REQUESTS, count as i64)));
+        match gpu.seconds() {
+            _ if self.entries == 0 => {}
+            Ok(seconds) => {
+                all.push(KeyValue::new(GPU_DURATION, seconds));
+                all.extend(
+                    (self.entries > 1).then(|| KeyValue::new(GPU_ENTRIES, self.entries as i64)),
+                );
+                all.extend(
+                    gpu.placement()
+                        .map(|placed| KeyValue::new(GPU_QUEUE_DELAY, placed.queue_delay)),
+                );
+            }
+            Err(reason) => all.push(KeyValue::new(GPU_UNTIMED, reason.as_str())),
+        }
+        let Some(RequestCost { share, whole, parts, .. }) = request else { return all };
+        all.extend(share.map(|share| KeyValue::new(GPU_SHARE, share)));
+        if let Some(whole) = whole {
+            all.push(KeyValue::new(REQUEST_GPU_TIME, *whole));
+            for (name, seconds) in parts {
+                all.push(KeyValue::new(format!("{REQUEST_GPU_TIME}.{name}"), *seconds));
+            }
+        }
+        all
+    }
+
+    fn memory_change(&self) -> impl Iterator<Item = KeyValue> {
+        let [before, after] = self.memory.map(|bytes| i64::try_from(bytes?).ok());
+        let change = after.zip(before).map(|(after, before)| after - before);
+        let figures = [
+            ("gpu.memory.before", before),
+            ("gpu.memory.after", after),
+            ("gpu.memory.change", change),
+        ];
+        figures.into_iter().filter_map(|(key, bytes)| Some(KeyValue::new(key, bytes?)))
+    }
+}

@@ -1,0 +1,124 @@
+//! What a layer needs beside its spans: its telemetry, its way of export and its subscriber.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use foldhash::HashSet;
+use tracing::Dispatch;
+use tracing::dispatcher::WeakDispatch;
+use tracing::span::Id;
+
+use super::filter::Selection;
+use super::sampler::TimingSampler;
+use crate::aggregator::{Aggregator, SpanJoin};
+use crate::analysis::{MAX_NAMES, OTHER_NAMES};
+use crate::base::{Notices, UniqueId, lock};
+use crate::device::{DeviceStream, Origin};
+use crate::export::spans::{SpanQueue, TraceIds};
+use crate::gauges::Allocators;
+use crate::stats::{Row, Statistics};
+
+/// What all the layers of one telemetry share.
+pub struct Shared {
+    pub aggregator: Arc<Aggregator>,
+    pub join: SpanJoin,
+    pub selection: Selection,
+    pub sampler: TimingSampler,
+    pub allocators: Arc<Allocators>,
+    /// This is the debugging mode, in which a span's host time includes its GPU work.
+    pub synchronizes: bool,
+    /// Whether any consumer wants the details of each entry.
+    pub has_details: bool,
+    pub origin: Origin,
+}
+
+impl Shared {
+    pub fn statistics(&self) -> &Arc<Statistics> {
+        &self.aggregator.outputs.statistics
+    }
+
+    pub fn notices(&self) -> &Arc<Notices> {
+        &self.aggregator.outputs.notices
+    }
+
+    /// The totals of the timers of this name.
+    pub fn row(&self, name: &str) -> Arc<Row> {
+        let row = self.statistics().rows.named(name);
+        if *row.name == *OTHER_NAMES && name != OTHER_NAMES {
+            let message = format_args!(
+                "there are more than {MAX_NAMES} timer names, so the rest are counted as \
+                 {OTHER_NAMES}; put ids in fields, not in span names"
+            );
+            self.notices().once("timers", "names", message);
+        }
+        row
+    }
+
+    /// Waits for the stream, unless telemetry has stopped. Only the debugging mode calls this.
+    pub fn synchronize(&self, stream: Option<&Arc<DeviceStream>>) {
+        if let Some(stream) = stream.filter(|_| !self.aggregator.inbox.messages.is_closed()) {
+            stream.synchronize();
+        }
+    }
+}
+
+/// How the GPU times of a layer's spans are exported.
+pub enum ExportMode {
+    Off,
+    /// An OpenTelemetry layer of our release has the spans, and our span processor gets them.
+    Joined,
+    /// The application exports its spans with no help from us, and we add only their children.
+    External(TraceIds, Arc<dyn SpanQueue>),
+}
+
+/// One layer's own. Each of its timers points to this.
+pub struct LayerCore {
+    pub id: UniqueId,
+    pub shared: Arc<Shared>,
+    /// Whether each span's fields are kept in the registry.
+    pub keeps_fields: bool,
+    export: ExportMode,
+    has_stood_back: AtomicBool,
+    subscriber: OnceLock<WeakDispatch>,
+    /// Shutdown exports the spans that are still open, and the registry cannot list them.
+    pub(super) open_spans: Mutex<HashSet<Id>>,
+}
+
+impl LayerCore {
+    pub fn new(shared: Arc<Shared>, export: ExportMode, keeps_fields: bool) -> Arc<Self> {
+        let (has_stood_back, subscriber, open_spans) = Default::default();
+        let (id, keeps_fields) = (UniqueId::next(), keeps_fields || shared.has_details);
+        Arc::new(Self { id, shared, keeps_fields, export, has_stood_back, subscriber, open_spans })
+    }
+
+    pub fn export(&self) -> &ExportMode {
+        if self.has_stood_back.load(Ordering::Relaxed) { &ExportMode::Off } else { &self.export }
+    }
+
+    /// Exports nothing from now on, since our OpenTelemetry layer cannot work in this subscriber.
+    #[cfg(feature = "_otlp")]
+    pub fn stand_back(&self) {
+        self.has_stood_back.store(true, Ordering::Relaxed);
+    }
+
+    pub(super) fn set_subscriber(&self, subscriber: &Dispatch) {
+        self.subscriber.get_or_init(|| subscriber.downgrade());
+        self.shared.notices().deliver_to(subscriber);
+    }
+
+    pub(super) fn subscriber(&self) -> Option<Dispatch> {
+        self.subscriber.get()?.upgrade()
+    }
+
+    pub(super) fn add_open_span(&self, span: &Id) {
+        if matches!(self.export, ExportMode::Joined) {
+            lock(&self.open_spans).insert(span.clone());
+        }
+    }
+
+    pub(super) fn remove_open_span(&self, span: &Id) {
+        if matches!(self.export, ExportMode::Joined) {
+            lock(&self.open_spans).remove(span);
+        }
+    }
+}

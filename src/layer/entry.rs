@@ -1,0 +1,171 @@
+//! What happens when a timer is entered and left, or has a field recorded in between.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::exported_ids;
+use super::fields::{Fields, RunsOn};
+use super::marks::OpenEntry;
+use super::stack::{Frame, Marks, SpanStack};
+use super::timer::Timer;
+use crate::base::{Untimed, Values};
+use crate::records::{EntryDetails, FinishedEntry, Outcome};
+use crate::stats::StepWork;
+
+// Every entry that waits for the device or the disk holds a copy of its span's fields.
+const MAX_DETAIL_FIELDS: usize = 32;
+const MAX_DETAIL_TEXT_BYTES: usize = 1024;
+
+pub fn enter(timer: &Arc<Timer>) {
+    let first_on = SpanStack::with(|stack| {
+        let mut frame = Frame::new(timer, stack.innermost(&timer.core));
+        let is_recursion = stack.0.iter().any(|outer| outer.is_of(timer));
+        frame.marks = if is_recursion { Marks::InOuterFrame } else { mark_start(&frame) };
+        let mut state = timer.state();
+        let is_first = !std::mem::replace(&mut state.was_entered, true);
+        let first_on = (is_first && state.tracks_memory()).then(|| frame.runs_on.clone());
+        stack.0.push(frame);
+        first_on
+    });
+    // This runs the application's callbacks, so the stack must not be borrowed.
+    if let Some(runs_on) = first_on {
+        let bytes = allocated_bytes(timer, &runs_on);
+        timer.state().extras().memory[0] = bytes;
+    }
+}
+
+fn mark_start(Frame { timer, runs_on, position, .. }: &Frame) -> Marks {
+    if matches!(runs_on, RunsOn::Host) {
+        return Marks::NotNeeded;
+    }
+    let mut state = timer.state();
+    if !state.entries.begin(runs_on) {
+        return Marks::Missing(None);
+    }
+    let group = state.sample_group;
+    drop(state);
+    // This comes before the mark, which keeps it out of the GPU time.
+    exported_ids::prepare_to_ask(timer);
+    OpenEntry::begin(&timer.core.shared, runs_on, *position, group).map_or_else(
+        |reason| {
+            timer.state().entries.fail(reason);
+            Marks::Missing(Some(reason))
+        },
+        Marks::Open,
+    )
+}
+
+/// `fields` gives the span's fields as they are now.
+pub fn exit(timer: &Arc<Timer>, fields: impl FnOnce() -> Values) {
+    let ended = SpanStack::with(|stack| {
+        let at = stack.0.iter().rposition(|frame| frame.is_of(timer))?;
+        let is_on_host = matches!(stack.0[at].runs_on, RunsOn::Host);
+        let step = if is_on_host { None } else { stack.step_work(&timer.core) };
+        let frame = stack.0.remove(at);
+        let runs_on = timer.state().tracks_memory().then(|| frame.runs_on.clone());
+        Some((end_frame(frame, step, fields), runs_on))
+    });
+    // There is no frame if the span was entered on another thread, or this one is ending.
+    let (exited, tracked_on) = ended.unwrap_or_else(|| (Instant::now(), None));
+    timer.state().last_exit = Some(exited);
+    if let Some(runs_on) = tracked_on {
+        let bytes = allocated_bytes(timer, &runs_on);
+        timer.state().extras().memory[1] = bytes;
+    }
+    exported_ids::find_at_exit(timer);
+}
+
+/// Records the end mark, and publishes the entry. Returns when the host left it.
+fn end_frame(
+    frame: Frame,
+    step: Option<Arc<StepWork>>,
+    fields: impl FnOnce() -> Values,
+) -> Instant {
+    let Frame { timer, position, runs_on, entered, marks, .. } = frame;
+    let shared = &timer.core.shared;
+    let (outcome, recorded) = match marks {
+        Marks::NotNeeded if frame.is_a_step => (Outcome::Covered, None),
+        Marks::NotNeeded => (Outcome::OnHost, None),
+        Marks::InOuterFrame => (Outcome::Covered, None),
+        Marks::Missing(reason) => (Outcome::Unrecorded(reason), None),
+        Marks::Open(entry) => match entry.end() {
+            Ok(end) => (Outcome::Pending, Some((entry, end))),
+            Err(reason) => (Outcome::Unrecorded(Some(reason)), None),
+        },
+    };
+    let exited = if shared.synchronizes {
+        shared.synchronize(runs_on.stream());
+        Instant::now()
+    } else {
+        recorded.as_ref().map_or_else(Instant::now, |(_, end)| end.recorded())
+    };
+    let details = shared.has_details.then(|| details_of(&timer, &fields()));
+    let labels = timer.state().labels.clone();
+    let record = FinishedEntry { position, host: entered..exited, step, labels, details, outcome };
+    shared.aggregator.outputs.publish_entry(&record);
+
+    let sent: Option<Result<(), Untimed>> = match (recorded, &record.outcome) {
+        (Some((entry, end)), _) => Some(entry.send(end, timer.id, record)),
+        (None, Outcome::Unrecorded(reason)) => reason.map(Err),
+        (None, _) => None,
+    };
+    match sent {
+        Some(Ok(())) => timer.state().entries.ended += 1,
+        Some(Err(reason)) => timer.state().entries.fail(reason),
+        None => {}
+    }
+    exited
+}
+
+fn details_of(timer: &Timer, fields: &Values) -> Arc<EntryDetails> {
+    let state = timer.state();
+    Arc::new(EntryDetails {
+        name: state.row.name.clone(),
+        step: state.step.as_ref().map(|step| step.number),
+        thread: std::thread::current(),
+        fields: fields.abridged(MAX_DETAIL_FIELDS, MAX_DETAIL_TEXT_BYTES),
+    })
+}
+
+fn allocated_bytes(timer: &Timer, runs_on: &RunsOn) -> Option<u64> {
+    let device = runs_on.stream().and_then(|stream| stream.label.device());
+    timer.core.shared.allocators.allocated(device.map(|device| device.number()))
+}
+
+/// Takes the fields of a `record`, which also change the entries that this thread is inside.
+pub fn record(timer: &Arc<Timer>, fields: Fields) {
+    let (runs_on, changes_step) = (fields.runs_on.clone(), fields.step.or(fields.epoch).is_some());
+    let mut state = timer.state();
+    // This may be the last holder of a stream, which is not to be released under the lock.
+    let _former = state.runs_on.clone();
+    state.update(&timer.core.shared, fields);
+    let (name, step) = (state.row.id, state.step.clone());
+    drop(state);
+    SpanStack::with(|stack| {
+        for frame in stack.0.iter_mut().filter(|frame| frame.is_of(timer)) {
+            frame.position.name = name;
+            if changes_step {
+                frame.step = step.clone();
+                if frame.is_a_step || !frame.position.is_in_loop {
+                    frame.position.step = step.as_ref().map(|step| step.number);
+                }
+            }
+            if let Some(runs_on) = &runs_on {
+                move_frame(frame, runs_on);
+            }
+        }
+        Some(())
+    });
+}
+
+/// With a `gpu.stream` that is recorded from inside, the time on it starts now.
+fn move_frame(frame: &mut Frame, runs_on: &RunsOn) {
+    let has_moved = !frame.runs_on.is_same_stream(runs_on);
+    (frame.runs_on, frame.position.has_own_stream) = (runs_on.clone(), true);
+    if has_moved && !matches!(frame.marks, Marks::InOuterFrame) {
+        if let Marks::Open(_) = std::mem::replace(&mut frame.marks, Marks::NotNeeded) {
+            frame.timer.state().entries.cancel();
+        }
+        frame.marks = mark_start(frame);
+    }
+}

@@ -1,0 +1,150 @@
+//! The subscriber's callbacks, which run on the application's threads and wait only if asked to.
+//!
+//! A span that passes the `filter` becomes a `timer`, whose `state` lives in the registry. Each
+//! `entry` pushes a frame on the thread's `stack`, and records two `marks` if it is on a stream. At
+//! the `close` the host time is counted, and whatever has to wait goes to the aggregator.
+
+mod adoption;
+mod ancestry;
+mod batch;
+mod close;
+mod core;
+mod entry;
+mod exported_ids;
+mod fields;
+mod filter;
+mod marks;
+mod processor;
+mod sampler;
+mod stack;
+mod state;
+mod timer;
+mod unfinished;
+
+use std::sync::Arc;
+
+use tracing::span::{Attributes, Id, Record};
+use tracing::{Dispatch, Subscriber};
+use tracing_subscriber::Layer;
+use tracing_subscriber::layer::Context;
+use tracing_subscriber::registry::{LookupSpan, SpanRef};
+
+pub use self::core::{ExportMode, LayerCore, Shared};
+pub use adoption::Adopted;
+pub use batch::share_batch;
+pub use filter::{FILTER_FIX, Selection, SetUpEvidence};
+pub use processor::Processors;
+pub use sampler::TimingSampler;
+pub use unfinished::end_open_spans;
+
+use crate::base::Values;
+use crate::compat::is_being_prolonged;
+use adoption::Stored;
+use fields::Fields;
+use stack::SpanStack;
+use state::SpanState;
+use timer::{Timer, Tracked};
+
+pub struct TimingLayer(pub Arc<LayerCore>);
+
+impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
+    fn on_register_dispatch(&self, subscriber: &Dispatch) {
+        self.0.set_subscriber(subscriber);
+    }
+
+    fn on_new_span(&self, attributes: &Attributes<'_>, id: &Id, context: Context<'_, S>) {
+        let (core, metadata) = (&self.0, attributes.metadata());
+        let Some(span) = self.span(id, &context) else { return };
+        let adopted = core.shared.selection.adopted();
+        if adopted.includes(metadata) && !adoption::is_making_stand_in() {
+            adopted.note_match(metadata);
+            return Tracked::Stored(Stored::new(attributes, core.id)).attach_to(&span);
+        }
+        if core.keeps_fields {
+            Values::keep_first(&span, attributes);
+        }
+        let mut fields = Fields::read(&core.shared, metadata, |visitor| attributes.record(visitor));
+        if core.shared.synchronizes {
+            let inherited =
+                || SpanStack::with(|stack| Some(stack.innermost(core)?.runs_on.clone()));
+            core.shared.synchronize(
+                fields.runs_on.clone().or_else(inherited).unwrap_or_default().stream(),
+            );
+        }
+        let parent = ancestry::parent_of(core, attributes, &span, &context);
+        let mut state = SpanState::open(&core.shared, metadata, &mut fields);
+        state.inherit(&core.shared, parent.as_ref().map(|parent| parent.state()).as_deref_mut());
+        state.update(&core.shared, fields);
+        if adopted.includes(metadata) && adopted.one_in > 1 && state.is_counted {
+            state.row.mark_as_sample(adopted.one_in);
+        }
+        core.add_open_span(id);
+        Tracked::Timer(Timer::new(core, id, parent.as_ref(), state)).attach_to(&span);
+    }
+
+    fn on_record(&self, id: &Id, values: &Record<'_>, context: Context<'_, S>) {
+        let Some(span) = self.span(id, &context) else { return };
+        match Tracked::find(&span, &self.0) {
+            Some(Tracked::Timer(timer)) => {
+                if self.0.keeps_fields {
+                    Values::keep_later(&span, values);
+                }
+                let fields =
+                    Fields::read(&self.0.shared, span.metadata(), |visitor| values.record(visitor));
+                entry::record(&timer, fields);
+            }
+            Some(Tracked::Stored(stored)) => adoption::record(&stored, values, self.0.subscriber()),
+            None => {}
+        }
+    }
+
+    fn on_enter(&self, id: &Id, context: Context<'_, S>) {
+        let Some(span) = self.span(id, &context).filter(|_| !is_being_prolonged()) else { return };
+        match Tracked::find(&span, &self.0) {
+            Some(Tracked::Timer(timer)) => entry::enter(&timer),
+            Some(Tracked::Stored(stored)) => self.enter_stored(&stored, &span),
+            None => {}
+        }
+    }
+
+    fn on_exit(&self, id: &Id, context: Context<'_, S>) {
+        let Some(span) = self.span(id, &context).filter(|_| !is_being_prolonged()) else { return };
+        match Tracked::find(&span, &self.0) {
+            Some(Tracked::Timer(timer)) => entry::exit(&timer, || Values::of(&span)),
+            Some(Tracked::Stored(stored)) => adoption::exit(&stored, || self.0.subscriber()),
+            None => {}
+        }
+    }
+
+    fn on_close(&self, id: Id, context: Context<'_, S>) {
+        let Some(span) = self.span(&id, &context) else { return };
+        if let Some(Tracked::Timer(timer)) = Tracked::find(&span, &self.0) {
+            close::close(&timer, self.0.keeps_fields.then(|| Values::take_from(&span)).flatten());
+        }
+    }
+}
+
+impl TimingLayer {
+    /// In a forked child this finds no span, so the layer does nothing there.
+    fn span<'a, S>(&self, id: &Id, context: &'a Context<'_, S>) -> Option<SpanRef<'a, S>>
+    where
+        S: Subscriber + for<'b> LookupSpan<'b>,
+    {
+        if self.0.shared.origin.is_inherited() { None } else { context.span(id) }
+    }
+
+    fn enter_stored<S: for<'a> LookupSpan<'a>>(&self, stored: &Arc<Stored>, span: &SpanRef<'_, S>) {
+        let (core, mut tree) = (&self.0, 0);
+        let is_sampled = adoption::enter(stored, || {
+            tree = stored.count_tree();
+            core.shared.selection.adopted().samples(tree)
+        });
+        if tree > 1 && tree.is_power_of_two() {
+            ancestry::warn_if_holding_open(core, span);
+        }
+        if is_sampled && let Some(subscriber) = core.subscriber() {
+            let parent = SpanStack::with(|stack| Some(stack.innermost(core)?.timer.span.clone()));
+            adoption::stand_in(stored, parent, &subscriber);
+        }
+    }
+}

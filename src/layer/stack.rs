@@ -1,0 +1,129 @@
+//! The timers that this thread is inside.
+//!
+//! A stream is inherited from here and not from the registry's ancestry: what decides where a
+//! kernel goes is the code that is running, not where its span was made.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::core::LayerCore;
+use super::fields::RunsOn;
+use super::marks::OpenEntry;
+use super::state::InStep;
+use super::timer::Timer;
+use crate::base::{Untimed, thread_number};
+use crate::records::Position;
+use crate::stats::StepWork;
+
+/// One enter of a timer, until its exit.
+pub struct Frame {
+    pub timer: Arc<Timer>,
+    pub position: Position,
+    pub runs_on: RunsOn,
+    pub step: Option<Arc<InStep>>,
+    pub is_a_step: bool,
+    pub entered: Instant,
+    pub marks: Marks,
+    #[cfg(feature = "nvtx")]
+    _range: crate::sys::nvtx::Range,
+}
+
+pub enum Marks {
+    /// It is on no stream.
+    NotNeeded,
+    /// An outer frame of the same span has them, so that recursion counts its time once.
+    InOuterFrame,
+    Open(OpenEntry),
+    /// The start could not be recorded for this reason, or was not tried.
+    Missing(Option<Untimed>),
+}
+
+impl Frame {
+    /// Enters `timer` inside the `outer` frame. The new one has no marks yet.
+    pub fn new(timer: &Arc<Timer>, outer: Option<&Frame>) -> Self {
+        let mut state = timer.state();
+        if state.step.is_none() {
+            state.step = outer.and_then(|outer| outer.step.clone());
+        }
+        let inherited = outer.map(|outer| &outer.runs_on).filter(|runs_on| runs_on.is_inherited());
+        let runs_on = state.runs_on.as_ref().or(inherited).cloned().unwrap_or_default();
+        let (around, is_a_step) =
+            (outer.map(|outer| outer.position.one_deeper()).unwrap_or_default(), state.is_a_step());
+        let position = Position {
+            name: state.row.id,
+            thread: thread_number(),
+            is_in_loop: around.is_in_loop || is_a_step,
+            // A span that is kept and entered again still has the number of its first step.
+            step: if around.is_in_loop {
+                around.step
+            } else {
+                state.step.as_ref().map(|step| step.number)
+            },
+            has_own_stream: state.runs_on.is_some(),
+            ..around
+        };
+        if position.is_in_loop
+            && let Some(exited) = state.last_exit
+        {
+            state.extras().suspended.get_or_insert((exited, position.depth));
+        }
+        if let Some(outer) = outer {
+            // A parent's window on another clock covers the spans inside it that name no stream.
+            let is_in_window = inherited.is_none() && state.runs_on.is_none();
+            if is_in_window || !matches!(runs_on, RunsOn::Host) {
+                let is_parent = std::ptr::eq(timer.parent.as_ptr(), &*outer.timer);
+                state.cost.is_in_parents_time =
+                    is_parent && (is_in_window || outer.runs_on.is_same_stream(&runs_on));
+            }
+        }
+        Self {
+            timer: timer.clone(),
+            position,
+            runs_on,
+            step: state.step.clone(),
+            is_a_step,
+            entered: Instant::now(),
+            marks: Marks::NotNeeded,
+            #[cfg(feature = "nvtx")]
+            _range: {
+                let style = state.extras.as_ref().map(|extras| extras.style.clone());
+                crate::sys::nvtx::Range::start(&state.row.name, &style.unwrap_or_default())
+            },
+        }
+    }
+
+    pub fn is_of(&self, timer: &Timer) -> bool {
+        self.timer.id == timer.id
+    }
+}
+
+/// The frames of all our layers, the outermost first.
+pub struct SpanStack(pub Vec<Frame>);
+
+thread_local! {
+    static STACK: RefCell<SpanStack> = const { RefCell::new(SpanStack(Vec::new())) };
+}
+
+impl SpanStack {
+    /// Returns `None` once this thread's locals have been destroyed, and inside another such call.
+    pub fn with<T>(access: impl FnOnce(&mut Self) -> Option<T>) -> Option<T> {
+        STACK.try_with(|stack| access(&mut *stack.try_borrow_mut().ok()?)).ok()?
+    }
+
+    fn of_layer(&self, layer: &LayerCore) -> impl DoubleEndedIterator<Item = &Frame> + use<'_> {
+        let id = layer.id;
+        self.0.iter().filter(move |frame| frame.timer.core.id == id)
+    }
+
+    pub fn innermost(&self, layer: &LayerCore) -> Option<&Frame> {
+        self.of_layer(layer).next_back()
+    }
+
+    /// The step that this thread is working for, if it is not complete yet.
+    pub fn step_work(&self, layer: &LayerCore) -> Option<Arc<StepWork>> {
+        let work = |frame: &Frame| frame.step.as_ref()?.work.upgrade();
+        let of_step = self.of_layer(layer).rfind(|frame| frame.is_a_step).and_then(work);
+        of_step.or_else(|| self.of_layer(layer).find_map(work))
+    }
+}

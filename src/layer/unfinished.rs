@@ -1,0 +1,125 @@
+//! Exports the spans that are still open at shutdown, which would otherwise never be seen.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use opentelemetry::trace::{SpanId, TraceContextExt};
+use opentelemetry::{Context, InstrumentationScope, KeyValue};
+use opentelemetry_sdk::trace::SpanData;
+use tracing::Dispatch;
+use tracing::span::Id;
+use tracing_opentelemetry::get_otel_context;
+
+use super::core::{ExportMode, LayerCore};
+use super::exported_ids;
+use super::timer::{Timer, Tracked, span_in};
+use crate::aggregator::exported_id;
+use crate::base::names::{SCOPE, TIMER_UNFINISHED};
+use crate::base::{Deadline, Untimed, Values, finish_by, lock};
+use crate::export::spans::{
+    Annotations, Corrections, Destination, Outgoing, PendingExport, plain_span,
+};
+use crate::records::GpuTime;
+
+/// Shutdown waits no longer for this, since a span's own thread may be stuck with one of its locks.
+const WITHIN: Duration = Duration::from_secs(1);
+
+struct OpenSpan {
+    timer: Arc<Timer>,
+    context: Context,
+    parent: SpanId,
+    annotations: Annotations,
+    corrections: Corrections,
+}
+
+/// Ends the exported form of each open span now. This is for our own pipeline, which is about to stop
+/// for good. Their real close will then send nothing.
+pub fn end_open_spans(layer: Arc<LayerCore>, deadline: Deadline) {
+    if lock(&layer.open_spans).is_empty() {
+        return;
+    }
+    finish_by(deadline.within(WITHIN), move || {
+        for open in open_spans(&layer, |_| true) {
+            let span = open.context.span();
+            span.set_attribute(KeyValue::new(TIMER_UNFINISHED, true));
+            span.end();
+            if let Some((data, to)) = layer.shared.join.take_ended(exported_id(span.span_context()))
+            {
+                let (outgoing, to) = open.annotate(data, to);
+                layer.shared.aggregator.outputs.delivery.send_here(outgoing, &to);
+            }
+        }
+    });
+}
+
+/// Makes a span for each open one that has been entered, without its fields and events. This is for
+/// the application's provider, which ends no span once it has begun to shut down. Ending them
+/// earlier, at our own shutdown, would cut short those that were going to close in time.
+pub fn copy_open_spans(
+    layers: Vec<Arc<LayerCore>>,
+    to: Destination,
+    deadline: Deadline,
+) -> Vec<Outgoing> {
+    let copy = move |open: OpenSpan| {
+        let (ids, join) =
+            (open.context.span().span_context().clone(), &open.timer.core.shared.join);
+        // The application may have ended it by hand.
+        let ended = join.take_ended(exported_id(&ids)).map(|(data, _)| data);
+        let data = ended.or_else(|| {
+            let (state, now) = (open.timer.state(), SystemTime::now());
+            let times = (now.checked_sub(state.created.elapsed()).unwrap_or(now), now);
+            let (name, scope) =
+                (state.row.name.to_string(), InstrumentationScope::builder(SCOPE).build());
+            let attributes = vec![KeyValue::new(TIMER_UNFINISHED, true)];
+            let is_recording = open.context.span().is_recording();
+            is_recording.then(|| plain_span(ids, open.parent, name, scope, times, attributes))
+        })?;
+        Some(open.annotate(data, to.clone()).0)
+    };
+    let copy_all = move || {
+        let all =
+            layers.iter().flat_map(|layer| open_spans(layer, |timer| timer.state().was_entered));
+        all.filter_map(copy).collect()
+    };
+    finish_by(deadline.within(WITHIN), copy_all).unwrap_or_default()
+}
+
+impl OpenSpan {
+    fn annotate(&self, mut data: SpanData, to: Destination) -> (Outgoing, Destination) {
+        self.corrections.apply_to(&mut data);
+        let reason = self.timer.state().entries.untimed().unwrap_or(Untimed::Timeout);
+        PendingExport::of_span(data, self.annotations.clone(), to)
+            .finish(&GpuTime::untimed(Some(reason)), None)
+    }
+}
+
+fn open_spans(layer: &LayerCore, is_wanted: fn(&Timer) -> bool) -> Vec<OpenSpan> {
+    let Some(subscriber) =
+        layer.subscriber().filter(|_| matches!(layer.export(), ExportMode::Joined))
+    else {
+        return Vec::new();
+    };
+    let find = |id: Id| {
+        // The lock keeps the span's own thread from closing it meanwhile, after which asking
+        // OpenTelemetry about it would panic.
+        let still_open = lock(&layer.open_spans);
+        let span = span_in(&subscriber, still_open.get(&id)?)?;
+        let timer = Tracked::find(&span, layer)?.timer().filter(|timer| is_wanted(timer))?.clone();
+        exported_ids::list(&timer);
+        let context = get_otel_context(&id, &subscriber)?;
+        let fields = layer.keeps_fields.then(|| Values::of(&span));
+        let corrections = timer.state().corrections(fields);
+        let annotations = timer.state().annotations();
+        let parent = exported_parent(&id, &subscriber).unwrap_or(SpanId::INVALID);
+        Some(OpenSpan { timer, context, parent, annotations, corrections })
+    };
+    let ids = Vec::from_iter(lock(&layer.open_spans).iter().cloned());
+    ids.into_iter().filter_map(find).collect()
+}
+
+/// The nearest ancestor that is exported. A span keeps its ancestors open.
+fn exported_parent(id: &Id, subscriber: &Dispatch) -> Option<SpanId> {
+    let mut ancestors = span_in(subscriber, id)?.scope().skip(1);
+    let context = ancestors.find_map(|ancestor| get_otel_context(&ancestor.id(), subscriber))?;
+    Some(context.span().span_context().span_id())
+}

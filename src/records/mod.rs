@@ -1,0 +1,43 @@
+//! The two finished records, and the trait of whatever reads them.
+//!
+//! The layer and the aggregator make these, and know nothing of what becomes of them. A new
+//! feature is a new [`Consumer`], which `setup/timing.rs` adds to the list.
+
+mod entry;
+mod gpu_time;
+mod span;
+
+use std::sync::Arc;
+
+use opentelemetry::metrics::Meter;
+
+pub use entry::{DeviceTime, EntryDetails, FinishedEntry, Outcome, Position};
+pub use gpu_time::GpuTime;
+pub use span::{FinishedSpan, RequestCost};
+
+use crate::base::Deadline;
+
+/// Reads finished records, independently of all other consumers.
+///
+/// The records come on the application's threads and on the aggregator's, so taking one must never
+/// wait. Whatever may be slow, or is the application's code, belongs behind a `Queue`.
+pub trait Consumer: Send + Sync {
+    fn take_entry(&self, _: &FinishedEntry) {}
+
+    fn take_span(&self, _: &FinishedSpan) {}
+
+    /// Whether it needs [`FinishedEntry::details`], which cost a copy of the fields at each exit.
+    fn wants_details(&self) -> bool {
+        false
+    }
+
+    fn register_metrics(self: Arc<Self>, _: &Meter) {}
+
+    /// Waits until it has dealt with every record so far. Returns whether that was in time.
+    fn flush(&self, _: Deadline) -> bool {
+        true
+    }
+
+    /// Ends its thread, if the last export of metrics or the final summary needs its results.
+    fn stop(&self, _: Deadline) {}
+}

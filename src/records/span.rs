@@ -1,0 +1,53 @@
+//! The record of a span that has closed and has all its times.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use super::gpu_time::GpuTime;
+use crate::base::Untimed;
+use crate::stats::{Generation, Row, StepRecord};
+use crate::usage::LabelScope;
+
+/// Consumers get this once for each span: as it closes if it has nothing to wait for, and otherwise
+/// from the aggregator.
+pub struct FinishedSpan {
+    /// Its timer's totals, which have had its host time since it closed.
+    pub row: Arc<Row>,
+    /// A span that began during a pause has none, which keeps it out of the summary.
+    pub generation: Option<Generation>,
+    pub host_seconds: f64,
+    /// The step lacks its totals for as long as this is held.
+    pub step: Option<Arc<StepRecord>>,
+    pub labels: Option<Arc<LabelScope>>,
+    pub is_on_a_stream: bool,
+    pub gpu: GpuTime,
+    /// Only a span that was in a batch has this.
+    pub request: Option<RequestCost>,
+    /// It comes from the aggregator, which must not run the application's code.
+    pub has_waited: bool,
+    /// There was no room for its exported form to wait, so that went without the GPU time.
+    pub was_exported_early: bool,
+}
+
+impl FinishedSpan {
+    /// Its GPU time or why that is unknown, if it was on a stream.
+    pub fn gpu_outcome(&self) -> Option<Result<f64, Untimed>> {
+        self.is_on_a_stream.then(|| self.gpu.seconds())
+    }
+
+    pub fn gpu_seconds(&self) -> Option<f64> {
+        self.gpu_outcome()?.ok()
+    }
+}
+
+/// What a request has cost, in GPU seconds. A sum that lacks a part is `None`.
+pub struct RequestCost {
+    /// Its shares of its batches.
+    pub share: Option<f64>,
+    /// Those, with its own GPU time and that of the spans inside it.
+    pub whole: Option<f64>,
+    /// The whole, by the name of the timer that spent it.
+    pub parts: Vec<(Arc<str>, f64)>,
+    /// From the start of its first batch on the device to the end of its last.
+    pub ran: Option<(SystemTime, SystemTime)>,
+}

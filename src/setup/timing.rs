@@ -1,0 +1,240 @@
+//! Puts the timers together: the layer's shared parts, the aggregator and the consumers.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use opentelemetry::metrics::Meter;
+
+use super::set_up_check::{CheckThread, SetUpCheck};
+use crate::aggregator::{Aggregator, Outputs, SpanJoin, Status, register_gauges};
+use crate::base::{Deadline, Error, LostMetric, Notices, lock};
+use crate::consumers::{
+    Callback, CallbackConsumer, GpuTimeMetrics, SummaryConsumer, TimerMetrics, VerdictConsumer,
+};
+use crate::device::{Origin, Polling};
+use crate::export::ExportedSpans;
+use crate::gauges::Allocators;
+use crate::layer::{
+    ExportMode, LayerCore, Processors, Selection, Shared, TimingSampler, end_open_spans,
+};
+use crate::records::Consumer;
+use crate::stats::Statistics;
+use crate::usage::LabelNames;
+
+/// What the wait for the application's processor leaves of shutdown, to warn of what is lost.
+const WARNING_RESERVE: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub max_pending: usize,
+    pub pending_timeout: Duration,
+    pub stall_after: Duration,
+    /// This is `None` if nobody has chosen, and then all are timed.
+    pub time_one_in: Option<u64>,
+    pub synchronizes: bool,
+    pub adopted: Vec<String>,
+    pub adopts_one_in: u64,
+    pub labels: LabelNames,
+    pub on_resolved: Option<Callback>,
+}
+
+/// Which of the builder's three calls started us.
+#[derive(Clone, Copy, PartialEq)]
+pub enum SetUp {
+    Init,
+    Layer,
+    Parts,
+}
+
+/// What our threads could not pass on by the end.
+pub struct Leftovers {
+    pub spans: u64,
+    pub resolved: u64,
+    /// We may still call the driver about a raw stream that has been dropped.
+    pub holds_streams: bool,
+}
+
+pub struct Timing {
+    pub shared: Arc<Shared>,
+    pub processors: Arc<Processors>,
+    pub spans: ExportedSpans,
+    set_up: SetUp,
+    callback: Option<Arc<CallbackConsumer>>,
+    /// The layer whose spans our own pipeline exports, if there is one.
+    own_layer: Mutex<Option<Arc<LayerCore>>>,
+    check: CheckThread,
+    polling: Polling,
+}
+
+impl Timing {
+    /// No thread runs until [`Self::start`].
+    pub fn new(
+        options: &Options,
+        set_up: SetUp,
+        selection: Selection,
+        spans: ExportedSpans,
+        statistics: Arc<Statistics>,
+        timeline: Option<Arc<dyn Consumer>>,
+        notices: Arc<Notices>,
+    ) -> Self {
+        crate::sys::guard_global_locks();
+        let (rows, labels) = (&statistics.rows, &options.labels);
+        let callback = (options.on_resolved.clone()).map(|callback| {
+            Arc::new(CallbackConsumer::new(callback, labels.clone(), notices.clone()))
+        });
+        let mut consumers: Vec<Arc<dyn Consumer>> = vec![
+            Arc::new(SummaryConsumer(statistics.clone())),
+            Arc::new(VerdictConsumer(statistics.clone())),
+            Arc::new(TimerMetrics::new(rows.clone(), notices.clone())),
+            Arc::new(GpuTimeMetrics::new(rows.clone(), labels.clone(), notices.clone())),
+        ];
+        consumers.extend(timeline);
+        consumers.extend(callback.clone().map(|callback| callback as _));
+
+        let has_details = consumers.iter().any(|consumer| consumer.wants_details());
+        let outputs = Outputs::new(consumers, statistics, notices.clone());
+        let Options { max_pending, pending_timeout, stall_after, synchronizes, .. } = *options;
+        let aggregator =
+            Arc::new(Aggregator::new(outputs, max_pending, pending_timeout, stall_after));
+        let shared = Arc::new(Shared {
+            join: SpanJoin::new(aggregator.clone()),
+            aggregator,
+            selection,
+            sampler: TimingSampler::new(),
+            allocators: Arc::new(Allocators::new(notices)),
+            synchronizes,
+            has_details,
+            origin: Origin::here(),
+        });
+        let timing = Self {
+            processors: Processors::new(shared.clone(), spans == ExportedSpans::WithStepRoots),
+            shared,
+            spans,
+            set_up,
+            callback,
+            own_layer: Mutex::default(),
+            check: CheckThread::default(),
+            polling: Polling::new(),
+        };
+        options.time_one_in.inspect(|&one_in| timing.set_time_one_in(one_in));
+        timing
+    }
+
+    pub fn start(&self) -> Result<(), Error> {
+        self.polling.begin();
+        self.notices().start()?;
+        self.statistics().activity.start()?;
+        if self.set_up == SetUp::Parts {
+            self.outputs().delivery.start()?;
+        }
+        self.callback.iter().try_for_each(CallbackConsumer::start)?;
+        if self.set_up != SetUp::Init {
+            self.check.start(SetUpCheck {
+                evidence: self.shared.selection.evidence.clone(),
+                statistics: self.statistics().clone(),
+                notices: self.notices().clone(),
+                expects_their_layer: self.set_up == SetUp::Parts
+                    && self.spans != ExportedSpans::None,
+                expects_subscriber: self.set_up == SetUp::Layer,
+            })?;
+        }
+        self.shared.aggregator.start()
+    }
+
+    /// Returns a layer whose open spans will be exported at shutdown.
+    pub fn new_layer(&self, export: ExportMode) -> Arc<LayerCore> {
+        let is_own_export = matches!(export, ExportMode::Joined) && self.set_up != SetUp::Parts;
+        let layer = LayerCore::new(self.shared.clone(), export, is_own_export);
+        match self.set_up {
+            SetUp::Parts => self.processors.add_layer(&layer),
+            SetUp::Init | SetUp::Layer => *lock(&self.own_layer) = Some(layer.clone()),
+        }
+        layer
+    }
+
+    fn outputs(&self) -> &Outputs {
+        &self.shared.aggregator.outputs
+    }
+
+    pub fn notices(&self) -> &Arc<Notices> {
+        self.shared.notices()
+    }
+
+    pub fn statistics(&self) -> &Arc<Statistics> {
+        self.shared.statistics()
+    }
+
+    pub fn register_metrics(&self, meter: &Meter) {
+        for consumer in &self.outputs().consumers {
+            consumer.clone().register_metrics(meter);
+        }
+        if self.set_up == SetUp::Parts {
+            self.outputs().delivery.lost().register(meter, LostMetric::Spans);
+        }
+        self.shared.sampler.register_gauge(meter);
+        register_gauges(&self.shared.aggregator, meter);
+    }
+
+    /// It waits for the driver and the application's allocators only for a moment.
+    pub fn status(&self) -> Status {
+        const PATIENCE: Duration = Duration::from_millis(500);
+        let memory = self.shared.allocators.all_memory_by(Deadline::after(PATIENCE));
+        let streams = self.shared.aggregator.fresh_streams(Deadline::after(PATIENCE));
+        Status { rank: self.statistics().rank, streams, memory }
+    }
+
+    pub fn set_time_one_in(&self, one_in: u64) {
+        self.statistics().activity.set_partial(one_in != 1, || self.shared.sampler.set(one_in));
+    }
+
+    /// Waits for every entry that has ended, and for all that follows from its result. Returns
+    /// whether that happened in time, with no span lost meanwhile.
+    pub fn flush(&self, deadline: Deadline) -> bool {
+        let Outputs { delivery, consumers, notices, .. } = self.outputs();
+        let lost = || delivery.lost().total() + self.callback.as_ref().map_or(0, |own| own.lost());
+        let lost_before = lost();
+        let mut is_done = self.shared.aggregator.settle(deadline)
+            & self.polling.await_releases(deadline)
+            & delivery.flush(deadline);
+        for consumer in consumers {
+            is_done &= consumer.flush(deadline);
+        }
+        notices.flush(deadline);
+        is_done && lost() == lost_before
+    }
+
+    /// Settles every entry, with or without its result, early enough for it to be exported.
+    pub fn close(&self, deadline: Deadline) {
+        self.shared.selection.adopted().report_unmatched(self.notices());
+        self.check.finish(deadline.within(deadline.remaining() / 8));
+        self.shared.aggregator.close(deadline);
+        if let Some(layer) = lock(&self.own_layer).take() {
+            end_open_spans(layer, deadline.within(deadline.remaining() / 4));
+        }
+        self.polling.end();
+        self.outputs().consumers.iter().for_each(|consumer| consumer.stop(deadline));
+    }
+
+    /// Waits for the threads that run the application's code, which export must not wait for.
+    pub fn join(&self, deadline: Deadline) -> Leftovers {
+        let (for_theirs, delivery) = (deadline.leaving(WARNING_RESERVE), &self.outputs().delivery);
+        delivery.stop(for_theirs);
+        let resolved = self.callback.as_ref().map_or(0, |callback| callback.join(for_theirs));
+        self.notices().stop(deadline);
+        let holds_streams = !self.polling.join(deadline);
+        Leftovers { spans: delivery.lost().total(), resolved, holds_streams }
+    }
+}
+
+impl Drop for Timing {
+    /// Set-up may have failed after our threads were started.
+    fn drop(&mut self) {
+        let now = Deadline::after(Duration::ZERO);
+        self.shared.aggregator.close(now);
+        self.outputs().consumers.iter().for_each(|consumer| consumer.stop(now));
+        self.outputs().delivery.stop(now);
+        self.callback.iter().for_each(|callback| _ = callback.join(now));
+        self.check.stop(now);
+        self.notices().stop(now);
+    }
+}

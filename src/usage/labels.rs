@@ -1,0 +1,181 @@
+//! The span fields that `gpu.time` is divided by, such as a tenant.
+//!
+//! A span shares its ancestors' values and does not copy them, because a request's tenant is often
+//! recorded only once it has been authenticated, after the spans inside it were made.
+
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+use foldhash::HashMap;
+use smallvec::SmallVec;
+use tracing::Metadata;
+use tracing::field::{Field, Visit};
+
+use crate::base::{debug_text, lock};
+
+/// Deeper than this, only a span with label fields or a batch adds a scope. Each GPU span's time
+/// passes through all the scopes around it, and some programs chain spans without end.
+const SHALLOW: usize = 64;
+
+/// A value for each of the [`LabelNames`], in their order. It never ends in a `None`, so that equal
+/// labels are equal lists.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct LabelValues(pub SmallVec<[Option<Arc<str>>; 2]>);
+
+impl LabelValues {
+    fn set(&mut self, at: usize, value: Arc<str>) {
+        if self.0.len() <= at {
+            self.0.resize(at + 1, None);
+        }
+        self.0[at] = Some(value);
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (usize, &Arc<str>)> {
+        self.0.iter().enumerate().filter_map(|(at, value)| Some((at, value.as_ref()?)))
+    }
+
+    /// Takes from `others` only what it lacks.
+    fn fill_from(&mut self, others: &Self) {
+        for (at, value) in others.iter() {
+            if self.0.get(at).is_none_or(Option::is_none) {
+                self.set(at, value.clone());
+            }
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct LabelNames(pub Arc<[Arc<str>]>);
+
+impl LabelNames {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Whether the span has a field for any label, with or without a value so far.
+    pub fn are_declared_by(&self, span: &Metadata<'_>) -> bool {
+        self.0.iter().any(|name| span.fields().field(&**name).is_some())
+    }
+
+    /// This formats the application's values, so no lock of ours may be held.
+    pub fn read(&self, record: impl FnOnce(&mut dyn Visit)) -> LabelValues {
+        let mut reader = Reader { names: self, values: LabelValues::default() };
+        record(&mut reader);
+        reader.values
+    }
+}
+
+struct Reader<'a> {
+    names: &'a LabelNames,
+    values: LabelValues,
+}
+
+impl Visit for Reader<'_> {
+    fn record_str(&mut self, field: &Field, value: &str) {
+        self.record_debug(field, &format_args!("{value}"));
+    }
+
+    fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
+        let Some(at) = self.names.0.iter().position(|name| **name == *field.name()) else { return };
+        // To Prometheus an empty label is a missing one, and the two series would collide.
+        let text = debug_text(value);
+        if !text.is_empty() {
+            self.values.set(at, text.as_str().into());
+        }
+    }
+}
+
+/// The labels of a span that has label fields, children or requests, and of the spans inside it.
+pub struct LabelScope {
+    own: Mutex<Own>,
+    outer: Option<Arc<LabelScope>>,
+    depth: usize,
+}
+
+#[derive(Default)]
+struct Own {
+    values: LabelValues,
+    /// A batch has the weight and the number of its requests with each set of labels.
+    requests: HashMap<LabelValues, (f64, f64)>,
+}
+
+impl LabelScope {
+    pub fn new(values: LabelValues, outer: Option<Arc<Self>>) -> Arc<Self> {
+        let own = Mutex::new(Own { values, requests: HashMap::default() });
+        let depth = outer.as_ref().map_or(0, |outer| outer.depth + 1);
+        Arc::new(Self { own, outer, depth })
+    }
+
+    pub fn is_shallow(&self) -> bool {
+        self.depth < SHALLOW
+    }
+
+    /// Whether nobody has been named to pay, here or further out.
+    pub fn is_empty(&self) -> bool {
+        let mut scopes = self.outwards().map(|scope| lock(&scope.own));
+        scopes.all(|own| own.values.0.is_empty() && own.requests.is_empty())
+    }
+
+    pub fn record(&self, mut later: LabelValues) {
+        let own = &mut lock(&self.own).values;
+        later.fill_from(own);
+        *own = later;
+    }
+
+    pub fn add_request(&self, labels: LabelValues, weight: u64) {
+        let mut own = lock(&self.own);
+        let (total_weight, count) = own.requests.entry(labels).or_default();
+        *total_weight += weight as f64;
+        *count += 1.0;
+    }
+
+    fn outwards(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |scope| scope.outer.as_deref())
+    }
+
+    /// Each label from the nearest span that has it.
+    pub fn values(&self) -> LabelValues {
+        let mut values = LabelValues::default();
+        self.outwards().for_each(|scope| values.fill_from(&lock(&scope.own).values));
+        values
+    }
+
+    /// Whose time it is, in fractions that add up to 1. In a batch, a request's labels come after
+    /// those of the spans inside the batch, and before the batch's own.
+    pub fn divide(&self) -> SmallVec<[(LabelValues, f64); 1]> {
+        let mut parts = SmallVec::from_buf([(LabelValues::default(), 1.0)]);
+        let mut is_divided = false;
+        for own in self.outwards().map(|scope| lock(&scope.own)) {
+            if !is_divided && !own.requests.is_empty() {
+                is_divided = true;
+                let (inner, _) = parts.remove(0);
+                let (weights, counts) =
+                    own.requests.values().fold((0.0, 0.0), |sum, of| (sum.0 + of.0, sum.1 + of.1));
+                parts.extend(own.requests.iter().map(|(request, &(weight, count))| {
+                    let mut labels = inner.clone();
+                    labels.fill_from(request);
+                    (labels, if weights > 0.0 { weight / weights } else { count / counts })
+                }));
+            }
+            parts.iter_mut().for_each(|(labels, _)| labels.fill_from(&own.values));
+        }
+        parts
+    }
+}
+
+#[test]
+fn a_batch_divides_by_weight_and_the_nearest_value_of_each_label_counts() {
+    let of = |text: &str| {
+        LabelValues(text.split(',').map(|one| (!one.is_empty()).then(|| one.into())).collect())
+    };
+    let batch = LabelScope::new(of("batch,llama"), Some(LabelScope::new(of(",old,eu"), None)));
+    batch.add_request(of("a"), 1);
+    batch.add_request(of("a"), 2);
+    batch.add_request(LabelValues::default(), 1);
+    let inner = LabelScope::new(LabelValues::default(), Some(batch));
+    inner.record(of(",,us"));
+    let mut parts = inner.divide();
+    parts.sort_by(|a, b| a.1.total_cmp(&b.1));
+    assert_eq!(parts[..], [(of("batch,llama,us"), 0.25), (of("a,llama,us"), 0.75)]);
+    assert_eq!(inner.values(), of("batch,llama,us"));
+}

@@ -1,0 +1,13 @@
+//! Summaries, steps, verdicts, saved state, and comparisons of runs and ranks.
+
+mod command;
+mod generated_loops;
+mod merging;
+mod ranks;
+mod saved_state;
+mod statistics;
+mod steps;
+mod stragglers;
+mod summary;
+mod throughput;
+mod verdict;

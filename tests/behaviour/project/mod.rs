@@ -1,0 +1,4 @@
+//! The repository's own tools and layout.
+
+mod layout;
+mod simulator;
