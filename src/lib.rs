@@ -37,6 +37,7 @@
 //! - [`Builder::build_layer`] gives one layer for a subscriber of your own, beside any release of
 //!   OpenTelemetry, and [`Builder::label`] divides GPU time by tenant.
 //! - [`Parts`] is for an application that also wants to use its own providers.
+//! - A library needs only [`tracing_gpu_device`], which has [`Stream`] and no telemetry.
 //!
 //! # Features
 //!
@@ -88,8 +89,8 @@
 //!   on our own thread. Nothing protects against `cuDevicePrimaryCtxReset` or `cudaDeviceReset`.
 //! - Around each `fork` we hold our few global locks, so that the child does not inherit them
 //!   locked.
-//! - Each context with a `Stream` gets one thread. Once it is timed it also gets one private
-//!   non-blocking stream, and two events for each pending entry.
+//! - Once telemetry has started, each context with a `Stream` gets one thread. When it is timed it
+//!   also gets one private non-blocking stream, and two events for each pending entry.
 //! - A span processor that you wrap is flushed after every 1,024 spans that we give it late.
 //! - `init` sets the `log` crate's logger and OpenTelemetry's globals, except those that you have set.
 //! - When anything is exported, we add an exit handler, and take SIGTERM, SIGINT and SIGHUP if they
@@ -166,11 +167,11 @@
 //!
 //! # Limits
 //!
-//! Each limit that loses something gives one warning, under the target `tracing_gpu`, except where
-//! this says "silently".
+//! These are the limits that a program can meet. Each that loses something gives one warning, under
+//! the target `tracing_gpu`, except where this says "silently".
 //!
-//! A span's *excess* is its text beyond 512 bytes, and its lists of attributes, events and links
-//! beyond 1.5 KiB. An ordinary span has none. All streams share the limits below, so one that
+//! A span's *excess* is its text beyond 768 bytes, and its lists of attributes, events and links
+//! beyond 2 KiB. An ordinary span has none. All streams share the limits below, so one that
 //! stalls with many spans waiting can leave the others no room until those time out.
 //!
 //! ## Timers
@@ -183,27 +184,22 @@
 //! | Requests waiting for their batch | The same two | They are exported with no share; after the wait, silently | The same two |
 //! | Requests in all unfinished batches | 1,048,576 | Further ones get no share | |
 //! | Ended spans that wait for the device or a batch | `max_pending` + 65,536, with 24 MiB of excess | New ones are exported at once, with `gpu.untimed = "overflow"` or no share. The summary still gets their GPU time | Shorten fields, or sample |
-//! | Entries whose events a blocked context still holds | Half of `max_pending`, or twice it if there is no other context | New spans in that context get `gpu.untimed = "overflow"` | |
 //! | Spans waiting for your own span processor | 131,072, with 24 MiB of excess | New ones are lost, as `queue_full` | A faster exporter, or sample |
-//! | Times of one name that `timer.duration` has yet to take | 65,536 | A span's own thread gives it the host times. GPU times are left out of it, and shutdown says how many | |
 //! | Timer names | 500 | The rest are counted as `(other)` | Put ids in fields |
 //! | Values of a label | 1,000, of 256 bytes each | The rest are counted as `(other)`, as are stream names past 1,000 | `on_resolved` has every value |
 //! | Series of `gpu.time` | 10,000 | Further ones have `(other)` for each label. A provider of your own pools from its own limit on | Fewer labels or timers |
 //! | Spans waiting for `on_resolved` | 131,072 | It misses new ones, which `resolved_lost` counts | A faster callback |
-//! | Spans that the verdict has yet to weigh | 131,072, and 65,536 of one thread that it has yet to collect | Their time is left out, and the verdict says how much | Shorter steps |
+//! | Spans in one step, for the verdict | 131,072 | Their time is left out, and the verdict says how much | Shorter steps |
 //! | Spans around a stalled one, in its report | 8 | The outermost go unnamed, silently | |
-//! | Timed-out entries that the stall report remembers, for each stream | 4,096, with their events | Later ones are not watched, so a stall can be missed or named wrongly, silently | `Builder::pending_timeout` |
 //! | Steps kept for `take_steps` | 1,024 | The oldest go, silently | Take them more often |
 //! | NVTX domains, and categories in each | 256 | Further ones get the default, silently | |
-//! | Threads that share no lock of ours | 64 | Some share one, which costs only time | |
 //!
 //! ## Export
 //!
 //! | Limit | Spans | Logs | Past it | To change it |
 //! |---|---|---|---|---|
 //! | Items waiting or being sent | 131,072 | 16,384 | New ones are lost, as `queue_full` | `OTEL_{BSP,BLRP}_MAX_QUEUE_SIZE` |
-//! | Bytes waiting or being sent | 56 MiB | 8 MiB | The same | Shorten fields, or sample |
-//! | Excess not yet encoded | 28 MiB | 4 MiB | The same | The same |
+//! | Bytes waiting or being sent | 56 MiB, and 28 MiB of excess that is not yet encoded | 8 MiB, and 4 MiB | The same | Shorten fields, or sample |
 //! | Items in a batch | 512 | 512 | Another batch | `OTEL_{BSP,BLRP}_MAX_EXPORT_BATCH_SIZE` |
 //! | Size of a request | 3 MiB | 3 MiB | It is split. The limit follows the receiver's, if that is lower | |
 //! | Requests at once | 6 | 1 | They wait their turn | |
@@ -229,13 +225,14 @@
 //! | Timeline file | 256 MiB | It ends | `TRACING_GPU_TIMELINE_LIMIT` |
 //! | Slices waiting for the disk | 262,144, with 64 MiB of fields | The timeline has gaps | A faster disk |
 //! | State file | 64 MiB; in it, 2,048 items in a list or an object, 100,000 keys and 1 MiB in a text | An error | |
-//! | Warnings waiting for the console | One for each cause, and 256 of stalls and hot GPUs | Those are reported once there is room, if they last | |
 
 #![deny(unsafe_code)]
 // On docs.rs, each item that needs a feature gets a badge that names it.
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
-// Each module imports only those above it.
+// A span's path: `layer` records two CUDA events, `aggregator` hands them to `device/src/poller` and
+// waits, `export/spans` adds the time to the span, `export/pipeline` queues it and `export/otlp` sends
+// it. `setup/builder.rs` wires them together. Each module imports only those above it.
 use tracing_gpu_device::internal as device;
 
 mod base;
@@ -290,7 +287,11 @@ pub use tracing_gpu_device::{
 // The releases we were built with: types from any other would not fit ours.
 #[cfg(feature = "mpi")]
 pub use mpi;
-pub use {opentelemetry, opentelemetry_sdk, tracing, tracing_opentelemetry, tracing_subscriber};
+pub use opentelemetry;
+pub use opentelemetry_sdk;
+pub use tracing;
+pub use tracing_opentelemetry;
+pub use tracing_subscriber;
 
 /// Compiles and runs the code in the README and the manual.
 #[cfg(doctest)]

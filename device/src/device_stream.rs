@@ -19,10 +19,10 @@ use crate::untimed::Untimed;
 
 pub struct DeviceStream {
     pub label: Arc<StreamLabel>,
-    pub(crate) kind: Kind,
+    pub(crate) kind: StreamKind,
 }
 
-pub(crate) enum Kind {
+pub(crate) enum StreamKind {
     Cuda(CudaStream),
     Clock(Arc<ClockStream>),
 }
@@ -32,8 +32,8 @@ impl DeviceStream {
     /// runs. If that fails, the first span tries again and reports why.
     pub(crate) fn attach(&self) {
         match &self.kind {
-            Kind::Cuda(stream) => _ = stream.bind(),
-            Kind::Clock(stream) => _ = stream.start_thread(),
+            StreamKind::Cuda(stream) => _ = stream.bind(),
+            StreamKind::Clock(stream) => _ = stream.start_thread(),
         }
     }
 
@@ -41,12 +41,12 @@ impl DeviceStream {
     /// on each.
     pub fn mark_start(&self) -> Result<Mark, Fault> {
         match &self.kind {
-            Kind::Cuda(stream) => {
+            StreamKind::Cuda(stream) => {
                 ensure_trusted_times()?;
                 let (event, recorded) = stream.record(Instant::now)?;
                 Ok(Mark::Event(EventMark { event, recorded }))
             }
-            Kind::Clock(stream) => stream.begin_window(),
+            StreamKind::Clock(stream) => stream.begin_window(),
         }
     }
 
@@ -54,19 +54,19 @@ impl DeviceStream {
     /// serve as the span's exit.
     pub fn mark_end(&self, window: Option<WindowId>) -> Result<Mark, Fault> {
         match &self.kind {
-            Kind::Cuda(stream) => {
+            StreamKind::Cuda(stream) => {
                 let (event, ()) = stream.record(|| ())?;
                 Ok(Mark::Event(EventMark { event, recorded: Instant::now() }))
             }
-            Kind::Clock(stream) => stream.end_window(window.ok_or(Fault::Released)?),
+            StreamKind::Clock(stream) => stream.end_window(window.ok_or(Fault::Released)?),
         }
     }
 
     /// Takes back a mark of this stream that nobody will read.
     pub fn discard(&self, mark: Mark) {
         match (&self.kind, mark) {
-            (Kind::Cuda(stream), Mark::Event(mark)) => stream.discard(mark.event),
-            (Kind::Clock(stream), Mark::Window { window, .. }) => stream.discard(window),
+            (StreamKind::Cuda(stream), Mark::Event(mark)) => stream.discard(mark.event),
+            (StreamKind::Clock(stream), Mark::Window { window, .. }) => stream.discard(window),
             _ => {}
         }
     }
@@ -78,18 +78,18 @@ impl DeviceStream {
     /// The lane of the marks that `thread` records on this stream.
     pub fn lane(&self, thread: usize) -> LaneKey {
         let is_per_thread = match &self.kind {
-            Kind::Cuda(stream) => stream.is_per_thread(),
-            Kind::Clock(stream) => stream.is_per_thread,
+            StreamKind::Cuda(stream) => stream.is_per_thread(),
+            StreamKind::Clock(stream) => stream.is_per_thread,
         };
         (self.label.id(), is_per_thread.then_some(thread))
     }
 
     pub fn probe(&self, lane: LaneKey) -> Probe {
         let reader = match &self.kind {
-            Kind::Cuda(stream) => {
-                Reader::Poller(stream.poller().map(Arc::downgrade).unwrap_or_default())
+            StreamKind::Cuda(stream) => {
+                ProbeTarget::Poller(stream.poller().map(Arc::downgrade).unwrap_or_default())
             }
-            Kind::Clock(stream) => Reader::Clock(Arc::downgrade(stream)),
+            StreamKind::Clock(stream) => ProbeTarget::Clock(Arc::downgrade(stream)),
         };
         Probe { reader, lane }
     }
@@ -97,8 +97,8 @@ impl DeviceStream {
     /// Hands `commands` to the thread that reads this stream's marks, and empties them.
     pub fn submit(&self, commands: &mut Vec<Command>) {
         match &self.kind {
-            Kind::Cuda(stream) => stream.submit(commands),
-            Kind::Clock(stream) => stream.submit(commands),
+            StreamKind::Cuda(stream) => stream.submit(commands),
+            StreamKind::Clock(stream) => stream.submit(commands),
         }
     }
 
@@ -112,15 +112,15 @@ impl DeviceStream {
     /// Whether it may have another entry, if all streams together may have `limit`.
     pub fn has_room_within(&self, limit: usize) -> bool {
         match &self.kind {
-            Kind::Cuda(stream) => stream.has_room_within(limit),
-            Kind::Clock(stream) => stream.has_room_within(limit),
+            StreamKind::Cuda(stream) => stream.has_room_within(limit),
+            StreamKind::Clock(stream) => stream.has_room_within(limit),
         }
     }
 
     pub fn is_poller_blocked(&self) -> bool {
         match &self.kind {
-            Kind::Cuda(stream) => stream.is_poller_blocked(),
-            Kind::Clock(stream) => stream.is_blocked(),
+            StreamKind::Cuda(stream) => stream.is_poller_blocked(),
+            StreamKind::Clock(stream) => stream.is_blocked(),
         }
     }
 
@@ -137,12 +137,12 @@ impl DeviceStream {
 
     /// What another clock has said of its spans that are untimed for `reason`.
     pub fn explanation(&self, reason: Untimed) -> Option<String> {
-        let Kind::Clock(stream) = &self.kind else { return None };
+        let StreamKind::Clock(stream) = &self.kind else { return None };
         stream.explanation(reason)
     }
 
     pub(crate) fn cuda(&self) -> Option<&CudaStream> {
-        if let Kind::Cuda(stream) = &self.kind { Some(stream) } else { None }
+        if let StreamKind::Cuda(stream) = &self.kind { Some(stream) } else { None }
     }
 
     pub(crate) fn owner(&self) -> Option<&Owner> {
@@ -152,11 +152,11 @@ impl DeviceStream {
 
 /// Asks about one lane, without keeping that lane's stream alive.
 pub struct Probe {
-    reader: Reader,
+    reader: ProbeTarget,
     lane: LaneKey,
 }
 
-enum Reader {
+enum ProbeTarget {
     Poller(Weak<Poller>),
     Clock(Weak<ClockStream>),
 }
@@ -166,16 +166,18 @@ impl Probe {
         let query = Box::new(ProgressQuery { lane: self.lane, starts, asked, reply });
         let commands = &mut vec![Command::Query(query)];
         match &self.reader {
-            Reader::Poller(poller) => poller.upgrade().map(|poller| poller.submit(commands)),
-            Reader::Clock(stream) => stream.upgrade().map(|stream| stream.submit(commands)),
+            ProbeTarget::Poller(poller) => poller.upgrade().map(|poller| poller.submit(commands)),
+            ProbeTarget::Clock(stream) => stream.upgrade().map(|stream| stream.submit(commands)),
         };
     }
 
     /// Whether its reader has had its last stream, so that no reply will come.
     pub fn is_gone(&self) -> bool {
         match &self.reader {
-            Reader::Poller(poller) => poller.upgrade().is_none_or(|poller| !poller.has_streams()),
-            Reader::Clock(stream) => stream.strong_count() == 0,
+            ProbeTarget::Poller(poller) => {
+                poller.upgrade().is_none_or(|poller| !poller.has_streams())
+            }
+            ProbeTarget::Clock(stream) => stream.strong_count() == 0,
         }
     }
 }

@@ -1,6 +1,20 @@
 //! Holds our global locks across a `fork`, since the child may wrap streams of its own and must not
 //! inherit them locked.
 
+use std::sync::OnceLock;
+
+/// Takes some global locks. The parent releases them by dropping the result, and the child by
+/// calling it.
+pub type TakeLocks = fn() -> Box<dyn FnOnce()>;
+
+static LOCKS_OF_TELEMETRY: OnceLock<TakeLocks> = OnceLock::new();
+
+/// Adds the global locks of `tracing-gpu`. Call this before any of them is first taken.
+pub fn hold_across_forks(take: TakeLocks) {
+    LOCKS_OF_TELEMETRY.get_or_init(|| take);
+    guard_global_locks();
+}
+
 #[cfg(not(unix))]
 pub fn guard_global_locks() {}
 
@@ -18,6 +32,7 @@ mod handlers {
     struct Held {
         registry: registry::Locks,
         pollers: pollers::Locks,
+        of_telemetry: Option<Box<dyn FnOnce()>>,
     }
 
     thread_local!(static HELD: Cell<Option<Held>> = const { Cell::new(None) });
@@ -32,7 +47,11 @@ mod handlers {
     }
 
     extern "C" fn before() {
-        let locks = Held { registry: registry::Locks::take(), pollers: pollers::Locks::take() };
+        let locks = Held {
+            of_telemetry: super::LOCKS_OF_TELEMETRY.get().map(|take| take()),
+            registry: registry::Locks::take(),
+            pollers: pollers::Locks::take(),
+        };
         _ = HELD.try_with(|held| held.set(Some(locks)));
     }
 
@@ -41,9 +60,10 @@ mod handlers {
     }
 
     extern "C" fn in_child() {
-        if let Ok(Some(Held { registry, pollers })) = HELD.try_with(Cell::take) {
+        if let Ok(Some(Held { registry, pollers, of_telemetry })) = HELD.try_with(Cell::take) {
             registry.release_in_child();
             pollers.release_in_child();
+            of_telemetry.into_iter().for_each(|release| release());
         }
     }
 }

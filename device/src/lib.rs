@@ -58,6 +58,7 @@ pub mod internal {
     pub use crate::cuda::pool::Trim;
     pub use crate::device_stream::{DeviceStream, Probe};
     pub use crate::fault::Fault;
+    pub use crate::fork::hold_across_forks;
     pub use crate::label::StreamLabel;
     pub use crate::measurement::{Measurement, Moment};
     pub use crate::poller::pollers::{

@@ -7,8 +7,7 @@ use std::time::Duration;
 use crate::fork;
 use crate::poller::pollers;
 use crate::poller::thread::{Dropped, Poller};
-use crate::process::Deadline;
-use crate::process::Origin;
+use crate::process::{Deadline, Origin};
 use crate::registry::{any_stream, is_visiting_a_dropped_stream};
 
 /// Even with no time left, shutdown waits this long for our calls on dropped raw streams to return.

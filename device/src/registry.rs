@@ -12,7 +12,7 @@ use crate::clock::stream::ClockStream;
 use crate::cuda::device::Device;
 use crate::cuda::driver::Raw;
 use crate::cuda_stream::CudaStream;
-use crate::device_stream::{DeviceStream, Kind};
+use crate::device_stream::{DeviceStream, StreamKind};
 use crate::label::StreamLabel;
 use crate::poller::pollers;
 use crate::poller::thread::Owner;
@@ -81,7 +81,7 @@ pub unsafe fn register(raw: Raw, context: Raw, owner: Option<Owner>) -> Arc<Devi
     let stream = live.unwrap_or_else(|| {
         let label = StreamLabel::new(id);
         // SAFETY: the caller vouches for the stream and its context, and the owner is set below.
-        let kind = Kind::Cuda(unsafe { CudaStream::new(label.clone(), raw, context) });
+        let kind = StreamKind::Cuda(unsafe { CudaStream::new(label.clone(), raw, context) });
         Arc::new(DeviceStream { label, kind })
     });
     if let Some((cuda, owner)) = stream.cuda().zip(owner.as_ref()) {
@@ -99,7 +99,7 @@ pub fn register_clock(clock: ClockStream, device: Device) -> Arc<DeviceStream> {
     let mut registry = write(&REGISTRY);
     let label = StreamLabel::new(registry.issue_id());
     label.device.get_or_init(|| Arc::new(device));
-    let stream = Arc::new(DeviceStream { label, kind: Kind::Clock(Arc::new(clock)) });
+    let stream = Arc::new(DeviceStream { label, kind: StreamKind::Clock(Arc::new(clock)) });
     registry.by_id.insert(stream.label.id(), Arc::downgrade(&stream));
     drop(registry);
     attach_if_wanted(&stream);

@@ -1,8 +1,8 @@
 //! Brings the two halves of an exported span together, by its exported id.
 //!
-//! Our layer sees the `tracing` span close, and our span processor gets the OpenTelemetry span that
-//! ends with it. Either may come first, since the application may order the layers. The first half
-//! waits here, normally for a microsecond, and the second takes both on.
+//! `layer/close.rs` sees the `tracing` span close, and `layer/processor.rs` gets the OpenTelemetry
+//! span that ends with it. Either may come first, since the application may order the layers. The
+//! first half waits here, normally for a microsecond, and the second takes both on.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
@@ -14,7 +14,7 @@ use opentelemetry_sdk::trace::SpanData;
 use super::Aggregator;
 use super::inbox::ClosedSpan;
 use crate::base::lock;
-use crate::export::spans::{Annotations, Corrections, Destination, Outgoing, PendingExport};
+use crate::export::spans::{Annotations, Corrections, Outgoing, PendingExport, SpanSink};
 
 pub type ExportedId = (TraceId, SpanId);
 
@@ -23,27 +23,27 @@ pub fn exported_id(span: &SpanContext) -> ExportedId {
 }
 
 pub struct SpanJoin {
-    /// Each listed span, with the half that has come.
-    listed: Mutex<HashMap<ExportedId, Option<Half>>>,
+    /// Each registered span, with the half that has come.
+    registered: Mutex<HashMap<ExportedId, Option<Half>>>,
     has_processor: AtomicBool,
     aggregator: Arc<Aggregator>,
 }
 
 enum Half {
     Closed(Box<ClosedSpan>, Annotations, Corrections),
-    Ended(SpanData, Destination),
+    Ended(SpanData, SpanSink),
 }
 
 impl SpanJoin {
     pub fn new(aggregator: Arc<Aggregator>) -> Self {
-        Self { listed: Mutex::default(), has_processor: AtomicBool::new(false), aggregator }
+        Self { registered: Mutex::default(), has_processor: AtomicBool::new(false), aggregator }
     }
 
     /// Says that the layer will have a half for this span. Returns false if that is known already,
     /// as when a subscriber has our layer twice.
-    pub fn list(&self, id: ExportedId) -> bool {
-        let mut listed = lock(&self.listed);
-        !listed.contains_key(&id) && listed.insert(id, None).is_none()
+    pub fn register(&self, id: ExportedId) -> bool {
+        let mut registered = lock(&self.registered);
+        !registered.contains_key(&id) && registered.insert(id, None).is_none()
     }
 
     /// Takes the layer's half.
@@ -58,19 +58,19 @@ impl SpanJoin {
     }
 
     /// Takes the processor's half.
-    pub fn add_ended(&self, span: SpanData, to: Destination) {
+    pub fn add_ended(&self, span: SpanData, to: SpanSink) {
         self.has_processor.store(true, Ordering::Relaxed);
         self.add(exported_id(&span.span_context), Half::Ended(span, to));
     }
 
     fn add(&self, id: ExportedId, half: Half) {
-        let mut listed = lock(&self.listed);
-        if let Some(place @ None) = listed.get_mut(&id) {
+        let mut registered = lock(&self.registered);
+        if let Some(place @ None) = registered.get_mut(&id) {
             *place = Some(half);
             return;
         }
-        let first = listed.remove(&id).flatten();
-        drop(listed);
+        let first = registered.remove(&id).flatten();
+        drop(registered);
         match (first, half) {
             (Some(Half::Closed(mut span, annotations, corrections)), Half::Ended(mut data, to))
             | (Some(Half::Ended(mut data, to)), Half::Closed(mut span, annotations, corrections)) =>
@@ -90,14 +90,14 @@ impl SpanJoin {
         match half {
             Half::Closed(span, ..) => self.aggregator.add_closed(span),
             Half::Ended(data, to) => {
-                self.aggregator.outputs.delivery.send_here(Outgoing::of(data), &to)
+                self.aggregator.outputs.delivery.send_on_this_thread(Outgoing::of(data), &to)
             }
         }
     }
 
     /// Stops waiting for the span, which every layer has seen close.
-    pub fn unlist(&self, id: ExportedId) {
-        let Some(half) = lock(&self.listed).remove(&id).flatten() else { return };
+    pub fn unregister(&self, id: ExportedId) {
+        let Some(half) = lock(&self.registered).remove(&id).flatten() else { return };
         let has_gpu_time = matches!(&half, Half::Closed(span, ..) if span.has_to_wait());
         if has_gpu_time && !self.has_processor.load(Ordering::Relaxed) {
             let message = "spans are being exported without their GPU time: wrap the tracer \
@@ -108,10 +108,10 @@ impl SpanJoin {
     }
 
     /// Takes the processor's half of a span that has ended although it is still open.
-    pub fn take_ended(&self, id: ExportedId) -> Option<(SpanData, Destination)> {
-        let mut listed = lock(&self.listed);
-        let half = listed.get_mut(&id)?.take_if(|half| matches!(half, Half::Ended(..)))?;
-        listed.remove(&id);
+    pub fn take_ended(&self, id: ExportedId) -> Option<(SpanData, SpanSink)> {
+        let mut registered = lock(&self.registered);
+        let half = registered.get_mut(&id)?.take_if(|half| matches!(half, Half::Ended(..)))?;
+        registered.remove(&id);
         if let Half::Ended(data, to) = half { Some((data, to)) } else { None }
     }
 }

@@ -60,18 +60,18 @@ impl Aggregator {
             let mut rounds = lock(&own.rounds);
             // This comes before the round, so that a message is either taken by it or wakes us.
             let was_idle = rounds.is_idle();
-            own.inbox.messages.set_wake_at(if was_idle { 1 } else { usize::MAX });
+            own.inbox.messages.wake_at_count(if was_idle { 1 } else { usize::MAX });
             let has_more = rounds.run(Instant::now());
             if was_idle && rounds.is_idle() {
                 return rounds.prepare_to_sleep();
             }
-            own.inbox.messages.set_wake_at(usize::MAX);
+            own.inbox.messages.wake_at_count(usize::MAX);
             Some(if has_more { Duration::ZERO } else { ROUND_EVERY })
         })
     }
 
     /// Takes a span that has closed, on its own thread. One with nothing to wait for is finished
-    /// there and then, so a span on no stream never reaches the aggregator's thread.
+    /// there and then, so a span on no stream and in no batch never reaches the aggregator's thread.
     pub fn add_closed(&self, mut span: Box<ClosedSpan>) {
         if span.has_to_wait() {
             self.export_early_if_full(&mut span);
@@ -85,7 +85,7 @@ impl Aggregator {
         let ClosedSpan { record, batching, cost, export, .. } = *span;
         if let Some(export) = export {
             let (outgoing, to) = export.finish(&record.gpu, None);
-            self.outputs.delivery.send_here(outgoing, &to);
+            self.outputs.delivery.send_on_this_thread(outgoing, &to);
         }
         // Whatever GPU time it had is unknown, which makes the cost of a request around it unknown.
         let had_gpu_time = record.is_on_a_stream || batching.lacks_a_share;
@@ -106,7 +106,7 @@ impl Aggregator {
         span.record.was_exported_early = true;
         let reason = span.record.gpu.seconds().err().unwrap_or(Untimed::Overflow);
         let (outgoing, to) = export.finish(&GpuTime::untimed(Some(reason)), None);
-        self.outputs.delivery.send_here(outgoing, &to);
+        self.outputs.delivery.send_on_this_thread(outgoing, &to);
     }
 
     /// Waits until every entry that has exited so far is settled. Returns whether that was in time.

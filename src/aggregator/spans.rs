@@ -1,7 +1,8 @@
 //! The aggregator's record of each span, from the first news of it until it is finished.
 //!
 //! A span's close and the results of its entries come in any order. It is *timed* once it has them
-//! all. A request then still waits for its shares of batches, and for the spans inside it.
+//! all. A *request*, which is a span given to `share_batch`, then still waits for its shares of
+//! batches, and for the spans inside it.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -143,7 +144,7 @@ impl WaitingSpans {
         if let Some(export) = closed.export.take() {
             self.inbox.release(&export);
             let (outgoing, to) = export.finish(&closed.record.gpu, closed.record.request.as_ref());
-            self.outputs.delivery.send_later(outgoing, to);
+            self.outputs.delivery.send_without_blocking(outgoing, to);
         }
     }
 

@@ -146,7 +146,7 @@ impl Notices {
     }
 
     /// Runs the application's callback. If it panics, that costs its result and one warning.
-    pub fn survive<T>(
+    pub fn catch_panic<T>(
         &self,
         kind: &'static str,
         name: &str,

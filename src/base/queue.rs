@@ -148,7 +148,7 @@ impl<T: Weigh> Queue<T> {
         lock(&self.state).count
     }
 
-    pub fn set_wake_at(&self, count: usize) {
+    pub fn wake_at_count(&self, count: usize) {
         lock(&self.state).wake_at = count;
     }
 

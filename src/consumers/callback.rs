@@ -98,7 +98,8 @@ impl CallbackConsumer {
             values.iter().map(|(at, value)| (self.labels.0[at].to_string(), value.to_string()));
         let span = ResolvedSpan { name: name.to_string(), labels: labels.collect(), ..span };
         self.is_calling.store(true, Ordering::Relaxed);
-        if self.notices.survive("callback", "on_resolved", || self.callback.0(&span)).is_none() {
+        if self.notices.catch_panic("callback", "on_resolved", || self.callback.0(&span)).is_none()
+        {
             self.queue.lost().add(Loss::Rejected, 1);
         }
         self.is_calling.store(false, Ordering::Relaxed);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use opentelemetry::metrics::Meter;
 
 use super::signal::{Signal, is_sdk_disabled};
-use super::spans::Destination;
+use super::spans::SpanSink;
 use super::{ExportOptions, ExportedSpans, Lost};
 use crate::base::{Deadline, Error, Notices, Rank};
 

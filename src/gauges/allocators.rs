@@ -53,7 +53,7 @@ impl Allocators {
         let ask = |allocator: Arc<Allocator>| {
             let (mut memory, _relaxed) = (Memory::default(), relax_capture_mode());
             self.notices
-                .survive("allocator", &allocator.name, || (allocator.fill_in)(&mut memory))?;
+                .catch_panic("allocator", &allocator.name, || (allocator.fill_in)(&mut memory))?;
             Some((allocator, memory))
         };
         added.into_iter().filter(|a| device.is_none_or(|d| d == a.device)).filter_map(ask).collect()

@@ -8,7 +8,7 @@ use tracing::{Dispatch, Span};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
 use super::filter::FILTER_FIX;
-use super::timer::Timer;
+use super::timed_span::TimedSpan;
 use super::{TimingLayer, exported_ids};
 use crate::base::names::BATCH_WEIGHT;
 use crate::compat::prolong;
@@ -55,19 +55,19 @@ use crate::usage::MAX_LISTED_REQUESTS;
 /// have its share but no link. `sample_named("decode", 0.01)` keeps one such batch in a hundred,
 /// and shares and metrics still count all. With `trace_ids`, that is for your own sampler to do.
 pub fn share_batch<'a>(batch: &Span, requests: impl IntoIterator<Item = (&'a Span, u64)>) {
-    let (batch_timer, batch_ids) = (Timer::of(batch), context_of(batch));
+    let (timed_batch, batch_ids) = (TimedSpan::of(batch), context_of(batch));
     let is_batch_external =
-        batch_timer.as_ref().is_some_and(|timer| exported_ids::is_external(timer, batch));
-    batch_timer.iter().for_each(|timer| become_batch(timer));
+        timed_batch.as_ref().is_some_and(|timed| exported_ids::is_external(timed, batch));
+    timed_batch.iter().for_each(|timed| become_batch(timed));
     for (request, weight) in requests {
-        let timer = Timer::of(request);
-        match (&batch_timer, &timer) {
+        let timed = TimedSpan::of(request);
+        match (&timed_batch, &timed) {
             (None, _) => warn_of_hidden_batch(request),
             (Some(batch), request) => add_request(batch, request.as_deref(), weight),
         }
         link(batch, &context_of(request), weight);
         link(request, &batch_ids, weight);
-        if timer.is_some_and(|timer| exported_ids::is_external(&timer, request)) {
+        if timed.is_some_and(|timed| exported_ids::is_external(&timed, request)) {
             prolong(request);
             // Every release makes a link of this, though it cannot carry the weight.
             if is_batch_external && batch_ids.is_none() {
@@ -78,9 +78,9 @@ pub fn share_batch<'a>(batch: &Span, requests: impl IntoIterator<Item = (&'a Spa
     }
 }
 
-fn become_batch(batch: &Timer) {
+fn become_batch(batch: &TimedSpan) {
     // It may never be entered, and its exit is where it would be listed.
-    exported_ids::list(batch);
+    exported_ids::register_for_join(batch);
     let (shared, mut state) = (&batch.core.shared, batch.state());
     let is_late = state.entries.ended > 0 && state.extras().batching.requests.is_none();
     state.extras().batching.requests.get_or_insert_default();
@@ -94,8 +94,8 @@ fn become_batch(batch: &Timer) {
     }
 }
 
-/// A `request` that is no timer keeps its weight, and gets nothing.
-fn add_request(batch: &Timer, request: Option<&Timer>, weight: u64) {
+/// A `request` that is no timed span keeps its weight, and gets nothing.
+fn add_request(batch: &TimedSpan, request: Option<&TimedSpan>, weight: u64) {
     let shared = &batch.core.shared;
     if request.is_none() {
         let message = "requests have no share of GPU time: share_batch was given a request span that \
@@ -111,13 +111,13 @@ fn add_request(batch: &Timer, request: Option<&Timer>, weight: u64) {
         of_batch.add_request(labels.map(|scope| scope.values()).unwrap_or_default(), weight);
     }
     let requests = state.extras().batching.requests.get_or_insert_default();
-    let is_listed = requests.add(request.map(|request| request.id), weight);
+    let is_registered = requests.add(request.map(|request| request.id), weight);
     drop(state);
 
     let Some(request) = request else { return };
-    exported_ids::list(request);
+    exported_ids::register_for_join(request);
     let mut state = request.state();
-    if is_listed {
+    if is_registered {
         state.extras().batching.shares += 1;
     } else {
         state.extras().batching.lacks_a_share = true;

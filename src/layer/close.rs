@@ -1,4 +1,4 @@
-//! What happens when a timer closes: its host time is counted, and the rest goes to the aggregator.
+//! What happens when a timed span closes: its host time is counted, and the rest goes to the aggregator.
 //!
 //! The host time crosses no queue on its way to the summary. That is why it is exact under any
 //! load, and why `summary()` has a span that closed just before the call.
@@ -8,31 +8,31 @@ use std::time::Instant;
 use super::core::{ExportMode, Shared};
 use super::exported_ids;
 use super::state::{ExportedIds, Extras, SpanState};
-use super::timer::Timer;
+use super::timed_span::TimedSpan;
 use crate::aggregator::ClosedSpan;
 use crate::base::Values;
 use crate::export::spans::PendingExport;
 use crate::records::{FinishedEntry, FinishedSpan, GpuTime, Outcome, Position};
 
 /// `fields` are the span's last values, if we keep them.
-pub fn close(timer: &Timer, fields: Option<Values>) {
-    let shared = &timer.core.shared;
-    timer.core.remove_open_span(&timer.span);
-    // A span that was never entered can be listed only now, and only if our layer comes first.
-    exported_ids::list(timer);
+pub fn close(timed: &TimedSpan, fields: Option<Values>) {
+    let shared = &timed.core.shared;
+    timed.core.remove_open_span(&timed.span);
+    // A span that was never entered can be registered only now, and only if our layer comes first.
+    exported_ids::register_for_join(timed);
 
-    let mut state = timer.state();
+    let mut state = timed.state();
     let (annotations, corrections) = (state.annotations(), state.corrections(fields));
-    let mut span = count(timer, &mut state);
+    let mut span = count(timed, &mut state);
     let has_child = span.record.is_on_a_stream || corrections.is_request;
-    let listed_as = match (&state.exported, timer.core.export()) {
+    let registered_as = match (&state.exported, timed.core.export()) {
         (ExportedIds::External(ids), ExportMode::External(_, queue)) if has_child => {
             let name = corrections.name.clone().unwrap_or_else(|| state.row.name.clone());
             span.export =
                 Some(PendingExport::of_child((**ids).clone(), name, annotations, queue.clone()));
             None
         }
-        (ExportedIds::Listed(id), _) => Some((*id, annotations)),
+        (ExportedIds::Registered(id), _) => Some((*id, annotations)),
         _ => None,
     };
     // This may be the last holder of a stream, which is not to be released under the lock.
@@ -40,20 +40,21 @@ pub fn close(timer: &Timer, fields: Option<Values>) {
     drop(state);
 
     if has_cost_for_parent(&span)
-        && let Some(parent) = timer.parent.upgrade()
+        && let Some(parent) = timed.parent.upgrade()
     {
         span.cost.parent = Some(parent.state().cost.inner.get_or_insert_default().clone());
     }
-    match listed_as {
-        Some((id, annotations)) => shared.join.add_closed(id, span, annotations, corrections),
+    match registered_as {
+        // It waits there until OpenTelemetry has ended the span too, and `processor.rs` brings that.
+        Some((id, annotations)) => shared.span_join.add_closed(id, span, annotations, corrections),
         None => shared.aggregator.add_closed(span),
     }
 }
 
 /// Counts the host time, and takes from `state` what the aggregator needs.
-fn count(timer: &Timer, state: &mut SpanState) -> Box<ClosedSpan> {
+fn count(timed: &TimedSpan, state: &mut SpanState) -> Box<ClosedSpan> {
     // The exported span also ends at its last exit, however long a handle outlives that. Only a
-    // request is held, and not entered, while its work is done.
+    // request, which is a span given to `share_batch`, is held and not entered while its work is done.
     let end = state.last_exit.filter(|_| !state.is_request()).unwrap_or_else(Instant::now);
     let (host_seconds, is_on_a_stream) =
         ((end - state.created).as_secs_f64(), state.entries.begun > 0);
@@ -63,7 +64,7 @@ fn count(timer: &Timer, state: &mut SpanState) -> Box<ClosedSpan> {
         state.row.add_bytes(bytes, state.is_counted);
     }
     if let Some((since, depth)) = suspended.filter(|_| own_step.is_none()) {
-        publish_suspension(&timer.core.shared, state, since, depth);
+        publish_suspension(&timed.core.shared, state, since, depth);
     }
     let record = FinishedSpan {
         row: state.row.clone(),
@@ -80,7 +81,7 @@ fn count(timer: &Timer, state: &mut SpanState) -> Box<ClosedSpan> {
         was_exported_early: false,
     };
     let (entries, cost) = (state.entries.ended, std::mem::take(&mut state.cost));
-    Box::new(ClosedSpan { id: timer.id, record, entries, batching, cost, export: None })
+    Box::new(ClosedSpan { id: timed.id, record, entries, batching, cost, export: None })
 }
 
 /// An async step waits for a future between that future's polls too.

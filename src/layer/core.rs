@@ -21,7 +21,7 @@ use crate::stats::{Row, Statistics};
 /// What all the layers of one telemetry share.
 pub struct Shared {
     pub aggregator: Arc<Aggregator>,
-    pub join: SpanJoin,
+    pub span_join: SpanJoin,
     pub selection: Selection,
     pub sampler: TimingSampler,
     pub allocators: Arc<Allocators>,
@@ -65,20 +65,21 @@ impl Shared {
 /// How the GPU times of a layer's spans are exported.
 pub enum ExportMode {
     Off,
-    /// An OpenTelemetry layer of our release has the spans, and our span processor gets them.
+    /// An OpenTelemetry layer of our release has the spans, and our span processor gets them, for
+    /// `SpanJoin`. This is the mode of `init`, and of any set-up without `trace_ids`.
     Joined,
     /// The application exports its spans with no help from us, and we add only their children.
     External(TraceIds, Arc<dyn SpanQueue>),
 }
 
-/// One layer's own. Each of its timers points to this.
+/// One layer's own. Each of its timed spans points to this.
 pub struct LayerCore {
     pub id: UniqueId,
     pub shared: Arc<Shared>,
     /// Whether each span's fields are kept in the registry.
     pub keeps_fields: bool,
     export: ExportMode,
-    has_stood_back: AtomicBool,
+    is_export_disabled: AtomicBool,
     subscriber: OnceLock<WeakDispatch>,
     /// Shutdown exports the spans that are still open, and the registry cannot list them.
     pub(super) open_spans: Mutex<HashSet<Id>>,
@@ -86,19 +87,31 @@ pub struct LayerCore {
 
 impl LayerCore {
     pub fn new(shared: Arc<Shared>, export: ExportMode, keeps_fields: bool) -> Arc<Self> {
-        let (has_stood_back, subscriber, open_spans) = Default::default();
+        let (is_export_disabled, subscriber, open_spans) = Default::default();
         let (id, keeps_fields) = (UniqueId::next(), keeps_fields || shared.has_details);
-        Arc::new(Self { id, shared, keeps_fields, export, has_stood_back, subscriber, open_spans })
+        Arc::new(Self {
+            id,
+            shared,
+            keeps_fields,
+            export,
+            is_export_disabled,
+            subscriber,
+            open_spans,
+        })
     }
 
     pub fn export(&self) -> &ExportMode {
-        if self.has_stood_back.load(Ordering::Relaxed) { &ExportMode::Off } else { &self.export }
+        if self.is_export_disabled.load(Ordering::Relaxed) {
+            &ExportMode::Off
+        } else {
+            &self.export
+        }
     }
 
     /// Exports nothing from now on, since our OpenTelemetry layer cannot work in this subscriber.
     #[cfg(feature = "_otlp")]
-    pub fn stand_back(&self) {
-        self.has_stood_back.store(true, Ordering::Relaxed);
+    pub fn disable_export(&self) {
+        self.is_export_disabled.store(true, Ordering::Relaxed);
     }
 
     pub(super) fn set_subscriber(&self, subscriber: &Dispatch) {

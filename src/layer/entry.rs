@@ -1,4 +1,4 @@
-//! What happens when a timer is entered and left, or has a field recorded in between.
+//! What happens when a timed span is entered and left, or has a field recorded in between.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -7,7 +7,7 @@ use super::exported_ids;
 use super::fields::{Fields, RunsOn};
 use super::marks::OpenEntry;
 use super::stack::{Frame, Marks, SpanStack};
-use super::timer::Timer;
+use super::timed_span::TimedSpan;
 use crate::base::{Untimed, Values};
 use crate::records::{EntryDetails, FinishedEntry, Outcome};
 use crate::stats::StepWork;
@@ -16,12 +16,12 @@ use crate::stats::StepWork;
 const MAX_DETAIL_FIELDS: usize = 32;
 const MAX_DETAIL_TEXT_BYTES: usize = 1024;
 
-pub fn enter(timer: &Arc<Timer>) {
+pub fn enter(timed: &Arc<TimedSpan>) {
     let first_on = SpanStack::with(|stack| {
-        let mut frame = Frame::new(timer, stack.innermost(&timer.core));
-        let is_recursion = stack.0.iter().any(|outer| outer.is_of(timer));
+        let mut frame = Frame::new(timed, stack.innermost(&timed.core));
+        let is_recursion = stack.0.iter().any(|outer| outer.is_of(timed));
         frame.marks = if is_recursion { Marks::InOuterFrame } else { mark_start(&frame) };
-        let mut state = timer.state();
+        let mut state = timed.state();
         let is_first = !std::mem::replace(&mut state.was_entered, true);
         let first_on = (is_first && state.tracks_memory()).then(|| frame.runs_on.clone());
         stack.0.push(frame);
@@ -29,26 +29,26 @@ pub fn enter(timer: &Arc<Timer>) {
     });
     // This runs the application's callbacks, so the stack must not be borrowed.
     if let Some(runs_on) = first_on {
-        let bytes = allocated_bytes(timer, &runs_on);
-        timer.state().extras().memory[0] = bytes;
+        let bytes = allocated_bytes(timed, &runs_on);
+        timed.state().extras().memory[0] = bytes;
     }
 }
 
-fn mark_start(Frame { timer, runs_on, position, .. }: &Frame) -> Marks {
+fn mark_start(Frame { timed, runs_on, position, .. }: &Frame) -> Marks {
     if matches!(runs_on, RunsOn::Host) {
         return Marks::NotNeeded;
     }
-    let mut state = timer.state();
+    let mut state = timed.state();
     if !state.entries.begin(runs_on) {
         return Marks::Missing(None);
     }
     let group = state.sample_group;
     drop(state);
     // This comes before the mark, which keeps it out of the GPU time.
-    exported_ids::prepare_to_ask(timer);
-    OpenEntry::begin(&timer.core.shared, runs_on, *position, group).map_or_else(
+    exported_ids::keep_handle_for_trace_ids(timed);
+    OpenEntry::begin(&timed.core.shared, runs_on, *position, group).map_or_else(
         |reason| {
-            timer.state().entries.fail(reason);
+            timed.state().entries.fail(reason);
             Marks::Missing(Some(reason))
         },
         Marks::Open,
@@ -56,23 +56,23 @@ fn mark_start(Frame { timer, runs_on, position, .. }: &Frame) -> Marks {
 }
 
 /// `fields` gives the span's fields as they are now.
-pub fn exit(timer: &Arc<Timer>, fields: impl FnOnce() -> Values) {
+pub fn exit(timed: &Arc<TimedSpan>, fields: impl FnOnce() -> Values) {
     let ended = SpanStack::with(|stack| {
-        let at = stack.0.iter().rposition(|frame| frame.is_of(timer))?;
+        let at = stack.0.iter().rposition(|frame| frame.is_of(timed))?;
         let is_on_host = matches!(stack.0[at].runs_on, RunsOn::Host);
-        let step = if is_on_host { None } else { stack.step_work(&timer.core) };
+        let step = if is_on_host { None } else { stack.step_work(&timed.core) };
         let frame = stack.0.remove(at);
-        let runs_on = timer.state().tracks_memory().then(|| frame.runs_on.clone());
+        let runs_on = timed.state().tracks_memory().then(|| frame.runs_on.clone());
         Some((end_frame(frame, step, fields), runs_on))
     });
     // There is no frame if the span was entered on another thread, or this one is ending.
     let (exited, tracked_on) = ended.unwrap_or_else(|| (Instant::now(), None));
-    timer.state().last_exit = Some(exited);
+    timed.state().last_exit = Some(exited);
     if let Some(runs_on) = tracked_on {
-        let bytes = allocated_bytes(timer, &runs_on);
-        timer.state().extras().memory[1] = bytes;
+        let bytes = allocated_bytes(timed, &runs_on);
+        timed.state().extras().memory[1] = bytes;
     }
-    exported_ids::find_at_exit(timer);
+    exported_ids::find_at_exit(timed);
 }
 
 /// Records the end mark, and publishes the entry. Returns when the host left it.
@@ -81,8 +81,8 @@ fn end_frame(
     step: Option<Arc<StepWork>>,
     fields: impl FnOnce() -> Values,
 ) -> Instant {
-    let Frame { timer, position, runs_on, entered, marks, .. } = frame;
-    let shared = &timer.core.shared;
+    let Frame { timed, position, runs_on, entered, marks, .. } = frame;
+    let shared = &timed.core.shared;
     let (outcome, recorded) = match marks {
         Marks::NotNeeded if frame.is_a_step => (Outcome::Covered, None),
         Marks::NotNeeded => (Outcome::OnHost, None),
@@ -99,26 +99,26 @@ fn end_frame(
     } else {
         recorded.as_ref().map_or_else(Instant::now, |(_, end)| end.recorded())
     };
-    let details = shared.has_details.then(|| details_of(&timer, &fields()));
-    let labels = timer.state().labels.clone();
+    let details = shared.has_details.then(|| details_of(&timed, &fields()));
+    let labels = timed.state().labels.clone();
     let record = FinishedEntry { position, host: entered..exited, step, labels, details, outcome };
     shared.aggregator.outputs.publish_entry(&record);
 
     let sent: Option<Result<(), Untimed>> = match (recorded, &record.outcome) {
-        (Some((entry, end)), _) => Some(entry.send(end, timer.id, record)),
+        (Some((entry, end)), _) => Some(entry.send(end, timed.id, record)),
         (None, Outcome::Unrecorded(reason)) => reason.map(Err),
         (None, _) => None,
     };
     match sent {
-        Some(Ok(())) => timer.state().entries.ended += 1,
-        Some(Err(reason)) => timer.state().entries.fail(reason),
+        Some(Ok(())) => timed.state().entries.ended += 1,
+        Some(Err(reason)) => timed.state().entries.fail(reason),
         None => {}
     }
     exited
 }
 
-fn details_of(timer: &Timer, fields: &Values) -> Arc<EntryDetails> {
-    let state = timer.state();
+fn details_of(timed: &TimedSpan, fields: &Values) -> Arc<EntryDetails> {
+    let state = timed.state();
     Arc::new(EntryDetails {
         name: state.row.name.clone(),
         step: state.step.as_ref().map(|step| step.number),
@@ -127,22 +127,22 @@ fn details_of(timer: &Timer, fields: &Values) -> Arc<EntryDetails> {
     })
 }
 
-fn allocated_bytes(timer: &Timer, runs_on: &RunsOn) -> Option<u64> {
+fn allocated_bytes(timed: &TimedSpan, runs_on: &RunsOn) -> Option<u64> {
     let device = runs_on.stream().and_then(|stream| stream.label.device());
-    timer.core.shared.allocators.allocated(device.map(|device| device.number()))
+    timed.core.shared.allocators.allocated(device.map(|device| device.number()))
 }
 
 /// Takes the fields of a `record`, which also change the entries that this thread is inside.
-pub fn record(timer: &Arc<Timer>, fields: Fields) {
+pub fn record(timed: &Arc<TimedSpan>, fields: Fields) {
     let (runs_on, changes_step) = (fields.runs_on.clone(), fields.step.or(fields.epoch).is_some());
-    let mut state = timer.state();
+    let mut state = timed.state();
     // This may be the last holder of a stream, which is not to be released under the lock.
     let _former = state.runs_on.clone();
-    state.update(&timer.core.shared, fields);
+    state.update(&timed.core.shared, fields);
     let (name, step) = (state.row.id, state.step.clone());
     drop(state);
     SpanStack::with(|stack| {
-        for frame in stack.0.iter_mut().filter(|frame| frame.is_of(timer)) {
+        for frame in stack.0.iter_mut().filter(|frame| frame.is_of(timed)) {
             frame.position.name = name;
             if changes_step {
                 frame.step = step.clone();
@@ -164,7 +164,7 @@ fn move_frame(frame: &mut Frame, runs_on: &RunsOn) {
     (frame.runs_on, frame.position.has_own_stream) = (runs_on.clone(), true);
     if has_moved && !matches!(frame.marks, Marks::InOuterFrame) {
         if let Marks::Open(_) = std::mem::replace(&mut frame.marks, Marks::NotNeeded) {
-            frame.timer.state().entries.cancel();
+            frame.timed.state().entries.cancel();
         }
         frame.marks = mark_start(frame);
     }

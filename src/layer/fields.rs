@@ -1,4 +1,4 @@
-//! The span fields that mean something to a timer.
+//! The span fields that mean something to a timed span.
 
 use std::fmt;
 use std::sync::Arc;

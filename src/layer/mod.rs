@@ -1,8 +1,12 @@
 //! The subscriber's callbacks, which run on the application's threads and wait only if asked to.
 //!
-//! A span that passes the `filter` becomes a `timer`, whose `state` lives in the registry. Each
-//! `entry` pushes a frame on the thread's `stack`, and records two `marks` if it is on a stream. At
-//! the `close` the host time is counted, and whatever has to wait goes to the aggregator.
+//! A span that passes the `filter` becomes a `timed_span`, whose `state` lives in the registry. An
+//! `entry` is one enter of it and the matching exit. Each pushes a frame on the thread's `stack` and,
+//! if it is on a stream, records two `marks`: a CUDA event at either end. The first exit also finds
+//! the span's `exported_ids`.
+//!
+//! At the `close` the host time is counted. OpenTelemetry then ends its own form of the span, and our
+//! `processor` gets that. The two meet in `aggregator/join.rs`, and wait for the device together.
 
 mod adoption;
 mod ancestry;
@@ -18,7 +22,7 @@ mod processor;
 mod sampler;
 mod stack;
 mod state;
-mod timer;
+mod timed_span;
 mod unfinished;
 
 use std::sync::Arc;
@@ -43,7 +47,7 @@ use adoption::Stored;
 use fields::Fields;
 use stack::SpanStack;
 use state::SpanState;
-use timer::{Timer, Tracked};
+use timed_span::{TimedSpan, Tracked};
 
 pub struct TimingLayer(pub Arc<LayerCore>);
 
@@ -79,19 +83,19 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
             state.row.mark_as_sample(adopted.one_in);
         }
         core.add_open_span(id);
-        Tracked::Timer(Timer::new(core, id, parent.as_ref(), state)).attach_to(&span);
+        Tracked::Timed(TimedSpan::new(core, id, parent.as_ref(), state)).attach_to(&span);
     }
 
     fn on_record(&self, id: &Id, values: &Record<'_>, context: Context<'_, S>) {
         let Some(span) = self.span(id, &context) else { return };
         match Tracked::find(&span, &self.0) {
-            Some(Tracked::Timer(timer)) => {
+            Some(Tracked::Timed(timed)) => {
                 if self.0.keeps_fields {
                     Values::keep_later(&span, values);
                 }
                 let fields =
                     Fields::read(&self.0.shared, span.metadata(), |visitor| values.record(visitor));
-                entry::record(&timer, fields);
+                entry::record(&timed, fields);
             }
             Some(Tracked::Stored(stored)) => adoption::record(&stored, values, self.0.subscriber()),
             None => {}
@@ -101,7 +105,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
     fn on_enter(&self, id: &Id, context: Context<'_, S>) {
         let Some(span) = self.span(id, &context).filter(|_| !is_being_prolonged()) else { return };
         match Tracked::find(&span, &self.0) {
-            Some(Tracked::Timer(timer)) => entry::enter(&timer),
+            Some(Tracked::Timed(timed)) => entry::enter(&timed),
             Some(Tracked::Stored(stored)) => self.enter_stored(&stored, &span),
             None => {}
         }
@@ -110,7 +114,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
     fn on_exit(&self, id: &Id, context: Context<'_, S>) {
         let Some(span) = self.span(id, &context).filter(|_| !is_being_prolonged()) else { return };
         match Tracked::find(&span, &self.0) {
-            Some(Tracked::Timer(timer)) => entry::exit(&timer, || Values::of(&span)),
+            Some(Tracked::Timed(timed)) => entry::exit(&timed, || Values::of(&span)),
             Some(Tracked::Stored(stored)) => adoption::exit(&stored, || self.0.subscriber()),
             None => {}
         }
@@ -118,8 +122,8 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
 
     fn on_close(&self, id: Id, context: Context<'_, S>) {
         let Some(span) = self.span(&id, &context) else { return };
-        if let Some(Tracked::Timer(timer)) = Tracked::find(&span, &self.0) {
-            close::close(&timer, self.0.keeps_fields.then(|| Values::take_from(&span)).flatten());
+        if let Some(Tracked::Timed(timed)) = Tracked::find(&span, &self.0) {
+            close::close(&timed, self.0.keeps_fields.then(|| Values::take_from(&span)).flatten());
         }
     }
 }
@@ -143,7 +147,7 @@ impl TimingLayer {
             ancestry::warn_if_holding_open(core, span);
         }
         if is_sampled && let Some(subscriber) = core.subscriber() {
-            let parent = SpanStack::with(|stack| Some(stack.innermost(core)?.timer.span.clone()));
+            let parent = SpanStack::with(|stack| Some(stack.innermost(core)?.timed.span.clone()));
             adoption::stand_in(stored, parent, &subscriber);
         }
     }

@@ -1,4 +1,5 @@
-//! Our span processor, which holds an ended span back until its GPU time is known.
+//! Our span processor. It gives each ended span to `aggregator/join.rs` in place of exporting it, so
+//! that the span can wait in `aggregator/spans.rs` until its GPU time is known.
 //!
 //! The alternatives fail: attributes set after a span's end are ignored, and keeping the `tracing`
 //! span open stretches it and all its ancestors.
@@ -15,7 +16,7 @@ use opentelemetry_sdk::trace::{Span, SpanData, SpanProcessor};
 use super::core::{LayerCore, Shared};
 use super::unfinished::copy_open_spans;
 use crate::base::{Deadline, lock};
-use crate::export::spans::{Destination, Outgoing, root_of};
+use crate::export::spans::{Outgoing, SpanSink, root_of};
 
 /// `force_flush` has no timeout of its own; this is the batch processor's.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
@@ -39,7 +40,7 @@ impl Processors {
         })
     }
 
-    pub fn sending_to(self: &Arc<Self>, to: Destination) -> Processor {
+    pub fn sending_to(self: &Arc<Self>, to: SpanSink) -> Processor {
         Processor { all: self.clone(), to }
     }
 
@@ -53,30 +54,30 @@ impl Processors {
         let processors = lock(&self.wrapped).clone();
         for processor in processors.iter().filter_map(Weak::upgrade) {
             if let Some(deadline) = ends_by {
-                self.deliver_open_spans(&Destination::Processor(processor.clone()), deadline);
+                self.deliver_open_spans(&SpanSink::Processor(processor.clone()), deadline);
             }
             self.shared.aggregator.outputs.delivery.call(|| processor.force_flush());
         }
     }
 
     /// Only the first call finds any.
-    fn deliver_open_spans(&self, to: &Destination, deadline: Deadline) {
+    fn deliver_open_spans(&self, to: &SpanSink, deadline: Deadline) {
         let layers = lock(&self.layers).drain(..).filter_map(|layer| layer.upgrade()).collect();
         for span in copy_open_spans(layers, to.clone(), deadline) {
-            self.shared.aggregator.outputs.delivery.send_here(span, to);
+            self.shared.aggregator.outputs.delivery.send_on_this_thread(span, to);
         }
     }
 }
 
 pub struct Processor {
     all: Arc<Processors>,
-    to: Destination,
+    to: SpanSink,
 }
 
 impl Processor {
     /// The application's processor. Our own pipeline flushes and closes its queue by itself.
     fn wrapped(&self) -> Option<&Arc<dyn SpanProcessor>> {
-        if let Destination::Processor(inner) = &self.to { Some(inner) } else { None }
+        if let SpanSink::Processor(inner) = &self.to { Some(inner) } else { None }
     }
 }
 
@@ -95,9 +96,9 @@ impl SpanProcessor for Processor {
         if self.all.adds_step_roots
             && let Some(root) = root_of(&span)
         {
-            shared.aggregator.outputs.delivery.send_here(Outgoing::of(root), &self.to);
+            shared.aggregator.outputs.delivery.send_on_this_thread(Outgoing::of(root), &self.to);
         }
-        shared.join.add_ended(span, self.to.clone());
+        shared.span_join.add_ended(span, self.to.clone());
     }
 
     fn force_flush(&self) -> OTelSdkResult {
@@ -124,7 +125,7 @@ impl SpanProcessor for Processor {
 
     fn set_resource(&mut self, resource: &Resource) {
         // A provider calls this as it is built, before any span can share the processor.
-        if let Destination::Processor(shared) = &mut self.to
+        if let SpanSink::Processor(shared) = &mut self.to
             && let Some(inner) = Arc::get_mut(shared)
         {
             inner.set_resource(resource);

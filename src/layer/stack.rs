@@ -1,4 +1,4 @@
-//! The timers that this thread is inside.
+//! The timed spans that this thread is inside.
 //!
 //! A stream is inherited from here and not from the registry's ancestry: what decides where a
 //! kernel goes is the code that is running, not where its span was made.
@@ -11,14 +11,14 @@ use super::core::LayerCore;
 use super::fields::RunsOn;
 use super::marks::OpenEntry;
 use super::state::InStep;
-use super::timer::Timer;
+use super::timed_span::TimedSpan;
 use crate::base::{Untimed, thread_number};
 use crate::records::Position;
 use crate::stats::StepWork;
 
-/// One enter of a timer, until its exit.
+/// One enter of a timed span, until its exit.
 pub struct Frame {
-    pub timer: Arc<Timer>,
+    pub timed: Arc<TimedSpan>,
     pub position: Position,
     pub runs_on: RunsOn,
     pub step: Option<Arc<InStep>>,
@@ -40,9 +40,9 @@ pub enum Marks {
 }
 
 impl Frame {
-    /// Enters `timer` inside the `outer` frame. The new one has no marks yet.
-    pub fn new(timer: &Arc<Timer>, outer: Option<&Frame>) -> Self {
-        let mut state = timer.state();
+    /// Enters `timed` inside the `outer` frame. The new one has no marks yet.
+    pub fn new(timed: &Arc<TimedSpan>, outer: Option<&Frame>) -> Self {
+        let mut state = timed.state();
         if state.step.is_none() {
             state.step = outer.and_then(|outer| outer.step.clone());
         }
@@ -72,13 +72,13 @@ impl Frame {
             // A parent's window on another clock covers the spans inside it that name no stream.
             let is_in_window = inherited.is_none() && state.runs_on.is_none();
             if is_in_window || !matches!(runs_on, RunsOn::Host) {
-                let is_parent = std::ptr::eq(timer.parent.as_ptr(), &*outer.timer);
+                let is_parent = std::ptr::eq(timed.parent.as_ptr(), &*outer.timed);
                 state.cost.is_in_parents_time =
                     is_parent && (is_in_window || outer.runs_on.is_same_stream(&runs_on));
             }
         }
         Self {
-            timer: timer.clone(),
+            timed: timed.clone(),
             position,
             runs_on,
             step: state.step.clone(),
@@ -93,8 +93,8 @@ impl Frame {
         }
     }
 
-    pub fn is_of(&self, timer: &Timer) -> bool {
-        self.timer.id == timer.id
+    pub fn is_of(&self, timed: &TimedSpan) -> bool {
+        self.timed.id == timed.id
     }
 }
 
@@ -113,7 +113,7 @@ impl SpanStack {
 
     fn of_layer(&self, layer: &LayerCore) -> impl DoubleEndedIterator<Item = &Frame> + use<'_> {
         let id = layer.id;
-        self.0.iter().filter(move |frame| frame.timer.core.id == id)
+        self.0.iter().filter(move |frame| frame.timed.core.id == id)
     }
 
     pub fn innermost(&self, layer: &LayerCore) -> Option<&Frame> {

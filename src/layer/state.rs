@@ -60,7 +60,7 @@ pub enum ExportedIds {
     ToBeAsked(Span),
     NotExported,
     /// Our span processor will get it.
-    Listed(ExportedId),
+    Registered(ExportedId),
     /// The application exports it by itself.
     External(Box<SpanContext>),
 }

@@ -12,12 +12,12 @@ use tracing_opentelemetry::get_otel_context;
 
 use super::core::{ExportMode, LayerCore};
 use super::exported_ids;
-use super::timer::{Timer, Tracked, span_in};
+use super::timed_span::{TimedSpan, Tracked, span_in};
 use crate::aggregator::exported_id;
 use crate::base::names::{SCOPE, TIMER_UNFINISHED};
 use crate::base::{Deadline, Untimed, Values, finish_by, lock};
 use crate::export::spans::{
-    Annotations, Corrections, Destination, Outgoing, PendingExport, plain_span,
+    Annotations, Corrections, Outgoing, PendingExport, SpanSink, plain_span,
 };
 use crate::records::GpuTime;
 
@@ -25,7 +25,7 @@ use crate::records::GpuTime;
 const WITHIN: Duration = Duration::from_secs(1);
 
 struct OpenSpan {
-    timer: Arc<Timer>,
+    timed: Arc<TimedSpan>,
     context: Context,
     parent: SpanId,
     annotations: Annotations,
@@ -43,10 +43,11 @@ pub fn end_open_spans(layer: Arc<LayerCore>, deadline: Deadline) {
             let span = open.context.span();
             span.set_attribute(KeyValue::new(TIMER_UNFINISHED, true));
             span.end();
-            if let Some((data, to)) = layer.shared.join.take_ended(exported_id(span.span_context()))
+            if let Some((data, to)) =
+                layer.shared.span_join.take_ended(exported_id(span.span_context()))
             {
                 let (outgoing, to) = open.annotate(data, to);
-                layer.shared.aggregator.outputs.delivery.send_here(outgoing, &to);
+                layer.shared.aggregator.outputs.delivery.send_on_this_thread(outgoing, &to);
             }
         }
     });
@@ -57,16 +58,16 @@ pub fn end_open_spans(layer: Arc<LayerCore>, deadline: Deadline) {
 /// earlier, at our own shutdown, would cut short those that were going to close in time.
 pub fn copy_open_spans(
     layers: Vec<Arc<LayerCore>>,
-    to: Destination,
+    to: SpanSink,
     deadline: Deadline,
 ) -> Vec<Outgoing> {
     let copy = move |open: OpenSpan| {
         let (ids, join) =
-            (open.context.span().span_context().clone(), &open.timer.core.shared.join);
+            (open.context.span().span_context().clone(), &open.timed.core.shared.span_join);
         // The application may have ended it by hand.
         let ended = join.take_ended(exported_id(&ids)).map(|(data, _)| data);
         let data = ended.or_else(|| {
-            let (state, now) = (open.timer.state(), SystemTime::now());
+            let (state, now) = (open.timed.state(), SystemTime::now());
             let times = (now.checked_sub(state.created.elapsed()).unwrap_or(now), now);
             let (name, scope) =
                 (state.row.name.to_string(), InstrumentationScope::builder(SCOPE).build());
@@ -78,22 +79,22 @@ pub fn copy_open_spans(
     };
     let copy_all = move || {
         let all =
-            layers.iter().flat_map(|layer| open_spans(layer, |timer| timer.state().was_entered));
+            layers.iter().flat_map(|layer| open_spans(layer, |timed| timed.state().was_entered));
         all.filter_map(copy).collect()
     };
     finish_by(deadline.within(WITHIN), copy_all).unwrap_or_default()
 }
 
 impl OpenSpan {
-    fn annotate(&self, mut data: SpanData, to: Destination) -> (Outgoing, Destination) {
+    fn annotate(&self, mut data: SpanData, to: SpanSink) -> (Outgoing, SpanSink) {
         self.corrections.apply_to(&mut data);
-        let reason = self.timer.state().entries.untimed().unwrap_or(Untimed::Timeout);
+        let reason = self.timed.state().entries.untimed().unwrap_or(Untimed::Timeout);
         PendingExport::of_span(data, self.annotations.clone(), to)
             .finish(&GpuTime::untimed(Some(reason)), None)
     }
 }
 
-fn open_spans(layer: &LayerCore, is_wanted: fn(&Timer) -> bool) -> Vec<OpenSpan> {
+fn open_spans(layer: &LayerCore, is_wanted: fn(&TimedSpan) -> bool) -> Vec<OpenSpan> {
     let Some(subscriber) =
         layer.subscriber().filter(|_| matches!(layer.export(), ExportMode::Joined))
     else {
@@ -104,14 +105,14 @@ fn open_spans(layer: &LayerCore, is_wanted: fn(&Timer) -> bool) -> Vec<OpenSpan>
         // OpenTelemetry about it would panic.
         let still_open = lock(&layer.open_spans);
         let span = span_in(&subscriber, still_open.get(&id)?)?;
-        let timer = Tracked::find(&span, layer)?.timer().filter(|timer| is_wanted(timer))?.clone();
-        exported_ids::list(&timer);
+        let timed = Tracked::find(&span, layer)?.timed().filter(|timed| is_wanted(timed))?.clone();
+        exported_ids::register_for_join(&timed);
         let context = get_otel_context(&id, &subscriber)?;
         let fields = layer.keeps_fields.then(|| Values::of(&span));
-        let corrections = timer.state().corrections(fields);
-        let annotations = timer.state().annotations();
+        let corrections = timed.state().corrections(fields);
+        let annotations = timed.state().annotations();
         let parent = exported_parent(&id, &subscriber).unwrap_or(SpanId::INVALID);
-        Some(OpenSpan { timer, context, parent, annotations, corrections })
+        Some(OpenSpan { timed, context, parent, annotations, corrections })
     };
     let ids = Vec::from_iter(lock(&layer.open_spans).iter().cloned());
     ids.into_iter().filter_map(find).collect()

@@ -1,6 +1,6 @@
 //! Returns cached memory: the application's, the CUDA pools' and the C allocator's.
 
-mod restraint;
+mod budget;
 mod schedule;
 mod trim;
 
@@ -23,7 +23,7 @@ use crate::device::{
     DeviceStream, HOST_STREAM_ID, Trim, any_stream, contexts_in_use, drop_device_resources,
     relax_capture_mode,
 };
-use restraint::{Ration, Regrowth};
+use budget::{Regrowth, TrimBudget};
 use trim::{Pools, trim_host};
 
 /// Released memory has to be mapped again, and doing that at every step can double a run's time.
@@ -102,7 +102,7 @@ pub struct Reclaimer {
     pub options: Options,
     hooks: RwLock<Vec<(Arc<str>, Hook)>>,
     freed: OnceLock<Counter<u64>>,
-    ration: Mutex<Ration>,
+    budget: Mutex<TrimBudget>,
     regrowth: Mutex<Regrowth>,
     is_process_ending: AtomicBool,
     notices: Arc<Notices>,
@@ -124,8 +124,8 @@ impl Drop for Reclaiming {
 impl Reclaimer {
     pub fn new(options: Options, notices: Arc<Notices>) -> Self {
         let (hooks, freed, regrowth, is_process_ending) = Default::default();
-        let ration = Mutex::new(Ration::new(Instant::now()));
-        Self { options, hooks, freed, ration, regrowth, is_process_ending, notices }
+        let budget = Mutex::new(TrimBudget::new(Instant::now()));
+        Self { options, hooks, freed, budget, regrowth, is_process_ending, notices }
     }
 
     pub fn register_metrics(&self, meter: &Meter) {
@@ -208,11 +208,11 @@ impl Reclaimer {
             return trim::record(span, "host", trim_host(&self.options));
         }
         let began = Instant::now();
-        if !lock(&self.ration).allows(began) {
+        if !lock(&self.budget).allows(began) {
             return trim::record(span, "host", Err("too_costly"));
         }
         let freed = trim::record(span, "host", trim_host(&self.options));
-        lock(&self.ration).charge(began.elapsed(), freed.unwrap_or(0));
+        lock(&self.budget).charge(began.elapsed(), freed.unwrap_or(0));
         freed
     }
 
@@ -239,7 +239,7 @@ impl Reclaimer {
             otel.status_code = Empty,
             reclaim.freed = Empty,
         );
-        let outcome = span.in_scope(|| self.notices.survive("reclaim hook", name, &**hook));
+        let outcome = span.in_scope(|| self.notices.catch_panic("reclaim hook", name, &**hook));
         span.record("otel.status_code", outcome.is_none().then_some("error"));
         span.record("reclaim.freed", outcome.flatten());
         self.count(name.clone(), outcome.flatten());

@@ -6,7 +6,7 @@ use tracing::Span;
 
 use super::Options;
 use crate::device::{Context, Trim, any_stream, one_context_per_device};
-use crate::sys::{resident_bytes, trim_host_allocator};
+use crate::sys::trim_host_allocator;
 
 type Skipped = &'static str;
 
@@ -67,9 +67,7 @@ pub fn trim_host(options: &Options) -> Result<Sizes, Skipped> {
     if options.trims_host == Some(false) {
         return Err(DISABLED);
     }
-    let before = resident_bytes();
-    let after = trim_host_allocator().then(resident_bytes).flatten();
-    before.zip(after).map(|(before, after)| Sizes { before, after }).ok_or(UNSUPPORTED)
+    trim_host_allocator().map(|(before, after)| Sizes { before, after }).ok_or(UNSUPPORTED)
 }
 
 /// Fills in the fields `reclaim.{side}.*`, and returns the bytes freed.

@@ -2,6 +2,8 @@
 //!
 //! The layer and the aggregator make these, and know nothing of what becomes of them. A new
 //! feature is a new [`Consumer`], which `setup/timing.rs` adds to the list.
+//!
+//! The export of spans is no consumer, since it takes the span itself: see `aggregator/spans.rs`.
 
 mod entry;
 mod gpu_time;

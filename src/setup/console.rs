@@ -24,9 +24,7 @@ use crate::base::names::TARGET;
 use crate::base::{
     Error, Notices, Setting, Values, filter_directives, printable, printable_json, printable_lines,
 };
-use crate::compat::EventContexts;
-use crate::compat::message_of;
-use crate::compat::unless_thread_is_ending;
+use crate::compat::{EventContexts, message_of, unless_thread_is_ending};
 use crate::layer::Selection;
 
 /// The form of the log lines that [`init`](crate::init) writes to standard error.

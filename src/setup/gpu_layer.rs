@@ -55,22 +55,22 @@ pub type BoxedLayer<S = Registry> = Box<dyn Layer<S> + Send + Sync>;
 #[must_use = "nothing is timed until this is added to a subscriber, with `.with(layer)`"]
 pub struct GpuLayer {
     /// These are taken when the layers are made.
-    makings: Option<Makings>,
+    inputs: Option<LayerInputs>,
     /// A [`BoxedLayer`] for the subscriber's type.
     layers: Option<Box<dyn Any + Send + Sync>>,
     /// `and_then` asks whether we have a filter before there is a subscriber, and this answers.
     stand_in: Filtered<Identity, Selection, Registry>,
     /// This is for a subscriber that takes no filter of a layer's own.
-    by_hand: Option<Selection>,
+    manual_filter: Option<Selection>,
 }
 
-struct Makings {
+struct LayerInputs {
     timing: Arc<Timing>,
     export: Option<ExportLayers>,
     trace_ids: Option<TraceIds>,
 }
 
-impl Makings {
+impl LayerInputs {
     /// The timing layer comes first, so that it can still ask about a span as that closes.
     #[cfg(feature = "_otlp")]
     fn into_layers<S>(self) -> Vec<BoxedLayer<S>>
@@ -80,17 +80,17 @@ impl Makings {
         use crate::compat::Conflict;
 
         let Self { timing, export, trace_ids } = self;
-        let timers = timing.new_layer(
+        let core = timing.new_layer(
             match (export.as_ref().and_then(|own| own.span_queue.clone()), trace_ids) {
                 (None, _) => ExportMode::Off,
                 (Some(_), None) => ExportMode::Joined,
                 (Some(queue), Some(ids)) => ExportMode::External(ids, queue),
             },
         );
-        let mut layers = vec![TimingLayer(timers.clone()).boxed()];
+        let mut layers = vec![TimingLayer(core.clone()).boxed()];
         let Some(export) = export else { return layers };
         let on_conflict = move |conflict| {
-            timers.stand_back();
+            core.disable_export();
             let message = match conflict {
                 Conflict::AnotherLayer => {
                     "no span is exported with its GPU time: the subscriber has an OpenTelemetry \
@@ -101,7 +101,7 @@ impl Makings {
                      hides it from OpenTelemetry; add it with `.with(layer)`, and reload only filters"
                 }
             };
-            timers.shared.notices().once("set-up", "conflict", message);
+            core.shared.notices().once("set-up", "conflict", message);
         };
         let selection = &timing.shared.selection;
         layers.extend(export.for_spans(on_conflict).map(|spans| {
@@ -129,8 +129,8 @@ impl GpuLayer {
         trace_ids: Option<TraceIds>,
     ) -> Self {
         let stand_in = Identity::new().with_filter(timing.shared.selection.clone());
-        let makings = Some(Makings { timing: timing.clone(), export, trace_ids });
-        Self { makings, layers: None, stand_in, by_hand: None }
+        let inputs = Some(LayerInputs { timing: timing.clone(), export, trace_ids });
+        Self { inputs, layers: None, stand_in, manual_filter: None }
     }
 
     fn with<S: Subscriber, T>(&self, call: impl FnOnce(&BoxedLayer<S>) -> T) -> Option<T> {
@@ -140,15 +140,15 @@ impl GpuLayer {
 
 impl<S: Subscriber + for<'a> LookupSpan<'a> + Send + Sync> Layer<S> for GpuLayer {
     fn on_layer(&mut self, subscriber: &mut S) {
-        let Some(makings) = self.makings.take() else { return };
-        let (selection, layers) = (makings.timing.shared.selection.clone(), makings.into_layers());
+        let Some(inputs) = self.inputs.take() else { return };
+        let (selection, layers) = (inputs.timing.shared.selection.clone(), inputs.into_layers());
         selection.evidence.subscriber.set();
         // The timing layer alone has no use for events.
         let selection = selection.for_timing(layers.len() > 1);
         let mut layers: BoxedLayer<S> = if takes_layer_filters::<S>() {
             layers.with_filter(selection).boxed()
         } else {
-            self.by_hand = Some(selection);
+            self.manual_filter = Some(selection);
             layers.boxed()
         };
         layers.on_layer(subscriber);
@@ -164,7 +164,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a> + Send + Sync> Layer<S> for GpuLayer
     }
 
     fn max_level_hint(&self) -> Option<LevelFilter> {
-        if let Some(selection) = &self.by_hand {
+        if let Some(selection) = &self.manual_filter {
             return Filter::<S>::max_level_hint(selection);
         }
         self.with::<S, _>(|layers| layers.max_level_hint())?
@@ -179,10 +179,14 @@ impl<S: Subscriber + for<'a> LookupSpan<'a> + Send + Sync> Layer<S> for GpuLayer
     }
 
     fn on_new_span(&self, attributes: &Attributes<'_>, id: &Id, context: Context<'_, S>) {
-        if let Some(makings) = &self.makings {
-            makings.timing.shared.selection.evidence.swapped_in.set();
+        if let Some(inputs) = &self.inputs {
+            inputs.timing.shared.selection.evidence.swapped_in.set();
         }
-        if self.by_hand.as_ref().is_none_or(|selection| selection.passes(attributes.metadata())) {
+        if self
+            .manual_filter
+            .as_ref()
+            .is_none_or(|selection| selection.passes(attributes.metadata()))
+        {
             self.with(|layers| layers.on_new_span(attributes, id, context));
         }
     }
@@ -191,7 +195,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a> + Send + Sync> Layer<S> for GpuLayer
         let passes = |selection: &Selection| {
             selection.passes(event.normalized_metadata().as_ref().unwrap_or(event.metadata()))
         };
-        if self.by_hand.as_ref().is_none_or(passes) {
+        if self.manual_filter.as_ref().is_none_or(passes) {
             self.with(|layers| layers.on_event(event, context));
         }
     }

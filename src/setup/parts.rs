@@ -13,7 +13,7 @@ use tracing_subscriber::registry::LookupSpan;
 use super::handle::Handle;
 use crate::base::Rank;
 use crate::base::names::SCOPE;
-use crate::export::spans::Destination;
+use crate::export::spans::SpanSink;
 use crate::layer::{ExportMode, TimingLayer};
 
 /// The timers, for providers of your own; from [`Builder::build_parts`](crate::Builder::build_parts).
@@ -89,7 +89,7 @@ impl Parts {
         inner: P,
     ) -> impl SpanProcessor + use<P> {
         self.handle.watch_for_ending();
-        self.handle.running().timing.processors.sending_to(Destination::Processor(Arc::new(inner)))
+        self.handle.running().timing.processors.sending_to(SpanSink::Processor(Arc::new(inner)))
     }
 
     /// `dl.rank`, `dl.local_rank` and `dl.world_size`, where known, for your providers' resource.

@@ -8,11 +8,11 @@ use opentelemetry::metrics::Meter;
 
 use super::job::role::Role;
 use super::options::Options;
-use super::timing::{Leftovers, SetUp, Timing};
+use super::timing::{Ending, SetUp, Timing};
 use crate::base::{Deadline, Error};
 use crate::device::Origin;
 use crate::export::timeline::Timeline;
-use crate::export::{ExportedSpans, Lost, Pipeline};
+use crate::export::{ExportedSpans, Pipeline};
 use crate::gauges::{Gauges, Sources};
 use crate::reclaim::{self, Reclaimer, Schedule};
 use crate::stats::Statistics;
@@ -21,15 +21,6 @@ use crate::sys::{Deliver, stop_watching, watch_for_ending};
 
 /// What the last gauge reading, which may hang, leaves for export.
 const EXPORT_RESERVE: Duration = Duration::from_secs(4);
-
-/// How a shutdown went.
-#[derive(Clone, Copy, Default)]
-pub struct Ending {
-    pub lost: Lost,
-    pub slices_lost: u64,
-    pub resolved_lost: u64,
-    pub holds_streams: bool,
-}
 
 pub struct Running {
     pub timing: Arc<Timing>,
@@ -206,11 +197,11 @@ impl Running {
         }
         // The warnings so far are exported as logs. Later ones reach only the console.
         self.timing.notices().flush(deadline.leaving(EXPORT_RESERVE));
-        let mut lost = self.pipeline.as_ref().map(|p| p.shutdown(deadline)).unwrap_or_default();
+        let lost = self.pipeline.as_ref().map(|p| p.shutdown(deadline)).unwrap_or_default();
         let slices_lost = self.timeline.as_ref().map_or(0, |timeline| timeline.join(deadline));
-        let Leftovers { spans, resolved, holds_streams } = self.timing.join(deadline);
-        lost.spans += spans;
-        Ending { lost, slices_lost, resolved_lost: resolved, holds_streams }
+        let mut ending = Ending { lost, slices_lost, ..Ending::default() };
+        self.timing.join(deadline, &mut ending);
+        ending
     }
 }
 

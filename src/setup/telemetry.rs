@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::handle::Handle;
-use super::running::{Ending, Running};
+use super::running::Running;
+use super::timing::Ending;
 use crate::analysis::Summary;
 use crate::base::Deadline;
 

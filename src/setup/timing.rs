@@ -12,7 +12,7 @@ use crate::consumers::{
     Callback, CallbackConsumer, GpuTimeMetrics, SummaryConsumer, TimerMetrics, VerdictConsumer,
 };
 use crate::device::{Origin, Polling};
-use crate::export::ExportedSpans;
+use crate::export::{ExportedSpans, Lost};
 use crate::gauges::Allocators;
 use crate::layer::{
     ExportMode, LayerCore, Processors, Selection, Shared, TimingSampler, end_open_spans,
@@ -46,10 +46,12 @@ pub enum SetUp {
     Parts,
 }
 
-/// What our threads could not pass on by the end.
-pub struct Leftovers {
-    pub spans: u64,
-    pub resolved: u64,
+/// How a shutdown went.
+#[derive(Clone, Copy, Default)]
+pub struct Ending {
+    pub lost: Lost,
+    pub slices_lost: u64,
+    pub resolved_lost: u64,
     /// We may still call the driver about a raw stream that has been dropped.
     pub holds_streams: bool,
 }
@@ -97,7 +99,7 @@ impl Timing {
         let aggregator =
             Arc::new(Aggregator::new(outputs, max_pending, pending_timeout, stall_after));
         let shared = Arc::new(Shared {
-            join: SpanJoin::new(aggregator.clone()),
+            span_join: SpanJoin::new(aggregator.clone()),
             aggregator,
             selection,
             sampler: TimingSampler::new(),
@@ -143,6 +145,7 @@ impl Timing {
 
     /// Returns a layer whose open spans will be exported at shutdown.
     pub fn new_layer(&self, export: ExportMode) -> Arc<LayerCore> {
+        // Our own export restores, from the kept fields, those that the SDK has dropped.
         let is_own_export = matches!(export, ExportMode::Joined) && self.set_up != SetUp::Parts;
         let layer = LayerCore::new(self.shared.clone(), export, is_own_export);
         match self.set_up {
@@ -215,14 +218,16 @@ impl Timing {
         self.outputs().consumers.iter().for_each(|consumer| consumer.stop(deadline));
     }
 
-    /// Waits for the threads that run the application's code, which export must not wait for.
-    pub fn join(&self, deadline: Deadline) -> Leftovers {
+    /// Waits for the threads that run the application's code, which export must not wait for. Adds
+    /// to `ending` what they could not pass on.
+    pub fn join(&self, deadline: Deadline, ending: &mut Ending) {
         let (for_theirs, delivery) = (deadline.leaving(WARNING_RESERVE), &self.outputs().delivery);
         delivery.stop(for_theirs);
-        let resolved = self.callback.as_ref().map_or(0, |callback| callback.join(for_theirs));
+        ending.resolved_lost =
+            self.callback.as_ref().map_or(0, |callback| callback.join(for_theirs));
         self.notices().stop(deadline);
-        let holds_streams = !self.polling.join(deadline);
-        Leftovers { spans: delivery.lost().total(), resolved, holds_streams }
+        ending.holds_streams = !self.polling.join(deadline);
+        ending.lost.spans += delivery.lost().total();
     }
 }
 

@@ -19,7 +19,7 @@ pub struct RunClock {
 }
 
 struct State {
-    banked: Duration,
+    elapsed_before: Duration,
     running_since: Option<Instant>,
     last_reset: Duration,
     /// These are in wall time. One that has not ended yet lasts for ever.
@@ -28,14 +28,14 @@ struct State {
 
 impl State {
     fn now(&self) -> Duration {
-        self.banked + self.running_since.map_or(Duration::ZERO, |since| since.elapsed())
+        self.elapsed_before + self.running_since.map_or(Duration::ZERO, |since| since.elapsed())
     }
 }
 
 impl RunClock {
     pub fn start() -> Self {
-        let (started, (banked, last_reset, pauses)) = (Instant::now(), Default::default());
-        let state = State { banked, running_since: Some(started), last_reset, pauses };
+        let (started, (elapsed_before, last_reset, pauses)) = (Instant::now(), Default::default());
+        let state = State { elapsed_before, running_since: Some(started), last_reset, pauses };
         Self { started, state: Mutex::new(state), is_paused: AtomicBool::new(false) }
     }
 
@@ -85,7 +85,7 @@ impl RunClock {
         } else if let Some(pause) = state.pauses.back_mut() {
             pause.end = self.wall_time();
         }
-        (state.banked, state.running_since) = (state.now(), (!paused).then(Instant::now));
+        (state.elapsed_before, state.running_since) = (state.now(), (!paused).then(Instant::now));
         self.is_paused.store(paused, Ordering::Relaxed);
     }
 }

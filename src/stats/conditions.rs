@@ -3,8 +3,7 @@
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use crate::analysis::Throttle;
-use crate::analysis::{DeviceTotals, ThrottleCounts};
+use crate::analysis::{DeviceTotals, Throttle, ThrottleCounts};
 
 /// A reading stands until the next one, but no longer than this.
 const VALID_FOR: Duration = Duration::from_secs(5);

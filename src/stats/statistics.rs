@@ -13,14 +13,10 @@ use super::clock::RunClock;
 use super::conditions::{Conditions, DeviceReading};
 use super::rows::{RowReading, Rows};
 use super::steps::Steps;
-use crate::analysis::InFlight;
-use crate::analysis::Interval;
-use crate::analysis::Throttle;
-use crate::analysis::line_of_timers;
-use crate::analysis::{Pace, StepTimes, Throughput};
-use crate::analysis::{Resumed, State, random_id};
-use crate::analysis::{Stretch, Totals};
-use crate::analysis::{Summary, TimerSummary};
+use crate::analysis::{
+    InFlight, Interval, Pace, Resumed, State, StepTimes, Stretch, Summary, Throttle, Throughput,
+    TimerSummary, Totals, line_of_timers, random_id,
+};
 use crate::base::{Error, Rank, lock, read, write};
 use crate::device::Device;
 

@@ -8,8 +8,7 @@ use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex, Weak};
 
 use super::statistics::Statistics;
-use crate::analysis::StepTimes;
-use crate::analysis::{CompletedStep, Entry, Lane, Record};
+use crate::analysis::{CompletedStep, Entry, Lane, Record, StepTimes};
 use crate::base::names::STEP;
 use crate::base::{lock, thread_number};
 use crate::device::Origin;

@@ -6,8 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
 
-use crate::base::Untimed;
-use crate::base::lock;
+use crate::base::{Untimed, lock};
 use crate::device::Origin;
 
 const STEPS_KEPT: usize = 1024;

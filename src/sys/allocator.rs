@@ -1,28 +1,16 @@
 //! Returns the C allocator's spare memory to the operating system. Only glibc's can.
 
-pub use platform::{resident_bytes, trim_host_allocator};
-
+/// Returns the process's resident bytes before and after, if this platform can.
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
-mod platform {
-    pub fn resident_bytes() -> Option<u64> {
-        crate::sys::process::memory_sizes().map(|[_, resident]| resident)
-    }
-
-    /// Returns whether this platform can.
-    pub fn trim_host_allocator() -> bool {
-        // SAFETY: `malloc_trim` is thread-safe and touches only free memory.
-        unsafe { libc::malloc_trim(0) };
-        true
-    }
+pub fn trim_host_allocator() -> Option<(u64, u64)> {
+    let resident = || super::process::memory_sizes().map(|[_, resident]| resident);
+    let before = resident();
+    // SAFETY: `malloc_trim` is thread-safe and touches only free memory.
+    unsafe { libc::malloc_trim(0) };
+    before.zip(resident())
 }
 
 #[cfg(not(all(target_os = "linux", target_env = "gnu")))]
-mod platform {
-    pub fn resident_bytes() -> Option<u64> {
-        None
-    }
-
-    pub fn trim_host_allocator() -> bool {
-        false
-    }
+pub fn trim_host_allocator() -> Option<(u64, u64)> {
+    None
 }

@@ -126,20 +126,11 @@ fn deliver_all(is_final: bool) {
     }
 }
 
-/// Holds this file's global lock.
-#[cfg(unix)]
-pub struct Locks(std::sync::MutexGuard<'static, Watched>);
-
-#[cfg(unix)]
-impl Locks {
-    pub fn take() -> Self {
-        Self(lock(&WATCHED))
-    }
-
-    /// Dropping what the child has inherited would stop threads that are not there.
-    pub fn release_in_child(mut self) {
-        std::mem::forget(std::mem::replace(&mut *self.0, Watched::NONE));
-    }
+/// Takes this file's global lock, and returns what the child of a `fork` calls to release it.
+pub(super) fn lock_for_fork() -> impl FnOnce() {
+    let mut watched = lock(&WATCHED);
+    // Dropping what the child has inherited would stop threads that are not there.
+    move || std::mem::forget(std::mem::replace(&mut *watched, Watched::NONE))
 }
 
 /// Signals are taken only on Linux.

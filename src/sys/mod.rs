@@ -4,7 +4,6 @@
 
 mod allocator;
 mod ending;
-mod fork;
 #[cfg(feature = "mpi")]
 pub mod mpi;
 #[cfg(feature = "nvml")]
@@ -17,6 +16,19 @@ pub mod process;
 #[cfg(target_os = "linux")]
 mod signals;
 
-pub use allocator::{resident_bytes, trim_host_allocator};
+pub use allocator::trim_host_allocator;
 pub use ending::{Deliver, stop_watching, watch_for_ending};
-pub use fork::guard_global_locks;
+
+/// Holds this folder's global locks across a `fork`, so that the child does not inherit them locked.
+pub fn guard_global_locks() {
+    crate::device::hold_across_forks(|| {
+        let release_in_child = ending::lock_for_fork();
+        #[cfg(feature = "nvtx")]
+        let domains = nvtx::lock_for_fork();
+        Box::new(move || {
+            release_in_child();
+            #[cfg(feature = "nvtx")]
+            drop(domains);
+        })
+    });
+}

@@ -22,17 +22,9 @@ struct Domain {
 
 static DOMAINS: LazyLock<RwLock<HashMap<String, Domain>>> = LazyLock::new(RwLock::default);
 
-/// Holds this file's global lock.
-#[cfg(unix)]
-pub(super) struct Locks {
-    _domains: std::sync::RwLockWriteGuard<'static, HashMap<String, Domain>>,
-}
-
-#[cfg(unix)]
-impl Locks {
-    pub fn take() -> Self {
-        Self { _domains: write(&DOMAINS) }
-    }
+/// Takes this file's global lock, until the result is dropped.
+pub(super) fn lock_for_fork() -> impl Sized {
+    write(&DOMAINS)
 }
 
 /// How a span's ranges are shown.

@@ -90,7 +90,7 @@ fn listen(stop: &Alarm, deliver: fn(bool)) {
     while !stop.sleep(Duration::ZERO) {
         WAKE.wait();
         if RECEIVED.load(SeqCst) != 0 {
-            deliver(is_mortal());
+            deliver(can_die_of_signal());
             die_if_signalled();
             RECEIVED.store(0, SeqCst);
         }
@@ -101,7 +101,7 @@ fn listen(stop: &Alarm, deliver: fn(bool)) {
 }
 
 /// The kernel spares the first process of a container every signal that has the default action.
-fn is_mortal() -> bool {
+fn can_die_of_signal() -> bool {
     process::id() != 1
 }
 
@@ -127,7 +127,7 @@ extern "C" fn on_signal(signal: c_int) {
     if is_heard() {
         _ = RECEIVED.compare_exchange(0, signal, SeqCst, SeqCst);
         WAKE.post();
-        if is_mortal() {
+        if can_die_of_signal() {
             forestall_other_deaths();
         }
     }
@@ -151,7 +151,7 @@ fn forestall_other_deaths() {
 }
 
 fn die_of(signal: c_int) {
-    if !is_mortal() {
+    if !can_die_of_signal() {
         return;
     }
     // SAFETY: all zeros is a valid `sigset_t`, and every pointer is to a live local.

@@ -18,17 +18,14 @@ use crate::cuda::driver::{drop_device_resources, relax_capture_mode};
 use crate::fault::Fault;
 use crate::measurement::Measurement;
 use crate::poller::thread::BLOCKED_AFTER;
-use crate::process::Origin;
-use crate::process::register_exit_handler;
-use crate::process::unless_exiting;
-use crate::process::{UniqueId, Worker, lock};
+use crate::process::{Origin, UniqueId, Worker, lock, register_exit_handler, unless_exiting};
 use crate::untimed::Untimed;
 
 pub struct ClockStream {
     // This is dropped first, so that the thread is the last holder and drops the clock.
     shared: Arc<Shared>,
     /// It leads to the thread, unless that could not be started.
-    jobs: OnceLock<Option<Sender<Job>>>,
+    jobs: OnceLock<Option<Sender<ClockTask>>>,
     origin: Origin,
     read_spins: bool,
     pub is_per_thread: bool,
@@ -41,7 +38,7 @@ struct Shared {
     explanations: Mutex<HashMap<&'static str, String>>,
 }
 
-enum Job {
+enum ClockTask {
     Command(Command),
     Discard(WindowId),
 }
@@ -95,15 +92,15 @@ impl ClockStream {
     }
 
     pub fn discard(&self, window: WindowId) {
-        self.send(Job::Discard(window));
+        self.send(ClockTask::Discard(window));
     }
 
     pub fn submit(&self, commands: &mut Vec<Command>) {
         Command::sort(commands);
-        commands.drain(..).for_each(|command| self.send(Job::Command(command)));
+        commands.drain(..).for_each(|command| self.send(ClockTask::Command(command)));
     }
 
-    fn send(&self, job: Job) {
+    fn send(&self, job: ClockTask) {
         if let Some(Some(jobs)) = self.jobs.get() {
             _ = jobs.send(job);
         }
@@ -129,25 +126,32 @@ impl ClockStream {
 
 impl Shared {
     /// Runs until the stream is dropped.
-    fn serve(&self, jobs: Receiver<Job>, mut places: WindowPlaces, mut pacing: Option<ReadPacing>) {
+    fn serve(
+        &self,
+        jobs: Receiver<ClockTask>,
+        mut places: WindowPlaces,
+        mut pacing: Option<ReadPacing>,
+    ) {
         let mut starts = HashMap::<UniqueId, Mark>::default();
         let first_reading = Once::new();
         for job in jobs {
-            if let (Some(pacing), Job::Command(Command::End { end, .. })) = (&pacing, &job) {
+            if let (Some(pacing), ClockTask::Command(Command::End { end, .. })) = (&pacing, &job) {
                 pacing.await_turn(end.recorded());
             }
             let Some(_before_exit) = unless_exiting() else { continue };
             let _relaxed = relax_capture_mode();
             *lock(&self.busy_since) = Some(Instant::now());
             match job {
-                Job::Discard(window) => self.windows.discard(window),
-                Job::Command(Command::Begin { entry, start }) => _ = starts.insert(entry, start),
-                Job::Command(Command::Cancel { entry }) => {
+                ClockTask::Discard(window) => self.windows.discard(window),
+                ClockTask::Command(Command::Begin { entry, start }) => {
+                    _ = starts.insert(entry, start)
+                }
+                ClockTask::Command(Command::Cancel { entry }) => {
                     if let Some(window) = starts.remove(&entry).and_then(|start| start.window()) {
                         self.windows.discard(window);
                     }
                 }
-                Job::Command(Command::End { entry, lane, end, reply, .. }) => {
+                ClockTask::Command(Command::End { entry, lane, end, reply, .. }) => {
                     if let Some(start) = starts.remove(&entry) {
                         let outcome = self.measure(&start, &end, lane, &mut places, &mut pacing);
                         // A framework may start its driver only when it is first used.
@@ -155,7 +159,7 @@ impl Shared {
                         _ = reply.send((entry, outcome));
                     }
                 }
-                Job::Command(Command::Query(query)) => {
+                ClockTask::Command(Command::Query(query)) => {
                     // Every earlier end has been read, so nothing known is ahead of these starts.
                     let ProgressQuery { lane, starts: entries, asked, reply } = *query;
                     let open = entries.iter().filter_map(|entry| starts.get(entry));

@@ -9,8 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::device_clock::ClockReading;
 use crate::command::LaneKey;
-use crate::measurement::Measurement;
-use crate::measurement::Moment;
+use crate::measurement::{Measurement, Moment};
 use crate::poller::brackets::Bounds;
 
 /// A duration may exceed the time that the host saw pass by this factor and these seconds.

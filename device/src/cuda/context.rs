@@ -6,12 +6,9 @@ use std::sync::{Arc, Mutex, OnceLock};
 use super::device::Device;
 use super::driver::{Driver, Raw, check};
 use super::events::EventStore;
-use super::pool::{Held, Pool, PoolMemory, Trim};
+use super::pool::{Pool, PoolMemory, SavedThreshold, Trim};
 use crate::fault::Fault;
-use crate::process::Gate;
-use crate::process::Origin;
-use crate::process::lock;
-use crate::process::{is_exiting, unless_exiting};
+use crate::process::{Gate, Origin, is_exiting, lock, unless_exiting};
 use crate::untimed::Untimed;
 
 /// How many running telemetries want the pools to keep their spare memory.
@@ -26,7 +23,7 @@ pub struct Context {
     pub(crate) raw: Raw,
     pub(crate) gate: Arc<Gate>,
     pub(crate) events: EventStore,
-    held: Mutex<Option<Held>>,
+    held: Mutex<Option<SavedThreshold>>,
     ended_by: OnceLock<Fault>,
 }
 

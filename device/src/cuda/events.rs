@@ -5,9 +5,7 @@ use std::time::Instant;
 
 use super::driver::{Driver, Raw, Timing, check};
 use crate::fault::{Fault, NOT_READY};
-use crate::process::Gate;
-use crate::process::is_exiting;
-use crate::process::lock;
+use crate::process::{Gate, is_exiting, lock};
 
 /// A timing event. It has no destructor, since CUDA must not be called from just any drop: give
 /// it back to its [`EventStore`].

@@ -30,7 +30,7 @@ pub enum Trim {
 }
 
 /// The release threshold that a pool had before we raised it.
-pub struct Held {
+pub struct SavedThreshold {
     pool: Raw,
     threshold: u64,
 }
@@ -92,17 +92,17 @@ impl<'a> Pool<'a> {
     }
 
     /// Makes the pool keep what is freed into it. Returns `None` if it already does.
-    pub fn hold(&self) -> Result<Option<Held>, Fault> {
+    pub fn hold(&self) -> Result<Option<SavedThreshold>, Fault> {
         let threshold = self.bytes(RELEASE_THRESHOLD)?;
         if threshold == KEEP_ALL {
             return Ok(None);
         }
         self.set_release_threshold(KEEP_ALL)?;
-        Ok(Some(Held { pool: self.raw, threshold }))
+        Ok(Some(SavedThreshold { pool: self.raw, threshold }))
     }
 
     /// If the application has since chosen another pool or threshold, its choice stands.
-    pub fn restore(&self, held: Held) -> Result<(), Fault> {
+    pub fn restore(&self, held: SavedThreshold) -> Result<(), Fault> {
         let is_ours = self.raw == held.pool && self.bytes(RELEASE_THRESHOLD)? == KEEP_ALL;
         if is_ours { self.set_release_threshold(held.threshold) } else { Ok(()) }
     }

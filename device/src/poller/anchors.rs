@@ -67,7 +67,7 @@ impl Anchors {
                 return Ok(());
             }
         };
-        match bracket(events, &event, stream) {
+        match record_anchor(events, &event, stream) {
             Ok(Some(at)) => {
                 self.anchors.push_back(Anchor { event, at });
                 (self.misses, self.wanted_early) = (0, false);
@@ -147,7 +147,7 @@ impl Anchors {
 
 /// Records `event` and returns when it happened, if that is known closely enough. This polls
 /// because even an event synchronise makes the application's pool release its spare memory.
-fn bracket(events: &EventStore, event: &Event, stream: Raw) -> Result<Option<Moment>, Fault> {
+fn record_anchor(events: &EventStore, event: &Event, stream: Raw) -> Result<Option<Moment>, Fault> {
     let before = Moment { instant: Instant::now(), wall: SystemTime::now() };
     // SAFETY: the stream is the clock's own, which only `stop` destroys.
     unsafe { events.record(event, stream) }?;

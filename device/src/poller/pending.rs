@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 
 use super::overdue::Overdue;
-use super::reader::{EndMark, Reader, StartMark};
+use super::reader::{EndMark, MarkReader, StartMark};
 use crate::command::{Answer, Command, LaneKey, Mark, ProgressQuery, StreamProgress};
 use crate::cuda::context::Context;
 use crate::cuda::events::Event;
@@ -49,7 +49,7 @@ struct LaneQueue {
 
 pub struct PendingQueue<'a> {
     context: &'a Context,
-    reader: Reader<'a>,
+    reader: MarkReader<'a>,
     starts: HashMap<UniqueId, StartMark>,
     lanes: HashMap<LaneKey, LaneQueue>,
     overdue: HashMap<LaneKey, Overdue>,
@@ -60,7 +60,7 @@ pub struct PendingQueue<'a> {
 impl<'a> PendingQueue<'a> {
     pub fn new(context: &'a Context) -> Self {
         let (starts, lanes, overdue, queries) = Default::default();
-        let reader = Reader::new(context.driver, &context.events);
+        let reader = MarkReader::new(context.driver, &context.events);
         Self { context, reader, starts, lanes, overdue, queries, starts_placed_at: Instant::now() }
     }
 

@@ -7,8 +7,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use super::thread::Poller;
 use crate::cuda::context::Context;
-use crate::process::register_exit_handler;
-use crate::process::{Alarm, lock};
+use crate::process::{Alarm, lock, register_exit_handler};
 
 struct Pollers {
     all: Vec<Weak<Poller>>,

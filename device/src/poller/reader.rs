@@ -50,14 +50,14 @@ impl EndMark {
 }
 
 /// Its methods need the context current, in relaxed capture mode.
-pub struct Reader<'a> {
+pub struct MarkReader<'a> {
     driver: &'a Driver,
     events: &'a EventStore,
     anchors: Anchors,
     brackets: Brackets,
 }
 
-impl<'a> Reader<'a> {
+impl<'a> MarkReader<'a> {
     pub fn new(driver: &'a Driver, events: &'a EventStore) -> Self {
         Self { driver, events, anchors: Anchors::default(), brackets: Brackets::new() }
     }
@@ -83,7 +83,7 @@ impl<'a> Reader<'a> {
         let Some(seconds) = events.seconds_between(&start.mark.event, &end.mark.event)? else {
             return Ok(None);
         };
-        // NVML may have told only since the entry began.
+        // NVML may have reported Confidential Computing since the start mark.
         ensure_trusted_times()?;
         if seconds < 0.0 || !seconds.is_finite() {
             return Err(Fault::Backwards);

@@ -31,7 +31,8 @@ pub fn before_exit(deliver: fn()) {
 #[cfg(unix)]
 pub fn register_exit_handler() {
     use std::process;
-    use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+    use std::sync::atomic::AtomicU32;
+    use std::sync::atomic::Ordering::Relaxed;
     use std::time::Duration;
 
     use super::sync::Deadline;

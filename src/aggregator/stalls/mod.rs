@@ -17,8 +17,7 @@ pub use status::{SpanProgress, Status, StreamStatus};
 
 use super::entries::{Entries, PendingEntry};
 use super::outputs::Outputs;
-use crate::analysis::WaitHint;
-use crate::analysis::{NameId, duration};
+use crate::analysis::{NameId, WaitHint, duration};
 use crate::base::names::TARGET;
 use crate::base::{UniqueId, Untimed};
 use crate::device::{Fault, LaneKey, StreamLabel, StreamProgress, hurry_reads};

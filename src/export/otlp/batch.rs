@@ -5,13 +5,13 @@ use std::ops::Range;
 
 use bytes::Bytes;
 use flate2::read::{GzDecoder, GzEncoder};
-pub use opentelemetry_proto::tonic::collector::{
-    logs::v1::ExportLogsServiceRequest as Logs,
-    metrics::v1::ExportMetricsServiceRequest as Metrics,
-    trace::v1::ExportTraceServiceRequest as Spans,
-};
-use opentelemetry_proto::tonic::metrics::v1::{Metric, metric::Data};
-use opentelemetry_proto::tonic::{logs::v1::LogRecord, trace::v1::Span};
+pub use opentelemetry_proto::tonic::collector::logs::v1::ExportLogsServiceRequest as Logs;
+pub use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceRequest as Metrics;
+pub use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest as Spans;
+use opentelemetry_proto::tonic::logs::v1::LogRecord;
+use opentelemetry_proto::tonic::metrics::v1::Metric;
+use opentelemetry_proto::tonic::metrics::v1::metric::Data;
+use opentelemetry_proto::tonic::trace::v1::Span;
 
 use crate::export::signal::Signal;
 use crate::export::spans::is_device_child;

@@ -10,8 +10,9 @@ use std::time::Duration;
 
 use http::Uri;
 use hyper::rt::{Read, ReadBufCursor, Write};
+use hyper_util::client::legacy::connect::dns::Name;
 use hyper_util::client::legacy::connect::proxy::{SocksV4, SocksV5, Tunnel};
-use hyper_util::client::legacy::connect::{Connected, Connection, HttpConnector, dns::Name};
+use hyper_util::client::legacy::connect::{Connected, Connection, HttpConnector};
 use hyper_util::client::proxy::matcher::Intercept;
 use tower::{BoxError, Service, ServiceExt, service_fn};
 
@@ -22,13 +23,13 @@ use super::endpoint::{Endpoint, Route, bare_host, is_https};
 /// TCP probes an idle connection this often, and gives it up after three times as long.
 const PROBE_EVERY: Duration = Duration::from_secs(10);
 
-type Connecting = Pin<Box<dyn Future<Output = Result<Stream, BoxError>> + Send>>;
+type Connecting = Pin<Box<dyn Future<Output = Result<Transport, BoxError>> + Send>>;
 
 /// Whatever address it is called with, it connects to its own endpoint.
 #[derive(Clone)]
-pub struct Connector(Arc<Way>);
+pub struct Connector(Arc<ConnectorConfig>);
 
-struct Way {
+struct ConnectorConfig {
     endpoint: Endpoint,
     #[cfg(feature = "tls")]
     tls: Result<Arc<rustls::ClientConfig>, &'static str>,
@@ -36,30 +37,30 @@ struct Way {
 
 impl Connector {
     pub fn new(destination: &Destination) -> Self {
-        Self(Arc::new(Way {
+        Self(Arc::new(ConnectorConfig {
             endpoint: destination.endpoint.clone(),
             #[cfg(feature = "tls")]
             tls: tls_config(destination),
         }))
     }
 
-    async fn connect(self) -> Result<Stream, BoxError> {
+    async fn connect(self) -> Result<Transport, BoxError> {
         let Endpoint { uri, route } = &self.0.endpoint;
         let stream = match route {
             Route::Direct => tcp(uri.clone()).await?,
             Route::Proxy(proxy) => self.through(proxy).await?,
             #[cfg(unix)]
-            Route::Socket(path) => Stream::new(hyper_util::rt::TokioIo::new(
+            Route::Socket(path) => Transport::new(hyper_util::rt::TokioIo::new(
                 tokio::net::UnixStream::connect(path).await?,
             )),
             #[cfg(not(unix))]
             Route::Socket(_) => return Err("only Unix has such sockets".into()),
         };
         let stream = self.secure_if_https(stream, uri).await?;
-        Ok(Stream { is_forwarded: self.0.endpoint.forwarding_proxy().is_some(), ..stream })
+        Ok(Transport { is_forwarded: self.0.endpoint.forwarding_proxy().is_some(), ..stream })
     }
 
-    async fn through(&self, proxy: &Intercept) -> Result<Stream, BoxError> {
+    async fn through(&self, proxy: &Intercept) -> Result<Transport, BoxError> {
         let (uri, address) = (&self.0.endpoint.uri, proxy.uri().clone());
         let this = self.clone();
         let to_proxy = service_fn(move |address: Uri| -> Connecting {
@@ -97,7 +98,7 @@ impl Connector {
         connecting.await
     }
 
-    async fn secure_if_https(&self, stream: Stream, peer: &Uri) -> Result<Stream, BoxError> {
+    async fn secure_if_https(&self, stream: Transport, peer: &Uri) -> Result<Transport, BoxError> {
         if !is_https(peer) {
             return Ok(stream);
         }
@@ -106,7 +107,7 @@ impl Connector {
             use hyper_util::rt::TokioIo;
             let connector = tokio_rustls::TlsConnector::from(self.0.tls.clone()?);
             let name = bare_host(peer).to_owned().try_into()?;
-            Ok(Stream::new(TokioIo::new(connector.connect(name, TokioIo::new(stream)).await?)))
+            Ok(Transport::new(TokioIo::new(connector.connect(name, TokioIo::new(stream)).await?)))
         }
         #[cfg(not(feature = "tls"))]
         Err("an https proxy needs tracing-gpu's `tls` feature".into())
@@ -114,7 +115,7 @@ impl Connector {
 }
 
 impl Service<Uri> for Connector {
-    type Response = Stream;
+    type Response = Transport;
     type Error = BoxError;
     type Future = Connecting;
 
@@ -130,7 +131,7 @@ impl Service<Uri> for Connector {
 /// The box hides the service's type, for which rustc cannot prove that an `async fn` is `Send`.
 fn dial<S>(service: S, address: Uri) -> Connecting
 where
-    S: Service<Uri, Response = Stream, Error: Into<BoxError>, Future: Send> + Send + 'static,
+    S: Service<Uri, Response = Transport, Error: Into<BoxError>, Future: Send> + Send + 'static,
 {
     Box::pin(async move { service.oneshot(address).await.map_err(Into::into) })
 }
@@ -148,7 +149,7 @@ fn tls_config(destination: &Destination) -> Result<Arc<rustls::ClientConfig>, &'
     Ok(config.into())
 }
 
-async fn tcp(address: Uri) -> Result<Stream, BoxError> {
+async fn tcp(address: Uri) -> Result<Transport, BoxError> {
     let mut tcp =
         HttpConnector::new_with_resolver(service_fn(|name: Name| look_up(name.to_string())));
     tcp.enforce_http(false);
@@ -158,7 +159,7 @@ async fn tcp(address: Uri) -> Result<Stream, BoxError> {
     tcp.set_keepalive_retries(Some(3));
     #[cfg(target_os = "linux")]
     tcp.set_tcp_user_timeout(Some(PROBE_EVERY * 3));
-    Ok(Stream::new(tcp.oneshot(address).await?))
+    Ok(Transport::new(tcp.oneshot(address).await?))
 }
 
 /// The URL's host as an address. hyper's SOCKS clients would block the runtime to look it up.
@@ -175,25 +176,25 @@ trait Io: Read + Write + Send + Unpin {}
 impl<T: Read + Write + Send + Unpin> Io for T {}
 
 /// A connection of any of those kinds.
-pub struct Stream {
+pub struct Transport {
     io: Box<dyn Io>,
     /// A proxy reads the requests, so each must name its whole URL.
     is_forwarded: bool,
 }
 
-impl Stream {
+impl Transport {
     fn new(io: impl Io + 'static) -> Self {
         Self { io: Box::new(io), is_forwarded: false }
     }
 }
 
-impl Connection for Stream {
+impl Connection for Transport {
     fn connected(&self) -> Connected {
         Connected::new().proxy(self.is_forwarded)
     }
 }
 
-impl Read for Stream {
+impl Read for Transport {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -203,7 +204,7 @@ impl Read for Stream {
     }
 }
 
-impl Write for Stream {
+impl Write for Transport {
     fn poll_write(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,

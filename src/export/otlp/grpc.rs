@@ -17,7 +17,7 @@ use tower::ServiceExt;
 use super::batch::{Batch, Compression};
 use super::connector::Connector;
 use super::destination::Destination;
-use super::reply::{Failure, Kind, MAX_RESPONSE_BYTES, Receipt};
+use super::reply::{Failure, FailureKind, MAX_RESPONSE_BYTES, Receipt};
 use crate::export::signal::Signal;
 
 /// A connection that is silent for this long while a request waits is pinged, and after as long
@@ -98,21 +98,21 @@ fn classify(status: &Status) -> Failure {
         status.get_details_retry_info().map(|info| info.retry_delay.unwrap_or_default());
     let kind = match status.code() {
         // With a hint the receiver is busy. Without, this is how gRPC refuses a large message.
-        Code::ResourceExhausted if retry_after.is_some() => Kind::Transient { retry_after },
+        Code::ResourceExhausted if retry_after.is_some() => FailureKind::Transient { retry_after },
         // Go's, Java's and tonic's words. A spent quota has the same code, and splitting will not help.
         Code::ResourceExhausted | Code::OutOfRange
             if ["large", "size"].iter().any(|word| status.message().contains(word)) =>
         {
-            Kind::TooLarge
+            FailureKind::TooLarge
         }
         Code::Cancelled
         | Code::DeadlineExceeded
         | Code::Aborted
         | Code::OutOfRange
         | Code::Unavailable
-        | Code::DataLoss => Kind::Transient { retry_after },
-        Code::Unimplemented => Kind::Unsupported,
-        _ => Kind::Rejected,
+        | Code::DataLoss => FailureKind::Transient { retry_after },
+        Code::Unimplemented => FailureKind::Unsupported,
+        _ => FailureKind::Rejected,
     };
     let words = status.message().into();
     Failure { kind, status: Some(format!("gRPC status {:?}", status.code())), words }

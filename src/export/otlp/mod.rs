@@ -26,9 +26,9 @@ mod endpoint;
 mod destination;
 mod retries;
 
-mod complaints;
 mod connector;
 mod encode;
+mod warnings;
 
 #[cfg(feature = "grpc")]
 mod grpc;

@@ -22,7 +22,8 @@ fn built_in() -> Option<CryptoProvider> {
             None
         }
     }
-    use {absent as aws_lc_rs, absent as ring};
+    use absent as aws_lc_rs;
+    use absent as ring;
     {
         use rustls::crypto::*;
         Option::from(aws_lc_rs::default_provider()).or_else(|| ring::default_provider().into())

@@ -18,7 +18,7 @@ pub struct Receipt {
 
 #[derive(Clone, Debug)]
 pub struct Failure {
-    pub kind: Kind,
+    pub kind: FailureKind,
     /// The receiver's status, if the request got that far.
     pub status: Option<String>,
     /// What the receiver or the connection said. It may hold our secrets.
@@ -26,7 +26,7 @@ pub struct Failure {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum Kind {
+pub enum FailureKind {
     /// It is worth another try.
     Transient {
         retry_after: Option<Duration>,
@@ -39,7 +39,7 @@ pub enum Kind {
 
 impl Failure {
     pub fn transient(words: String) -> Self {
-        Self { kind: Kind::Transient { retry_after: None }, status: None, words }
+        Self { kind: FailureKind::Transient { retry_after: None }, status: None, words }
     }
 
     /// hyper's own message is only "client error"; the cause is at the end of the chain.
@@ -52,10 +52,10 @@ impl Failure {
     /// An answer that is no OTLP response. A success here is a web page, as from a sign-in proxy.
     pub fn of_http(status: StatusCode, headers: &HeaderMap, words: String) -> Self {
         let kind = match status.as_u16() {
-            429 | 502..=504 => Kind::Transient { retry_after: retry_after(headers) },
-            413 => Kind::TooLarge,
-            200..=399 | 404 => Kind::Unsupported,
-            _ => Kind::Rejected,
+            429 | 502..=504 => FailureKind::Transient { retry_after: retry_after(headers) },
+            413 => FailureKind::TooLarge,
+            200..=399 | 404 => FailureKind::Unsupported,
+            _ => FailureKind::Rejected,
         };
         let page = if status.is_success() { ", with a web page" } else { "" };
         Self { kind, status: Some(format!("HTTP status {status}{page}")), words }
@@ -73,7 +73,7 @@ fn retry_after(headers: &HeaderMap) -> Option<Duration> {
 /// The request could not be encoded, and another try would not help.
 impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
-        Self { kind: Kind::Rejected, status: None, words: error.to_string() }
+        Self { kind: FailureKind::Rejected, status: None, words: error.to_string() }
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::reply::{Failure, Kind};
+use super::reply::{Failure, FailureKind};
 use crate::base::{Deadline, lock};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
@@ -39,7 +39,7 @@ impl Retries {
         loop {
             self.wait_as_hinted(closing).await?;
             let result = attempt().await;
-            let Err(Failure { kind: Kind::Transient { retry_after }, .. }) = &result else {
+            let Err(Failure { kind: FailureKind::Transient { retry_after }, .. }) = &result else {
                 return result;
             };
             // The jitter keeps a thousand ranks from returning to a restarted collector at once.
@@ -92,7 +92,7 @@ mod tests {
     /// Returns the seconds at which attempts were made, and whether one succeeded. `answer` gets the
     /// time of each, and shutdown begins at `closes_at` with a deadline of 5 s.
     fn attempts(
-        answer: impl Fn(f64) -> Result<(), Kind>,
+        answer: impl Fn(f64) -> Result<(), FailureKind>,
         closes_at: Option<u64>,
     ) -> (Vec<f64>, bool) {
         let runtime =
@@ -115,10 +115,10 @@ mod tests {
         })
     }
 
-    const AWAY: Kind = Kind::Transient { retry_after: None };
+    const AWAY: FailureKind = FailureKind::Transient { retry_after: None };
 
-    fn hint(seconds: u64) -> Kind {
-        Kind::Transient { retry_after: Some(Duration::from_secs(seconds)) }
+    fn hint(seconds: u64) -> FailureKind {
+        FailureKind::Transient { retry_after: Some(Duration::from_secs(seconds)) }
     }
 
     #[test]
@@ -162,6 +162,6 @@ mod tests {
 
     #[test]
     fn a_refusal_is_not_tried_again() {
-        assert_eq!(attempts(|_| Err(Kind::Rejected), None), (vec![0.0], false));
+        assert_eq!(attempts(|_| Err(FailureKind::Rejected), None), (vec![0.0], false));
     }
 }

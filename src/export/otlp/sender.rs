@@ -7,10 +7,10 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 use super::batch::Batch;
-use super::complaints::Complaints;
 use super::destination::Destination;
-use super::reply::{Failure, Kind, Receipt};
+use super::reply::{Failure, FailureKind, Receipt};
 use super::retries::{Closing, Retries};
+use super::warnings::ReceiverWarnings;
 use crate::base::{Loss, Notices, lock};
 
 /// Below the 4 MiB that gRPC servers take by default.
@@ -38,13 +38,13 @@ pub struct Sender {
     /// It shrinks when a request is refused for its size, and grows back with each that is taken.
     largest_request: AtomicUsize,
     retries: Retries,
-    complaints: Complaints,
+    warnings: ReceiverWarnings,
 }
 
 impl Sender {
     pub fn new(destination: Destination, notices: Arc<Notices>) -> Self {
         Self {
-            complaints: Complaints::new(&destination, notices),
+            warnings: ReceiverWarnings::new(&destination, notices),
             retries: Retries::new(destination.retry_for),
             destination,
             client: Mutex::default(),
@@ -69,7 +69,7 @@ impl Sender {
                 continue;
             }
             let outcome = self.retries.run(|| self.attempt(&part), &mut closing).await;
-            if let Err(Failure { kind: Kind::TooLarge, .. }) = outcome
+            if let Err(Failure { kind: FailureKind::TooLarge, .. }) = outcome
                 && let Some([first, second]) = part.halves()
             {
                 // A little over half, so that two unequal halves are not both halved again.
@@ -85,14 +85,14 @@ impl Sender {
                         Ordering::Relaxed,
                         grown,
                     );
-                    self.complaints.of_receipt(&receipt);
+                    self.warnings.of_receipt(&receipt);
                     (Loss::Rejected, receipt.rejected.clamp(0, count as i64) as u64)
                 }
-                Err(Failure { kind: Kind::Transient { .. }, .. }) => {
+                Err(Failure { kind: FailureKind::Transient { .. }, .. }) => {
                     (Loss::Unreachable, count as u64)
                 }
                 Err(failure) => {
-                    self.complaints.of_failure(&failure);
+                    self.warnings.of_failure(&failure);
                     (Loss::Rejected, count as u64)
                 }
             };
@@ -107,8 +107,8 @@ impl Sender {
             lock(&self.client).take();
             Err(Failure::transient(format!("no answer in {limit:?}")))
         });
-        if let Err(failure @ Failure { kind: Kind::Transient { .. }, .. }) = &result {
-            self.complaints.of_failure(failure);
+        if let Err(failure @ Failure { kind: FailureKind::Transient { .. }, .. }) = &result {
+            self.warnings.of_failure(failure);
         }
         result
     }
@@ -127,7 +127,7 @@ impl Sender {
         #[cfg(feature = "tls")]
         match self.destination.tls.as_ref().map_or(Ok(false), |tls| tls.renew()) {
             Ok(is_renewed) => drop(client.take_if(|_| is_renewed)),
-            Err(error) => self.complaints.of_renewal(&error),
+            Err(error) => self.warnings.of_renewal(&error),
         }
         if let Some(client) = &*client {
             return client.clone();

@@ -16,9 +16,7 @@ use tracing_subscriber::layer::Context;
 use tracing_subscriber::registry::LookupSpan;
 
 use crate::base::{Loss, Losses};
-use crate::compat::EventContexts;
-use crate::compat::message_of;
-use crate::compat::unless_thread_is_ending;
+use crate::compat::{EventContexts, message_of, unless_thread_is_ending};
 
 thread_local! {
     static EMITTING: Cell<Option<&'static Metadata<'static>>> = const { Cell::new(None) };

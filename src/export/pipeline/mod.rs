@@ -65,15 +65,15 @@ pub struct Pipeline {
 
 /// Putting it together.
 impl Pipeline {
-    /// Returns `None` if nothing is to be exported. `processor` makes the span processor that holds
-    /// spans for their GPU time.
+    /// Returns `None` if nothing is to be exported. `processor` makes the span processor, by way of
+    /// which spans come back to our queue once they have their GPU time.
     pub fn start<P: SpanProcessor + 'static>(
         options: &ExportOptions,
         own: Option<OwnExporter>,
         rank: Option<Rank>,
         spans: ExportedSpans,
         notices: &Arc<Notices>,
-        processor: impl FnOnce(spans::Destination) -> P,
+        processor: impl FnOnce(spans::SpanSink) -> P,
     ) -> Result<Option<Self>, Error> {
         if is_sdk_disabled(notices) {
             return Ok(None);
@@ -106,7 +106,7 @@ impl Pipeline {
         let tasks = Vec::from_iter(tasks);
         if let Some(queue) = pipeline.span_queue.clone().filter(|_| options.trace_ids.is_none()) {
             let provider = SdkTracerProvider::builder()
-                .with_span_processor(processor(spans::Destination::Queue(queue)))
+                .with_span_processor(processor(spans::SpanSink::Queue(queue)))
                 .with_sampler(Sampling::new(options, notices))
                 .with_span_limits(limits::for_spans(notices));
             pipeline.traces = Some(provider.with_resource(resource).build());

@@ -116,7 +116,12 @@ impl NewSeries {
         Some(Metric { name, description, unit, metadata: metadata.clone(), data: Some(zeros) })
     }
 
-    fn start_points<P: Point>(&mut self, owner: &str, name: &str, all: &mut [P]) -> Option<Vec<P>> {
+    fn start_points<P: DataPoint>(
+        &mut self,
+        owner: &str,
+        name: &str,
+        all: &mut [P],
+    ) -> Option<Vec<P>> {
         let mut zeros = Vec::new();
         for point in all {
             let (attributes, &mut start, time) = point.place();
@@ -143,7 +148,7 @@ fn time_of(metric: &Metric) -> Option<u64> {
     })
 }
 
-trait Point: Sized {
+trait DataPoint: Sized {
     /// Its attributes, its start and its time.
     fn place(&mut self) -> (&[KeyValue], &mut u64, u64);
 
@@ -151,7 +156,7 @@ trait Point: Sized {
     fn zero_at(&self, time: u64) -> Option<Self>;
 }
 
-impl Point for NumberDataPoint {
+impl DataPoint for NumberDataPoint {
     fn place(&mut self) -> (&[KeyValue], &mut u64, u64) {
         (&self.attributes, &mut self.start_time_unix_nano, self.time_unix_nano)
     }
@@ -171,7 +176,7 @@ impl Point for NumberDataPoint {
     }
 }
 
-impl Point for HistogramDataPoint {
+impl DataPoint for HistogramDataPoint {
     fn place(&mut self) -> (&[KeyValue], &mut u64, u64) {
         (&self.attributes, &mut self.start_time_unix_nano, self.time_unix_nano)
     }
@@ -189,7 +194,7 @@ impl Point for HistogramDataPoint {
     }
 }
 
-impl Point for ExponentialHistogramDataPoint {
+impl DataPoint for ExponentialHistogramDataPoint {
     fn place(&mut self) -> (&[KeyValue], &mut u64, u64) {
         (&self.attributes, &mut self.start_time_unix_nano, self.time_unix_nano)
     }

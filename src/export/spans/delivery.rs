@@ -17,14 +17,14 @@ use crate::base::{Deadline, Error, Loss, Losses, Notices, Queue, Setting, Weigh}
 const MAX_SPANS: usize = 131_072;
 const MAX_WEIGHT: usize = 24 << 20;
 
-/// The queue of our own pipeline.
+/// The queue of our own pipeline, in `pipeline/adapters.rs`. `pipeline/sending.rs` empties it.
 pub trait SpanQueue: Send + Sync {
     /// It never blocks.
     fn push(&self, span: Outgoing);
 }
 
 #[derive(Clone)]
-pub enum Destination {
+pub enum SpanSink {
     Queue(Arc<dyn SpanQueue>),
     Processor(Arc<dyn SpanProcessor>),
 }
@@ -72,18 +72,18 @@ impl Delivery {
     }
 
     /// This is for a span's own thread, which calls the application's processor as it would without us.
-    pub fn send_here(&self, spans: Outgoing, to: &Destination) {
+    pub fn send_on_this_thread(&self, spans: Outgoing, to: &SpanSink) {
         match to {
-            Destination::Queue(queue) => queue.push(spans),
-            Destination::Processor(processor) => self.give(spans, &**processor),
+            SpanSink::Queue(queue) => queue.push(spans),
+            SpanSink::Processor(processor) => self.give(spans, &**processor),
         }
     }
 
-    /// This is for the aggregator, and never waits.
-    pub fn send_later(&self, spans: Outgoing, to: Destination) {
+    /// This is for the aggregator, which must not call the application's processor.
+    pub fn send_without_blocking(&self, spans: Outgoing, to: SpanSink) {
         match to {
-            Destination::Queue(queue) => queue.push(spans),
-            Destination::Processor(processor) => {
+            SpanSink::Queue(queue) => queue.push(spans),
+            SpanSink::Processor(processor) => {
                 if !self.queue.push(Addressed(spans, processor)) {
                     self.warn_of_loss();
                 }

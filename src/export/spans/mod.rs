@@ -20,7 +20,7 @@ use opentelemetry_sdk::trace::{IdGenerator, RandomIdGenerator, SpanData};
 
 pub use annotations::Annotations;
 pub use corrections::Corrections;
-pub use delivery::{Delivery, Destination, SpanQueue};
+pub use delivery::{Delivery, SpanQueue, SpanSink};
 pub use outgoing::{Outgoing, plain_span};
 pub use step_root::{root_of, step_root_id};
 pub use trace_ids::TraceIds;
@@ -34,7 +34,7 @@ const CHILD_SUFFIX: &str = " [gpu]";
 pub struct PendingExport {
     form: Form,
     annotations: Annotations,
-    to: Destination,
+    to: SpanSink,
     /// The bytes that it takes beyond what an ordinary span does.
     pub weight: usize,
 }
@@ -50,7 +50,7 @@ enum Form {
 }
 
 impl PendingExport {
-    pub fn of_span(span: SpanData, annotations: Annotations, to: Destination) -> Self {
+    pub fn of_span(span: SpanData, annotations: Annotations, to: SpanSink) -> Self {
         Self { weight: outgoing::weight(&span), form: Form::Whole(span), annotations, to }
     }
 
@@ -60,12 +60,12 @@ impl PendingExport {
         annotations: Annotations,
         queue: Arc<dyn SpanQueue>,
     ) -> Self {
-        let (weight, to) = (outgoing::weight_of_text(name.len()), Destination::Queue(queue));
+        let (weight, to) = (outgoing::weight_of_text(name.len()), SpanSink::Queue(queue));
         Self { form: Form::ExternalSpan { ids, name }, annotations, to, weight }
     }
 
     /// Returns the span with its attributes and its child, and where they are to go.
-    pub fn finish(self, gpu: &GpuTime, request: Option<&RequestCost>) -> (Outgoing, Destination) {
+    pub fn finish(self, gpu: &GpuTime, request: Option<&RequestCost>) -> (Outgoing, SpanSink) {
         let mut shared = self.annotations.shared_with_child(gpu);
         let unshared = self.annotations.unshared(gpu, request);
         let outgoing = match self.form {

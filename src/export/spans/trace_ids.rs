@@ -18,7 +18,7 @@ impl TraceIds {
     /// Returns `None` for a span that is not sampled. It runs the application's code, so no lock of
     /// ours may be held.
     pub fn ask(&self, span: &Span, notices: &Notices) -> Option<SpanContext> {
-        let (trace, span) = notices.survive("closure", "trace_ids", || self.0(span))??;
+        let (trace, span) = notices.catch_panic("closure", "trace_ids", || self.0(span))??;
         let (trace, span) = (TraceId::from_bytes(trace), SpanId::from_bytes(span));
         let ids = SpanContext::new(trace, span, TraceFlags::SAMPLED, false, Default::default());
         if !ids.is_valid() {

@@ -19,7 +19,7 @@ const SHORTEST_WINDOW: Duration = Duration::from_millis(500);
 
 pub fn reader(statistics: Arc<Statistics>, options: Options) -> impl FnMut(bool) -> Vec<Point> {
     let mut system = None;
-    let (mut process, mut cpus) = (process::Reader::default(), None);
+    let (mut process, mut cpus) = (process::ProcessReader::default(), None);
     move |is_thorough| {
         let system = system.get_or_insert_with(System::new);
         // Even with the system's gauges off, the throughput line shows its memory.

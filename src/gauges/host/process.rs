@@ -9,7 +9,7 @@ use super::{SHORTEST_WINDOW, cgroup};
 use crate::gauges::metrics::*;
 
 #[derive(Default)]
-pub struct Reader {
+pub struct ProcessReader {
     window_start: Option<(Instant, f64)>,
     cores: Option<f64>,
     /// Finding these two takes most of a reading, and they seldom change.
@@ -17,7 +17,7 @@ pub struct Reader {
     has_memory_limit: bool,
 }
 
-impl Reader {
+impl ProcessReader {
     pub fn read(&mut self, system: &mut System, is_thorough: bool) -> Option<Vec<Point>> {
         let Usage { cpu_seconds, resident, virtual_size } = Usage::now(system)?;
         let cores = self.cores_in_use(cpu_seconds);

@@ -49,8 +49,8 @@ pub fn enter(stored: &Arc<Stored>, begin_tree: impl FnOnce() -> bool) -> bool {
     with_entries(push).unwrap_or(false)
 }
 
-/// Makes and enters a stand-in, as a child of `parent`: the timer that this thread is inside. A
-/// contextual parent would be the stored span, whose ancestors are those of load time. With no timer
+/// Makes and enters a stand-in, as a child of `parent`: the timed span that this thread is inside. A
+/// contextual parent would be the stored span, whose ancestors are those of load time. With no timed span
 /// around it, though, only a contextual one continues an attached OpenTelemetry context.
 ///
 /// This calls the whole subscriber, so no lock of ours may be held.

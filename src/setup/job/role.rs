@@ -2,9 +2,8 @@
 
 use super::launcher::Launcher;
 use crate::base::{Error, Notices, Rank, Ranks, Setting};
-use crate::export::ExportOptions;
-use crate::export::ExportedSpans;
 use crate::export::sampler::Sampling;
+use crate::export::{ExportOptions, ExportedSpans};
 use crate::step::SharedSteps;
 
 #[derive(Debug, Default)]

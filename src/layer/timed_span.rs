@@ -13,18 +13,19 @@ use super::core::LayerCore;
 use super::state::{ExportedIds, SpanState};
 use crate::base::{UniqueId, lock};
 
-pub struct Timer {
+pub struct TimedSpan {
     pub core: Arc<LayerCore>,
-    /// The aggregator knows it by the first of these, and its subscriber by the second.
+    /// The aggregator knows it by this, which is never reused.
     pub id: UniqueId,
+    /// Its id in the subscriber.
     pub span: Id,
-    /// The nearest timer among its ancestors.
-    pub parent: Weak<Timer>,
+    /// The nearest timed span among its ancestors.
+    pub parent: Weak<TimedSpan>,
     /// It has a lock of its own, since the registry's must not be held while we call anyone.
     state: Mutex<SpanState>,
 }
 
-impl Timer {
+impl TimedSpan {
     pub fn new(
         core: &Arc<LayerCore>,
         span: &Id,
@@ -41,13 +42,13 @@ impl Timer {
         lock(&self.state)
     }
 
-    /// The timer of a handle, in the first of our layers that has it.
+    /// The timed span of a handle, in the first of our layers that has it.
     pub fn of(span: &Span) -> Option<Arc<Self>> {
         span.with_subscriber(|(id, subscriber)| {
             let span = span_in(subscriber, id)?;
             let extensions = span.extensions();
-            let timer = extensions.get::<Extension>()?.0.iter().find_map(Tracked::timer)?;
-            (!timer.core.shared.origin.is_inherited()).then(|| timer.clone())
+            let timed = extensions.get::<Extension>()?.0.iter().find_map(Tracked::timed)?;
+            (!timed.core.shared.origin.is_inherited()).then(|| timed.clone())
         })?
     }
 }
@@ -59,7 +60,8 @@ pub fn span_in<'a>(subscriber: &'a Dispatch, id: &Id) -> Option<SpanRef<'a, Regi
 /// What one layer keeps of a span.
 #[derive(Clone)]
 pub enum Tracked {
-    Timer(Arc<Timer>),
+    Timed(Arc<TimedSpan>),
+    /// A span that a model keeps and enters on each call. Only `Builder::adopt` makes these.
     Stored(Arc<Stored>),
 }
 
@@ -80,14 +82,14 @@ impl Tracked {
         layer: &LayerCore,
     ) -> Option<Self> {
         let is_of_layer = |tracked: &&Self| match tracked {
-            Self::Timer(timer) => timer.core.id == layer.id,
+            Self::Timed(timed) => timed.core.id == layer.id,
             Self::Stored(stored) => stored.layer == layer.id,
         };
         span.extensions().get::<Extension>()?.0.iter().find(is_of_layer).cloned()
     }
 
-    pub fn timer(&self) -> Option<&Arc<Timer>> {
-        if let Self::Timer(timer) = self { Some(timer) } else { None }
+    pub fn timed(&self) -> Option<&Arc<TimedSpan>> {
+        if let Self::Timed(timed) = self { Some(timed) } else { None }
     }
 }
 
@@ -95,11 +97,11 @@ impl Drop for Extension {
     /// The registry drops this once every layer has seen the span close. If our span processor has
     /// not had the span by then, it never will.
     fn drop(&mut self) {
-        let timers = self.0.iter().filter_map(Tracked::timer);
-        for timer in timers.filter(|timer| !timer.core.shared.origin.is_inherited()) {
-            let exported = std::mem::take(&mut timer.state().exported);
-            if let ExportedIds::Listed(id) = exported {
-                timer.core.shared.join.unlist(id);
+        let all = self.0.iter().filter_map(Tracked::timed);
+        for timed in all.filter(|timed| !timed.core.shared.origin.is_inherited()) {
+            let exported = std::mem::take(&mut timed.state().exported);
+            if let ExportedIds::Registered(id) = exported {
+                timed.core.shared.span_join.unregister(id);
             }
         }
     }

@@ -13,13 +13,13 @@ const NOTABLE_BYTES: u64 = 32 << 20;
 const REGROWN_IN_A_ROW: u32 = 3;
 
 /// What the host's trims have cost so far.
-pub struct Ration {
+pub struct TrimBudget {
     began: Instant,
     spent: f64,
     last: f64,
 }
 
-impl Ration {
+impl TrimBudget {
     pub fn new(began: Instant) -> Self {
         Self { began, spent: 0.0, last: 0.0 }
     }
@@ -69,11 +69,11 @@ fn trims_of_any_cost_stay_within_their_share_and_never_stop_for_good() {
         let mut random = fastrand::Rng::with_seed(seed);
         let (cost, gap) = (0.3 * random.f64().powi(3), 0.003 + random.f64().powi(3));
         let (zero, mut now, mut spent, mut last_trim) = (Instant::now(), 0.0, 0.0, 0.0);
-        let mut ration = Ration::new(zero);
+        let mut budget = TrimBudget::new(zero);
         while now < 600.0 {
             now += gap;
-            if ration.allows(zero + Duration::from_secs_f64(now)) {
-                ration.charge(Duration::from_secs_f64(cost), 0);
+            if budget.allows(zero + Duration::from_secs_f64(now)) {
+                budget.charge(Duration::from_secs_f64(cost), 0);
                 (now, spent, last_trim) = (now + cost, spent + cost, now);
             }
         }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use super::destination::{Destination, Protocol};
 use super::endpoint::Route;
-use super::reply::{Failure, Kind, Receipt};
+use super::reply::{Failure, FailureKind, Receipt};
 use super::secrets::Secrets;
 use crate::base::{Notices, lock, printable};
 use crate::export::signal::Signal;
@@ -14,7 +14,7 @@ use crate::export::signal::Signal;
 const WORDINGS_OF_ONE_STATUS: usize = 4;
 const LONGEST_QUOTE: usize = 300;
 
-pub struct Complaints {
+pub struct ReceiverWarnings {
     signal: Signal,
     receiver: String,
     /// The likeliest reason why the receiver cannot be reached, if there is one.
@@ -25,7 +25,7 @@ pub struct Complaints {
     notices: Arc<Notices>,
 }
 
-impl Complaints {
+impl ReceiverWarnings {
     pub fn new(destination: &Destination, notices: Arc<Notices>) -> Self {
         let Destination { signal, protocol, endpoint, headers, .. } = destination;
         let hint = match (*protocol == Protocol::Grpc, endpoint.uri.port_u16(), &endpoint.route) {
@@ -48,18 +48,18 @@ impl Complaints {
             None => words,
         };
         let message = match failure.kind {
-            Kind::Transient { .. } => {
+            FailureKind::Transient { .. } => {
                 format!("cannot send {name} to {receiver} ({why}), retrying{hint}")
             }
-            Kind::Unsupported => format!(
+            FailureKind::Unsupported => format!(
                 "{receiver} does not take {name} ({why}); check the endpoint, or set {}=none",
                 self.signal.exporter_variable()
             ),
-            Kind::TooLarge => format!(
+            FailureKind::TooLarge => format!(
                 "{receiver} refused an item of the {name} for its size ({why}); shorten its \
                  fields, or set OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT"
             ),
-            Kind::Rejected => format!("{receiver} rejected {name} ({why})"),
+            FailureKind::Rejected => format!("{receiver} rejected {name} ({why})"),
         };
         self.notices.once(name, message.clone(), message);
     }
