@@ -73,6 +73,7 @@ impl Aggregator {
     /// Takes a span that has closed, on its own thread. One with nothing to wait for is finished
     /// there and then, so a span on no stream and in no batch never reaches the aggregator's thread.
     pub fn add_closed(&self, mut span: Box<ClosedSpan>) {
+        self.outputs.publish_closed(&span.record);
         if span.has_to_wait() {
             self.export_early_if_full(&mut span);
             let Some(Message::Closed(refused)) = self.inbox.send(Message::Closed(span)) else {
@@ -82,7 +83,7 @@ impl Aggregator {
             span.record.gpu.or_untimed(Some(Untimed::Timeout));
             span.export.iter().for_each(|export| self.inbox.release(export));
         }
-        let ClosedSpan { record, batching, cost, export, .. } = *span;
+        let ClosedSpan { mut record, batching, cost, export, .. } = *span;
         if let Some(export) = export {
             let (outgoing, to) = export.finish(&record.gpu, None);
             self.outputs.delivery.send_on_this_thread(outgoing, &to);
@@ -92,7 +93,8 @@ impl Aggregator {
         if let Some(inner_cost) = cost.pass_on(had_gpu_time.then_some((record.row.id, None))) {
             self.inbox.send(Message::InnerCost(Box::new(inner_cost)));
         }
-        self.outputs.publish_span(&record);
+        self.outputs.publish_timed(&mut record);
+        self.outputs.publish_complete(&record);
     }
 
     fn export_early_if_full(&self, span: &mut ClosedSpan) {

@@ -32,8 +32,17 @@ impl Outputs {
         self.consumers.iter().for_each(|consumer| consumer.take_entry(entry));
     }
 
-    pub fn publish_span(&self, span: &FinishedSpan) {
-        self.consumers.iter().for_each(|consumer| consumer.take_span(span));
+    pub fn publish_closed(&self, span: &FinishedSpan) {
+        self.consumers.iter().for_each(|consumer| consumer.take_closed_span(span));
+    }
+
+    pub fn publish_timed(&self, span: &mut FinishedSpan) {
+        self.consumers.iter().for_each(|consumer| consumer.take_timed_span(span));
+        span.step = None;
+    }
+
+    pub fn publish_complete(&self, span: &FinishedSpan) {
+        self.consumers.iter().for_each(|consumer| consumer.take_complete_span(span));
     }
 
     /// Warns, the first time, that spans go untimed for `reason`, which it returns.

@@ -76,6 +76,7 @@ impl WaitingSpans {
         if !std::mem::replace(&mut span.is_timed, true) {
             let ClosedSpan { record, batching, cost, .. } = &mut **closed;
             record.gpu = span.gpu.or_untimed(record.gpu.seconds().err()).clone();
+            self.outputs.publish_timed(record);
             let (name, seconds, ran) =
                 (record.row.id, record.gpu_seconds(), record.gpu.wall_times());
             shares = batching.requests.take().map(|all| (all, BatchTime { name, seconds, ran }));
@@ -150,9 +151,8 @@ impl WaitingSpans {
 
     fn finish(&mut self, id: UniqueId) {
         self.export(id);
-        if let Some((mut closed, _)) = self.spans.remove(&id).and_then(|span| span.closed) {
-            closed.record.has_waited = true;
-            self.outputs.publish_span(&closed.record);
+        if let Some((closed, _)) = self.spans.remove(&id).and_then(|span| span.closed) {
+            self.outputs.publish_complete(&closed.record);
         }
     }
 
@@ -172,6 +172,7 @@ impl WaitingSpans {
         for span in self.spans.values_mut().filter(|span| !span.is_timed) {
             if let Some((closed, _)) = &mut span.closed {
                 closed.record.gpu.or_untimed(Some(Untimed::Timeout));
+                self.outputs.publish_timed(&mut closed.record);
             }
         }
         Vec::from_iter(self.spans.keys().copied()).into_iter().for_each(|id| self.finish(id));
@@ -201,7 +202,7 @@ mod tests {
     struct Seen(Mutex<Vec<(String, u64, bool)>>, Mutex<usize>);
 
     impl Consumer for Seen {
-        fn take_span(&self, span: &FinishedSpan) {
+        fn take_complete_span(&self, span: &FinishedSpan) {
             self.0.lock().unwrap().push((
                 span.row.name.to_string(),
                 span.gpu.entries,
@@ -231,7 +232,6 @@ mod tests {
                 is_on_a_stream: entries > 0,
                 gpu: GpuTime::default(),
                 request: None,
-                has_waited: false,
                 was_exported_early: false,
             };
             let export = PendingExport::of_child(

@@ -127,7 +127,7 @@ impl CallbackConsumer {
 }
 
 impl Consumer for CallbackConsumer {
-    fn take_span(&self, finished: &FinishedSpan) {
+    fn take_complete_span(&self, finished: &FinishedSpan) {
         if CALLS_BACK.get() || self.queue.is_closed() {
             return;
         }

@@ -14,7 +14,7 @@ impl Consumer for SummaryConsumer {
         }
     }
 
-    fn take_span(&self, span: &FinishedSpan) {
+    fn take_timed_span(&self, span: &FinishedSpan) {
         if let Some((generation, outcome)) = span.generation.zip(span.gpu_outcome()) {
             span.row.add_gpu(generation, outcome);
         }

@@ -12,12 +12,14 @@ use opentelemetry::KeyValue;
 use opentelemetry::metrics::{Histogram, Meter};
 
 use crate::base::names::{ERROR_TYPE, IO_DIRECTION, TIMER_CLOCK, TIMER_NAME};
-use crate::base::{Deadline, Loss, Notices, Queue, Untimed, Weigh};
+use crate::base::{Deadline, Notices, Queue, Untimed, Weigh};
 use crate::records::{Consumer, FinishedSpan};
 use crate::stats::Rows;
 
-/// This many is twice the entries that may be pending by default, which may all finish at once.
-const MAX_WAITING: usize = 131_072;
+/// Only this many host times may wait, so that they never take the room of GPU times.
+const MAX_HOST_TIMES: usize = 65_536;
+/// The rest is twice the entries that may be pending by default, which may all finish at once.
+const MAX_WAITING: usize = MAX_HOST_TIMES + 131_072;
 const WAKE_AT: usize = 2048;
 /// This is for a provider whose views drop the counter that empties the queue at each collection.
 const RECORD_EVERY: Duration = Duration::from_secs(2);
@@ -31,14 +33,16 @@ pub struct TimerMetrics {
 }
 
 /// One span's, in seconds.
-struct Times {
-    name: Arc<str>,
-    host: f64,
-    gpu: Option<f64>,
-    queue_delay: Option<f64>,
+enum Times {
+    Host { name: Arc<str>, seconds: f64 },
+    Gpu { name: Arc<str>, seconds: f64, queue_delay: Option<f64> },
 }
 
-impl Weigh for Times {}
+impl Weigh for Times {
+    fn weight(&self) -> usize {
+        if matches!(self, Self::Host { .. }) { size_of::<Self>() } else { 0 }
+    }
+}
 
 struct Histograms {
     duration: Histogram<f64>,
@@ -67,12 +71,13 @@ impl Histograms {
     }
 
     fn record(&self, times: Times) {
-        let name = KeyValue::new(TIMER_NAME, times.name);
-        self.duration.record(times.host, &[KeyValue::new(TIMER_CLOCK, "host"), name.clone()]);
-        if let Some(seconds) = times.gpu {
-            self.duration.record(seconds, &[KeyValue::new(TIMER_CLOCK, "gpu"), name.clone()]);
-        }
-        if let Some(seconds) = times.queue_delay {
+        let (name, clock, seconds, queue_delay) = match times {
+            Times::Host { name, seconds } => (name, "host", seconds, None),
+            Times::Gpu { name, seconds, queue_delay } => (name, "gpu", seconds, queue_delay),
+        };
+        let name = KeyValue::new(TIMER_NAME, name);
+        self.duration.record(seconds, &[KeyValue::new(TIMER_CLOCK, clock), name.clone()]);
+        if let Some(seconds) = queue_delay {
             self.queue_delay.record(seconds, &[name]);
         }
     }
@@ -81,7 +86,8 @@ impl Histograms {
 impl TimerMetrics {
     pub fn new(rows: Arc<Rows>, notices: Arc<Notices>) -> Self {
         let (histograms, untimed) = Default::default();
-        Self { queue: Queue::new(MAX_WAITING, 0, WAKE_AT), histograms, untimed, rows, notices }
+        let queue = Queue::new(MAX_WAITING, MAX_HOST_TIMES * size_of::<Times>(), WAKE_AT);
+        Self { queue, histograms, untimed, rows, notices }
     }
 
     fn record_waiting(&self) {
@@ -126,7 +132,16 @@ impl TimerMetrics {
 }
 
 impl Consumer for TimerMetrics {
-    fn take_span(&self, span: &FinishedSpan) {
+    fn take_closed_span(&self, span: &FinishedSpan) {
+        let Some(histograms) = self.histograms.get() else { return };
+        let times = Times::Host { name: span.row.name.clone(), seconds: span.host_seconds };
+        // With no room, the span's own thread does the work, which is backpressure and loses nothing.
+        if let Err((_, times)) = self.queue.try_push(times) {
+            histograms.record(times);
+        }
+    }
+
+    fn take_timed_span(&self, span: &FinishedSpan) {
         let untimed = match span.gpu_outcome() {
             Some(Ok(_)) if span.was_exported_early => Some(Untimed::Overflow),
             outcome => outcome.and_then(Result::err),
@@ -134,25 +149,12 @@ impl Consumer for TimerMetrics {
         if let Some(reason) = untimed {
             self.untimed[reason as usize].fetch_add(1, Ordering::Relaxed);
         }
-        let Some(histograms) = self.histograms.get() else { return };
-        let times = Times {
-            name: span.row.name.clone(),
-            host: span.host_seconds,
-            gpu: span.gpu_seconds(),
-            queue_delay: span.gpu.placement().map(|placement| placement.queue_delay),
+        let Some(seconds) = span.gpu_seconds().filter(|_| self.histograms.get().is_some()) else {
+            return;
         };
-        match self.queue.try_push(times) {
-            Ok(()) => {}
-            // The span's own thread does the work, which is backpressure and loses nothing.
-            Err((_, times)) if !span.has_waited => histograms.record(times),
-            Err(_) => {
-                self.queue.lost().add(Loss::QueueFull, 1);
-                self.notices.once(
-                    "metrics",
-                    "slow",
-                    "timer.duration is too slow for all GPU times",
-                );
-            }
+        let queue_delay = span.gpu.placement().map(|placement| placement.queue_delay);
+        if !self.queue.push(Times::Gpu { name: span.row.name.clone(), seconds, queue_delay }) {
+            self.notices.once("metrics", "slow", "timer.duration is too slow for all GPU times");
         }
     }
 

@@ -7,70 +7,87 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use tracing::Subscriber;
-use tracing::span::Attributes;
+use tracing::span::{Attributes, Id};
 use tracing_subscriber::layer::Context;
 use tracing_subscriber::registry::{LookupSpan, SpanRef};
 
 use super::core::LayerCore;
 use super::stack::SpanStack;
-use super::timed_span::{TimedSpan, Tracked};
+use super::timed_span::{OpenSpans, TimedSpan};
 
-pub fn parent_of<S: Subscriber + for<'a> LookupSpan<'a>>(
-    layer: &LayerCore,
-    attributes: &Attributes<'_>,
-    span: &SpanRef<'_, S>,
-    context: &Context<'_, S>,
-) -> Option<Arc<TimedSpan>> {
-    if attributes.is_root() {
-        return None;
+pub struct Ancestry<'a> {
+    pub layer: &'a LayerCore,
+    pub open_spans: &'a OpenSpans,
+}
+
+impl Ancestry<'_> {
+    pub fn parent_of<S: Subscriber + for<'a> LookupSpan<'a>>(
+        &self,
+        attributes: &Attributes<'_>,
+        span: &SpanRef<'_, S>,
+        context: &Context<'_, S>,
+    ) -> Option<Arc<TimedSpan>> {
+        if attributes.is_root() {
+            return None;
+        }
+        let running = SpanStack::with(|stack| Some(stack.innermost(self.layer)?.timed.clone()));
+        if attributes.parent().is_some() {
+            return self.nearest_timed(span).or(running);
+        }
+        let is_ours = |current: &Id| {
+            running.as_ref().is_some_and(|running| running.span == *current)
+                || self.open_spans.get(current).is_some()
+                || context.span(current).is_some_and(|span| self.is_adopted(&span))
+        };
+        if context.current_span().id().is_none_or(is_ours) {
+            return running;
+        }
+        // The current span may have come from a request on another thread, and be entered in a
+        // worker's loop. Or it may have been made as a model was loaded, and be entered in a request.
+        // Either way the request is the one that has labels, or else the one that began later.
+        let nearest = self.nearest_timed(span);
+        if nearest.as_deref().map(precedence) > running.as_deref().map(precedence) {
+            nearest
+        } else {
+            running
+        }
     }
-    let running = SpanStack::with(|stack| Some(stack.innermost(layer)?.timed.clone()));
-    if attributes.parent().is_some() {
-        return nearest_timed(layer, span).or(running);
+
+    /// The search ends at a stored span too, whose ancestors are those of load time.
+    fn nearest_timed<S: for<'a> LookupSpan<'a>>(
+        &self,
+        span: &SpanRef<'_, S>,
+    ) -> Option<Arc<TimedSpan>> {
+        for ancestor in span.scope().skip(1) {
+            let timed = self.open_spans.get(&ancestor.id());
+            if timed.is_some() || self.is_adopted(&ancestor) {
+                return timed;
+            }
+        }
+        None
     }
-    let is_foreign =
-        |current| context.span(current).and_then(|span| Tracked::find(&span, layer)).is_none();
-    if !context.current_span().id().is_some_and(is_foreign) {
-        return running;
+
+    fn is_adopted<S: for<'a> LookupSpan<'a>>(&self, span: &SpanRef<'_, S>) -> bool {
+        self.layer.shared.selection.adopted().includes(span.metadata())
     }
-    // The current span may have come from a request on another thread, and be entered in a worker's
-    // loop. Or it may have been made as a model was loaded, and be entered in a request. Either way
-    // the request is the one that has labels, or else the one that began later.
-    let nearest = nearest_timed(layer, span);
-    if nearest.as_deref().map(precedence) > running.as_deref().map(precedence) {
-        nearest
-    } else {
-        running
+
+    /// The registry gives a stored span its parent before any layer sees it, so this cannot be
+    /// prevented.
+    pub fn warn_if_holding_open<S: for<'a> LookupSpan<'a>>(&self, stored: &SpanRef<'_, S>) {
+        let timed = stored.scope().find_map(|ancestor| self.open_spans.get(&ancestor.id()));
+        let state = timed.as_deref().map(TimedSpan::state);
+        let Some(state) = state.filter(|state| state.last_exit.is_some()) else { return };
+        let message = format_args!(
+            "the span {:?} cannot close or be exported while {}'s stored spans live, since they were \
+             made inside it; load the model outside any span",
+            state.row.name,
+            stored.metadata().target()
+        );
+        self.layer.shared.notices().once("adoption", "holds open", message);
     }
 }
 
 fn precedence(timed: &TimedSpan) -> (bool, Instant) {
     let state = timed.state();
     (state.labels.as_ref().is_some_and(|labels| !labels.is_empty()), state.created)
-}
-
-/// The search ends at a stored span too, whose ancestors are those of load time.
-fn nearest_timed<S: for<'a> LookupSpan<'a>>(
-    layer: &LayerCore,
-    span: &SpanRef<'_, S>,
-) -> Option<Arc<TimedSpan>> {
-    span.scope().skip(1).find_map(|ancestor| Tracked::find(&ancestor, layer))?.timed().cloned()
-}
-
-/// The registry gives a stored span its parent before any layer sees it, so this cannot be prevented.
-pub fn warn_if_holding_open<S: for<'a> LookupSpan<'a>>(layer: &LayerCore, stored: &SpanRef<'_, S>) {
-    let timed =
-        stored.scope().find_map(|ancestor| Tracked::find(&ancestor, layer)?.timed().cloned());
-    let Some(state) =
-        timed.as_deref().map(TimedSpan::state).filter(|state| state.last_exit.is_some())
-    else {
-        return;
-    };
-    let message = format_args!(
-        "the span {:?} cannot close or be exported while {}'s stored spans live, since they were \
-         made inside it; load the model outside any span",
-        state.row.name,
-        stored.metadata().target()
-    );
-    layer.shared.notices().once("adoption", "holds open", message);
 }

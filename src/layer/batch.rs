@@ -132,7 +132,7 @@ fn add_request(batch: &TimedSpan, request: Option<&TimedSpan>, weight: u64) {
 /// The request may be hidden too, and then only the thread's subscriber leads to our layer.
 fn warn_of_hidden_batch(request: &Span) {
     let warn = |subscriber: &Dispatch| {
-        let TimingLayer(layer) = subscriber.downcast_ref()?;
+        let TimingLayer { core: layer, .. } = subscriber.downcast_ref()?;
         let message = format_args!(
             "requests have no share of GPU time: share_batch was given a batch span that is \
              filtered out. Make it an INFO span, or give it a gpu.stream. If a filter on the whole \

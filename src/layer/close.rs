@@ -17,7 +17,6 @@ use crate::records::{FinishedEntry, FinishedSpan, GpuTime, Outcome, Position};
 /// `fields` are the span's last values, if we keep them.
 pub fn close(timed: &TimedSpan, fields: Option<Values>) {
     let shared = &timed.core.shared;
-    timed.core.remove_open_span(&timed.span);
     // A span that was never entered can be registered only now, and only if our layer comes first.
     exported_ids::register_for_join(timed);
 
@@ -77,7 +76,6 @@ fn count(timed: &TimedSpan, state: &mut SpanState) -> Box<ClosedSpan> {
         is_on_a_stream,
         gpu: GpuTime::untimed(state.entries.untimed()),
         request: None,
-        has_waited: false,
         was_exported_early: false,
     };
     let (entries, cost) = (state.entries.ended, std::mem::take(&mut state.cost));

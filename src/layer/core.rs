@@ -1,18 +1,16 @@
 //! What a layer needs beside its spans: its telemetry, its way of export and its subscriber.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 
-use foldhash::HashSet;
 use tracing::Dispatch;
 use tracing::dispatcher::WeakDispatch;
-use tracing::span::Id;
 
 use super::filter::Selection;
 use super::sampler::TimingSampler;
 use crate::aggregator::{Aggregator, SpanJoin};
 use crate::analysis::{MAX_NAMES, OTHER_NAMES};
-use crate::base::{Notices, UniqueId, lock};
+use crate::base::{Notices, UniqueId};
 use crate::device::{DeviceStream, Origin};
 use crate::export::spans::{SpanQueue, TraceIds};
 use crate::gauges::Allocators;
@@ -81,23 +79,13 @@ pub struct LayerCore {
     export: ExportMode,
     is_export_disabled: AtomicBool,
     subscriber: OnceLock<WeakDispatch>,
-    /// Shutdown exports the spans that are still open, and the registry cannot list them.
-    pub(super) open_spans: Mutex<HashSet<Id>>,
 }
 
 impl LayerCore {
     pub fn new(shared: Arc<Shared>, export: ExportMode, keeps_fields: bool) -> Arc<Self> {
-        let (is_export_disabled, subscriber, open_spans) = Default::default();
+        let (is_export_disabled, subscriber) = Default::default();
         let (id, keeps_fields) = (UniqueId::next(), keeps_fields || shared.has_details);
-        Arc::new(Self {
-            id,
-            shared,
-            keeps_fields,
-            export,
-            is_export_disabled,
-            subscriber,
-            open_spans,
-        })
+        Arc::new(Self { id, shared, keeps_fields, export, is_export_disabled, subscriber })
     }
 
     pub fn export(&self) -> &ExportMode {
@@ -121,17 +109,5 @@ impl LayerCore {
 
     pub(super) fn subscriber(&self) -> Option<Dispatch> {
         self.subscriber.get()?.upgrade()
-    }
-
-    pub(super) fn add_open_span(&self, span: &Id) {
-        if matches!(self.export, ExportMode::Joined) {
-            lock(&self.open_spans).insert(span.clone());
-        }
-    }
-
-    pub(super) fn remove_open_span(&self, span: &Id) {
-        if matches!(self.export, ExportMode::Joined) {
-            lock(&self.open_spans).remove(span);
-        }
     }
 }

@@ -18,8 +18,8 @@ const MAX_DETAIL_TEXT_BYTES: usize = 1024;
 
 pub fn enter(timed: &Arc<TimedSpan>) {
     let first_on = SpanStack::with(|stack| {
-        let mut frame = Frame::new(timed, stack.innermost(&timed.core));
         let is_recursion = stack.0.iter().any(|outer| outer.is_of(timed));
+        let mut frame = Frame::new(timed, stack.innermost(&timed.core), is_recursion);
         frame.marks = if is_recursion { Marks::InOuterFrame } else { mark_start(&frame) };
         let mut state = timed.state();
         let is_first = !std::mem::replace(&mut state.was_entered, true);

@@ -39,25 +39,30 @@ pub use batch::share_batch;
 pub use filter::{FILTER_FIX, Selection, SetUpEvidence};
 pub use processor::Processors;
 pub use sampler::TimingSampler;
+pub use timed_span::OpenSpans;
 pub use unfinished::end_open_spans;
 
 use crate::base::Values;
 use crate::compat::is_being_prolonged;
 use adoption::Stored;
+use ancestry::Ancestry;
 use fields::Fields;
 use stack::SpanStack;
 use state::SpanState;
 use timed_span::{TimedSpan, Tracked};
 
-pub struct TimingLayer(pub Arc<LayerCore>);
+pub struct TimingLayer {
+    pub core: Arc<LayerCore>,
+    pub open_spans: Arc<OpenSpans>,
+}
 
 impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
     fn on_register_dispatch(&self, subscriber: &Dispatch) {
-        self.0.set_subscriber(subscriber);
+        self.core.set_subscriber(subscriber);
     }
 
     fn on_new_span(&self, attributes: &Attributes<'_>, id: &Id, context: Context<'_, S>) {
-        let (core, metadata) = (&self.0, attributes.metadata());
+        let (core, metadata) = (&self.core, attributes.metadata());
         let Some(span) = self.span(id, &context) else { return };
         let adopted = core.shared.selection.adopted();
         if adopted.includes(metadata) && !adoption::is_making_stand_in() {
@@ -75,36 +80,40 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
                 fields.runs_on.clone().or_else(inherited).unwrap_or_default().stream(),
             );
         }
-        let parent = ancestry::parent_of(core, attributes, &span, &context);
+        let parent = self.ancestry().parent_of(attributes, &span, &context);
         let mut state = SpanState::open(&core.shared, metadata, &mut fields);
         state.inherit(&core.shared, parent.as_ref().map(|parent| parent.state()).as_deref_mut());
         state.update(&core.shared, fields);
         if adopted.includes(metadata) && adopted.one_in > 1 && state.is_counted {
             state.row.mark_as_sample(adopted.one_in);
         }
-        core.add_open_span(id);
-        Tracked::Timed(TimedSpan::new(core, id, parent.as_ref(), state)).attach_to(&span);
+        let timed = TimedSpan::new(core, id, parent.as_ref(), state);
+        self.open_spans.add(&timed);
+        Tracked::Timed(timed).attach_to(&span);
     }
 
     fn on_record(&self, id: &Id, values: &Record<'_>, context: Context<'_, S>) {
         let Some(span) = self.span(id, &context) else { return };
-        match Tracked::find(&span, &self.0) {
+        match Tracked::find(&span, &self.core) {
             Some(Tracked::Timed(timed)) => {
-                if self.0.keeps_fields {
+                if self.core.keeps_fields {
                     Values::keep_later(&span, values);
                 }
-                let fields =
-                    Fields::read(&self.0.shared, span.metadata(), |visitor| values.record(visitor));
+                let fields = Fields::read(&self.core.shared, span.metadata(), |visitor| {
+                    values.record(visitor)
+                });
                 entry::record(&timed, fields);
             }
-            Some(Tracked::Stored(stored)) => adoption::record(&stored, values, self.0.subscriber()),
+            Some(Tracked::Stored(stored)) => {
+                adoption::record(&stored, values, self.core.subscriber())
+            }
             None => {}
         }
     }
 
     fn on_enter(&self, id: &Id, context: Context<'_, S>) {
         let Some(span) = self.span(id, &context).filter(|_| !is_being_prolonged()) else { return };
-        match Tracked::find(&span, &self.0) {
+        match Tracked::find(&span, &self.core) {
             Some(Tracked::Timed(timed)) => entry::enter(&timed),
             Some(Tracked::Stored(stored)) => self.enter_stored(&stored, &span),
             None => {}
@@ -112,18 +121,25 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
     }
 
     fn on_exit(&self, id: &Id, context: Context<'_, S>) {
-        let Some(span) = self.span(id, &context).filter(|_| !is_being_prolonged()) else { return };
-        match Tracked::find(&span, &self.0) {
-            Some(Tracked::Timed(timed)) => entry::exit(&timed, || Values::of(&span)),
-            Some(Tracked::Stored(stored)) => adoption::exit(&stored, || self.0.subscriber()),
+        if self.core.shared.origin.is_inherited() || is_being_prolonged() {
+            return;
+        }
+        // A panic that is unwinding through the span may have poisoned its extensions.
+        let entered = SpanStack::with(|stack| stack.entered(&self.core, id)).map(Tracked::Timed);
+        let fields = || context.span(id).map(|span| Values::of(&span)).unwrap_or_default();
+        match entered.or_else(|| Tracked::find(&context.span(id)?, &self.core)) {
+            Some(Tracked::Timed(timed)) => entry::exit(&timed, fields),
+            Some(Tracked::Stored(stored)) => adoption::exit(&stored, || self.core.subscriber()),
             None => {}
         }
     }
 
     fn on_close(&self, id: Id, context: Context<'_, S>) {
-        let Some(span) = self.span(&id, &context) else { return };
-        if let Some(Tracked::Timed(timed)) = Tracked::find(&span, &self.0) {
-            close::close(&timed, self.0.keeps_fields.then(|| Values::take_from(&span)).flatten());
+        if !self.core.shared.origin.is_inherited()
+            && let Some(timed) = self.open_spans.close(&id)
+        {
+            let fields = || Values::take_from(&context.span(&id)?);
+            close::close(&timed, self.core.keeps_fields.then(fields).flatten());
         }
     }
 }
@@ -134,17 +150,21 @@ impl TimingLayer {
     where
         S: Subscriber + for<'b> LookupSpan<'b>,
     {
-        if self.0.shared.origin.is_inherited() { None } else { context.span(id) }
+        if self.core.shared.origin.is_inherited() { None } else { context.span(id) }
+    }
+
+    fn ancestry(&self) -> Ancestry<'_> {
+        Ancestry { layer: &self.core, open_spans: &self.open_spans }
     }
 
     fn enter_stored<S: for<'a> LookupSpan<'a>>(&self, stored: &Arc<Stored>, span: &SpanRef<'_, S>) {
-        let (core, mut tree) = (&self.0, 0);
+        let (core, mut tree) = (&self.core, 0);
         let is_sampled = adoption::enter(stored, || {
             tree = stored.count_tree();
             core.shared.selection.adopted().samples(tree)
         });
         if tree > 1 && tree.is_power_of_two() {
-            ancestry::warn_if_holding_open(core, span);
+            self.ancestry().warn_if_holding_open(span);
         }
         if is_sampled && let Some(subscriber) = core.subscriber() {
             let parent = SpanStack::with(|stack| Some(stack.innermost(core)?.timed.span.clone()));

@@ -13,7 +13,8 @@ use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::error::{OTelSdkError, OTelSdkResult};
 use opentelemetry_sdk::trace::{Span, SpanData, SpanProcessor};
 
-use super::core::{LayerCore, Shared};
+use super::core::Shared;
+use super::timed_span::OpenSpans;
 use super::unfinished::copy_open_spans;
 use crate::base::{Deadline, lock};
 use crate::export::spans::{Outgoing, SpanSink, root_of};
@@ -26,7 +27,7 @@ pub struct Processors {
     shared: Arc<Shared>,
     adds_step_roots: bool,
     /// The layers whose open spans go to the application's processor when that shuts down.
-    layers: Mutex<Vec<Weak<LayerCore>>>,
+    layers: Mutex<Vec<Weak<OpenSpans>>>,
     wrapped: Mutex<Vec<Weak<dyn SpanProcessor>>>,
 }
 
@@ -44,8 +45,8 @@ impl Processors {
         Processor { all: self.clone(), to }
     }
 
-    pub fn add_layer(&self, layer: &Arc<LayerCore>) {
-        lock(&self.layers).push(Arc::downgrade(layer));
+    pub fn add_layer(&self, open_spans: &Arc<OpenSpans>) {
+        lock(&self.layers).push(Arc::downgrade(open_spans));
     }
 
     /// This is for a process that ends without shutting its own provider down. It may hang. With

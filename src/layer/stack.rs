@@ -7,6 +7,8 @@ use std::cell::RefCell;
 use std::sync::Arc;
 use std::time::Instant;
 
+use tracing::span::Id;
+
 use super::core::LayerCore;
 use super::fields::RunsOn;
 use super::marks::OpenEntry;
@@ -40,8 +42,9 @@ pub enum Marks {
 }
 
 impl Frame {
-    /// Enters `timed` inside the `outer` frame. The new one has no marks yet.
-    pub fn new(timed: &Arc<TimedSpan>, outer: Option<&Frame>) -> Self {
+    /// Enters `timed` inside the `outer` frame. The new one has no marks yet. With
+    /// `is_recursion`, this thread is inside the span already.
+    pub fn new(timed: &Arc<TimedSpan>, outer: Option<&Frame>, is_recursion: bool) -> Self {
         let mut state = timed.state();
         if state.step.is_none() {
             state.step = outer.and_then(|outer| outer.step.clone());
@@ -68,7 +71,7 @@ impl Frame {
         {
             state.extras().suspended.get_or_insert((exited, position.depth));
         }
-        if let Some(outer) = outer {
+        if let Some(outer) = outer.filter(|_| !is_recursion) {
             // A parent's window on another clock covers the spans inside it that name no stream.
             let is_in_window = inherited.is_none() && state.runs_on.is_none();
             if is_in_window || !matches!(runs_on, RunsOn::Host) {
@@ -118,6 +121,12 @@ impl SpanStack {
 
     pub fn innermost(&self, layer: &LayerCore) -> Option<&Frame> {
         self.of_layer(layer).next_back()
+    }
+
+    pub fn entered(&self, layer: &LayerCore, span: &Id) -> Option<Arc<TimedSpan>> {
+        self.of_layer(layer)
+            .rfind(|frame| frame.timed.span == *span)
+            .map(|frame| frame.timed.clone())
     }
 
     /// The step that this thread is working for, if it is not complete yet.

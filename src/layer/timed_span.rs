@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
+use foldhash::HashMap;
 use smallvec::SmallVec;
 use tracing::span::Id;
 use tracing::{Dispatch, Span};
@@ -23,6 +24,7 @@ pub struct TimedSpan {
     pub parent: Weak<TimedSpan>,
     /// It has a lock of its own, since the registry's must not be held while we call anyone.
     state: Mutex<SpanState>,
+    is_open: Mutex<bool>,
 }
 
 impl TimedSpan {
@@ -34,12 +36,20 @@ impl TimedSpan {
     ) -> Arc<Self> {
         let (core, span, parent) =
             (core.clone(), span.clone(), parent.map_or_else(Weak::new, Arc::downgrade));
-        Arc::new(Self { core, id: UniqueId::next(), span, parent, state: Mutex::new(state) })
+        let (state, is_open) = (Mutex::new(state), Mutex::new(true));
+        Arc::new(Self { core, id: UniqueId::next(), span, parent, state, is_open })
     }
 
     /// While this is held, call neither CUDA nor the application's code.
     pub fn state(&self) -> MutexGuard<'_, SpanState> {
         lock(&self.state)
+    }
+
+    /// Keeps the span from closing while `ask` runs, since asking OpenTelemetry about a closed span
+    /// would panic. This is for a thread that has no handle of it.
+    pub fn while_open<T>(&self, ask: impl FnOnce() -> Option<T>) -> Option<T> {
+        let is_open = lock(&self.is_open);
+        is_open.then(ask)?
     }
 
     /// The timed span of a handle, in the first of our layers that has it.
@@ -55,6 +65,37 @@ impl TimedSpan {
 
 pub fn span_in<'a>(subscriber: &'a Dispatch, id: &Id) -> Option<SpanRef<'a, Registry>> {
     subscriber.downcast_ref::<Registry>()?.span(id)
+}
+
+/// The timed spans of one layer that have not closed.
+///
+/// Shutdown exports those that are left, and the registry cannot list them. Ancestors and closing
+/// spans are found here too, and not in their extensions. tracing-subscriber's console locks those
+/// while it formats a field, which may open a span, or panic and so poison the lock.
+#[derive(Default)]
+pub struct OpenSpans(Mutex<HashMap<Id, Weak<TimedSpan>>>);
+
+impl OpenSpans {
+    pub(super) fn add(&self, timed: &Arc<TimedSpan>) {
+        lock(&self.0).insert(timed.span.clone(), Arc::downgrade(timed));
+    }
+
+    pub(super) fn get(&self, span: &Id) -> Option<Arc<TimedSpan>> {
+        lock(&self.0).get(span)?.upgrade()
+    }
+
+    pub(super) fn close(&self, span: &Id) -> Option<Arc<TimedSpan>> {
+        let timed = lock(&self.0).remove(span)?.upgrade()?;
+        *lock(&timed.is_open) = false;
+        Some(timed)
+    }
+
+    /// The oldest comes first.
+    pub(super) fn all(&self) -> Vec<Arc<TimedSpan>> {
+        let mut all = Vec::from_iter(lock(&self.0).values().filter_map(Weak::upgrade));
+        all.sort_unstable_by_key(|timed| timed.id);
+        all
+    }
 }
 
 /// What one layer keeps of a span.
@@ -88,7 +129,7 @@ impl Tracked {
         span.extensions().get::<Extension>()?.0.iter().find(is_of_layer).cloned()
     }
 
-    pub fn timed(&self) -> Option<&Arc<TimedSpan>> {
+    fn timed(&self) -> Option<&Arc<TimedSpan>> {
         if let Self::Timed(timed) = self { Some(timed) } else { None }
     }
 }

@@ -10,12 +10,12 @@ use tracing::Dispatch;
 use tracing::span::Id;
 use tracing_opentelemetry::get_otel_context;
 
-use super::core::{ExportMode, LayerCore};
+use super::core::ExportMode;
 use super::exported_ids;
-use super::timed_span::{TimedSpan, Tracked, span_in};
+use super::timed_span::{OpenSpans, TimedSpan, span_in};
 use crate::aggregator::exported_id;
 use crate::base::names::{SCOPE, TIMER_UNFINISHED};
-use crate::base::{Deadline, Untimed, Values, finish_by, lock};
+use crate::base::{Deadline, Untimed, Values, finish_by};
 use crate::export::spans::{
     Annotations, Corrections, Outgoing, PendingExport, SpanSink, plain_span,
 };
@@ -34,20 +34,21 @@ struct OpenSpan {
 
 /// Ends the exported form of each open span now. This is for our own pipeline, which is about to stop
 /// for good. Their real close will then send nothing.
-pub fn end_open_spans(layer: Arc<LayerCore>, deadline: Deadline) {
-    if lock(&layer.open_spans).is_empty() {
+pub fn end_open_spans(spans: &OpenSpans, deadline: Deadline) {
+    let all = exported_among(spans);
+    if all.is_empty() {
         return;
     }
     finish_by(deadline.within(WITHIN), move || {
-        for open in open_spans(&layer, |_| true) {
+        for open in all.into_iter().filter_map(OpenSpan::of) {
+            let shared = &open.timed.core.shared;
             let span = open.context.span();
             span.set_attribute(KeyValue::new(TIMER_UNFINISHED, true));
             span.end();
-            if let Some((data, to)) =
-                layer.shared.span_join.take_ended(exported_id(span.span_context()))
+            if let Some((data, to)) = shared.span_join.take_ended(exported_id(span.span_context()))
             {
                 let (outgoing, to) = open.annotate(data, to);
-                layer.shared.aggregator.outputs.delivery.send_on_this_thread(outgoing, &to);
+                shared.aggregator.outputs.delivery.send_on_this_thread(outgoing, &to);
             }
         }
     });
@@ -57,7 +58,7 @@ pub fn end_open_spans(layer: Arc<LayerCore>, deadline: Deadline) {
 /// the application's provider, which ends no span once it has begun to shut down. Ending them
 /// earlier, at our own shutdown, would cut short those that were going to close in time.
 pub fn copy_open_spans(
-    layers: Vec<Arc<LayerCore>>,
+    layers: Vec<Arc<OpenSpans>>,
     to: SpanSink,
     deadline: Deadline,
 ) -> Vec<Outgoing> {
@@ -78,14 +79,29 @@ pub fn copy_open_spans(
         Some(open.annotate(data, to.clone()).0)
     };
     let copy_all = move || {
-        let all =
-            layers.iter().flat_map(|layer| open_spans(layer, |timed| timed.state().was_entered));
-        all.filter_map(copy).collect()
+        let all = layers.iter().flat_map(|spans| exported_among(spans));
+        let entered = all.filter(|timed| timed.state().was_entered);
+        entered.filter_map(OpenSpan::of).filter_map(copy).collect()
     };
     finish_by(deadline.within(WITHIN), copy_all).unwrap_or_default()
 }
 
 impl OpenSpan {
+    /// Returns `None` if the span has closed meanwhile, or is not exported.
+    fn of(timed: Arc<TimedSpan>) -> Option<Self> {
+        let (id, subscriber) = (&timed.span, timed.core.subscriber()?);
+        timed.while_open(|| {
+            let span = span_in(&subscriber, id)?;
+            exported_ids::register_for_join(&timed);
+            let context = get_otel_context(id, &subscriber)?;
+            let fields = timed.core.keeps_fields.then(|| Values::of(&span));
+            let corrections = timed.state().corrections(fields);
+            let annotations = timed.state().annotations();
+            let parent = exported_parent(id, &subscriber).unwrap_or(SpanId::INVALID);
+            Some(Self { timed: timed.clone(), context, parent, annotations, corrections })
+        })
+    }
+
     fn annotate(&self, mut data: SpanData, to: SpanSink) -> (Outgoing, SpanSink) {
         self.corrections.apply_to(&mut data);
         let reason = self.timed.state().entries.untimed().unwrap_or(Untimed::Timeout);
@@ -94,28 +110,10 @@ impl OpenSpan {
     }
 }
 
-fn open_spans(layer: &LayerCore, is_wanted: fn(&TimedSpan) -> bool) -> Vec<OpenSpan> {
-    let Some(subscriber) =
-        layer.subscriber().filter(|_| matches!(layer.export(), ExportMode::Joined))
-    else {
-        return Vec::new();
-    };
-    let find = |id: Id| {
-        // The lock keeps the span's own thread from closing it meanwhile, after which asking
-        // OpenTelemetry about it would panic.
-        let still_open = lock(&layer.open_spans);
-        let span = span_in(&subscriber, still_open.get(&id)?)?;
-        let timed = Tracked::find(&span, layer)?.timed().filter(|timed| is_wanted(timed))?.clone();
-        exported_ids::register_for_join(&timed);
-        let context = get_otel_context(&id, &subscriber)?;
-        let fields = layer.keeps_fields.then(|| Values::of(&span));
-        let corrections = timed.state().corrections(fields);
-        let annotations = timed.state().annotations();
-        let parent = exported_parent(&id, &subscriber).unwrap_or(SpanId::INVALID);
-        Some(OpenSpan { timed, context, parent, annotations, corrections })
-    };
-    let ids = Vec::from_iter(lock(&layer.open_spans).iter().cloned());
-    ids.into_iter().filter_map(find).collect()
+fn exported_among(spans: &OpenSpans) -> Vec<Arc<TimedSpan>> {
+    let mut all = spans.all();
+    all.retain(|timed| matches!(timed.core.export(), ExportMode::Joined));
+    all
 }
 
 /// The nearest ancestor that is exported. A span keeps its ancestors open.

@@ -26,7 +26,14 @@ use crate::base::Deadline;
 pub trait Consumer: Send + Sync {
     fn take_entry(&self, _: &FinishedEntry) {}
 
-    fn take_span(&self, _: &FinishedSpan) {}
+    /// The span has closed, and has its host time. This comes on its own thread.
+    fn take_closed_span(&self, _: &FinishedSpan) {}
+
+    /// It has its GPU time too, or the reason why it has none.
+    fn take_timed_span(&self, _: &FinishedSpan) {}
+
+    /// It has all that it will get. Only for a request is this later, once its cost is known.
+    fn take_complete_span(&self, _: &FinishedSpan) {}
 
     /// Whether it needs [`FinishedEntry::details`], which cost a copy of the fields at each exit.
     fn wants_details(&self) -> bool {

@@ -8,23 +8,21 @@ use crate::base::Untimed;
 use crate::stats::{Generation, Row, StepRecord};
 use crate::usage::LabelScope;
 
-/// Consumers get this once for each span: as it closes if it has nothing to wait for, and otherwise
-/// from the aggregator.
+/// Consumers get this three times for each span: closed, timed and complete. If it has nothing to wait
+/// for, all three come as it closes.
 pub struct FinishedSpan {
     /// Its timer's totals, which have had its host time since it closed.
     pub row: Arc<Row>,
     /// A span that began during a pause has none, which keeps it out of the summary.
     pub generation: Option<Generation>,
     pub host_seconds: f64,
-    /// The step lacks its totals for as long as this is held.
+    /// The step lacks its totals for as long as this is held, which is until the span is timed.
     pub step: Option<Arc<StepRecord>>,
     pub labels: Option<Arc<LabelScope>>,
     pub is_on_a_stream: bool,
     pub gpu: GpuTime,
     /// Only a span that was in a batch has this.
     pub request: Option<RequestCost>,
-    /// It comes from the aggregator, which must not run the application's code.
-    pub has_waited: bool,
     /// There was no room for its exported form to wait, so that went without the GPU time.
     pub was_exported_early: bool,
 }

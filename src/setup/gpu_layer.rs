@@ -21,7 +21,7 @@ use super::timing::Timing;
 use crate::compat::takes_layer_filters;
 use crate::export::ExportLayers;
 use crate::export::spans::TraceIds;
-use crate::layer::{ExportMode, Selection, TimingLayer};
+use crate::layer::{ExportMode, Selection};
 
 pub type BoxedLayer<S = Registry> = Box<dyn Layer<S> + Send + Sync>;
 
@@ -80,14 +80,15 @@ impl LayerInputs {
         use crate::compat::Conflict;
 
         let Self { timing, export, trace_ids } = self;
-        let core = timing.new_layer(
+        let layer = timing.new_layer(
             match (export.as_ref().and_then(|own| own.span_queue.clone()), trace_ids) {
                 (None, _) => ExportMode::Off,
                 (Some(_), None) => ExportMode::Joined,
                 (Some(queue), Some(ids)) => ExportMode::External(ids, queue),
             },
         );
-        let mut layers = vec![TimingLayer(core.clone()).boxed()];
+        let core = layer.core.clone();
+        let mut layers = vec![layer.boxed()];
         let Some(export) = export else { return layers };
         let on_conflict = move |conflict| {
             core.disable_export();
@@ -118,7 +119,7 @@ impl LayerInputs {
     #[cfg(not(feature = "_otlp"))]
     fn into_layers<S: Subscriber + for<'a> LookupSpan<'a>>(self) -> Vec<BoxedLayer<S>> {
         let Self { timing, export: None, trace_ids: _unused } = self;
-        vec![TimingLayer(timing.new_layer(ExportMode::Off)).boxed()]
+        vec![timing.new_layer(ExportMode::Off).boxed()]
     }
 }
 

@@ -14,7 +14,7 @@ use super::handle::Handle;
 use crate::base::Rank;
 use crate::base::names::SCOPE;
 use crate::export::spans::SpanSink;
-use crate::layer::{ExportMode, TimingLayer};
+use crate::layer::ExportMode;
 
 /// The timers, for providers of your own; from [`Builder::build_parts`](crate::Builder::build_parts).
 ///
@@ -59,8 +59,7 @@ impl Parts {
         S: Subscriber + for<'a> LookupSpan<'a>,
     {
         let timing = &self.handle.running().timing;
-        TimingLayer(timing.new_layer(ExportMode::Joined))
-            .with_filter(timing.shared.selection.for_timing(false))
+        timing.new_layer(ExportMode::Joined).with_filter(timing.shared.selection.for_timing(false))
     }
 
     /// A filter for your `tracing-opentelemetry` layer. It passes the spans that are timers, and
@@ -71,6 +70,7 @@ impl Parts {
 
     /// Wraps your span processor. A span on a stream reaches `inner` late, once its GPU time is
     /// known, followed by its `[gpu]` child. Wrap only one: it is the only one that sees them.
+    /// A timer whose OpenTelemetry span you end by hand reaches `inner` when the timer closes.
     ///
     /// Those spans come from a thread of ours, which also flushes `inner` after every 1,024, or
     /// half of `OTEL_BSP_MAX_QUEUE_SIZE`. If `inner` is slow, hangs or panics, timing goes on,

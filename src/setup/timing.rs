@@ -15,7 +15,8 @@ use crate::device::{Origin, Polling};
 use crate::export::{ExportedSpans, Lost};
 use crate::gauges::Allocators;
 use crate::layer::{
-    ExportMode, LayerCore, Processors, Selection, Shared, TimingSampler, end_open_spans,
+    ExportMode, LayerCore, OpenSpans, Processors, Selection, Shared, TimingLayer, TimingSampler,
+    end_open_spans,
 };
 use crate::records::Consumer;
 use crate::stats::Statistics;
@@ -63,7 +64,7 @@ pub struct Timing {
     set_up: SetUp,
     callback: Option<Arc<CallbackConsumer>>,
     /// The layer whose spans our own pipeline exports, if there is one.
-    own_layer: Mutex<Option<Arc<LayerCore>>>,
+    own_layer: Mutex<Option<Arc<OpenSpans>>>,
     check: CheckThread,
     polling: Polling,
 }
@@ -144,13 +145,14 @@ impl Timing {
     }
 
     /// Returns a layer whose open spans will be exported at shutdown.
-    pub fn new_layer(&self, export: ExportMode) -> Arc<LayerCore> {
+    pub fn new_layer(&self, export: ExportMode) -> TimingLayer {
         // Our own export restores, from the kept fields, those that the SDK has dropped.
         let is_own_export = matches!(export, ExportMode::Joined) && self.set_up != SetUp::Parts;
-        let layer = LayerCore::new(self.shared.clone(), export, is_own_export);
+        let core = LayerCore::new(self.shared.clone(), export, is_own_export);
+        let layer = TimingLayer { core, open_spans: Arc::default() };
         match self.set_up {
-            SetUp::Parts => self.processors.add_layer(&layer),
-            SetUp::Init | SetUp::Layer => *lock(&self.own_layer) = Some(layer.clone()),
+            SetUp::Parts => self.processors.add_layer(&layer.open_spans),
+            SetUp::Init | SetUp::Layer => *lock(&self.own_layer) = Some(layer.open_spans.clone()),
         }
         layer
     }
@@ -211,8 +213,8 @@ impl Timing {
         self.shared.selection.adopted().report_unmatched(self.notices());
         self.check.finish(deadline.within(deadline.remaining() / 8));
         self.shared.aggregator.close(deadline);
-        if let Some(layer) = lock(&self.own_layer).take() {
-            end_open_spans(layer, deadline.within(deadline.remaining() / 4));
+        if let Some(open_spans) = lock(&self.own_layer).take() {
+            end_open_spans(&open_spans, deadline.within(deadline.remaining() / 4));
         }
         self.polling.end();
         self.outputs().consumers.iter().for_each(|consumer| consumer.stop(deadline));

@@ -70,7 +70,7 @@ fn each_hard_question_fails_on_a_device_with_its_fault() {
 }
 
 #[test]
-fn overlap_that_one_connection_costs_is_noted_with_the_dial() {
+fn overlap_that_one_connection_costs_is_noted_with_the_setting_that_times_less() {
     let outcome = Program::new().run_binary(example("doctor"), &["--only", "one-queue overlap"]);
     assert!(outcome.stdout.contains("note    one-queue overlap"));
     assert!(outcome.stdout.contains("use TRACING_GPU_TIME_ONE_IN"));

@@ -185,3 +185,71 @@ fn a_span_that_closes_as_its_thread_ends_has_its_gpu_time() {
         assert!(outcome.span("kept").has("gpu.duration"), "{composition}");
     }
 }
+
+struct Calls<F>(F);
+
+impl<F: Fn()> fmt::Debug for Calls<F> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0();
+        f.write_str("formatted")
+    }
+}
+
+/// That console holds the lock on a span's extensions while it formats a field of it.
+fn beside_the_stock_console() -> tracing_gpu::Telemetry {
+    use tracing_subscriber::prelude::*;
+    let (telemetry, layer) = tracing_gpu::builder().build_layer().unwrap();
+    tracing_subscriber::registry().with(tracing_subscriber::fmt::layer()).with(layer).init();
+    telemetry
+}
+
+#[test]
+fn a_field_may_open_spans_while_the_stock_console_formats_it() {
+    Program::new().without_export().run(|| {
+        let telemetry = beside_the_stock_console();
+        let span = info_span!("work", late = Empty);
+        let inside = || drop([info_span!("inner"), info_span!(parent: &span, "inner")]);
+        let record = || _ = span.record("late", tracing::field::debug(Calls(inside)));
+        span.in_scope(|| {
+            record();
+            tracing::debug_span!("not_a_timer").in_scope(record);
+        });
+        assert!(telemetry.timer("inner").unwrap().host.unwrap().count >= 4);
+    });
+}
+
+#[test]
+fn a_field_that_panics_in_the_stock_console_unwinds_as_it_does_without_us() {
+    Program::new().without_export().run(|| {
+        let telemetry = beside_the_stock_console();
+        let result = std::panic::catch_unwind(|| {
+            let span = info_span!("work", late = Empty).entered();
+            span.record("late", tracing::field::debug(Calls(|| panic!("in Debug"))));
+        });
+        assert!(result.is_err());
+        assert_eq!(telemetry.timer("work").unwrap().host.unwrap().count, 1);
+    });
+}
+
+#[test]
+fn a_field_that_is_stuck_in_its_formatting_at_shutdown_holds_up_no_other_thread() {
+    Program::new().run(|| {
+        let (telemetry, (is_stuck, stuck)) = (init(), std::sync::mpsc::channel());
+        std::thread::spawn(move || {
+            // OpenTelemetry's layer is the second to format it, and holds the span's lock meanwhile.
+            let calls = std::cell::Cell::new(0);
+            let hang = || {
+                if calls.replace(calls.get() + 1) == 1 {
+                    is_stuck.send(()).unwrap();
+                    sleep(AMPLE * 100);
+                }
+            };
+            drop(info_span!("stuck", field = ?Calls(hang)));
+        });
+        stuck.recv().unwrap();
+        let handle = telemetry.handle();
+        telemetry.shutdown(AMPLE);
+        drop(info_span!("later"));
+        assert!(handle.timer("later").is_some());
+    });
+}

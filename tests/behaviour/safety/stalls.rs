@@ -270,6 +270,7 @@ fn shutdown_amid_threads_that_open_and_close_spans_harms_none() {
         std::thread::scope(|threads| {
             for _ in 0..3 {
                 threads.spawn(|| {
+                    let _open_throughout = info_span!("worker");
                     while !is_over.load(std::sync::atomic::Ordering::Relaxed) {
                         let batch = Vec::from_iter((0..50).map(|_| info_span!("request")));
                         batch[0].in_scope(|| gpu.span("work").in_scope(|| sleep(ms(1))));
@@ -284,7 +285,7 @@ fn shutdown_amid_threads_that_open_and_close_spans_harms_none() {
     let ids =
         std::collections::HashSet::<_>::from_iter(outcome.spans.iter().map(|span| &span.span_id));
     assert!(ids.len() == outcome.spans.len() && !outcome.stderr.contains("panicked"));
-    assert!(outcome.spans.iter().any(|span| span.has("timer.unfinished")));
+    assert!(outcome.named("worker").iter().any(|span| span.has("timer.unfinished")));
 }
 
 #[test]

@@ -133,3 +133,16 @@ fn a_span_is_placed_however_long_after_its_start_it_ends() {
         assert_near(outcome.device_child(span).seconds(), span.double("gpu.duration"), 0.003);
     }
 }
+
+#[test]
+fn the_histogram_has_a_spans_host_time_while_its_stream_is_stalled() {
+    let outcome = Program::new().run(|| {
+        let (telemetry, gpu) = (init(), Gpu::new());
+        gpu.hold();
+        gpu.span("work").in_scope(|| gpu.launch(ms(1)));
+        assert!(!telemetry.flush(ms(4000)));
+        end_abruptly();
+    });
+    assert_eq!(outcome.histogram("work", "host").map(|point| point.count), Some(1));
+    assert!(outcome.histogram("work", "gpu").is_none());
+}

@@ -245,3 +245,35 @@ fn the_recipe_bills_each_tenant_within_one_percent_in_prometheus_with_a_fifth_sa
         .map(|part| tag(&request, &format!("{COST}{part}")).as_f64().unwrap());
     assert_near(whole, prefill + decode, 1e-6);
 }
+
+#[test]
+fn a_span_that_is_entered_again_from_inside_is_in_its_requests_cost_once() {
+    let outcome = Program::new().run(|| {
+        let (_telemetry, gpu) = (init(), Gpu::new());
+        let request = info_span!("request");
+        gpu.hold();
+        request.in_scope(|| {
+            let _prefill = gpu.span("prefill").entered();
+            let layer = info_span!("layer");
+            layer.in_scope(|| layer.in_scope(|| gpu.launch(ms(20))));
+        });
+        decode(&gpu, &request, ms(10));
+        sim::release();
+    });
+    assert_near(outcome.span("request").double(COST), 0.025, 4e-6);
+}
+
+#[test]
+fn a_request_has_its_own_times_while_its_batch_is_still_open() {
+    Program::new().run(|| {
+        let (telemetry, gpu) = (init(), Gpu::new());
+        let (step, batch) = (telemetry.step(1), info_span!(parent: None, "batch"));
+        let request = gpu.span("request");
+        share_batch(&batch, [(&request, 1)]);
+        request.in_scope(|| gpu.launch(ms(5)));
+        drop((request, step));
+        assert!(telemetry.flush(AMPLE));
+        assert_eq!(telemetry.timer("request").unwrap().gpu.map(|gpu| gpu.count), Some(1));
+        assert_eq!(telemetry.take_steps().len(), 1);
+    });
+}
