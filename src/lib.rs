@@ -232,7 +232,9 @@
 
 // A span's path: `layer` records two CUDA events, `aggregator` hands them to `device/src/poller` and
 // waits, `export/spans` adds the time to the span, `export/pipeline` queues it and `export/otlp` sends
-// it. `setup/builder.rs` wires them together. Each module imports only those above it.
+// it. `setup/timing.rs` and `setup/gpu_layer.rs` wire them together.
+//
+// Each module imports only those above it.
 use tracing_gpu_device::internal as device;
 
 mod base;

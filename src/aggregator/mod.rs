@@ -4,8 +4,9 @@
 //! `entries` to their pollers, and adds the answers to the waiting `spans`. What is finished goes to
 //! the `outputs`.
 //!
-//! It never calls the driver, the application's code or any I/O, so timeouts, a flush and shutdown
-//! work whatever else hangs. That also makes it safe for a flush to run a round on its own thread.
+//! A round never calls the driver, the application's code or any I/O, so timeouts, a flush and
+//! shutdown work whatever else hangs. That also makes it safe for a flush to run a round on its own
+//! thread. Only `add_closed`, on a span's own thread, may call the application's span processor.
 
 mod entries;
 mod gauges;

@@ -1,14 +1,11 @@
 //! A span's fields, kept for the console and the timeline, and for export if the SDK runs out of room.
-//!
-//! They are one of the span's extensions in the registry, which those layers share.
 
 use std::fmt;
 
 use compact_str::{CompactString, format_compact};
 use smallvec::SmallVec;
 use tracing::field::{Field, Visit};
-use tracing::span::{Attributes, Record};
-use tracing_subscriber::registry::{LookupSpan, SpanRef};
+use tracing::span::Record;
 
 #[derive(Clone)]
 enum Value {
@@ -25,35 +22,21 @@ enum Value {
 pub struct Values(SmallVec<[(&'static str, Value); 3]>);
 
 impl Values {
-    /// Keeps the fields of a new span, unless another layer has.
-    pub fn keep_first<S: for<'a> LookupSpan<'a>>(span: &SpanRef<'_, S>, fields: &Attributes<'_>) {
-        if !fields.is_empty() && span.extensions().get::<Self>().is_none() {
-            Self::keep_later(span, &Record::new(fields.values()));
-        }
+    /// This formats the application's values, which may log, so no lock may be held.
+    pub fn read(fields: &Record<'_>) -> Self {
+        let mut values = Self::default();
+        fields.record(&mut values);
+        values
     }
 
     /// A field that is recorded again keeps only its last value.
-    pub fn keep_later<S: for<'a> LookupSpan<'a>>(span: &SpanRef<'_, S>, fields: &Record<'_>) {
-        // This comes before the lock, since formatting a field may log.
-        let mut later = Self::default();
-        fields.record(&mut later);
-        let mut extensions = span.extensions_mut();
-        let Some(Self(kept)) = extensions.get_mut() else { return extensions.insert(later) };
+    pub fn update(&mut self, later: Self) {
         for (name, value) in later.0 {
-            match kept.iter_mut().find(|(known, _)| *known == name) {
+            match self.0.iter_mut().find(|(known, _)| *known == name) {
                 Some((_, old)) => *old = value,
-                None => kept.push((name, value)),
+                None => self.0.push((name, value)),
             }
         }
-    }
-
-    pub fn of<S: for<'a> LookupSpan<'a>>(span: &SpanRef<'_, S>) -> Self {
-        span.extensions().get().cloned().unwrap_or_default()
-    }
-
-    /// This is for a span that is closing.
-    pub fn take_from<S: for<'a> LookupSpan<'a>>(span: &SpanRef<'_, S>) -> Option<Self> {
-        span.extensions_mut().remove()
     }
 
     pub fn attributes(&self) -> impl Iterator<Item = opentelemetry::KeyValue> {

@@ -46,6 +46,7 @@ use crate::usage::MAX_LISTED_REQUESTS;
 /// | Spans were made inside the batch before this call | Their later work goes to the requests' labels too, unless the batch is over 64 spans deep |
 /// | A request is in several batches | The sum of its shares |
 /// | Any of its batches has no GPU time | No share. If that or a span inside it has none, no whole cost |
+/// | A span inside it is entered both within its parent's GPU time and outside it | No whole cost |
 /// | A request has a `gpu.stream` itself | What runs inside it on that stream is one part, under its own name |
 /// | A request's span is filtered out, as tower-http's DEBUG one is | It keeps its weight and gets nothing, with one warning |
 /// | More than 128 requests | The batch links to the first 128 that are sampled, and `batch.requests` counts all. Each request still links to the batch |
@@ -79,7 +80,7 @@ pub fn share_batch<'a>(batch: &Span, requests: impl IntoIterator<Item = (&'a Spa
 }
 
 fn become_batch(batch: &TimedSpan) {
-    // It may never be entered, and its exit is where it would be listed.
+    // It may never be entered, and its exit is where it would otherwise be registered.
     exported_ids::register_for_join(batch);
     let (shared, mut state) = (&batch.core.shared, batch.state());
     let is_late = state.entries.ended > 0 && state.extras().batching.requests.is_none();

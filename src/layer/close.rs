@@ -1,4 +1,4 @@
-//! What happens when a timed span closes: its host time is counted, and the rest goes to the aggregator.
+//! When a timed span closes, its host time is counted, and the aggregator gets the rest.
 //!
 //! The host time crosses no queue on its way to the summary. That is why it is exact under any
 //! load, and why `summary()` has a span that closed just before the call.
@@ -10,17 +10,16 @@ use super::exported_ids;
 use super::state::{ExportedIds, Extras, SpanState};
 use super::timed_span::TimedSpan;
 use crate::aggregator::ClosedSpan;
-use crate::base::Values;
 use crate::export::spans::PendingExport;
 use crate::records::{FinishedEntry, FinishedSpan, GpuTime, Outcome, Position};
 
-/// `fields` are the span's last values, if we keep them.
-pub fn close(timed: &TimedSpan, fields: Option<Values>) {
+pub fn close(timed: &TimedSpan) {
     let shared = &timed.core.shared;
     // A span that was never entered can be registered only now, and only if our layer comes first.
     exported_ids::register_for_join(timed);
 
     let mut state = timed.state();
+    let fields = timed.core.keeps_fields.then(|| std::mem::take(&mut state.fields));
     let (annotations, corrections) = (state.annotations(), state.corrections(fields));
     let mut span = count(timed, &mut state);
     let has_child = span.record.is_on_a_stream || corrections.is_request;
@@ -100,8 +99,8 @@ fn publish_suspension(shared: &Shared, state: &SpanState, since: Instant, depth:
 
 /// Whether it has GPU time that its parent's own does not cover. A batch's goes to its requests.
 fn has_cost_for_parent(ClosedSpan { record, batching, cost, .. }: &ClosedSpan) -> bool {
-    let has_own = record.is_on_a_stream && !cost.is_in_parents_time;
-    let is_in_a_window = !record.is_on_a_stream && cost.is_in_parents_time;
+    let has_own = record.is_on_a_stream && !cost.is_in_parents_time();
+    let is_in_a_window = !record.is_on_a_stream && cost.is_in_parents_time();
     (has_own || cost.inner.is_some() && !is_in_a_window || batching.is_request())
         && batching.requests.is_none()
 }

@@ -74,7 +74,7 @@ pub enum ExportMode {
 pub struct LayerCore {
     pub id: UniqueId,
     pub shared: Arc<Shared>,
-    /// Whether each span's fields are kept in the registry.
+    /// Whether each span's fields are kept in its state.
     pub keeps_fields: bool,
     export: ExportMode,
     is_export_disabled: AtomicBool,

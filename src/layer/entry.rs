@@ -8,7 +8,7 @@ use super::fields::{Fields, RunsOn};
 use super::marks::OpenEntry;
 use super::stack::{Frame, Marks, SpanStack};
 use super::timed_span::TimedSpan;
-use crate::base::{Untimed, Values};
+use crate::base::Untimed;
 use crate::records::{EntryDetails, FinishedEntry, Outcome};
 use crate::stats::StepWork;
 
@@ -55,15 +55,14 @@ fn mark_start(Frame { timed, runs_on, position, .. }: &Frame) -> Marks {
     )
 }
 
-/// `fields` gives the span's fields as they are now.
-pub fn exit(timed: &Arc<TimedSpan>, fields: impl FnOnce() -> Values) {
+pub fn exit(timed: &Arc<TimedSpan>) {
     let ended = SpanStack::with(|stack| {
         let at = stack.0.iter().rposition(|frame| frame.is_of(timed))?;
         let is_on_host = matches!(stack.0[at].runs_on, RunsOn::Host);
         let step = if is_on_host { None } else { stack.step_work(&timed.core) };
         let frame = stack.0.remove(at);
         let runs_on = timed.state().tracks_memory().then(|| frame.runs_on.clone());
-        Some((end_frame(frame, step, fields), runs_on))
+        Some((end_frame(frame, step), runs_on))
     });
     // There is no frame if the span was entered on another thread, or this one is ending.
     let (exited, tracked_on) = ended.unwrap_or_else(|| (Instant::now(), None));
@@ -76,11 +75,7 @@ pub fn exit(timed: &Arc<TimedSpan>, fields: impl FnOnce() -> Values) {
 }
 
 /// Records the end mark, and publishes the entry. Returns when the host left it.
-fn end_frame(
-    frame: Frame,
-    step: Option<Arc<StepWork>>,
-    fields: impl FnOnce() -> Values,
-) -> Instant {
+fn end_frame(frame: Frame, step: Option<Arc<StepWork>>) -> Instant {
     let Frame { timed, position, runs_on, entered, marks, .. } = frame;
     let shared = &timed.core.shared;
     let (outcome, recorded) = match marks {
@@ -99,7 +94,7 @@ fn end_frame(
     } else {
         recorded.as_ref().map_or_else(Instant::now, |(_, end)| end.recorded())
     };
-    let details = shared.has_details.then(|| details_of(&timed, &fields()));
+    let details = shared.has_details.then(|| details_of(&timed));
     let labels = timed.state().labels.clone();
     let record = FinishedEntry { position, host: entered..exited, step, labels, details, outcome };
     shared.aggregator.outputs.publish_entry(&record);
@@ -117,13 +112,13 @@ fn end_frame(
     exited
 }
 
-fn details_of(timed: &TimedSpan, fields: &Values) -> Arc<EntryDetails> {
+fn details_of(timed: &TimedSpan) -> Arc<EntryDetails> {
     let state = timed.state();
     Arc::new(EntryDetails {
         name: state.row.name.clone(),
         step: state.step.as_ref().map(|step| step.number),
         thread: std::thread::current(),
-        fields: fields.abridged(MAX_DETAIL_FIELDS, MAX_DETAIL_TEXT_BYTES),
+        fields: state.fields.abridged(MAX_DETAIL_FIELDS, MAX_DETAIL_TEXT_BYTES),
     })
 }
 

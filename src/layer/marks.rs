@@ -2,7 +2,7 @@
 //!
 //! For each mark the driver is asked for the current context, so as never to change it, and whether
 //! the stream is capturing, so as never to break a graph. Neither answer can be kept, since the
-//! application may change both inside the span.
+//! application may change both inside the span. Those calls are in `device/src/cuda_stream.rs`.
 //!
 //! The inbox is closed once telemetry has shut down. An entry is then a `Timeout`, like those that
 //! shutdown gave up.

@@ -1,9 +1,9 @@
 //! The subscriber's callbacks, which run on the application's threads and wait only if asked to.
 //!
-//! A span that passes the `filter` becomes a `timed_span`, whose `state` lives in the registry. An
-//! `entry` is one enter of it and the matching exit. Each pushes a frame on the thread's `stack` and,
-//! if it is on a stream, records two `marks`: a CUDA event at either end. The first exit also finds
-//! the span's `exported_ids`.
+//! A span that passes the `filter` becomes a `timed_span`, whose `state` lives in the registry.
+//! `fields` turns its `gpu.stream` into a stream. An `entry` is one enter of it and the matching exit.
+//! Each pushes a frame on the thread's `stack` and, if it is on a stream, records two `marks`: a CUDA
+//! event at either end. The first exit also finds the span's `exported_ids`.
 //!
 //! At the `close` the host time is counted. OpenTelemetry then ends its own form of the span, and our
 //! `processor` gets that. The two meet in `aggregator/join.rs`, and wait for the device together.
@@ -39,7 +39,7 @@ pub use batch::share_batch;
 pub use filter::{FILTER_FIX, Selection, SetUpEvidence};
 pub use processor::Processors;
 pub use sampler::TimingSampler;
-pub use timed_span::OpenSpans;
+pub use timed_span::{OpenSpans, kept_fields};
 pub use unfinished::end_open_spans;
 
 use crate::base::Values;
@@ -69,9 +69,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
             adopted.note_match(metadata);
             return Tracked::Stored(Stored::new(attributes, core.id)).attach_to(&span);
         }
-        if core.keeps_fields {
-            Values::keep_first(&span, attributes);
-        }
+        let values = core.keeps_fields.then(|| Values::read(&Record::new(attributes.values())));
         let mut fields = Fields::read(&core.shared, metadata, |visitor| attributes.record(visitor));
         if core.shared.synchronizes {
             let inherited =
@@ -84,6 +82,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
         let mut state = SpanState::open(&core.shared, metadata, &mut fields);
         state.inherit(&core.shared, parent.as_ref().map(|parent| parent.state()).as_deref_mut());
         state.update(&core.shared, fields);
+        state.fields = values.unwrap_or_default();
         if adopted.includes(metadata) && adopted.one_in > 1 && state.is_counted {
             state.row.mark_as_sample(adopted.one_in);
         }
@@ -97,7 +96,8 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
         match Tracked::find(&span, &self.core) {
             Some(Tracked::Timed(timed)) => {
                 if self.core.keeps_fields {
-                    Values::keep_later(&span, values);
+                    let later = Values::read(values);
+                    timed.state().fields.update(later);
                 }
                 let fields = Fields::read(&self.core.shared, span.metadata(), |visitor| {
                     values.record(visitor)
@@ -126,20 +126,18 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
         }
         // A panic that is unwinding through the span may have poisoned its extensions.
         let entered = SpanStack::with(|stack| stack.entered(&self.core, id)).map(Tracked::Timed);
-        let fields = || context.span(id).map(|span| Values::of(&span)).unwrap_or_default();
         match entered.or_else(|| Tracked::find(&context.span(id)?, &self.core)) {
-            Some(Tracked::Timed(timed)) => entry::exit(&timed, fields),
+            Some(Tracked::Timed(timed)) => entry::exit(&timed),
             Some(Tracked::Stored(stored)) => adoption::exit(&stored, || self.core.subscriber()),
             None => {}
         }
     }
 
-    fn on_close(&self, id: Id, context: Context<'_, S>) {
+    fn on_close(&self, id: Id, _: Context<'_, S>) {
         if !self.core.shared.origin.is_inherited()
             && let Some(timed) = self.open_spans.close(&id)
         {
-            let fields = || Values::take_from(&context.span(&id)?);
-            close::close(&timed, self.core.keeps_fields.then(fields).flatten());
+            close::close(&timed);
         }
     }
 }

@@ -71,14 +71,12 @@ impl Frame {
         {
             state.extras().suspended.get_or_insert((exited, position.depth));
         }
-        if let Some(outer) = outer.filter(|_| !is_recursion) {
-            // A parent's window on another clock covers the spans inside it that name no stream.
-            let is_in_window = inherited.is_none() && state.runs_on.is_none();
-            if is_in_window || !matches!(runs_on, RunsOn::Host) {
-                let is_parent = std::ptr::eq(timed.parent.as_ptr(), &*outer.timed);
-                state.cost.is_in_parents_time =
-                    is_parent && (is_in_window || outer.runs_on.is_same_stream(&runs_on));
-            }
+        // A parent's window on another clock covers the spans inside it that name no stream.
+        let is_in_window = outer.is_some() && inherited.is_none() && state.runs_on.is_none();
+        if !is_recursion && (is_in_window || !matches!(runs_on, RunsOn::Host)) {
+            let parent = outer.filter(|outer| std::ptr::eq(timed.parent.as_ptr(), &*outer.timed));
+            let covers = |parent: &Frame| is_in_window || parent.runs_on.is_same_stream(&runs_on);
+            state.cost.note_entry(parent.is_some_and(covers));
         }
         Self {
             timed: timed.clone(),

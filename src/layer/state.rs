@@ -31,6 +31,8 @@ pub struct SpanState {
     pub entries: StreamEntries,
     pub exported: ExportedIds,
     pub cost: CostLinks,
+    /// The last value of each field, if its layer keeps them.
+    pub fields: Values,
 
     // It has these from its parent, unless it has its own.
     pub step: Option<Arc<InStep>>,
@@ -111,6 +113,7 @@ impl SpanState {
             entries: StreamEntries::default(),
             exported: ExportedIds::Unknown,
             cost: CostLinks::default(),
+            fields: Values::default(),
             step: None,
             labels: None,
             sample_group: None,

@@ -12,7 +12,7 @@ use tracing_subscriber::registry::{LookupSpan, SpanRef};
 use super::adoption::Stored;
 use super::core::LayerCore;
 use super::state::{ExportedIds, SpanState};
-use crate::base::{UniqueId, lock};
+use crate::base::{UniqueId, Values, lock};
 
 pub struct TimedSpan {
     pub core: Arc<LayerCore>,
@@ -65,6 +65,20 @@ impl TimedSpan {
 
 pub fn span_in<'a>(subscriber: &'a Dispatch, id: &Id) -> Option<SpanRef<'a, Registry>> {
     subscriber.downcast_ref::<Registry>()?.span(id)
+}
+
+/// Gives `read` the fields of a span, if one of our layers keeps them.
+///
+/// A forked child may have inherited their lock locked, and then gets none in place of waiting.
+pub fn kept_fields<T>(span: &SpanRef<'_, Registry>, read: impl FnOnce(&Values) -> T) -> Option<T> {
+    let extensions = span.extensions();
+    let mut all = extensions.get::<Extension>()?.0.iter().filter_map(Tracked::timed);
+    let timed = all.find(|timed| timed.core.keeps_fields)?;
+    let state = match timed.core.shared.origin.is_inherited() {
+        true => timed.state.try_lock().ok(),
+        false => Some(timed.state()),
+    };
+    Some(read(state.as_ref().map_or(&Values::default(), |state| &state.fields)))
 }
 
 /// The timed spans of one layer that have not closed.

@@ -15,7 +15,7 @@ use super::exported_ids;
 use super::timed_span::{OpenSpans, TimedSpan, span_in};
 use crate::aggregator::exported_id;
 use crate::base::names::{SCOPE, TIMER_UNFINISHED};
-use crate::base::{Deadline, Untimed, Values, finish_by};
+use crate::base::{Deadline, Untimed, finish_by};
 use crate::export::spans::{
     Annotations, Corrections, Outgoing, PendingExport, SpanSink, plain_span,
 };
@@ -91,10 +91,9 @@ impl OpenSpan {
     fn of(timed: Arc<TimedSpan>) -> Option<Self> {
         let (id, subscriber) = (&timed.span, timed.core.subscriber()?);
         timed.while_open(|| {
-            let span = span_in(&subscriber, id)?;
             exported_ids::register_for_join(&timed);
             let context = get_otel_context(id, &subscriber)?;
-            let fields = timed.core.keeps_fields.then(|| Values::of(&span));
+            let fields = timed.core.keeps_fields.then(|| timed.state().fields.clone());
             let corrections = timed.state().corrections(fields);
             let annotations = timed.state().annotations();
             let parent = exported_parent(id, &subscriber).unwrap_or(SpanId::INVALID);

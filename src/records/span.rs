@@ -1,4 +1,4 @@
-//! The record of a span that has closed and has all its times.
+//! The record of a closed span, which gains its GPU time and then its cost.
 
 use std::sync::Arc;
 use std::time::SystemTime;

@@ -25,7 +25,7 @@ use crate::base::{
     Error, Notices, Setting, Values, filter_directives, printable, printable_json, printable_lines,
 };
 use crate::compat::{EventContexts, message_of, unless_thread_is_ending};
-use crate::layer::Selection;
+use crate::layer::{Selection, kept_fields};
 
 /// The form of the log lines that [`init`](crate::init) writes to standard error.
 ///
@@ -46,6 +46,7 @@ pub enum Console {
 
 struct Printer {
     form: Console,
+    targets: Targets,
     has_colour: bool,
     contexts: EventContexts,
 }
@@ -56,17 +57,29 @@ impl Layer<Registry> for Printer {
     }
 
     fn on_new_span(&self, attributes: &Attributes<'_>, id: &Id, context: Context<'_, Registry>) {
-        context.span(id).inspect(|span| Values::keep_first(span, attributes));
+        if let Some(span) = context.span(id).filter(is_left_to_the_console) {
+            let fields = Values::read(&Record::new(attributes.values()));
+            span.extensions_mut().insert(fields);
+        }
     }
 
     fn on_record(&self, id: &Id, values: &Record<'_>, context: Context<'_, Registry>) {
-        context.span(id).inspect(|span| Values::keep_later(span, values));
+        if let Some(span) = context.span(id).filter(is_left_to_the_console) {
+            let later = Values::read(values);
+            if let Some(fields) = span.extensions_mut().get_mut::<Values>() {
+                fields.update(later);
+            }
+        }
     }
 
     fn on_event(&self, event: &Event<'_>, context: Context<'_, Registry>) {
         // A record of the `log` crate has its true target and place in its fields.
         let of_log = event.normalized_metadata();
         let metadata = of_log.as_ref().unwrap_or(event.metadata());
+        // A field that traces while it is evaluated makes tracing-subscriber forget our filter's answer.
+        if !self.targets.would_enable(metadata.target(), metadata.level()) {
+            return;
+        }
         let mut line = String::with_capacity(256);
         let written = match self.form {
             Console::Json => self.write_json(event, metadata, &context, &mut line),
@@ -79,10 +92,19 @@ impl Layer<Registry> for Printer {
     }
 }
 
+/// The timing layer, which comes first, keeps the fields of timed spans.
+fn is_left_to_the_console(span: &SpanRef<'_, Registry>) -> bool {
+    kept_fields(span, |_| ()).is_none()
+}
+
 impl Printer {
     /// The name and fields of each span around the event, the outermost first.
     fn spans(&self, event: &Event<'_>, context: &Context<'_, Registry>) -> Vec<(&str, Values)> {
-        let describe = |span: SpanRef<'_, Registry>| (span.name(), Values::of(&span));
+        let describe = |span: SpanRef<'_, Registry>| {
+            let fields =
+                kept_fields(&span, Values::clone).or_else(|| span.extensions().get().cloned());
+            (span.name(), fields.unwrap_or_default())
+        };
         context.event_scope(event).into_iter().flat_map(Scope::from_root).map(describe).collect()
     }
 
@@ -223,8 +245,8 @@ pub fn layer(
     let levels = targets.iter().map(|(_, level)| level).chain(targets.default_level());
     let most_verbose = levels.max().unwrap_or(LevelFilter::OFF);
     // A line names the timers around its event, however quiet the console is.
-    let filter = targets.or(selection.for_timing(false));
-    let printer = Printer { form, has_colour, contexts: EventContexts::default() };
+    let filter = targets.clone().or(selection.for_timing(false));
+    let printer = Printer { form, targets, has_colour, contexts: EventContexts::default() };
     (Some(printer.with_filter(filter).boxed()), most_verbose)
 }
 

@@ -146,9 +146,13 @@ impl Timing {
 
     /// Returns a layer whose open spans will be exported at shutdown.
     pub fn new_layer(&self, export: ExportMode) -> TimingLayer {
-        // Our own export restores, from the kept fields, those that the SDK has dropped.
-        let is_own_export = matches!(export, ExportMode::Joined) && self.set_up != SetUp::Parts;
-        let core = LayerCore::new(self.shared.clone(), export, is_own_export);
+        // The console prints the fields, and our own export restores those that the SDK has dropped.
+        let keeps_fields = match self.set_up {
+            SetUp::Init => true,
+            SetUp::Layer => matches!(export, ExportMode::Joined),
+            SetUp::Parts => false,
+        };
+        let core = LayerCore::new(self.shared.clone(), export, keeps_fields);
         let layer = TimingLayer { core, open_spans: Arc::default() };
         match self.set_up {
             SetUp::Parts => self.processors.add_layer(&layer.open_spans),

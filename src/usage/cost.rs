@@ -104,16 +104,27 @@ impl CostSum {
 pub struct CostLinks {
     pub inner: Option<Arc<CostSum>>,
     pub parent: Option<Arc<CostSum>>,
-    /// It ran inside its parent and on that span's stream, so the parent's GPU time has its own.
-    pub is_in_parents_time: bool,
+    /// An entry ran inside its parent and on that span's stream, so the parent's GPU time has it.
+    pub has_entry_in_parents_time: bool,
+    pub has_entry_outside_it: bool,
 }
 
 impl CostLinks {
+    pub fn note_entry(&mut self, is_in_parents_time: bool) {
+        self.has_entry_in_parents_time |= is_in_parents_time;
+        self.has_entry_outside_it |= !is_in_parents_time;
+    }
+
+    pub fn is_in_parents_time(&self) -> bool {
+        self.has_entry_in_parents_time && !self.has_entry_outside_it
+    }
+
     /// For a span that is no request. If it was on a stream, `own` is its name and GPU time.
     pub fn pass_on(self, own: Option<(NameId, Option<f64>)>) -> Option<InnerCost> {
         let mut cost = Cost::default();
-        if let Some((name, seconds)) = own.filter(|_| !self.is_in_parents_time) {
-            cost.add_part(name, seconds);
+        if let Some((name, seconds)) = own.filter(|_| !self.is_in_parents_time()) {
+            // With entries of both kinds, we do not know how much the parent's time lacks.
+            cost.add_part(name, seconds.filter(|_| !self.has_entry_in_parents_time));
         }
         self.pass_on_as(&cost, own.map(|(name, _)| name))
     }
@@ -140,7 +151,7 @@ fn a_request_gets_its_sum_from_whichever_span_inside_it_is_timed_last() {
         let links = |inner: Option<&Arc<CostSum>>, parent: &Arc<CostSum>| CostLinks {
             inner: inner.cloned(),
             parent: Some(parent.clone()),
-            is_in_parents_time: false,
+            ..CostLinks::default()
         };
         let mut spans = vec![
             (links(Some(&handler), &request), None),

@@ -94,7 +94,7 @@ impl Request {
         let links = std::mem::take(&mut self.links);
         let mut cost = self.cost.clone();
         // With a part of it in its parent's GPU time already, that part would count twice.
-        if self.whole_cost().is_none() || links.is_in_parents_time {
+        if self.whole_cost().is_none() || links.has_entry_in_parents_time {
             cost.mark_incomplete();
         }
         links.pass_on_as(&cost, None)

@@ -60,7 +60,7 @@ fn a_child_logs_and_exits_whatever_the_other_threads_were_doing() {
             threads.spawn(|| {
                 while !is_over.load(Ordering::Relaxed) {
                     drop(telemetry.take_steps());
-                    shared.in_scope(|| ());
+                    shared.in_scope(|| _ = shared.record("id", 7));
                 }
             });
             let forks = std::panic::AssertUnwindSafe(|| {

@@ -220,7 +220,8 @@ fn a_field_may_open_spans_while_the_stock_console_formats_it() {
 
 #[test]
 fn a_field_that_panics_in_the_stock_console_unwinds_as_it_does_without_us() {
-    Program::new().without_export().run(|| {
+    let timeline = scratch().join("timeline.json");
+    Program::new().without_export().env("TRACING_GPU_TIMELINE", timeline).run(|| {
         let telemetry = beside_the_stock_console();
         let result = std::panic::catch_unwind(|| {
             let span = info_span!("work", late = Empty).entered();
@@ -252,4 +253,15 @@ fn a_field_that_is_stuck_in_its_formatting_at_shutdown_holds_up_no_other_thread(
         drop(info_span!("later"));
         assert!(handle.timer("later").is_some());
     });
+}
+
+#[test]
+fn an_event_whose_field_traces_while_it_is_evaluated_still_obeys_rust_log() {
+    let outcome = Program::new().env("RUST_LOG", "warn").run(|| {
+        let _telemetry = init();
+        info!(accuracy = info_span!("evaluate").in_scope(|| 0.9), "hidden");
+        tracing::warn!(accuracy = info_span!("evaluate").in_scope(|| 0.9), "shown");
+    });
+    assert!(outcome.stderr.contains("shown"), "{}", outcome.stderr);
+    assert!(!outcome.stderr.contains("hidden"), "{}", outcome.stderr);
 }

@@ -277,3 +277,22 @@ fn a_request_has_its_own_times_while_its_batch_is_still_open() {
         assert_eq!(telemetry.take_steps().len(), 1);
     });
 }
+
+#[test]
+fn a_span_with_entries_inside_and_outside_its_parent_leaves_the_cost_unknown() {
+    let outcome = Program::new().run(|| {
+        let (_telemetry, gpu) = (init(), Gpu::new());
+        let request = info_span!("request");
+        let layer = request.in_scope(|| {
+            let _prefill = gpu.span("prefill").entered();
+            let layer = gpu.span("layer");
+            layer.in_scope(|| gpu.launch(ms(5)));
+            layer
+        });
+        layer.in_scope(|| gpu.launch(ms(5)));
+        decode(&gpu, &request, ms(10));
+    });
+    let request = outcome.span("request");
+    assert!(request.has("gpu.duration.estimated_share"));
+    assert!(!request.has(COST), "{}", request.double(COST));
+}
