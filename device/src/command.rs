@@ -81,7 +81,7 @@ pub struct ProgressQuery {
     pub reply: Sender<StreamProgress>,
 }
 
-/// The reply to a [`ProgressQuery`].
+/// The reply to a `ProgressQuery`.
 pub struct StreamProgress {
     pub lane: LaneKey,
     pub asked: Instant,

@@ -20,12 +20,14 @@ pub struct Polling {
     is_running: AtomicBool,
 }
 
-impl Polling {
-    pub fn new() -> Self {
+impl Default for Polling {
+    fn default() -> Self {
         fork::guard_global_locks();
         Self { origin: Origin::here(), is_running: AtomicBool::new(false) }
     }
+}
 
+impl Polling {
     /// It also attaches the streams that were made before, which calls the driver.
     pub fn begin(&self) {
         if !self.is_running.swap(true, Ordering::Relaxed) {

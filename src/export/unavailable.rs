@@ -22,7 +22,7 @@ impl Pipeline {
         _: Option<Rank>,
         _: ExportedSpans,
         notices: &Arc<Notices>,
-        _: impl FnOnce(Destination) -> P,
+        _: impl FnOnce(SpanSink) -> P,
     ) -> Result<Option<Self>, Error> {
         let remedy = "this build cannot export; enable tracing-gpu's `http` or `grpc` feature";
         for signal in Signal::ALL {

@@ -67,6 +67,7 @@ pub enum ExportMode {
     /// `SpanJoin`. This is the mode of `init`, and of any set-up without `trace_ids`.
     Joined,
     /// The application exports its spans with no help from us, and we add only their children.
+    #[cfg_attr(not(feature = "_otlp"), expect(dead_code, reason = "only our own pipeline has it"))]
     External(TraceIds, Arc<dyn SpanQueue>),
 }
 

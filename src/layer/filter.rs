@@ -67,6 +67,7 @@ impl Selection {
         &self.adopted
     }
 
+    #[cfg(feature = "_otlp")]
     pub fn has_stored_spans(&self) -> bool {
         !self.adopted.is_empty()
     }

@@ -93,7 +93,7 @@ impl Builder {
     /// used, or a global subscriber is already set. Any other variable that cannot be used gets a
     /// warning and its default. A missing GPU or an unreachable receiver is not an error.
     pub fn init(mut self) -> Result<Telemetry, Error> {
-        let (role, timing, timeline) = self.start_timing(SetUp::Init)?;
+        let Started { role, timing, timeline } = self.start_timing(SetUp::Init)?;
         let (pipeline, layer) = self.start_export(&timing)?;
         let (selection, notices) = (&timing.shared.selection, timing.notices());
         let propagator = propagators::from_env(pipeline.is_some(), notices);
@@ -142,7 +142,7 @@ impl Builder {
     ///
     /// If an option, a `TRACING_GPU_*` variable, or an endpoint, header or certificate cannot be used.
     pub fn build_layer(mut self) -> Result<(Telemetry, GpuLayer), Error> {
-        let (role, timing, timeline) = self.start_timing(SetUp::Layer)?;
+        let Started { role, timing, timeline } = self.start_timing(SetUp::Layer)?;
         let (pipeline, layer) = self.start_export(&timing)?;
         if self.export.trace_ids.is_some()
             && pipeline.is_none()
@@ -164,7 +164,7 @@ impl Builder {
     ///
     /// If an option or a `TRACING_GPU_*` variable has a value that cannot be used.
     pub fn build_parts(mut self) -> Result<(Telemetry, Parts), Error> {
-        let (role, timing, timeline) = self.start_timing(SetUp::Parts)?;
+        let Started { role, timing, timeline } = self.start_timing(SetUp::Parts)?;
         let running = Running::start(timing, None, timeline, role, &self.options)?;
         let telemetry = Telemetry::new(running);
         let parts = Parts { handle: telemetry.handle() };
@@ -206,10 +206,7 @@ impl Builder {
         self.options.check()
     }
 
-    fn start_timing(
-        &mut self,
-        set_up: SetUp,
-    ) -> Result<(Role, Arc<Timing>, Option<Arc<Timeline>>), Error> {
+    fn start_timing(&mut self, set_up: SetUp) -> Result<Started, Error> {
         let notices = Arc::<Notices>::default();
         let role = Role::new(&self.options.role, &self.export, &notices)?;
         self.check(set_up)?;
@@ -228,7 +225,7 @@ impl Builder {
         ));
         timing.start()?;
         spelling::warn_of_unknown_variables(timing.notices());
-        Ok((role, timing, timeline))
+        Ok(Started { role, timing, timeline })
     }
 
     /// Returns the pipeline, if anything is exported, and the layer that times spans and feeds it.
@@ -255,4 +252,11 @@ impl fmt::Debug for Builder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Builder").field("options", &self.options).finish_non_exhaustive()
     }
+}
+
+/// What every set-up starts with.
+struct Started {
+    role: Role,
+    timing: Arc<Timing>,
+    timeline: Option<Arc<Timeline>>,
 }

@@ -117,7 +117,7 @@ impl Timing {
             callback,
             own_layer: Mutex::default(),
             check: CheckThread::default(),
-            polling: Polling::new(),
+            polling: Polling::default(),
         };
         options.time_one_in.inspect(|&one_in| timing.set_time_one_in(one_in));
         timing

@@ -113,7 +113,7 @@ pub struct Driver {
 
 static DRIVER: OnceLock<Result<Driver, String>> = OnceLock::new();
 
-/// [Relaxes](Driver::relax) this thread for a callback of the application's, which may call CUDA at
+/// Relaxes this thread's capture mode for a callback of the application's, which may call CUDA at
 /// a moment that we chose. It does not load the driver: a program without one captures nothing.
 pub fn relax_capture_mode() -> Option<Relaxed> {
     (DRIVER.get().is_some() || is_loaded()).then(|| Driver::get().ok()?.relax().ok())?

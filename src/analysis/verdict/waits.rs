@@ -116,13 +116,13 @@ pub fn find(
         let Some(before) = lanes.before(piece) else { continue };
         let kind = (Kind::of(before), Kind::of(&edges[piece]));
         for (releases, is_on_stream) in [(&of_streams, true), (&of_threads, false)] {
-            let report = |later, sighting: Observation| {
-                let pairing = (kind, Kind::of(&edges[sighting.release]), later);
-                pairings.entry(pairing).or_default().push(sighting);
+            let report = |later, observation: Observation| {
+                let pairing = (kind, Kind::of(&edges[observation.release]), later);
+                pairings.entry(pairing).or_default().push(observation);
             };
             // A stream cannot wait for a thread, other than by having nothing to do.
             if (is_on_stream || !edges[piece].is_on_stream())
-                && sight(lanes, releases, piece, report)
+                && observe(lanes, releases, piece, report)
             {
                 searched.entry((kind, is_on_stream)).or_default().push(piece);
             }
@@ -130,30 +130,31 @@ pub fn find(
     }
 
     let mut candidates = Vec::new();
-    for (pairing, sightings) in &pairings {
+    for (pairing, observations) in &pairings {
         let like = searched.get(&(pairing.0, pairing.1.is_on_stream)).into_iter().flatten();
         let unreleased = like
-            .filter(|piece| sightings.binary_search_by_key(*piece, |s| s.piece).is_err())
+            .filter(|piece| observations.binary_search_by_key(*piece, |seen| seen.piece).is_err())
             .map(|&piece| edges[piece].at - began(lanes, piece));
-        let log_odds = experience.add(pairing, log_odds(sightings, unreleased));
-        let pattern = Pattern::of(sightings, log_odds);
-        candidates.extend(sightings.iter().filter_map(|sighting| {
-            let is_certain = pattern.judge(sighting, &edges[sighting.piece])?;
-            Some(Candidate { sighting, is_certain, log_odds, scatter: pattern.scatter })
+        let log_odds = experience.add(pairing, log_odds(observations, unreleased));
+        let pattern = Pattern::of(observations, log_odds);
+        candidates.extend(observations.iter().filter_map(|observation| {
+            let is_certain = pattern.judge(observation, &edges[observation.piece])?;
+            Some(Candidate { observation, is_certain, log_odds, scatter: pattern.scatter })
         }));
     }
-    candidates
-        .sort_unstable_by_key(|candidate| (candidate.sighting.piece, candidate.sighting.release));
+    candidates.sort_unstable_by_key(|candidate| {
+        (candidate.observation.piece, candidate.observation.release)
+    });
     let mut waits = vec![None; edges.len()];
-    for of_piece in candidates.chunk_by(|a, b| a.sighting.piece == b.sighting.piece) {
-        waits[of_piece[0].sighting.piece] = choose(of_piece);
+    for of_piece in candidates.chunk_by(|a, b| a.observation.piece == b.observation.piece) {
+        waits[of_piece[0].observation.piece] = choose(of_piece);
     }
     waits
 }
 
 /// A release that a piece has waited for, or may have.
 struct Candidate<'a> {
-    sighting: &'a Observation,
+    observation: &'a Observation,
     is_certain: bool,
     log_odds: f64,
     scatter: Option<f64>,
@@ -174,12 +175,12 @@ fn choose(candidates: &[Candidate<'_>]) -> Option<Wait> {
         best.log_odds >= DECISIVE && less_placement_error(own) <= AS_STEADY * of_best
     };
     let good = candidates.iter().filter(|c| {
-        c.is_certain == is_certain && (c.log_odds >= good_enough || c.sighting.is_immediate())
+        c.is_certain == is_certain && (c.log_odds >= good_enough || c.observation.is_immediate())
             || is_as_steady(c)
     });
-    let nearest = good.min_by(|a, b| a.sighting.tail.abs().total_cmp(&b.sighting.tail.abs()));
-    let Candidate { sighting, is_certain, .. } = nearest.or(eligible().next())?;
-    Some(Wait { until: sighting.release, is_certain: *is_certain })
+    let nearest = good.min_by(|a, b| a.observation.tail.abs().total_cmp(&b.observation.tail.abs()));
+    let Candidate { observation, is_certain, .. } = nearest.or(eligible().next())?;
+    Some(Wait { until: observation.release, is_certain: *is_certain })
 }
 
 impl Experience {
@@ -215,7 +216,7 @@ fn began(lanes: &Lanes, piece: usize) -> f64 {
 
 /// Reports the latest edges that could have released a piece, each with how many like it came later.
 /// Returns whether there can be no others.
-fn sight(
+fn observe(
     lanes: &Lanes,
     releases: &[usize],
     piece: usize,
@@ -257,7 +258,7 @@ fn sight(
         let was_picked = !drains_stream || !own.is_on_stream() && other.recorded > occupied.start;
         let rivals = if was_picked { (edges_in_piece as f64 / 2.0).max(1.0) } else { 1.0 };
         let later = kept.iter().filter(|kept| Kind::of(kept) == Kind::of(other)).count();
-        let sighting = Observation {
+        let observation = Observation {
             piece,
             release,
             head: other.at - began,
@@ -266,13 +267,13 @@ fn sight(
             drains_stream,
             is_own_work,
         };
-        report(later, sighting);
+        report(later, observation);
         kept.push(other);
     }
     is_whole
 }
 
-/// What all the sightings of one pairing say together.
+/// What all the observations of one pairing say together.
 struct Pattern {
     /// The natural logarithm of the odds for a wait, from the scatter.
     log_odds: f64,
@@ -284,16 +285,17 @@ struct Pattern {
 }
 
 impl Pattern {
-    fn of(sightings: &[Observation], log_odds: f64) -> Self {
+    fn of(observations: &[Observation], log_odds: f64) -> Self {
         let holds = |test: fn(&Observation) -> bool, quarters: usize| {
-            let count = sightings.iter().filter(|sighting| test(sighting)).count();
-            let is_enough = count >= FEWEST_PIECES || sightings.iter().all(|s| s.is_own_work);
-            is_enough && count * 4 >= sightings.len() * quarters
+            let count = observations.iter().filter(|observation| test(observation)).count();
+            let is_enough =
+                count >= FEWEST_PIECES || observations.iter().all(|seen| seen.is_own_work);
+            is_enough && count * 4 >= observations.len() * quarters
         };
-        let of_tails = || scatter(sightings.iter().map(|s| s.tail)) + SCATTER_FLOOR;
+        let of_tails = || scatter(observations.iter().map(|seen| seen.tail)) + SCATTER_FLOOR;
         Self {
             log_odds,
-            scatter: (sightings.len() >= FEWEST_PIECES).then(of_tails),
+            scatter: (observations.len() >= FEWEST_PIECES).then(of_tails),
             is_usually_close: holds(Observation::is_close, 2) && holds(Observation::is_near, 3),
             is_usually_near: holds(Observation::is_near, 3),
             is_often_immediate: holds(Observation::is_immediate, 1),
@@ -302,19 +304,19 @@ impl Pattern {
 
     /// Returns `None` if the piece that ends at `edge` was no wait, and otherwise whether it
     /// certainly was one.
-    fn judge(&self, sighting: &Observation, edge: &Edge) -> Option<bool> {
+    fn judge(&self, observation: &Observation, edge: &Edge) -> Option<bool> {
         let is_refuted = self.log_odds <= -DECISIVE;
         // A queue is waited for only when it is empty, and many a synchronise is occasional.
-        let is_one_off = sighting.drains_stream && sighting.is_own_work
-            || sighting.tail <= WAKING.min(sighting.spacing / 200.0) && !is_refuted;
-        if sighting.is_immediate() && (self.is_often_immediate || is_one_off)
-            || sighting.is_near() && self.is_usually_close && !is_refuted
+        let is_one_off = observation.drains_stream && observation.is_own_work
+            || observation.tail <= WAKING.min(observation.spacing / 200.0) && !is_refuted;
+        if observation.is_immediate() && (self.is_often_immediate || is_one_off)
+            || observation.is_near() && self.is_usually_close && !is_refuted
             || self.log_odds >= DECISIVE
         {
             return Some(true);
         }
         // Some other thread is nearly always doing something, so that alone is no ground for doubt.
-        let is_plausible = sighting.is_own_work
+        let is_plausible = observation.is_own_work
             || is_idle_worker(edge)
             || self.is_usually_near
             || self.log_odds >= DECISIVE / 2.0;
@@ -324,20 +326,26 @@ impl Pattern {
 
 /// Compares two models of when a piece ends: a set time after its own start, or after the release.
 /// `unreleased` has the lengths of the like pieces with no such release, which are all own work.
-fn log_odds(sightings: &[Observation], unreleased: impl Iterator<Item = f64>) -> f64 {
-    if sightings.len() < FEWEST_PIECES {
+fn log_odds(observations: &[Observation], unreleased: impl Iterator<Item = f64>) -> f64 {
+    if observations.len() < FEWEST_PIECES {
         return 0.0;
     }
-    let spacing = sightings.iter().map(|s| s.spacing).sum::<f64>() / sightings.len() as f64;
+    let spacing =
+        observations.iter().map(|seen| seen.spacing).sum::<f64>() / observations.len() as f64;
     // Each model's scatter, and the weight of the evidence.
     let scatters = |unreleased: &[f64]| {
         let scatter_of = |own_work: fn(&Observation) -> f64| {
-            scatter(sightings.iter().map(own_work).chain(unreleased.iter().copied()))
+            scatter(observations.iter().map(own_work).chain(unreleased.iter().copied()))
                 + SCATTER_FLOOR
         };
         // Unrelated edges would give the tails a scatter of a quarter of their spacing.
-        let of_lengths = scatter_of(|s| s.head + s.tail).min(spacing / 6.0 + SCATTER_FLOOR);
-        (of_lengths, scatter_of(|s| s.tail), (sightings.len() + unreleased.len() - 1) as f64)
+        let of_lengths =
+            scatter_of(|seen| seen.head + seen.tail).min(spacing / 6.0 + SCATTER_FLOOR);
+        (
+            of_lengths,
+            scatter_of(|seen| seen.tail),
+            (observations.len() + unreleased.len() - 1) as f64,
+        )
     };
 
     let (of_lengths, of_tails, weight) = scatters(&Vec::from_iter(unreleased));
@@ -347,9 +355,9 @@ fn log_odds(sightings: &[Observation], unreleased: impl Iterator<Item = f64>) ->
     }
     let (of_lengths, of_tails, weight) = scatters(&[]);
     // Among the many edges of other threads, some are a little steadier by chance.
-    let is_chance = !sightings[0].is_own_work && of_tails * 2.0 > of_lengths;
+    let is_chance = !observations[0].is_own_work && of_tails * 2.0 > of_lengths;
     // Work that is independent, but grows with each batch's size, also ends at a steadier distance.
-    if is_chance || tail_grows_with_head(sightings) {
+    if is_chance || tail_grows_with_head(observations) {
         return 0.0;
     }
     weight * (of_lengths / of_tails).ln().max(0.0)
@@ -368,10 +376,10 @@ fn scatter(values: impl Iterator<Item = f64>) -> f64 {
     values.iter().map(|value| (value - median).abs()).sum::<f64>() / values.len() as f64
 }
 
-fn tail_grows_with_head(sightings: &[Observation]) -> bool {
-    let count = sightings.len() as f64;
-    let mean = |of: &dyn Fn(&Observation) -> f64| sightings.iter().map(of).sum::<f64>() / count;
-    let (head, tail) = (mean(&|s| s.head), mean(&|s| s.tail));
+fn tail_grows_with_head(observations: &[Observation]) -> bool {
+    let count = observations.len() as f64;
+    let mean = |of: &dyn Fn(&Observation) -> f64| observations.iter().map(of).sum::<f64>() / count;
+    let (head, tail) = (mean(&|seen| seen.head), mean(&|s| s.tail));
     let spreads = mean(&|s| (s.head - head).powi(2)) * mean(&|s| (s.tail - tail).powi(2));
     let correlation = mean(&|s| (s.head - head) * (s.tail - tail)) / spreads.sqrt();
     correlation > (2.5 / count.sqrt()).clamp(0.3, 0.9)

@@ -25,6 +25,7 @@ impl Adopted {
         Self { targets: targets.iter().map(|name| (name.clone(), false.into())).collect(), one_in }
     }
 
+    #[cfg(feature = "_otlp")]
     pub fn is_empty(&self) -> bool {
         self.targets.is_empty()
     }
