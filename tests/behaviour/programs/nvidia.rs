@@ -59,7 +59,7 @@ fn files(folder: &str, extension: &str) -> Vec<PathBuf> {
 #[test]
 #[ignore = "needs NVIDIA's user-space driver; .ci/run runs it"]
 fn every_symbol_that_we_name_or_simulate_is_nvidias() {
-    let table = repository().join("src/sys/driver.rs");
+    let table = repository().join("device/src/cuda/driver.rs");
     let simulated = |library| {
         files("tests/sim/src", "rs")
             .into_iter()
