@@ -40,5 +40,5 @@ pub use throttle::Throttle;
 pub use totals::{DeviceTotals, Stretch, ThrottleCounts, TimerTotals, Totals};
 pub use verdict::{
     Bound, CompletedStep, Entry, Evidence, Interval, Judge, Lane, OnDevice, Record, Share, Union,
-    Verdict,
+    Utilization, Verdict,
 };

@@ -83,8 +83,11 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
         state.inherit(&core.shared, parent.as_ref().map(|parent| parent.state()).as_deref_mut());
         state.update(&core.shared, fields);
         state.fields = values.unwrap_or_default();
-        if adopted.includes(metadata) && adopted.one_in > 1 && state.is_counted {
-            state.row.mark_as_sample(adopted.one_in);
+        if adopted.includes(metadata) && adopted.one_in > 1 {
+            state.sampled_one_in = Some(adopted.one_in.try_into().unwrap_or(u32::MAX));
+            if state.is_counted {
+                state.row.mark_as_sample(adopted.one_in);
+            }
         }
         let timed = TimedSpan::new(core, id, parent.as_ref(), state);
         self.open_spans.add(&timed);

@@ -64,6 +64,7 @@ impl Frame {
                 state.step.as_ref().map(|step| step.number)
             },
             has_own_stream: state.runs_on.is_some(),
+            sampled_one_in: state.sampled_one_in,
             ..around
         };
         if position.is_in_loop

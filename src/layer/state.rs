@@ -24,6 +24,8 @@ pub struct SpanState {
     /// A span that began during a pause is in the metrics but not in the summary.
     pub is_counted: bool,
     pub created: Instant,
+    /// It is the stand-in of an adopted entry, and only one in so many of those has one.
+    pub sampled_one_in: Option<u32>,
     pub was_entered: bool,
     pub last_exit: Option<Instant>,
     /// Its own `gpu.stream`. Without one, each entry inherits from the spans around it.
@@ -107,6 +109,7 @@ impl SpanState {
             row: shared.row(name),
             is_counted: !shared.statistics().clock.is_paused(),
             created: Instant::now(),
+            sampled_one_in: None,
             was_entered: false,
             last_exit: None,
             runs_on: None,

@@ -80,6 +80,8 @@ pub struct Position {
     pub step: Option<i64>,
     /// The span has a `gpu.stream` field, and did not just inherit the stream.
     pub has_own_stream: bool,
+    /// It is an adopted entry that stands for so many, of which the others were not timed.
+    pub sampled_one_in: Option<u32>,
 }
 
 impl Position {

@@ -116,6 +116,11 @@ impl Activity {
         self.add(Record::Blind(host.start..host.end.max(host.start + SHORTEST)));
     }
 
+    #[cfg(feature = "nvml")]
+    pub fn add_utilization(&self, sample: crate::analysis::Utilization) {
+        self.add(Record::Utilization { at: sample.period.end, fraction: sample.fraction });
+    }
+
     pub fn add(&self, record: Record) {
         self.records.push(record);
     }

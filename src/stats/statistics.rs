@@ -107,6 +107,11 @@ impl Statistics {
         conditions.add(device.number(), device.id(), &device.name, counted);
     }
 
+    #[cfg(feature = "nvml")]
+    pub fn add_utilization(&self, sample: crate::analysis::Utilization) {
+        self.activity.add_utilization(sample);
+    }
+
     #[cfg(feature = "host")]
     pub fn add_resident_memory(&self, bytes: u64) {
         if !self.clock.is_paused() {

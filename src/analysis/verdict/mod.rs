@@ -10,6 +10,8 @@
 mod intervals;
 
 mod evidence;
+mod utilization;
+
 mod records;
 
 mod lanes;
@@ -33,3 +35,4 @@ pub use intervals::{Interval, Union};
 pub use judge::Judge;
 pub use records::{CompletedStep, Entry, Lane, OnDevice, Record};
 pub use report::{Bound, Share, Verdict};
+pub use utilization::Utilization;

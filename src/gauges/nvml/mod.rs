@@ -14,7 +14,7 @@ use nvml_wrapper::error::NvmlError;
 
 use super::Sources;
 use super::metrics::Point;
-use crate::analysis::Record;
+use crate::analysis::Utilization;
 use crate::base::Notices;
 use crate::device::{Device, contexts_in_use, distrust_event_times, register_exit_handler};
 use crate::sys::nvml::is_confidential;
@@ -53,7 +53,9 @@ pub fn reader(sources: Sources) -> impl FnMut(bool) -> Vec<Point> {
         }
         if let Some(fraction) = busiest {
             let at = sources.statistics.clock.wall_time();
-            sources.statistics.activity.add(Record::Utilization { at, fraction });
+            let (ordinal, period, has_other_process) = (0, at - 1.0..at, false);
+            let sample = Utilization { ordinal, period, fraction, has_other_process };
+            sources.statistics.add_utilization(sample);
         }
         points
     }
