@@ -1,8 +1,13 @@
-//! The simulator is as strict as CUDA's contract. Without this, the other tests could not fail.
+//! The simulator is as strict as NVIDIA's contract. Without this, the other tests could not fail.
 
 use cudarc::driver::sys::CUevent_flags::{CU_EVENT_DEFAULT, CU_EVENT_DISABLE_TIMING};
 use cudarc::driver::sys::{self, CUresult::*};
+use cudarc::driver::{LaunchConfig, PushKernelArg};
 use example_support::open_device;
+use nvml_wrapper::enum_wrappers::device::Sampling;
+use nvml_wrapper::enums::device::SampleValue;
+use nvml_wrapper::error::NvmlError;
+use nvml_wrapper::{Device, Nvml};
 
 use crate::support::*;
 
@@ -104,5 +109,79 @@ fn a_full_launch_queue_blocks_a_record_and_with_it_other_threads() {
             sim::release();
             assert_eq!(have_returned, [false; 2]);
         });
+    });
+}
+
+fn launch_copy(gpu: &Gpu, length: std::time::Duration) {
+    let source = ".visible .entry copy_ns(.param .u64 nanoseconds)\n{\nret;\n}";
+    let module = gpu.cuda.context().load_module(source.into()).unwrap();
+    let (copy, nanoseconds) = (module.load_function("copy_ns").unwrap(), length.as_nanos() as u64);
+    // SAFETY: it takes one `u64`, and touches no memory.
+    unsafe {
+        gpu.cuda.launch_builder(&copy).arg(&nanoseconds).launch(LaunchConfig::for_num_elems(1))
+    }
+    .unwrap();
+}
+
+/// The stamp, in seconds since 1970, and the percentage of each sample after `last_seen`.
+fn samples(card: &Device, last_seen: u64) -> Result<Vec<(f64, u32)>, NvmlError> {
+    let read = |sample: nvml_wrapper::struct_wrappers::device::Sample| match sample.value {
+        SampleValue::U32(percent) => (sample.timestamp as f64 / 1e6, percent),
+        other => panic!("{other:?} is no percentage"),
+    };
+    Ok(card.samples(Sampling::GpuUtilization, last_seen)?.into_iter().map(read).collect())
+}
+
+#[test]
+fn its_samples_are_late_whole_percents_of_the_kernels_and_leave_out_copies() {
+    let settings = "sample_period_ns=200000000,sample_lag_ns=300000000,stamp_lag_ns=100000000";
+    Program::new().sim(settings).run(|| {
+        let (nvml, gpu) = (Nvml::init().unwrap(), Gpu::new());
+        let card = nvml.device_by_index(0).unwrap();
+        launch_copy(&gpu, ms(300));
+        gpu.launch(ms(500));
+        let (end, mut all) = (sim::kernel_end(), Vec::new());
+        eventually("the kernel's last sample", || {
+            all = samples(&card, 0).unwrap();
+            let newest = all.last().unwrap().0;
+            assert!(wall_seconds() - newest > 0.199, "it appeared early");
+            (newest - 0.1 > end).then_some(())
+        });
+        for (stamp, percent) in all {
+            let overlap = (stamp - 0.1).min(end) - (stamp - 0.3).max(end - 0.5);
+            assert_between(overlap.max(0.0) / 0.002, [percent, percent + 1].map(f64::from), 0.05);
+        }
+        assert!(matches!(samples(&card, u64::MAX), Err(NvmlError::NotFound)));
+    });
+}
+
+#[test]
+fn its_buffer_of_samples_is_bounded_and_shows_another_process_only_while_that_works() {
+    Program::new().sim("sample_period_ns=166666667,samples_kept=4,other_percent.0=30").run(|| {
+        let (nvml, _gpu) = (Nvml::init().unwrap(), Gpu::new());
+        let card = nvml.device_by_index(0).unwrap();
+        sleep(ms(1000));
+        let percents: Vec<u32> = samples(&card, 0).unwrap().iter().map(|sample| sample.1).collect();
+        assert_eq!(percents, [30; 4]);
+        assert_eq!(card.utilization_rates().unwrap().gpu, 30);
+        let busy = card.process_utilization_stats(0).unwrap();
+        assert_eq!(Vec::from_iter(busy.iter().map(|process| process.sm_util)), [30]);
+        assert_ne!(busy[0].pid, std::process::id());
+
+        sim::set("other_bytes.0", 1 << 30);
+        sim::set("other_percent.0", 0);
+        sleep(ms(1000));
+        assert!(matches!(card.process_utilization_stats(0), Err(NvmlError::NotFound)));
+        assert_eq!(card.running_compute_processes().unwrap().len(), 2);
+    });
+}
+
+#[test]
+fn it_has_no_samples_under_mig() {
+    Program::new().sim("mig=1").run(|| {
+        let nvml = Nvml::init().unwrap();
+        let card = nvml.device_by_index(0).unwrap();
+        assert!(matches!(samples(&card, 0), Err(NvmlError::NotSupported)));
+        assert!(matches!(card.process_utilization_stats(0), Err(NvmlError::NotSupported)));
     });
 }

@@ -31,7 +31,15 @@
 //! | `pcie_bytes.N` | Its count of PCIe bytes, which is then given as a 64-bit number |
 //! | `uncorrected.N`, `remap_failed.N` | Its ECC errors, and 1 if a row could not be remapped |
 //! | `xid.N` | Raises that Xid error, now |
-//! | `other_bytes.N` | The memory that others use |
+//! | `sample_period_ns` | The period of utilisation, for which NVML documents 1/6 s to 1 s. It is 1 s by default; before any work |
+//! | `sample_lag_ns` | From the end of a period until its sample appears |
+//! | `stamp_lag_ns` | From the end of a period to the time in its stamp. It does not appear before that |
+//! | `stamp_error_ns` | Is added to the stamps alone, as if they came from another clock |
+//! | `samples_kept` | The size of the buffer of samples; 100 by default |
+//! | `idle_samples` | 0: the buffer has no samples of an idle card, as users report of DGX Spark |
+//! | `other_bytes.N` | The memory that another process holds. It is in the list of processes |
+//! | `other_percent.N` | That process keeps the GPU busy for this share of each period, from the present one on. Our kernels are no slower for it |
+//! | `mps.N` | 1: all processes go through an MPS server, to which NVML ascribes their contexts and kernels |
 //! | `unified.N` | 1: NVML gives its memory a size of 0 |
 //! | `foreign_pids.N` | 1: it lists processes under another namespace's ids |
 //! | `licensed.N` | Makes it a vGPU, with (1) or without (0) a licence |
@@ -51,7 +59,7 @@ use crate::cuda::device::Gpu;
 use crate::cuda::stream::Kind;
 use crate::world::{World, call, world};
 
-const PLAIN_SETTINGS: [&str; 12] = [
+const PLAIN_SETTINGS: [&str; 18] = [
     "hang",
     "reversed",
     "latency_ns",
@@ -64,6 +72,12 @@ const PLAIN_SETTINGS: [&str; 12] = [
     "integrated",
     "confidential",
     "driver_535",
+    "sample_period_ns",
+    "sample_lag_ns",
+    "stamp_lag_ns",
+    "stamp_error_ns",
+    "samples_kept",
+    "idle_samples",
 ];
 
 const COUNTS: [&str; 9] = [
@@ -144,8 +158,11 @@ impl World {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn simSet(name: *const c_char, value: i64) {
+    let mut world = world();
+    // A setting must not change the periods that are over.
+    (0..world.gpus.len()).for_each(|index| world.sample_utilization(index));
     // SAFETY: the caller passes a C string.
-    world().set(&unsafe { CStr::from_ptr(name) }.to_string_lossy(), value);
+    world.set(&unsafe { CStr::from_ptr(name) }.to_string_lossy(), value);
 }
 
 #[unsafe(no_mangle)]

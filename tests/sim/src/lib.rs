@@ -14,11 +14,13 @@
 //! | The three capture modes, and what invalidates a capture | Captures that span streams or allocate |
 //! | Pools, their release threshold and frees that the host has not observed | Fragmentation |
 //! | `CUDA_VISIBLE_DEVICES`, NVML's different order, MIG with one instance a card, and Jetson's UUIDs | Sensors that react to load: only utilisation follows the kernels |
+//! | NVML's buffer of utilisation samples, in whole percents, late or with gaps; another process on the card, and MPS | How a real card samples, and what another process costs this one |
 //! | Stalled streams, sticky errors, throttling, Xid events, CUDA calls that block, and NVML calls that fail or hang | Kernels that slow down when throttled |
 //!
-//! A kernel named `spin_ns` takes the time that it is given. Others go through a small PTX
-//! interpreter, which checks the arithmetic and bounds of `train`'s kernels. A day of uptime is a
-//! leap of the device's clock alone. `control.rs` lists what a test can set and read.
+//! A kernel named `spin_ns` takes the time that it is given. So does `copy_ns`, which stands for a
+//! copy and is not in utilisation. Others go through a small PTX interpreter, which checks the
+//! arithmetic and bounds of `train`'s kernels. A day of uptime is a leap of the device's clock alone.
+//! `control.rs` lists what a test can set and read.
 
 mod abi;
 mod clock;

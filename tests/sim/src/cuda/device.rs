@@ -1,13 +1,11 @@
 //! The GPUs, and how CUDA numbers them.
 
-use std::collections::VecDeque;
 use std::ffi::{CStr, c_char};
 
 use crate::abi::*;
-use crate::clock::{HostTime, now};
 use crate::cuda::pool::Pool;
+use crate::nvml::Meter;
 use crate::queues::Queues;
-use crate::schedule::Finish;
 use crate::world::{World, call, call_uninitialised};
 use crate::{exit, fork};
 
@@ -15,9 +13,7 @@ const TOTAL_MEMORY: u64 = 80 << 30;
 const INSTANCE_MEMORY: u64 = 10 << 30;
 /// Taken by the driver and firmware, even on an idle card.
 pub const FIRMWARE_MEMORY: u64 = 900 << 20;
-const CONTEXT_MEMORY: u64 = 500 << 20;
-/// The longest that NVML documents. The utilisation is that of the last whole period.
-const UTILIZATION_PERIOD: HostTime = 1_000_000_000;
+pub const CONTEXT_MEMORY: u64 = 500 << 20;
 
 pub struct Gpu {
     pub name: String,
@@ -31,8 +27,7 @@ pub struct Gpu {
     pub queues: Queues,
     /// With MIG it has one instance, which is all that CUDA sees of it.
     pub has_mig: bool,
-    /// The finish and length of each recent kernel.
-    kernels: VecDeque<(Finish, u64)>,
+    pub meter: Meter,
 }
 
 impl Gpu {
@@ -48,7 +43,7 @@ impl Gpu {
             unpooled_bytes: 0,
             queues: Queues::default(),
             has_mig: false,
-            kernels: VecDeque::new(),
+            meter: Meter::default(),
         }
     }
 
@@ -68,28 +63,6 @@ impl Gpu {
         let mut uuid = self.uuid;
         uuid[14] = self.has_mig.into();
         uuid
-    }
-
-    pub fn add_kernel(&mut self, finish: Finish, length: u64) {
-        let forgotten = now().saturating_sub(2 * UTILIZATION_PERIOD);
-        while self.kernels.pop_front_if(|(f, _)| f.time().is_some_and(|t| t < forgotten)).is_some()
-        {
-        }
-        self.kernels.push_back((finish, length));
-    }
-
-    /// The percentage of time for which at least one kernel ran.
-    pub fn utilization(&self) -> u32 {
-        let until = now() - now() % UTILIZATION_PERIOD;
-        let run = |(finish, length): &(Finish, u64)| finish.time().map(|end| (end - length, end));
-        let mut runs: Vec<_> = self.kernels.iter().filter_map(run).collect();
-        runs.sort_unstable();
-        let (mut busy, mut counted) = (0, until.saturating_sub(UTILIZATION_PERIOD));
-        for (start, end) in runs {
-            busy += end.min(until).saturating_sub(start.max(counted));
-            counted = counted.max(end);
-        }
-        (busy * 100 / UTILIZATION_PERIOD) as u32
     }
 
     pub fn total_memory(&self) -> u64 {

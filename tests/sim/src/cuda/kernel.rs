@@ -8,6 +8,8 @@ use crate::world::{World, call};
 
 /// A kernel of this name is not interpreted: it takes its one argument's worth of nanoseconds.
 const SPIN: &str = "spin_ns";
+/// So does this, which stands for a copy: it takes its stream's time, and is not in utilisation.
+const COPY: &str = "copy_ns";
 
 #[derive(Clone)]
 pub struct Launch {
@@ -24,7 +26,7 @@ impl World {
             return Ok(());
         }
         let kernel = self.kernels.get(launch.kernel).clone();
-        let nanoseconds = if kernel.name == SPIN {
+        let nanoseconds = if [SPIN, COPY].contains(&&*kernel.name) {
             *launch.arguments.first().ok_or(INVALID_VALUE)?
         } else {
             match kernel.run(launch.blocks, launch.threads_per_block, &launch.arguments, self) {
@@ -41,7 +43,10 @@ impl World {
         let length = self.clock.host_duration(nanoseconds);
         let (finish, context) =
             (self.enqueue(stream, length, None)?, self.streams.get(stream).context);
-        self.gpus[context].add_kernel(finish.clone(), length);
+        if kernel.name != COPY {
+            self.sample_utilization(context);
+            self.gpus[context].meter.add_kernel(finish.clone(), length);
+        }
         self.thread().last_kernel = Some((finish, length));
         Ok(())
     }

@@ -3,11 +3,13 @@
 mod events;
 mod memory;
 mod sensors;
+mod utilization;
 
 use std::ffi::{CStr, c_char};
 use std::time::Duration;
 
 pub use events::EventSet;
+pub use utilization::Meter;
 
 use crate::abi::{Code, Handle, Out, Outcome, give, give_text};
 use crate::cuda::device::Gpu;
@@ -17,6 +19,7 @@ const UNINITIALIZED: Code = 1;
 const INVALID_ARGUMENT: Code = 2;
 const NOT_SUPPORTED: Code = 3;
 const NOT_FOUND: Code = 6;
+const INSUFFICIENT_SIZE: Code = 7;
 const FIRST_HANDLE: Handle = 0x0e00_0000;
 /// From a card's handle to that of its MIG instance.
 const INSTANCE: Handle = 0x1000;
@@ -33,7 +36,9 @@ fn call(name: &'static str, body: impl FnOnce(&mut World) -> Outcome) -> Code {
         }
         world.setting(name).filter(|&code| code != 0).map_or(Ok(()), |code| Err(code as Code))?;
         let extra = match name {
-            "nvmlDeviceGetComputeRunningProcesses" => 4_500_000,
+            "nvmlDeviceGetComputeRunningProcesses" | "nvmlDeviceGetMPSComputeRunningProcesses" => {
+                4_500_000
+            }
             "nvmlDeviceGetTotalEnergyConsumption" => 3_000_000,
             // This is the figure for the memory's temperature.
             "nvmlDeviceGetFieldValues" => 1_000_000,
@@ -77,6 +82,9 @@ fn ask(name: &'static str, handle: Handle, body: impl FnOnce(Card) -> Outcome) -
         let offset = handle.wrapping_sub(FIRST_HANDLE);
         let (index, is_instance) = (offset & !INSTANCE, offset & INSTANCE != 0);
         *world.nvml_calls.entry(index).or_default() += 1;
+        if index < world.gpus.len() {
+            world.sample_utilization(index);
+        }
         let card =
             Card { gpu: world.gpus.get(index).ok_or(INVALID_ARGUMENT)?, world, index, is_instance };
         let error = card.setting("error").or(card.setting(name)).filter(|&code| code != 0);

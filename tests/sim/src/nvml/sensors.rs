@@ -74,14 +74,6 @@ extern "C" fn nvmlDeviceGetTotalEnergyConsumption(handle: Handle, millijoules: O
     sense("nvmlDeviceGetTotalEnergyConsumption", handle, millijoules, |_| Ok(9_000_000_500))
 }
 
-/// The percentages of kernels and of memory traffic.
-#[unsafe(no_mangle)]
-extern "C" fn nvmlDeviceGetUtilizationRates(handle: Handle, rates: Out<[u32; 2]>) -> Code {
-    sense("nvmlDeviceGetUtilizationRates", handle, rates, |card| {
-        card.unless_mig([card.gpu.utilization(), 12])
-    })
-}
-
 #[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceGetEncoderUtilization(
     handle: Handle,
