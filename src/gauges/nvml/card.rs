@@ -5,9 +5,10 @@ use std::sync::Arc;
 use nvml_wrapper::error::NvmlError;
 use opentelemetry::KeyValue;
 
-use super::fields::{Fields, GENERAL_TASK, Unit};
+use super::fields::{Fields, Unit};
 use super::health::{State, Xids, is_failure};
 use super::quirks::{Slowdown, WrappingCount, can_list_processes};
+use super::utilization::Samples;
 use crate::base::Notices;
 use crate::base::names::{HW_ID, TARGET};
 use crate::device::Device;
@@ -23,6 +24,7 @@ pub struct Card {
     can_list_processes: bool,
     /// It is watched from its first reading on, so that other ranks' cards are not.
     xids: Option<Option<Xids>>,
+    samples: Samples,
     slowdown: Slowdown,
     pcie_bytes: [WrappingCount; 2],
     /// From the last thorough reading; `None` before the first.
@@ -34,9 +36,11 @@ impl Card {
     pub fn new(device: nvml_wrapper::Device<'static>) -> Result<Self, NvmlError> {
         let version = device.nvml().sys_driver_version().ok().map(Arc::<str>::from);
         let unit = Unit::new(device, None)?;
+        let can_list_processes = version.as_deref().is_some_and(can_list_processes);
         Ok(Self {
             instances: unit.instances(),
-            can_list_processes: version.as_deref().is_some_and(can_list_processes),
+            can_list_processes,
+            samples: Samples::new(can_list_processes),
             driver_version: version.map(|version| KeyValue::new("hw.driver_version", version)),
             xids: None,
             slowdown: Slowdown::default(),
@@ -56,21 +60,21 @@ impl Card {
         self.instances.iter().chain([&self.unit]).any(|unit| device.recognise(&unit.id))
     }
 
-    /// Adds to `all`, and returns the card's utilisation if this process uses it.
+    /// Adds its gauges to `all`. If this process uses the card, the statistics get its readings too.
     pub fn read(
         &mut self,
         is_thorough: bool,
         in_use: &[Arc<Device>],
         sources: &Sources,
         all: &mut Vec<Point>,
-    ) -> Option<f64> {
+    ) {
         let mut ours: Vec<&Arc<Device>> = in_use.iter().collect();
         ours.retain(|device| self.has(device));
         ours.sort_by_key(|device| device.number());
         ours.dedup_by_key(|device| device.number());
         if ours.is_empty() && !sources.options.all_gpus {
             self.costly = None;
-            return None;
+            return self.read_samples(None, None, sources);
         }
 
         self.xids.get_or_insert_with(|| Xids::watch(&self.unit.device));
@@ -100,9 +104,16 @@ impl Card {
         if let Some(celsius) = reading.temperature.filter(|_| !ours.is_empty()) {
             self.warn_if_hotter(celsius, &points, sources);
         }
-        let utilization = value_of(&points, &HW_UTILIZATION, Some(GENERAL_TASK));
+        self.read_samples(ours.first().copied(), value_of(&points, &MEMORY_USED, None), sources);
         all.append(&mut points);
-        utilization.filter(|_| !ours.is_empty())
+    }
+
+    /// Under MIG there are none, and those of the whole card would not be an instance's.
+    fn read_samples(&mut self, ours: Option<&Arc<Device>>, used: Option<f64>, sources: &Sources) {
+        if self.instances.is_empty() {
+            let ordinal = ours.map(|device| device.number());
+            self.samples.read(&self.unit.device, ordinal, used, &sources.statistics);
+        }
     }
 
     fn read_fields(

@@ -21,7 +21,7 @@ use crate::sys::nvml::{is_licensed, total_over_links};
 
 pub const GPU_TYPE: (&str, &str) = ("hw.type", "gpu");
 const ON_DIE: (&str, &str) = ("hw.sensor_location", "gpu");
-pub const GENERAL_TASK: (&str, &str) = ("hw.gpu.task", "general");
+const GENERAL_TASK: (&str, &str) = ("hw.gpu.task", "general");
 pub const UNCORRECTED: (&str, &str) = (ERROR_TYPE, "uncorrected");
 
 /// A card or a MIG instance.

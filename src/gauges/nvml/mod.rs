@@ -3,7 +3,9 @@
 mod card;
 mod fields;
 mod health;
+mod processes;
 mod quirks;
+mod utilization;
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -14,7 +16,6 @@ use nvml_wrapper::error::NvmlError;
 
 use super::Sources;
 use super::metrics::Point;
-use crate::analysis::Utilization;
 use crate::base::Notices;
 use crate::device::{Device, contexts_in_use, distrust_event_times, register_exit_handler};
 use crate::sys::nvml::is_confidential;
@@ -46,16 +47,9 @@ pub fn reader(sources: Sources) -> impl FnMut(bool) -> Vec<Point> {
             Ok(_) => {}
             Err(error) => explain(error, !in_use.is_empty(), &sources.notices),
         }
-        let (mut points, mut busiest) = (Vec::new(), None);
+        let mut points = Vec::new();
         for card in cards.values_mut() {
-            let utilization = card.read(is_thorough, &in_use, &sources, &mut points);
-            busiest = utilization.into_iter().chain(busiest).reduce(f64::max);
-        }
-        if let Some(fraction) = busiest {
-            let at = sources.statistics.clock.wall_time();
-            let (ordinal, period, has_other_process) = (0, at - 1.0..at, false);
-            let sample = Utilization { ordinal, period, fraction, has_other_process };
-            sources.statistics.add_utilization(sample);
+            card.read(is_thorough, &in_use, &sources, &mut points);
         }
         points
     }

@@ -25,9 +25,37 @@ fn of_eight_ranks_each_card_is_read_by_its_own_and_by_the_first() {
             for (card, (after, before)) in calls().into_iter().zip(before).enumerate() {
                 let is_read = card == rank || rank == 0 || case.ends_with("all");
                 assert_eq!(after > before, is_read, "card {card}");
-                assert!(after - before <= 7 * (began.elapsed().as_secs() as i64 + 1));
+                // Only a rank's own card is asked for its samples.
+                let budget = (7 + i64::from(card == rank)) * (began.elapsed().as_secs() as i64 + 1);
+                assert!(after - before <= budget, "card {card}: {} calls", after - before);
             }
             assert_eq!(costly(), costly_before);
+        });
+    });
+}
+
+#[test]
+fn a_busy_card_takes_nine_calls_a_second_and_its_processes_are_not_listed_for_each() {
+    let cases = [
+        "",
+        "foreign_pids.0=1",
+        "foreign_pids.0=1,other_bytes.0=1",
+        "nvmlDeviceGetProcessUtilization=3",
+    ];
+    side_by_side(&cases, |settings| {
+        Program::new().sim(settings).run(|| {
+            let (_telemetry, gpu) = (init(), Gpu::new());
+            gpu.timed("work", ms(20_000));
+            let asked = || sim::get("nvmlDeviceGetProcessUtilization");
+            eventually("two busy readings", || (asked() >= 2).then_some(()));
+            let counts = || ["nvml_calls.0", "nvmlDeviceGetComputeRunningProcesses"].map(sim::get);
+            let (began, [calls_before, lists_before]) = (Instant::now(), counts());
+            sleep(ms(3000));
+            let [calls, lists] = counts();
+            let budget = 9 * (began.elapsed().as_secs() as i64 + 1);
+            assert!(calls - calls_before <= budget, "{} calls", calls - calls_before);
+            assert_eq!(lists, lists_before);
+            end_abruptly();
         });
     });
 }
