@@ -267,7 +267,7 @@ mod setup;
 
 pub use aggregator::{SpanProgress, Status, StreamStatus};
 pub use analysis::{
-    Bound, Change, Comparison, DeviceSummary, Distribution, Gap, Job, JobTimer, Merger,
+    ActiveTime, Bound, Change, Comparison, DeviceSummary, Distribution, Gap, Job, JobTimer, Merger,
     RankSummary, Share, Spread, Straggler, Summary, Throughput, TimerChange, TimerSummary, Verdict,
     Waiting,
 };

@@ -4,11 +4,11 @@
 //! told of an entry's begin and its end, and gives one answer for each end.
 
 use std::sync::mpsc::Sender;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::cuda::events::EventMark;
 use crate::fault::Fault;
-use crate::measurement::Measurement;
+use crate::measurement::{Distances, Measurement};
 use crate::process::UniqueId;
 
 /// A point in a stream's work.
@@ -45,13 +45,16 @@ pub type LaneKey = (i64, Option<usize>);
 pub enum Command {
     Begin {
         entry: UniqueId,
+        lane: LaneKey,
+        /// Several telemetries may time one lane, and each is told only of its own marks.
+        telemetry: UniqueId,
         start: Mark,
     },
     End {
         entry: UniqueId,
         lane: LaneKey,
         end: Mark,
-        give_up_at: Instant,
+        timeout: Timeout,
         reply: Sender<Answer>,
     },
     /// The entry will have no end, and wants no answer.
@@ -71,7 +74,28 @@ impl Command {
     }
 }
 
-pub type Answer = (UniqueId, Result<Measurement, Fault>);
+/// How long an entry waits for the device after its exit.
+#[derive(Clone, Copy, Debug)]
+pub struct Timeout {
+    pub after: Duration,
+    /// The wait begins again whenever its stream reaches a mark, so a long queue loses nothing.
+    pub restarts_on_progress: bool,
+}
+
+impl Timeout {
+    /// When to give up an entry that exited at one moment, on a lane that last moved at the other.
+    pub fn deadline(self, exited: Instant, progress: Option<Instant>) -> Instant {
+        progress.filter(|_| self.restarts_on_progress).map_or(exited, |at| at.max(exited))
+            + self.after
+    }
+}
+
+pub struct Answer {
+    pub entry: UniqueId,
+    pub outcome: Result<Measurement, Fault>,
+    /// Another clock has none, since it measures only whole windows.
+    pub distances: Option<Distances>,
+}
 
 /// Asks how far a lane is with the starts of these entries, and with those that were given up.
 pub struct ProgressQuery {

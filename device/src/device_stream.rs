@@ -2,6 +2,7 @@
 //!
 //! A mark goes only to the stream that made it, or to one that shares its poller.
 
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
@@ -20,6 +21,10 @@ use crate::untimed::Untimed;
 pub struct DeviceStream {
     pub label: Arc<StreamLabel>,
     pub(crate) kind: StreamKind,
+    /// How many `Stream`s the application has made of it and not dropped.
+    pub(crate) handles: AtomicUsize,
+    /// A span has been timed on it that neither named nor inherited it.
+    pub(crate) was_followed: AtomicBool,
 }
 
 pub(crate) enum StreamKind {
@@ -28,6 +33,10 @@ pub(crate) enum StreamKind {
 }
 
 impl DeviceStream {
+    pub(crate) fn new(label: Arc<StreamLabel>, kind: StreamKind) -> Arc<Self> {
+        Arc::new(Self { label, kind, handles: 0.into(), was_followed: false.into() })
+    }
+
     /// Finds its context or starts its clock's thread, neither of which is done before telemetry
     /// runs. If that fails, the first span tries again and reports why.
     pub(crate) fn attach(&self) {
@@ -69,6 +78,21 @@ impl DeviceStream {
             (StreamKind::Clock(stream), Mark::Window { window, .. }) => stream.discard(window),
             _ => {}
         }
+    }
+
+    /// Whether the stream certainly has work to do before it reaches `mark`.
+    pub fn is_behind(&self, mark: &Mark) -> bool {
+        let (Some(poller), Mark::Event(mark)) = (self.cuda().and_then(CudaStream::poller), mark)
+        else {
+            return false;
+        };
+        let context = &poller.context;
+        context.run_relaxed(|| context.events.has_happened(&mark.event)).is_ok_and(|has| !has)
+    }
+
+    /// The number of the device whose context is current on this thread, if that is not this stream's.
+    pub fn other_current_device(&self) -> Option<usize> {
+        self.cuda()?.poller()?.context.other_current_device()
     }
 
     pub fn has_another_clock(&self) -> bool {

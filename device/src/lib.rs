@@ -50,7 +50,7 @@ pub use stream::{Stream, StreamSource};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::clock::read_pacing::hurry_reads;
-    pub use crate::command::{Answer, Command, LaneKey, Mark, StreamProgress, WindowId};
+    pub use crate::command::{Answer, Command, LaneKey, Mark, StreamProgress, Timeout, WindowId};
     pub use crate::cuda::confidential::distrust_event_times;
     pub use crate::cuda::context::Context;
     pub use crate::cuda::device::Device;
@@ -60,13 +60,16 @@ pub mod internal {
     pub use crate::fault::Fault;
     pub use crate::fork::hold_across_forks;
     pub use crate::label::StreamLabel;
-    pub use crate::measurement::{Measurement, Moment};
+    pub use crate::measurement::{Distances, Measurement, Moment};
     pub use crate::poller::pollers::{
-        contexts_in_use, hurry_pollers, on_new_context, one_context_per_device,
+        contexts_in_use, has_had_several_devices, hurry_pollers, on_new_context,
+        one_context_per_device,
     };
     pub use crate::polling::Polling;
     pub use crate::pool_hold::PoolHold;
     pub use crate::process::*;
-    pub use crate::registry::{HOST_STREAM_ID, any_stream, find_stream, has_had_a_stream};
+    pub use crate::registry::{
+        HOST_STREAM_ID, any_stream, find_stream, has_had_a_stream, only_stream_on,
+    };
     pub use crate::untimed::Untimed;
 }

@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant, SystemTime};
 
+use crate::process::UniqueId;
+
 /// What the two marks of an entry say.
 #[derive(Clone, Copy, Debug)]
 pub struct Measurement {
@@ -13,6 +15,18 @@ pub struct Measurement {
     pub ran: Option<(Moment, Moment)>,
     /// With no anchor to place them by, the true times may be so many seconds later.
     pub placement_error: Option<f64>,
+}
+
+/// Where an entry's end lies among the other marks of its lane, in seconds on the device's own clock.
+///
+/// A lane's ends are read in order, so these measure every stretch between two of its marks in which
+/// any entry was open.
+#[derive(Clone, Debug, Default)]
+pub struct Distances {
+    /// From the last end that was measured. It is not read if no entry was open after that end.
+    pub since_last_end: Option<f64>,
+    /// The other entries that have begun since that end, each with the time from its start.
+    pub since_starts: Vec<(UniqueId, f64)>,
 }
 
 /// One moment on both host clocks.

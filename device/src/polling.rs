@@ -8,7 +8,7 @@ use crate::fork;
 use crate::poller::pollers;
 use crate::poller::thread::{Dropped, Poller};
 use crate::process::{Deadline, Origin};
-use crate::registry::{any_stream, is_visiting_a_dropped_stream};
+use crate::registry::{any_stream, holds_a_dropped_stream};
 
 /// Even with no time left, shutdown waits this long for our calls on dropped raw streams to return.
 /// One that the driver is not blocking takes microseconds.
@@ -48,7 +48,7 @@ impl Polling {
     /// Waits until we have let go of every stream that has been dropped, and returns whether we
     /// have. A stream with an owner is safe however late that is, so a blocked one is not waited for.
     pub fn await_releases(&self, deadline: Deadline) -> bool {
-        deadline.poll(|| !is_visiting_a_dropped_stream())
+        deadline.poll(|| !holds_a_dropped_stream())
             && dropped_so_far().iter().all(|(poller, dropped)| {
                 deadline.poll(|| {
                     poller.has_released(dropped.all)
@@ -63,7 +63,7 @@ impl Polling {
         deadline.poll(|| !pollers::all().iter().any(|poller| poller.is_stopping()));
         self.await_releases(deadline);
         let grace = Deadline::after(RAW_GRACE);
-        let is_left_alone = grace.poll(|| !is_visiting_a_dropped_stream());
+        let is_left_alone = grace.poll(|| !holds_a_dropped_stream());
         let mut raw = dropped_so_far();
         let mut are_released = || {
             raw.retain(|(poller, dropped)| !poller.has_released(dropped.up_to_last_raw));

@@ -6,6 +6,7 @@
 use std::any::{Any, TypeId};
 use std::collections::{BTreeMap, HashMap};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, LazyLock, RwLock, Weak};
 
 use crate::clock::stream::ClockStream;
@@ -46,6 +47,8 @@ struct Registry {
     by_id: BTreeMap<i64, Weak<DeviceStream>>,
     /// The raw streams that [`any_stream`] is holding just now, once for each thread that does.
     visited: Vec<Weak<DeviceStream>>,
+    /// The raw streams that have lost their last `Stream` after [`only_stream_on`] gave them out.
+    followed: Vec<Weak<DeviceStream>>,
 }
 
 impl Registry {
@@ -82,7 +85,7 @@ pub unsafe fn register(raw: Raw, context: Raw, owner: Option<Owner>) -> Arc<Devi
         let label = StreamLabel::new(id);
         // SAFETY: the caller vouches for the stream and its context, and the owner is set below.
         let kind = StreamKind::Cuda(unsafe { CudaStream::new(label.clone(), raw, context) });
-        Arc::new(DeviceStream { label, kind })
+        DeviceStream::new(label, kind)
     });
     if let Some((cuda, owner)) = stream.cuda().zip(owner.as_ref()) {
         cuda.owner.get_or_init(|| owner.clone());
@@ -99,7 +102,7 @@ pub fn register_clock(clock: ClockStream, device: Device) -> Arc<DeviceStream> {
     let mut registry = write(&REGISTRY);
     let label = StreamLabel::new(registry.issue_id());
     label.device.get_or_init(|| Arc::new(device));
-    let stream = Arc::new(DeviceStream { label, kind: StreamKind::Clock(Arc::new(clock)) });
+    let stream = DeviceStream::new(label, StreamKind::Clock(Arc::new(clock)));
     registry.by_id.insert(stream.label.id(), Arc::downgrade(&stream));
     drop(registry);
     attach_if_wanted(&stream);
@@ -115,6 +118,44 @@ fn attach_if_wanted(stream: &DeviceStream) {
 
 pub fn find_stream(id: i64) -> Option<Arc<DeviceStream>> {
     read(&REGISTRY).by_id.get(&id)?.upgrade()
+}
+
+/// The CUDA stream of this device that the application has a `Stream` for, if there is exactly one.
+pub fn only_stream_on(device: usize) -> Option<Arc<DeviceStream>> {
+    let all = Vec::from_iter(read(&REGISTRY).by_id.values().filter_map(Weak::upgrade));
+    let is_named = |stream: &DeviceStream| stream.handles.load(Ordering::SeqCst) > 0;
+    let mut found = all.into_iter().filter(|stream| {
+        let is_there = stream.label.device().is_some_and(|own| own.number() == device);
+        is_there && stream.cuda().is_some() && is_named(stream)
+    });
+    let (Some(stream), None) = (found.next(), found.next()) else { return None };
+    // In this order, either we see that its last `Stream` has gone, or that one's drop sees this.
+    stream.was_followed.store(true, Ordering::SeqCst);
+    is_named(&stream).then_some(stream)
+}
+
+/// Counts as one of the application's `Stream`s for as long as it lives.
+pub struct Handle(pub Arc<DeviceStream>);
+
+impl Handle {
+    pub fn new(stream: Arc<DeviceStream>) -> Arc<Self> {
+        stream.handles.fetch_add(1, Ordering::SeqCst);
+        Arc::new(Self(stream))
+    }
+}
+
+impl Drop for Handle {
+    /// The application cannot know which spans have followed their thread to a raw stream, so a flush
+    /// must not let it destroy the stream while one of those still has it.
+    fn drop(&mut self) {
+        let Self(stream) = self;
+        let was_last = stream.handles.fetch_sub(1, Ordering::SeqCst) == 1;
+        if was_last && stream.was_followed.load(Ordering::SeqCst) && stream.owner().is_none() {
+            let followed = &mut write(&REGISTRY).followed;
+            followed.retain(|other| other.strong_count() > 0);
+            followed.push(Arc::downgrade(stream));
+        }
+    }
 }
 
 /// Visits the live streams, oldest first, until `visit` returns true for one.
@@ -139,11 +180,14 @@ pub fn any_stream(mut visit: impl FnMut(&DeviceStream) -> bool) -> bool {
     })
 }
 
-/// Whether [`any_stream`] is all that still holds some raw stream.
-pub fn is_visiting_a_dropped_stream() -> bool {
-    let visited = &read(&REGISTRY).visited;
-    let visitors = |stream| visited.iter().filter(|other| other.ptr_eq(stream)).count();
-    visited.iter().any(|stream| stream.strong_count() <= visitors(stream))
+/// Whether we still hold some raw stream that the application has every reason to think is dropped.
+pub fn holds_a_dropped_stream() -> bool {
+    let registry = read(&REGISTRY);
+    let visitors = |stream| registry.visited.iter().filter(|other| other.ptr_eq(stream)).count();
+    let is_visited = registry.visited.iter().any(|own| own.strong_count() <= visitors(own));
+    let followed = Vec::from_iter(registry.followed.iter().filter_map(Weak::upgrade));
+    drop(registry);
+    is_visited || followed.iter().any(|stream| stream.handles.load(Ordering::SeqCst) == 0)
 }
 
 /// Holds this file's global lock.

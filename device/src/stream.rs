@@ -8,9 +8,8 @@ use crate::clock::device_clock::DeviceClock;
 use crate::clock::stream::ClockStream;
 use crate::cuda::device::Device;
 use crate::cuda::driver::{Driver, Raw};
-use crate::device_stream::DeviceStream;
 use crate::fork::guard_global_locks;
-use crate::registry::{HOST_STREAM_ID, register, register_clock};
+use crate::registry::{HOST_STREAM_ID, Handle, register, register_clock};
 
 /// A CUDA stream that spans can be timed on, or the queue of a device with [another clock](Self::from_clock).
 ///
@@ -31,13 +30,15 @@ use crate::registry::{HOST_STREAM_ID, register, register_clock};
 /// | Case | GPU time |
 /// |---|---|
 /// | A future (`.instrument(span)`) | The sum over its polls, on whichever threads. Its `[gpu]` child covers them all |
+/// | A future that is polled over and over while its stream is busy | Once 1,024 of its polls wait for the device, further ones share a pair of events, unless another entry comes between them. Work that is launched between those polls, outside any span, then counts as its own |
+/// | A span inherits the stream, and leaves its thread in another device's context | That call is `gpu.untimed = "other_device"`. Later ones are timed on that device, if it has exactly one `Stream` |
 /// | A span entered again inside itself | Counted once |
 /// | `gpu.stream` set by `record` while entered | From the `record` on |
 /// | The stream is capturing a graph | None: `gpu.untimed = "capturing"`, and the graph is untouched. Time the graph's launch instead |
 /// | A stream of a green context | None: `gpu.untimed = "unsupported"`. Only one thread may use such a context at a time, so ours cannot read its events |
 /// | Work that a library queues from its own thread | Missed. The events are recorded by the thread that enters the span |
 #[derive(Clone)]
-pub struct Stream(Option<Arc<DeviceStream>>);
+pub struct Stream(Option<Arc<Handle>>);
 
 impl Stream {
     /// Wraps a stream of a supported binding: with the `cudarc` feature, an `Arc<CudaStream>`.
@@ -71,7 +72,7 @@ impl Stream {
         let context = if needs_context { current() } else { Raw::NULL };
         guard_global_locks();
         // SAFETY: the caller vouches for the stream and its context.
-        Self(Some(unsafe { register(raw, context, None) }))
+        Self(Some(Handle::new(unsafe { register(raw, context, None) })))
     }
 
     /// A stream that `clock` times, on the device with this number and name.
@@ -89,7 +90,8 @@ impl Stream {
     /// - The options that synchronise do nothing.
     pub fn from_clock(clock: impl DeviceClock, device: usize, device_name: &str) -> Self {
         guard_global_locks();
-        Self(Some(register_clock(ClockStream::new(clock), Device::named(device, device_name))))
+        let device = Device::named(device, device_name);
+        Self(Some(Handle::new(register_clock(ClockStream::new(clock), device))))
     }
 
     /// No stream: a span with this id is a host timer only, even inside a GPU span, and so are the
@@ -102,7 +104,7 @@ impl Stream {
     #[must_use]
     pub fn named(self, name: &str) -> Self {
         if let Some(stream) = &self.0 {
-            stream.label.set_name(name);
+            stream.0.label.set_name(name);
         }
         self
     }
@@ -110,13 +112,13 @@ impl Stream {
     /// The value for a span's `gpu.stream` field. The same live stream always has the same id,
     /// and no other stream ever gets it.
     pub fn id(&self) -> i64 {
-        self.0.as_ref().map_or(HOST_STREAM_ID, |stream| stream.label.id())
+        self.0.as_ref().map_or(HOST_STREAM_ID, |stream| stream.0.label.id())
     }
 }
 
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Some(stream) = &self.0 else { return f.write_str("Stream::host()") };
+        let Some(Handle(stream)) = self.0.as_deref() else { return f.write_str("Stream::host()") };
         f.debug_struct("Stream")
             .field("id", &stream.label.id())
             .field("name", &stream.label.name())
@@ -162,6 +164,6 @@ impl sealed::Wrap for Arc<cudarc::driver::CudaStream> {
         guard_global_locks();
         // SAFETY: a `CudaStream` keeps its stream and context alive, and a `CudaContext` its
         // context and default streams.
-        Stream(Some(unsafe { register(raw, context, Some(owner)) }))
+        Stream(Some(Handle::new(unsafe { register(raw, context, Some(owner)) })))
     }
 }

@@ -15,10 +15,12 @@ pub enum Untimed {
     /// Only another clock gives this.
     Empty,
     Unsupported,
+    /// It inherited a stream, and its thread worked on another device.
+    OtherDevice,
 }
 
 impl Untimed {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 11] = [
         Self::Capturing,
         Self::Overflow,
         Self::DeviceError,
@@ -29,6 +31,7 @@ impl Untimed {
         Self::Skipped,
         Self::Empty,
         Self::Unsupported,
+        Self::OtherDevice,
     ];
 
     pub fn as_str(self) -> &'static str {
@@ -43,6 +46,7 @@ impl Untimed {
             Self::Skipped => "skipped",
             Self::Empty => "empty",
             Self::Unsupported => "unsupported",
+            Self::OtherDevice => "other_device",
         }
     }
 }

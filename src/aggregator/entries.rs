@@ -1,16 +1,17 @@
 //! The aggregator's record of each entry that is open, or that waits for the device.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use foldhash::HashMap;
 
 use super::inbox::Exit;
+use super::outputs::Outputs;
 use crate::base::{UniqueId, Untimed};
-use crate::device::{DeviceStream, LaneKey, Measurement};
+use crate::device::{DeviceStream, Distances, LaneKey, Measurement};
 use crate::records::{DeviceTime, FinishedEntry, Outcome, Position};
-use crate::stats::Statistics;
-use crate::usage::StreamTime;
+use crate::usage::{Ledger, Segment};
 
 pub type Entries = HashMap<UniqueId, PendingEntry>;
 
@@ -32,35 +33,31 @@ impl PendingEntry {
     /// Makes its record from the device's answer, and returns that with the id of its span.
     pub fn finish(
         self,
-        answer: Result<Measurement, Untimed>,
-        stream_time: &mut StreamTime,
-        statistics: &Statistics,
+        id: UniqueId,
+        answer: Result<(Measurement, Option<Distances>), Untimed>,
+        ledger: &mut Ledger,
+        outputs: &Outputs,
     ) -> Option<(UniqueId, FinishedEntry)> {
         let Self { stream, lane, position, entered, exit } = self;
-        let (exited, Exit { span, step, labels, details, .. }) = exit?;
-        let outcome = match (answer, stream.label.device().cloned()) {
-            (Ok(measurement), Some(device)) => {
-                let (own_seconds, busy_seconds) =
-                    stream_time.add(lane, entered..exited, measurement);
-                let ran = measurement.ran.map(|(start, end)| (start.instant, end.instant));
-                let (start, end) = ran.unwrap_or_else(|| (entered, Instant::now()));
-                let throttle = statistics.throttle_during(&device, start, end);
-                let stream = stream.label.clone();
-                Outcome::Measured(DeviceTime {
-                    stream,
-                    device,
-                    lane,
-                    measurement,
-                    throttle,
-                    own_seconds,
-                    busy_seconds,
-                })
-            }
-            (answer, _) => Outcome::Unanswered(answer.err().unwrap_or(Untimed::UnknownStream)),
-        };
-        Some((
-            span,
-            FinishedEntry { position, host: entered..exited, step, labels, details, outcome },
-        ))
+        let (exited, Exit { account, step, labels, details, .. }) = exit?;
+        account.unanswered.fetch_sub(1, Ordering::Relaxed);
+        let time = answer.and_then(|answer| {
+            let measurement = answer.0;
+            let publish = |segment: &Segment<'_>| outputs.publish_segment(segment);
+            let parts =
+                ledger.settle((&stream.label, lane), (id, entered..exited), answer, publish);
+            let (parts, device) = parts.zip(stream.label.device()).ok_or(Untimed::UnknownStream)?;
+            let ran = measurement.ran.map(|(start, end)| (start.instant, end.instant));
+            let (start, end) = ran.unwrap_or_else(|| (entered, Instant::now()));
+            let throttle = outputs.statistics.throttle_during(device, start, end);
+            let (stream, device) = (stream.label.clone(), device.clone());
+            Ok(DeviceTime { stream, device, lane, measurement, throttle, parts })
+        });
+        if time.is_err() {
+            ledger.remove(lane, id);
+        }
+        let (host, outcome) =
+            (entered..exited, time.map_or_else(Outcome::Unanswered, Outcome::Measured));
+        Some((account.span, FinishedEntry { position, host, step, labels, details, outcome }))
     }
 }

@@ -8,12 +8,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::analysis::NameId;
-use crate::base::{Queue, UniqueId, Weigh};
+use crate::base::{Queue, UniqueId, Untimed, Weigh};
 use crate::device::{DeviceStream, Fault, Mark, StreamLabel};
 use crate::export::spans::PendingExport;
 use crate::records::{EntryDetails, FinishedSpan, Position};
 use crate::stats::StepWork;
-use crate::usage::{Batching, CostLinks, InnerCost, LabelScope};
+use crate::usage::{Account, Batching, Estimates, LabelScope, OwnTime, Settled};
 
 /// How much the spans that wait may [weigh](Weigh::weight) together. It is a little less than our
 /// export queue takes at once, since they may all be ready in the same moment.
@@ -27,6 +27,9 @@ pub enum Message {
         stream: Arc<DeviceStream>,
         start: Mark,
         position: Position,
+        labels: Option<Arc<LabelScope>>,
+        account: Arc<Account>,
+        is_counted: bool,
     },
     Exited {
         entry: UniqueId,
@@ -43,15 +46,16 @@ pub enum Message {
         fault: Fault,
     },
     Closed(Box<ClosedSpan>),
-    /// A span that did not have to wait was the last that a request's cost lacked.
-    InnerCost(Box<InnerCost>),
+    /// A span that did not have to wait was the last that these sums lacked.
+    Settled(Vec<Settled>),
 }
 
 impl Weigh for Message {}
 
 /// What an entry's thread knows at its exit. `FinishedEntry` explains the last three.
 pub struct Exit {
-    pub span: UniqueId,
+    /// That of its span.
+    pub account: Arc<Account>,
     /// The span may have been renamed since it was entered.
     pub name: NameId,
     pub step: Option<Arc<StepWork>>,
@@ -67,14 +71,40 @@ pub struct ClosedSpan {
     /// How many of its entries have been sent as `Exited`.
     pub entries: u64,
     pub batching: Batching,
-    pub cost: CostLinks,
+    pub account: Option<Arc<Account>>,
+    /// Only some spans were being timed when it began.
+    pub is_sampled: bool,
+    /// Each of its entries was inside its parent's on the same stream, which gets what it is not timed for.
+    pub is_covered: bool,
     pub export: Option<PendingExport>,
 }
 
 impl ClosedSpan {
     /// Whether the aggregator has, or will have, results for it or from it.
     pub fn has_to_wait(&self) -> bool {
-        self.entries > 0 || self.batching.has_shares_to_give_or_get()
+        self.entries > 0 || self.batching.shares > 0 || self.awaits_own_cost()
+    }
+
+    pub fn awaits_own_cost(&self) -> bool {
+        self.account.as_ref().is_some_and(|account| account.is_request())
+    }
+
+    /// Call this once its record has its GPU time. Returns the sums that were waiting only for that.
+    pub fn close_account(&self, estimates: &Estimates) -> Vec<Settled> {
+        let FinishedSpan { row, is_on_a_stream, is_unfinished, gpu, .. } = &self.record;
+        let untimed = self.record.gpu_outcome().and_then(Result::err);
+        let lost = untimed.filter(|&why| !self.is_covered || why == Untimed::OtherDevice);
+        let is_skipped = self.is_sampled && lost == Some(Untimed::Skipped);
+        let own = OwnTime {
+            name: row.id,
+            is_on_a_stream: *is_on_a_stream,
+            is_sampled: self.is_sampled && untimed.is_none(),
+            is_skipped,
+            lacks_a_part: lost.is_some() && !is_skipped && !is_unfinished,
+            is_unfinished: *is_unfinished,
+            ran: gpu.wall_times(),
+        };
+        self.account.as_ref().map(|account| account.close(own, estimates)).unwrap_or_default()
     }
 }
 

@@ -13,6 +13,7 @@ mod gauges;
 mod inbox;
 mod join;
 mod outputs;
+mod polls;
 mod round;
 mod spans;
 mod stalls;
@@ -20,16 +21,21 @@ mod stalls;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use foldhash::HashMap;
+
 pub use gauges::register_gauges;
 pub use inbox::{ClosedSpan, Exit, Message};
 pub use join::{ExportedId, SpanJoin, exported_id};
 pub use outputs::Outputs;
+pub use polls::EndedEntry;
 pub use stalls::{SpanProgress, Status, StreamStatus};
 
-use crate::base::{Deadline, Error, Untimed, lock};
-use crate::device::{hurry_pollers, hurry_reads};
+use crate::base::{Deadline, Error, UniqueId, Untimed, lock};
+use crate::device::{Timeout, hurry_pollers, hurry_reads};
 use crate::records::GpuTime;
+use crate::usage::RequestCost;
 use inbox::{Inbox, MAX_HELD_MIB};
+use polls::Polls;
 use round::Rounds;
 
 /// Waking the thread for each message would cost more than the span, so it comes by this often.
@@ -39,6 +45,7 @@ const GIVE_UP_RESERVE: Duration = Duration::from_secs(2);
 
 pub struct Aggregator {
     pub inbox: Arc<Inbox>,
+    pub polls: Arc<Polls>,
     pub outputs: Arc<Outputs>,
     rounds: Mutex<Rounds>,
 }
@@ -47,12 +54,14 @@ impl Aggregator {
     pub fn new(
         outputs: Outputs,
         max_pending: usize,
-        timeout: Duration,
+        timeout: Timeout,
         stall_after: Duration,
     ) -> Self {
         let (inbox, outputs) = (Arc::new(Inbox::new(max_pending)), Arc::new(outputs));
-        let rounds = Mutex::new(Rounds::new(inbox.clone(), outputs.clone(), timeout, stall_after));
-        Self { inbox, outputs, rounds }
+        let polls = Arc::new(Polls::new(inbox.clone()));
+        let rounds =
+            Rounds::new(inbox.clone(), polls.clone(), outputs.clone(), timeout, stall_after);
+        Self { inbox, polls, outputs, rounds: Mutex::new(rounds) }
     }
 
     pub fn start(self: &Arc<Self>) -> Result<(), Error> {
@@ -72,7 +81,7 @@ impl Aggregator {
     }
 
     /// Takes a span that has closed, on its own thread. One with nothing to wait for is finished
-    /// there and then, so a span on no stream and in no batch never reaches the aggregator's thread.
+    /// there and then, so a span that is on no stream and no request never reaches the aggregator's thread.
     pub fn add_closed(&self, mut span: Box<ClosedSpan>) {
         self.outputs.publish_closed(&span.record);
         if span.has_to_wait() {
@@ -84,15 +93,14 @@ impl Aggregator {
             span.record.gpu.or_untimed(Some(Untimed::Timeout));
             span.export.iter().for_each(|export| self.inbox.release(export));
         }
-        let ClosedSpan { mut record, batching, cost, export, .. } = *span;
+        let settled = span.close_account(&self.outputs.estimates);
+        if !settled.is_empty() {
+            self.inbox.send(Message::Settled(settled));
+        }
+        let ClosedSpan { mut record, export, .. } = *span;
         if let Some(export) = export {
             let (outgoing, to) = export.finish(&record.gpu, None);
             self.outputs.delivery.send_on_this_thread(outgoing, &to);
-        }
-        // Whatever GPU time it had is unknown, which makes the cost of a request around it unknown.
-        let had_gpu_time = record.is_on_a_stream || batching.lacks_a_share;
-        if let Some(inner_cost) = cost.pass_on(had_gpu_time.then_some((record.row.id, None))) {
-            self.inbox.send(Message::InnerCost(Box::new(inner_cost)));
         }
         self.outputs.publish_timed(&mut record);
         self.outputs.publish_complete(&record);
@@ -123,6 +131,9 @@ impl Aggregator {
             hurry_reads();
             !rounds.awaits_any_exited_by(began)
         });
+        if is_settled {
+            lock(&self.rounds).spans.finish_unestimated_since(began);
+        }
         // These rounds may have taken messages that its own thread has to follow up.
         self.inbox.messages.wake();
         is_settled
@@ -166,13 +177,23 @@ impl Aggregator {
     }
 
     /// Like [`Self::give_up_by`], and then lets go of every stream and stops for good.
-    pub fn close(&self, deadline: Deadline) {
+    ///
+    /// `open_spans` describes those that will now never close here. Returns what the
+    /// requests among them have cost.
+    pub fn close(
+        &self,
+        deadline: Deadline,
+        open_spans: impl FnOnce() -> Vec<ClosedSpan>,
+    ) -> HashMap<UniqueId, RequestCost> {
         if self.inbox.messages.is_closed() {
-            return;
+            return HashMap::default();
         }
         self.settle(deadline.leaving(GIVE_UP_RESERVE));
+        self.polls.send_all();
         self.inbox.messages.close();
-        lock(&self.rounds).close();
+        let open = open_spans();
+        let costs = lock(&self.rounds).close(open);
         self.inbox.messages.stop(deadline);
+        costs
     }
 }

@@ -9,12 +9,14 @@ use crate::device::{DeviceStream, Fault};
 use crate::export::spans::Delivery;
 use crate::records::{Consumer, FinishedEntry, FinishedSpan};
 use crate::stats::Statistics;
+use crate::usage::{Estimates, Segment};
 
 pub struct Outputs {
     pub consumers: Vec<Arc<dyn Consumer>>,
     pub delivery: Arc<Delivery>,
     pub statistics: Arc<Statistics>,
     pub notices: Arc<Notices>,
+    pub estimates: Estimates,
     has_failed: AtomicBool,
 }
 
@@ -25,11 +27,16 @@ impl Outputs {
         notices: Arc<Notices>,
     ) -> Self {
         let delivery = Arc::new(Delivery::new(notices.clone()));
-        Self { consumers, delivery, statistics, notices, has_failed: AtomicBool::new(false) }
+        let (estimates, has_failed) = Default::default();
+        Self { consumers, delivery, statistics, notices, estimates, has_failed }
     }
 
     pub fn publish_entry(&self, entry: &FinishedEntry) {
         self.consumers.iter().for_each(|consumer| consumer.take_entry(entry));
+    }
+
+    pub fn publish_segment(&self, segment: &Segment<'_>) {
+        self.consumers.iter().for_each(|consumer| consumer.take_segment(segment));
     }
 
     pub fn publish_closed(&self, span: &FinishedSpan) {

@@ -7,14 +7,20 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
+use foldhash::HashMap;
+
 use super::entries::{Entries, PendingEntry};
-use super::inbox::{Inbox, Message};
+use super::inbox::{ClosedSpan, Inbox, Message};
 use super::outputs::Outputs;
+use super::polls::Polls;
 use super::spans::WaitingSpans;
 use super::stalls::Stalls;
 use crate::base::{Deadline, UniqueId, Untimed};
-use crate::device::{Answer, Command, DeviceStream, Fault, Measurement};
-use crate::usage::StreamTime;
+use crate::device::{
+    Answer, Command, DeviceStream, Distances, Fault, LaneKey, Measurement, Timeout,
+};
+use crate::records::Position;
+use crate::usage::{Holder, Ledger, RequestCost};
 
 /// With nothing to do for this long, the thread sleeps until a message wakes it.
 const IDLE_AFTER: Duration = Duration::from_millis(100);
@@ -26,44 +32,53 @@ const LOOK_FOR_OVERDUE_EVERY: Duration = Duration::from_millis(50);
 const STOPPED_AFTER: Duration = Duration::from_secs(1);
 
 pub struct Rounds {
+    /// The pollers know our marks from another telemetry's by this.
+    id: UniqueId,
     entries: Entries,
     /// How many of the entries have exited.
     awaited: usize,
-    spans: WaitingSpans,
+    pub spans: WaitingSpans,
     pub stalls: Stalls,
-    stream_time: StreamTime,
+    ledger: Ledger,
     /// This round's commands for each poller, with one of that poller's streams.
     commands: Vec<(Arc<DeviceStream>, Vec<Command>)>,
     reply: Sender<Answer>,
     answers: Receiver<Answer>,
-    timeout: Duration,
+    timeout: Timeout,
+    /// When each lane last had an entry measured, if that was lately.
+    progress: HashMap<LaneKey, Instant>,
     last_busy: Instant,
     next_look_for_overdue: Instant,
     inbox: Arc<Inbox>,
+    polls: Arc<Polls>,
     outputs: Arc<Outputs>,
 }
 
 impl Rounds {
     pub fn new(
         inbox: Arc<Inbox>,
+        polls: Arc<Polls>,
         outputs: Arc<Outputs>,
-        timeout: Duration,
+        timeout: Timeout,
         stall_after: Duration,
     ) -> Self {
         let (reply, answers) = mpsc::channel();
         Self {
+            id: UniqueId::next(),
             entries: Entries::default(),
             awaited: 0,
             spans: WaitingSpans::new(inbox.clone(), outputs.clone()),
             stalls: Stalls::new(stall_after, outputs.clone()),
-            stream_time: StreamTime::default(),
+            ledger: Ledger::default(),
             commands: Vec::new(),
             reply,
             answers,
-            timeout: timeout.min(Deadline::LONGEST),
+            timeout: Timeout { after: timeout.after.min(Deadline::LONGEST), ..timeout },
+            progress: HashMap::default(),
             last_busy: Instant::now(),
             next_look_for_overdue: Instant::now(),
             inbox,
+            polls,
             outputs,
         }
     }
@@ -73,21 +88,24 @@ impl Rounds {
         if self.awaited > 0 && now - self.last_busy > STOPPED_AFTER {
             self.next_look_for_overdue = now + STOPPED_AFTER;
         }
+        self.polls.send_all();
         let has_news = self.inbox.clone().messages.take_all(|message| self.take(message, now)) > 0;
         self.submit_commands();
         self.stalls.take_progress(&self.entries);
         let answers = Vec::from_iter(self.answers.try_iter().take(ANSWERS_PER_ROUND));
         let has_more = answers.len() == ANSWERS_PER_ROUND;
-        for (entry, answer) in answers {
-            self.settle(entry, answer.map_err(|fault| self.explain(fault, entry)));
+        for Answer { entry, outcome, distances } in answers {
+            let outcome = outcome.map_err(|fault| self.explain(fault, entry));
+            self.settle(entry, outcome.map(|measurement| (measurement, distances)), now);
         }
+        self.spans.finish_newly_estimated();
         // An answer that is still on its way must not be overtaken by a timeout.
         if !has_more && now >= self.next_look_for_overdue {
             self.next_look_for_overdue = now + LOOK_FOR_OVERDUE_EVERY;
             self.give_up_overdue(now);
+            self.report_unanswered();
         }
-        self.stream_time
-            .compact_if_due(self.entries.values().map(|entry| (entry.lane, entry.entered)));
+        self.ledger.compact_if_due(self.entries.len());
         self.stalls.look_if_due(&self.entries, now);
         if has_news || self.awaited > 0 || self.spans.has_waiting_requests() {
             self.last_busy = now;
@@ -97,32 +115,38 @@ impl Rounds {
 
     fn take(&mut self, message: Message, now: Instant) {
         match message {
-            Message::Entered { entry, stream, start, position } => {
-                let (lane, entered) = (stream.lane(position.thread), start.recorded());
-                self.command(&stream, Command::Begin { entry, start });
+            Message::Entered { entry, stream, start, position, labels, account, is_counted } => {
+                let Position { thread, name, .. } = position;
+                let (lane, entered) = (stream.lane(thread), start.recorded());
+                self.command(&stream, Command::Begin { entry, lane, telemetry: self.id, start });
+                let holder = Holder { thread, entered, name, labels, account, is_counted };
+                self.ledger.enter(lane, entry, holder);
                 self.entries
                     .insert(entry, PendingEntry { stream, lane, position, entered, exit: None });
             }
             Message::Exited { entry, end, exit } => {
                 let Some(pending) = self.entries.get_mut(&entry) else { return };
-                pending.position.name = exit.name;
+                if std::mem::replace(&mut pending.position.name, exit.name) != exit.name {
+                    self.ledger.rename(pending.lane, entry, exit.name);
+                }
                 pending.exit = Some((end.recorded(), exit));
                 self.awaited += 1;
                 let (stream, lane) = (pending.stream.clone(), pending.lane);
-                let (give_up_at, reply) = (end.recorded() + self.timeout, self.reply.clone());
-                self.command(&stream, Command::End { entry, lane, end, give_up_at, reply });
+                let (timeout, reply) = (self.timeout, self.reply.clone());
+                self.command(&stream, Command::End { entry, lane, end, timeout, reply });
             }
             Message::Cancelled { entry } => self.cancel(entry),
             Message::Failed { stream, fault } => {
                 self.stalls.report_failure(fault, &stream, &self.entries)
             }
             Message::Closed(span) => self.spans.add_closed(span, now),
-            Message::InnerCost(cost) => self.spans.add_inner_cost(*cost),
+            Message::Settled(sums) => self.spans.add_settled(sums),
         }
     }
 
     fn cancel(&mut self, entry: UniqueId) {
         if let Some(pending) = self.entries.remove(&entry) {
+            self.ledger.remove(pending.lane, entry);
             self.command(&pending.stream, Command::Cancel { entry });
             self.inbox.entries.give_back(1);
         }
@@ -157,11 +181,19 @@ impl Rounds {
     }
 
     /// Finishes an entry, and adds it to its span.
-    fn settle(&mut self, id: UniqueId, answer: Result<Measurement, Untimed>) {
+    fn settle(
+        &mut self,
+        id: UniqueId,
+        answer: Result<(Measurement, Option<Distances>), Untimed>,
+        now: Instant,
+    ) {
         // An entry that was given up may still be answered for.
         let Some(entry) = self.entries.remove(&id) else { return };
-        self.stalls.note_outcome(&entry, answer.err());
-        let finished = entry.finish(answer, &mut self.stream_time, &self.outputs.statistics);
+        self.stalls.note_outcome(&entry, answer.as_ref().err().copied());
+        if answer.is_ok() {
+            self.progress.insert(entry.lane, now);
+        }
+        let finished = entry.finish(id, answer, &mut self.ledger, &self.outputs);
         let Some((span, record)) = finished else { return };
         self.awaited -= 1;
         self.inbox.entries.give_back(1);
@@ -179,44 +211,66 @@ impl Rounds {
     }
 
     fn give_up_overdue(&mut self, now: Instant) {
-        let Some(cutoff) = now.checked_sub(self.timeout) else { return };
-        let mut overdue = Vec::new();
-        for (id, entry) in
-            self.exited_by(cutoff).filter(|(_, entry)| entry.stream.is_poller_blocked())
-        {
+        let (Timeout { after, restarts_on_progress }, mut overdue) = (self.timeout, Vec::new());
+        let Some(cutoff) = now.checked_sub(after) else { return };
+        self.progress.retain(|_, &mut at| restarts_on_progress && at > cutoff);
+        let mut requests_cutoff = cutoff;
+        for (id, entry) in self.exited_by(cutoff) {
+            if self.progress.contains_key(&entry.lane) || !entry.stream.is_poller_blocked() {
+                // A request that closed later may be waiting for this entry.
+                if restarts_on_progress {
+                    requests_cutoff = requests_cutoff.min(entry.entered);
+                }
+                continue;
+            }
             let silent = match entry.stream.has_another_clock() {
                 true => "their stream's clock has not answered",
                 false => "the CUDA driver has not answered for their context",
             };
-            let detail = format_args!("{silent} in {:?}", self.timeout);
+            let detail = format_args!("{silent} in {after:?}");
             self.outputs.explain_as(silent, Untimed::Timeout, detail);
             overdue.push(id);
         }
-        self.give_up(overdue);
-        self.spans.export_requests_waiting_since(cutoff);
+        self.give_up(overdue, now);
+        self.spans.export_requests_waiting_since(requests_cutoff);
     }
 
-    fn give_up(&mut self, mut entries: Vec<UniqueId>) {
+    /// Tells active time from when each card has work that it has yet to hear of.
+    fn report_unanswered(&self) {
+        let exited = self.entries.values().filter(|entry| entry.exit.is_some());
+        let since =
+            exited.filter_map(|own| Some((own.stream.label.device()?.number(), own.entered)));
+        self.outputs.statistics.active.set_unanswered(since);
+    }
+
+    fn give_up(&mut self, mut entries: Vec<UniqueId>, now: Instant) {
         entries.sort_unstable();
-        entries.into_iter().for_each(|entry| self.settle(entry, Err(Untimed::Timeout)));
+        entries.into_iter().for_each(|entry| self.settle(entry, Err(Untimed::Timeout), now));
+    }
+
+    fn give_up_entries(&mut self) {
+        while self.run(Instant::now()) {}
+        let now = Instant::now();
+        self.give_up(self.exited_by(now).map(|(id, _)| id).collect(), now);
+        self.report_unanswered();
     }
 
     /// Settles every entry that has exited, and exports every request, with what they have now.
     pub fn give_up_all(&mut self) {
-        while self.run(Instant::now()) {}
-        self.give_up(self.exited_by(Instant::now()).map(|(id, _)| id).collect());
+        self.give_up_entries();
         self.spans.export_requests_waiting_since(Instant::now());
     }
 
-    /// Call this once the inbox is closed.
-    pub fn close(&mut self) {
-        self.give_up_all();
+    /// Call this once the inbox is closed. Returns the costs of the requests among the `open` spans.
+    pub fn close(&mut self, open: Vec<ClosedSpan>) -> HashMap<UniqueId, RequestCost> {
+        self.give_up_entries();
         Vec::from_iter(self.entries.keys().copied())
             .into_iter()
             .for_each(|entry| self.cancel(entry));
         self.submit_commands();
-        self.spans.finish_all();
+        let costs = self.spans.finish_all(open);
         self.stalls.stop();
+        costs
     }
 
     /// If no request can be about to get its share, one that is overdue goes in the next round.

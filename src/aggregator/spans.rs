@@ -1,8 +1,7 @@
 //! The aggregator's record of each span, from the first news of it until it is finished.
 //!
 //! A span's close and the results of its entries come in any order. It is *timed* once it has them
-//! all. A *request*, which is a span given to `share_batch`, then still waits for its shares of
-//! batches, and for the spans inside it.
+//! all. A *request* then still waits for its shares of batches, and for the spans inside it.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -13,8 +12,8 @@ use foldhash::HashMap;
 use super::inbox::{ClosedSpan, Inbox};
 use super::outputs::Outputs;
 use crate::base::{UniqueId, Untimed};
-use crate::records::{GpuTime, Outcome, RequestCost};
-use crate::usage::{BatchTime, InnerCost, Request};
+use crate::records::{GpuTime, Outcome};
+use crate::usage::{Request, RequestCost, Settled};
 
 #[derive(Default)]
 struct WaitingSpan {
@@ -28,13 +27,18 @@ pub struct WaitingSpans {
     spans: HashMap<UniqueId, WaitingSpan>,
     /// The requests whose export waits only for their cost, by when they closed.
     requests: BTreeSet<(Instant, UniqueId)>,
+    /// Those that have all their parts, but a skipped one of a name that has never been timed, and
+    /// how many names had been when they were last looked at.
+    unestimated: BTreeSet<(Instant, UniqueId)>,
+    names_estimated: usize,
     inbox: Arc<Inbox>,
     outputs: Arc<Outputs>,
 }
 
 impl WaitingSpans {
     pub fn new(inbox: Arc<Inbox>, outputs: Arc<Outputs>) -> Self {
-        Self { spans: HashMap::default(), requests: BTreeSet::new(), inbox, outputs }
+        let (spans, requests, unestimated) = Default::default();
+        Self { spans, requests, unestimated, names_estimated: 0, inbox, outputs }
     }
 
     pub fn add_entry(&mut self, id: UniqueId, outcome: &Outcome) {
@@ -48,57 +52,69 @@ impl WaitingSpans {
         self.advance(id);
     }
 
-    fn add_share(&mut self, id: UniqueId, batch: BatchTime, fraction: f64) {
-        self.spans
-            .entry(id)
-            .or_default()
-            .request
-            .get_or_insert_default()
-            .add_share(batch, fraction);
-        self.advance(id);
+    fn request(&mut self, id: UniqueId) -> &mut Request {
+        self.spans.entry(id).or_default().request.get_or_insert_default()
     }
 
-    pub fn add_inner_cost(&mut self, (id, cost): InnerCost) {
-        if let Some(span) = self.spans.get_mut(&id) {
-            span.request.get_or_insert_default().add_inner_cost(&cost);
-            self.advance(id);
+    pub fn add_settled(&mut self, sums: Vec<Settled>) {
+        for sum in sums {
+            match sum {
+                Settled::Request(id, cost) => {
+                    self.request(id).add_own_cost(cost);
+                    self.advance(id);
+                }
+                Settled::Batch(requests, cost, ran) => {
+                    for (id, fraction) in requests.fractions() {
+                        self.request(id).add_share(&cost, fraction, ran);
+                        self.advance(id);
+                    }
+                }
+            }
         }
     }
 
     /// Does whatever has become possible for the span.
     fn advance(&mut self, id: UniqueId) {
         let Some(span) = self.spans.get_mut(&id) else { return };
-        let Some((closed, _)) = &mut span.closed else { return };
+        let Some((closed, since)) = &mut span.closed else { return };
         if closed.entries != span.gpu.entries {
             return;
         }
-        let (mut shares, mut inner_cost) = (None, None);
+        let (estimates, mut settled) = (&self.outputs.estimates, Vec::new());
         if !std::mem::replace(&mut span.is_timed, true) {
-            let ClosedSpan { record, batching, cost, .. } = &mut **closed;
+            let record = &mut closed.record;
             record.gpu = span.gpu.or_untimed(record.gpu.seconds().err()).clone();
             self.outputs.publish_timed(record);
-            let (name, seconds, ran) =
-                (record.row.id, record.gpu_seconds(), record.gpu.wall_times());
-            shares = batching.requests.take().map(|all| (all, BatchTime { name, seconds, ran }));
-            let (own, cost) =
-                (record.is_on_a_stream.then_some((name, seconds)), std::mem::take(cost));
-            match batching.is_request() {
-                true => span.request.get_or_insert_default().close(id, batching, own, cost),
-                false => inner_cost = cost.pass_on(own),
+            let has_account = closed.awaits_own_cost();
+            if has_account || closed.batching.is_in_a_batch() {
+                span.request.get_or_insert_default().close(closed.batching, has_account);
             }
+            settled = closed.close_account(estimates);
         }
-        match span.request.as_mut() {
+        let has_room = self.unestimated.len() < self.inbox.entries.limit;
+        match &span.request {
             Some(request) if !request.is_complete() => self.wait_for_cost(id),
-            request => {
-                inner_cost = inner_cost.or(request.and_then(|request| request.pass_on()));
-                self.finish(id);
+            Some(request) if has_room && request.lacks_an_estimate(estimates) => {
+                self.unestimated.insert((*since, id));
             }
+            _ => self.finish(id),
         }
-        if let Some((requests, batch)) = shares {
-            requests.fractions().for_each(|(id, fraction)| self.add_share(id, batch, fraction));
+        self.add_settled(settled);
+    }
+
+    /// Looks again at the requests that lack an estimate, if there is a new one.
+    pub fn finish_newly_estimated(&mut self) {
+        let names = self.outputs.estimates.name_count();
+        if std::mem::replace(&mut self.names_estimated, names) != names {
+            std::mem::take(&mut self.unestimated).into_iter().for_each(|(_, id)| self.advance(id));
         }
-        if let Some(inner_cost) = inner_cost {
-            self.add_inner_cost(inner_cost);
+    }
+
+    /// Finishes, with no cost, those of them that closed at `cutoff` or earlier.
+    pub fn finish_unestimated_since(&mut self, cutoff: Instant) {
+        while let Some(&(since, id)) = self.unestimated.first().filter(|own| own.0 <= cutoff) {
+            self.unestimated.remove(&(since, id));
+            self.finish(id);
         }
     }
 
@@ -131,17 +147,9 @@ impl WaitingSpans {
             return;
         };
         self.requests.remove(&(*since, id));
-        let rows = &self.outputs.statistics.rows;
-        closed.record.request = request.as_ref().map(|request| RequestCost {
-            share: request.share(),
-            whole: request.whole_cost(),
-            parts: request
-                .parts()
-                .iter()
-                .map(|&(name, seconds)| (rows.name(name), seconds))
-                .collect(),
-            ran: request.ran,
-        });
+        let Outputs { estimates, statistics, .. } = &*self.outputs;
+        closed.record.request =
+            request.as_ref().and_then(|own| own.cost(estimates, &statistics.rows));
         if let Some(export) = closed.export.take() {
             self.inbox.release(&export);
             let (outgoing, to) = export.finish(&closed.record.gpu, closed.record.request.as_ref());
@@ -157,7 +165,7 @@ impl WaitingSpans {
     }
 
     pub fn has_waiting_requests(&self) -> bool {
-        !self.requests.is_empty()
+        !self.requests.is_empty() || !self.unestimated.is_empty()
     }
 
     /// Exports, with no share, the requests that closed at `cutoff` or earlier.
@@ -165,10 +173,24 @@ impl WaitingSpans {
         while let Some(&(_, id)) = self.requests.first().filter(|(since, _)| *since <= cutoff) {
             self.export(id);
         }
+        self.finish_unestimated_since(cutoff);
     }
 
-    /// Finishes every span that has closed. One that has not by now never will here.
-    pub fn finish_all(&mut self) {
+    /// Finishes every span that has closed, and the requests among the `open` ones, whose costs it returns.
+    pub fn finish_all(&mut self, open: Vec<ClosedSpan>) -> HashMap<UniqueId, RequestCost> {
+        let (outputs, mut costs) = (self.outputs.clone(), HashMap::default());
+        open.iter().for_each(|span| self.add_settled(span.close_account(&outputs.estimates)));
+        for ClosedSpan { id, mut record, batching, .. } in open {
+            let Some(mut request) = self.spans.remove(&id).and_then(|span| span.request) else {
+                continue;
+            };
+            request.cut_short(batching);
+            if let Some(cost) = request.cost(&outputs.estimates, &outputs.statistics.rows) {
+                record.request = Some(cost.clone());
+                outputs.publish_complete(&record);
+                costs.insert(id, cost);
+            }
+        }
         for span in self.spans.values_mut().filter(|span| !span.is_timed) {
             if let Some((closed, _)) = &mut span.closed {
                 closed.record.gpu.or_untimed(Some(Untimed::Timeout));
@@ -176,6 +198,8 @@ impl WaitingSpans {
             }
         }
         Vec::from_iter(self.spans.keys().copied()).into_iter().for_each(|id| self.finish(id));
+        (self.requests, self.unestimated) = Default::default();
+        costs
     }
 
     pub fn shrink(&mut self) {
@@ -194,7 +218,7 @@ mod tests {
     use crate::export::spans::{Annotations, Outgoing, PendingExport, SpanQueue};
     use crate::records::{Consumer, FinishedSpan};
     use crate::stats::Statistics;
-    use crate::usage::{Batching, Requests};
+    use crate::usage::{Account, Batching};
 
     /// The names of the finished spans with their entries and whether they had a cost, and how many
     /// spans were exported.
@@ -232,6 +256,7 @@ mod tests {
                 is_on_a_stream: entries > 0,
                 gpu: GpuTime::default(),
                 request: None,
+                is_unfinished: false,
                 was_exported_early: false,
             };
             let export = PendingExport::of_child(
@@ -241,16 +266,22 @@ mod tests {
                 seen.clone(),
             );
             assert!(spans.inbox.admit(&export));
-            let (id, cost, export) = (UniqueId::next(), Default::default(), Some(export));
-            Box::new(ClosedSpan { id, record, entries, batching, cost, export })
+            let (id, account, export) = (UniqueId::next(), None, Some(export));
+            let (is_sampled, is_covered) = (false, false);
+            Box::new(ClosedSpan {
+                id,
+                record,
+                entries,
+                batching,
+                account,
+                is_sampled,
+                is_covered,
+                export,
+            })
         };
-        let (request, mut requests) = (
-            closed("request", 0, Batching { shares: 1, ..Batching::default() }),
-            Requests::default(),
-        );
-        requests.add(Some(request.id), 1);
-        let batch =
-            closed("batch", 2, Batching { requests: Some(requests.into()), ..Batching::default() });
+        let request = closed("request", 0, Batching { shares: 1, ..Batching::default() });
+        let mut batch = closed("batch", 2, Batching { requests: Some(1), ..Batching::default() });
+        batch.account.insert(Account::open(batch.id, None, false)).add_request(Some(request.id), 1);
         (spans, [batch, request])
     }
 

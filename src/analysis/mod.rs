@@ -10,6 +10,7 @@
 //! job          the saved states of many ranks, side by side
 //! ```
 
+mod active_time;
 mod buckets;
 mod collectives;
 mod comparison;
@@ -27,6 +28,7 @@ mod throttle;
 mod totals;
 mod verdict;
 
+pub use active_time::{ActiveTime, CardTime};
 pub use collectives::WaitHint;
 pub use comparison::{Change, Comparison, TimerChange};
 pub use job::{Gap, Job, JobTimer, Merger, RankSummary, Spread, Straggler, Waiting};

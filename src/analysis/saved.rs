@@ -14,7 +14,7 @@ use super::totals::Totals;
 use crate::base::{Rank, printable};
 
 const FORMAT: &str = "tracing-gpu-state";
-const VERSION: u64 = 4;
+const VERSION: u64 = 5;
 /// 500 timers with every bucket in use take less than half of this.
 const MAX_BYTES: u64 = 64 << 20;
 
@@ -148,8 +148,14 @@ impl State {
     }
 }
 
-fn check_totals(Totals { run_time, work, timers, verdict, .. }: &Totals) -> io::Result<()> {
-    if [*run_time, work.after_warm_up.seconds].iter().any(|time| !(0.0..1e100).contains(time)) {
+fn check_totals(
+    Totals { run_time, work, timers, devices, verdict, .. }: &Totals,
+) -> io::Result<()> {
+    let surpluses = timers.values().map(|timer| timer.surplus);
+    let mut times = [*run_time, work.after_warm_up.seconds].into_iter().chain(surpluses);
+    let of_timers = timers.values().flat_map(|timer| timer.devices.values());
+    let mut on_cards = devices.values().map(|device| &device.time).chain(of_timers);
+    if times.any(|time| !(0.0..1e100).contains(&time)) || on_cards.any(|time| !time.is_sound()) {
         return Err(invalid("it is damaged: a time is out of range"));
     }
     if !verdict.is_sound() {

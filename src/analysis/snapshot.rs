@@ -5,6 +5,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use super::active_time::{ActiveTime, CardTime};
 use super::pace::Throughput;
 use super::samples::Distribution;
 use super::saved::State;
@@ -126,12 +127,21 @@ pub struct TimerSummary {
     pub name: String,
     /// Host time, from a span's creation to its last exit, if any span has closed.
     pub host: Option<Distribution>,
-    /// Stream time, if any span has had one.
+    /// The time for which its spans held a stream, if any has.
     pub gpu: Option<Distribution>,
     /// The host total as a fraction of the run time. Spans that overlap can take it above 1.
     pub host_share: Option<f64>,
-    /// Likewise for the GPU total. It is absent if spans were `skipped`.
+    /// The fraction of the run time for which it held a stream, with the timers inside it. Its spans
+    /// that overlap on one stream count once, and time that it shared with another thread's timer not
+    /// at all. Several streams can take it above 1. It is absent if spans were `skipped`.
     pub gpu_share: Option<f64>,
+    /// That held time, and how much of it the GPU had work. It includes what open spans have held up to
+    /// the end of the last span inside them.
+    #[serde(default)]
+    pub gpu_active: Option<ActiveTime>,
+    /// The same for each card, by `hw.id`.
+    #[serde(default)]
+    pub devices: BTreeMap<String, ActiveTime>,
     /// The host time so far of the spans that are still open, if any is.
     pub running: Option<f64>,
     /// Closed spans that are still waiting for their GPU time.
@@ -150,8 +160,8 @@ pub struct TimerSummary {
     /// stream. Spans without their GPU time count as taking the mean.
     pub bandwidth: Option<f64>,
     /// Present if the row has adopted spans of which only [one in so
-    /// many](crate::Builder::adopt_one_in) was timed. Its counts, totals and shares are then those
-    /// of the sample.
+    /// many](crate::Builder::adopt_one_in) was timed. Its counts and totals are then those of
+    /// the sample, and its shares are scaled up to all calls.
     #[serde(default)]
     pub sampled_one_in: Option<u64>,
 }
@@ -168,8 +178,12 @@ impl TimerSummary {
         let TimerTotals { untimed, skipped, bytes_sent, bytes_received, sampled_one_in, .. } =
             *totals;
         let (host, gpu) = (totals.host.distribution(), totals.gpu.distribution());
-        let share =
-            |clock: Option<Distribution>| Some(clock?.total / run_time).filter(|s| s.is_finite());
+        let calls = sampled_one_in.unwrap_or(1) as f64;
+        let share = |seconds: f64| Some(seconds * calls / run_time).filter(|own| own.is_finite());
+        let held = gpu.filter(|_| skipped == 0).map(|gpu| (gpu.total - totals.surplus).max(0.0));
+        let mut on_all_cards = CardTime::default();
+        totals.devices.values().for_each(|&time| on_all_cards += time);
+        let cards = totals.devices.iter();
         let seconds = match gpu {
             Some(gpu) => host.map(|host| gpu.mean * host.count as f64),
             // Their host time is only that of the launch.
@@ -180,8 +194,10 @@ impl TimerSummary {
             seconds.map(|seconds| (bytes_sent as f64 + bytes_received as f64) / seconds);
         (!totals.is_empty() || pending > 0 || running.is_some()).then(|| Self {
             name: name.to_owned(),
-            host_share: share(host),
-            gpu_share: share(gpu).filter(|_| skipped == 0),
+            host_share: host.and_then(|host| share(host.total)),
+            gpu_share: held.and_then(share),
+            gpu_active: on_all_cards.summary(),
+            devices: cards.filter_map(|(id, time)| Some((id.clone(), time.summary()?))).collect(),
             bandwidth: bandwidth.filter(|bandwidth| bandwidth.is_normal()),
             host,
             gpu,
@@ -234,6 +250,9 @@ pub struct DeviceSummary {
     /// absent if NVML never said.
     #[serde(default)]
     pub throttled: Option<BTreeMap<String, f64>>,
+    /// For how long any span held any of its streams, and how much of that it had work.
+    #[serde(default)]
+    pub active: Option<ActiveTime>,
 }
 
 impl DeviceSummary {
@@ -247,6 +266,7 @@ impl DeviceSummary {
             name: totals.name.clone(),
             temperature: totals.temperature.distribution(),
             throttled: (*readings > 0).then(|| reasons.iter().map(share).collect()),
+            active: totals.time.summary(),
             ordinal,
             peak_used,
             peak_allocated,

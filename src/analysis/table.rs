@@ -5,12 +5,16 @@ use std::fmt;
 use textwrap::core::display_width;
 
 use super::text::{bytes, duration, percent, rate, temperatures};
-use super::{DeviceSummary, Distribution, Summary, Throughput, TimerSummary};
+use super::{ActiveTime, DeviceSummary, Distribution, Summary, Throughput, TimerSummary};
 use crate::base::printable;
 
 const WIDTH: usize = 100;
-const HEADINGS: [&str; 11] =
-    ["clock", "count", "total", "share", "mean", "sd", "min", "median", "p95", "p99", "max"];
+/// If less than this much of the held time is unknown, active time is one figure and no range.
+const NEGLIGIBLE: f64 = 0.05;
+const HEADINGS: [&str; 12] = [
+    "clock", "count", "total", "share", "active", "mean", "sd", "min", "median", "p95", "p99",
+    "max",
+];
 
 type Cells = [String; HEADINGS.len()];
 
@@ -24,14 +28,17 @@ impl fmt::Display for Summary {
         notes
             .extend(self.list("by time_one_in, GPU times cover", |t| Some(t.timed_part()? + " ×")));
         let one_in = self.timers.iter().filter_map(|timer| timer.sampled_one_in).max();
-        notes
-            .extend(one_in.map(|n| format!("* sampled: only 1 call in {n} was timed and counted")));
+        notes.extend(one_in.map(|n| {
+            format!("* sampled: only 1 call in {n} was timed and counted, and shares are scaled")
+        }));
         notes.push(self.run());
-        notes.extend(self.devices.iter().map(device));
+        notes.extend(self.devices.iter().map(|own| device(own, self.run_time)));
         notes.extend(self.throughput.as_ref().map(throughput));
 
-        let mut parts =
-            vec![table(HEADINGS, self.timers.iter().flat_map(rows)), wrapped(&notes.join("\n"))];
+        let mut parts = vec![
+            table(HEADINGS, self.timers.iter().flat_map(|timer| self.rows(timer))),
+            wrapped(&notes.join("\n")),
+        ];
         parts.extend(self.verdict.as_ref().map(|verdict| wrapped(&verdict.to_string())));
         f.write_str(&parts.join("\n\n"))
     }
@@ -48,6 +55,37 @@ impl Summary {
         (!parts.is_empty()).then(|| format!("{label}: {}", parts.join(", ")))
     }
 
+    /// With several cards, each GPU row says which it is about, and a timer gets a row for each.
+    fn rows(&self, timer: &TimerSummary) -> Vec<(String, Cells)> {
+        let clock = |id: &String| match self.devices.iter().find(|device| device.id == *id) {
+            Some(device) if self.devices.len() > 1 => format!("gpu{}", device.ordinal),
+            _ => "gpu".into(),
+        };
+        let only_card = timer.devices.keys().next().filter(|_| timer.devices.len() == 1);
+        let host = timer.host.map(|host| cells("host", host, timer.host_share, String::new()));
+        let gpu = timer.gpu.map(|gpu| {
+            let active = timer.gpu_active.zip(timer.gpu_share);
+            let active = active.map_or("-".into(), |(time, share)| active_share(time, share));
+            cells(&only_card.map_or("gpu".into(), clock), gpu, timer.gpu_share, active)
+        });
+        let name = printable(&timer.name) + timer.sampled_one_in.map_or("", |_| " *");
+        let mut rows = Vec::from_iter(by_clock(name, [host, gpu]));
+
+        let mut cards = Vec::from_iter(timer.devices.iter().map(|(id, &time)| (clock(id), time)));
+        cards.retain(|(clock, _)| clock != "gpu" && only_card.is_none() && timer.gpu.is_some());
+        cards.sort_by(|a, b| a.0.cmp(&b.0));
+        for (clock, time) in cards {
+            let mut cells = Cells::default();
+            (cells[0], cells[2]) = (clock, duration(time.held));
+            if let Some((all, share)) = timer.gpu_active.zip(timer.gpu_share) {
+                let share = share * time.held / all.held;
+                (cells[3], cells[4]) = (percent(share), active_share(time, share));
+            }
+            rows.push((String::new(), cells));
+        }
+        rows
+    }
+
     fn run(&self) -> String {
         let memory =
             self.peak_host_memory.map(|peak| format!(", peak {} resident", bytes(peak as f64)));
@@ -60,10 +98,14 @@ pub fn wrapped(text: &str) -> String {
     textwrap::fill(text, WIDTH)
 }
 
-fn rows(timer: &TimerSummary) -> impl Iterator<Item = (String, Cells)> {
-    let clocks = [("host", timer.host, timer.host_share), ("gpu", timer.gpu, timer.gpu_share)];
-    let name = printable(&timer.name) + timer.sampled_one_in.map_or("", |_| " *");
-    by_clock(name, clocks.map(|(clock, figures, share)| Some(cells(clock, figures?, share))))
+/// The active time as a part of `share`, which is that of the held time. It is a range if much is unknown.
+fn active_share(time: ActiveTime, share: f64) -> String {
+    let [least, most] =
+        [time.active, time.active + time.unknown].map(|own| own / time.held * share);
+    match [percent(least), percent(most)] {
+        [least, most] if least == most || time.unknown < time.held * NEGLIGIBLE => least,
+        [_, most] => format!("{:.0}-{most}", least * 100.0),
+    }
 }
 
 /// A row for each clock that has figures, with the name on the first.
@@ -94,18 +136,21 @@ pub fn table<const N: usize>(
             None => format!("{}\n{:name_width$}", wrapped(name), ""),
         };
         let columns = cells.iter().zip(&widths);
-        columns.fold(start, |line, (cell, width)| format!("{line}{cell:>0$}", width + gap))
+        let line =
+            columns.fold(start, |line, (cell, width)| format!("{line}{cell:>0$}", width + gap));
+        line.trim_end().to_owned()
     };
     rows.iter().map(line).collect::<Vec<_>>().join("\n")
 }
 
-fn cells(clock: &str, figures: Distribution, share: Option<f64>) -> Cells {
+fn cells(clock: &str, figures: Distribution, share: Option<f64>, active: String) -> Cells {
     let or_dash = |cell: Option<String>| cell.unwrap_or_else(|| "-".into());
     [
         clock.into(),
         figures.count.to_string(),
         duration(figures.total),
         or_dash(share.map(percent)),
+        active,
         duration(figures.mean),
         or_dash(figures.std_dev.map(duration)),
         duration(figures.min),
@@ -124,14 +169,19 @@ fn transfers(timer: &TimerSummary) -> Option<String> {
         .then(|| format!("{}: sent {sent}, received {received}{speed}", printable(&timer.name)))
 }
 
-fn device(device: &DeviceSummary) -> String {
+fn device(device: &DeviceSummary, run_time: f64) -> String {
     let heat = device.temperature.map(|t| format!(": {}", temperatures(t)));
-    let name = format!(
+    let mut name = format!(
         "{} (device {}){}",
         printable(&device.name),
         device.ordinal,
         heat.unwrap_or_default()
     );
+    if let Some(time) = device.active.filter(|_| run_time > 0.0) {
+        let share = (time.held / run_time).min(1.0);
+        let (held, active) = (percent(share), active_share(time, share));
+        name += &format!("\n  held by spans for {held} of the run, and active for {active}");
+    }
     let peaks = [
         (device.peak_allocated, "allocated"),
         (device.peak_reserved, "reserved"),

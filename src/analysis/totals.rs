@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::active_time::CardTime;
 use super::names::row_in;
 use super::samples::Samples;
 use super::verdict::Evidence;
@@ -35,6 +36,12 @@ pub struct TimerTotals {
     pub bytes_received: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sampled_one_in: Option<u64>,
+    /// The part of the `gpu` total that may be another timer's, or that is in it twice.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub surplus: f64,
+    /// By `hw.id`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub devices: BTreeMap<String, CardTime>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -47,6 +54,8 @@ pub struct DeviceTotals {
     pub peak_reserved: Option<u64>,
     #[serde(default)]
     pub throttle: ThrottleCounts,
+    #[serde(default, skip_serializing_if = "CardTime::is_empty")]
+    pub time: CardTime,
 }
 
 /// How many readings there were, and how many of them had each reason.
@@ -72,8 +81,8 @@ pub struct Stretch {
     pub seconds: f64,
 }
 
-fn is_zero(count: &u64) -> bool {
-    *count == 0
+fn is_zero<T: Default + PartialEq>(amount: &T) -> bool {
+    *amount == T::default()
 }
 
 impl Totals {
@@ -110,6 +119,10 @@ impl TimerTotals {
         self.untimed = self.untimed.saturating_add(other.untimed);
         self.skipped = self.skipped.saturating_add(other.skipped);
         self.sampled_one_in = self.sampled_one_in.max(other.sampled_one_in);
+        self.surplus += other.surplus;
+        for (id, &time) in &other.devices {
+            *self.devices.entry(id.clone()).or_default() += time;
+        }
         self.add_bytes(other.bytes_sent, other.bytes_received);
     }
 }
@@ -118,6 +131,7 @@ impl DeviceTotals {
     pub fn append(&mut self, later: &Self) {
         (self.name, self.ordinal) = (later.name.clone(), later.ordinal);
         self.temperature.merge(&later.temperature);
+        self.time += later.time;
         self.peak_used = self.peak_used.max(later.peak_used);
         self.peak_allocated = self.peak_allocated.max(later.peak_allocated);
         self.peak_reserved = self.peak_reserved.max(later.peak_reserved);

@@ -13,6 +13,8 @@ pub const GPU_STREAM: &str = "gpu.stream";
 pub const GPU_STREAM_NAME: &str = "gpu.stream.name";
 pub const GPU_ENTRIES: &str = "gpu.entries";
 pub const GPU_DURATION: &str = "gpu.duration";
+pub const GPU_QUEUED: &str = "gpu.duration.queued";
+pub const GPU_SHARED: &str = "gpu.duration.shared";
 pub const GPU_SHARE: &str = "gpu.duration.estimated_share";
 pub const GPU_PLACEMENT_ERROR: &str = "gpu.placement_error";
 pub const GPU_QUEUE_DELAY: &str = "gpu.queue_delay";
@@ -26,6 +28,7 @@ pub const HW_ID: &str = "hw.id";
 pub const BATCH_REQUESTS: &str = "batch.requests";
 pub const BATCH_WEIGHT: &str = "batch.weight";
 pub const REQUEST_GPU_TIME: &str = "request.gpu_time";
+pub const REQUEST_ESTIMATED: &str = "request.estimated";
 
 pub const STEP: &str = "step";
 pub const JOB_STEP: &str = "job step";

@@ -29,14 +29,31 @@ pub struct ResolvedSpan {
     pub host: f64,
     /// Its `gpu.duration`.
     pub gpu: Option<f64>,
-    /// That, less the timers inside it: what it added to `gpu.time`.
+    /// The part of that which is its alone: less the timers inside it, and the time for which it shared
+    /// its stream with another thread's.
     pub own_gpu: Option<f64>,
     /// Its `gpu.queue_delay`.
     pub queue_delay: Option<f64>,
     /// A request's share of its [batches](crate::share_batch).
     pub share: Option<f64>,
-    /// A request's whole cost: that share, with its own GPU time and that of the spans inside it.
+    /// A request's whole cost: that share, with the time for which it and the spans inside it held a
+    /// stream. **To bill, add this up over every span that has it.** No second is in two requests' costs.
+    ///
+    /// | A span is a request if | Unless |
+    /// |---|---|
+    /// | It is given to [`share_batch`](crate::share_batch) | |
+    /// | It is named `request`, or its `otel.kind` is `server` or `consumer` | A span around it is such a one, or has been in a batch |
+    /// | It has a [label](crate::Builder::label)'s field, and is a root or has no `gpu.stream` | The same, or a span around it is such a one |
+    /// | It is a root | It has a `gpu.stream`, or is in a step |
+    ///
+    /// Work goes to the nearest request around it, or is divided by the nearest batch. Time in which
+    /// two requests had spans open on one stream is in neither's cost, even if their labels are equal.
     pub request_gpu_time: Option<f64>,
+    /// Those two count the spans that [`time_one_in`](crate::Builder::time_one_in) left out at the recent
+    /// mean of their names.
+    pub is_estimate: bool,
+    /// It is a request that was still open at shutdown, with the cost that it had by then.
+    pub is_unfinished: bool,
 }
 
 impl ResolvedSpan {
@@ -140,6 +157,8 @@ impl Consumer for CallbackConsumer {
             queue_delay: finished.gpu.placement().map(|placement| placement.queue_delay),
             share: finished.request.as_ref().and_then(|request| request.share),
             request_gpu_time: finished.request.as_ref().and_then(|request| request.whole),
+            is_estimate: finished.request.as_ref().is_some_and(|request| request.is_estimate),
+            is_unfinished: finished.is_unfinished,
         };
         if !self.queue.push(Unnamed {
             name: finished.row.name.clone(),

@@ -13,13 +13,23 @@ use crate::base::names::{GPU_STREAM_NAME, GPU_TIME, HW_ID, TIMER_NAME};
 use crate::base::{Notices, lock};
 use crate::records::{Consumer, FinishedEntry, Outcome};
 use crate::stats::Rows;
-use crate::usage::{LabelNames, LabelValues, MAX_GPU_TIME_SERIES};
+use crate::usage::{LabelNames, LabelValues, MAX_GPU_TIME_SERIES, SHARED, Segment};
 
 const MAX_VALUES: usize = 1000;
 const MAX_VALUE_BYTES: usize = 256;
 
+/// Spans of two threads overlap for a moment in many a program that has no use for the warning.
+const SHARED_SECONDS_WORTH_A_WARNING: f64 = 0.02;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Timer {
+    Named(NameId),
+    Shared,
+    Pooled,
+}
+
 /// A device's id, with a timer and its labels or with a stream's name.
-type TimeSeries = (Arc<str>, NameId, LabelValues);
+type TimeSeries = (Arc<str>, Timer, LabelValues);
 type BusySeries = (Arc<str>, Option<Arc<str>>);
 
 pub struct GpuTimeMetrics {
@@ -35,6 +45,8 @@ struct Totals {
     busy: HashMap<BusySeries, f64>,
     /// For each label, the values that have series of their own.
     values: HashMap<usize, HashSet<Arc<str>>>,
+    /// The time that could not be given to a timer, a label or a request.
+    undivided: f64,
 }
 
 impl GpuTimeMetrics {
@@ -49,7 +61,9 @@ impl GpuTimeMetrics {
         }
         for (label, value) in series.2.0.iter_mut().enumerate() {
             let (Some(value), known) = (value, values.entry(label).or_default()) else { continue };
-            if known.len() < MAX_VALUES && value.len() <= MAX_VALUE_BYTES {
+            if &**value == SHARED {
+                continue;
+            } else if known.len() < MAX_VALUES && value.len() <= MAX_VALUE_BYTES {
                 known.insert(value.clone());
             } else if !known.contains(value) {
                 *value = OTHER_NAMES.into();
@@ -62,14 +76,39 @@ impl GpuTimeMetrics {
             }
         }
         if time.len() >= MAX_GPU_TIME_SERIES && !time.contains_key(&series) {
-            series.2.0.iter_mut().flatten().for_each(|value| *value = OTHER_NAMES.into());
+            // Bills go by the labels, so those are pooled last.
+            let pooled = (series.0.clone(), Timer::Pooled, series.2.clone());
+            let has_room = time.len() < MAX_GPU_TIME_SERIES * 3 / 2 || time.contains_key(&pooled);
+            if has_room {
+                series = pooled;
+            } else {
+                series.2.0.iter_mut().flatten().for_each(|value| *value = OTHER_NAMES.into());
+            }
+            let (count, what) = if has_room {
+                (MAX_GPU_TIME_SERIES, "timer's name")
+            } else {
+                (time.len(), "labels")
+            };
             let message = format_args!(
-                "gpu.time has {MAX_GPU_TIME_SERIES} series, so the labels of any further one are \
-                 {OTHER_NAMES}; use fewer labels or timer names"
+                "gpu.time has {count} series, so any further one has {OTHER_NAMES} for its {what}; \
+                 use fewer labels or timer names"
             );
-            self.notices.once("label series", "", message);
+            self.notices.once("label series", what, message);
         }
         *time.entry(series).or_default() += seconds;
+    }
+
+    fn add_undivided(&self, seconds: f64) {
+        let undivided = &mut lock(&self.totals).undivided;
+        *undivided += seconds;
+        if *undivided >= SHARED_SECONDS_WORTH_A_WARNING {
+            let message = format_args!(
+                "spans of several threads overlap on one stream, and events cannot tell whose kernels \
+                 ran then. That time is {SHARED} in gpu.time, and in no request's cost. A stream for \
+                 each worker would divide it"
+            );
+            self.notices.once("timers", "shared stream", message);
+        }
     }
 
     fn add_busy(&self, mut series: BusySeries, seconds: f64) {
@@ -91,15 +130,28 @@ impl Consumer for GpuTimeMetrics {
         let Outcome::Measured(time) = &entry.outcome else { return };
         let add = |(labels, fraction): (LabelValues, f64)| {
             self.add_time(
-                (time.device.id().clone(), entry.position.name, labels),
-                time.own_seconds * fraction,
+                (time.device.id().clone(), Timer::Named(entry.position.name), labels),
+                time.parts.own * fraction,
             )
         };
         match &entry.labels {
             None => add((LabelValues::default(), 1.0)),
             Some(scope) => scope.divide().into_iter().for_each(add),
         }
-        self.add_busy((time.device.id().clone(), time.stream.name()), time.busy_seconds);
+        self.add_busy((time.device.id().clone(), time.stream.name()), time.parts.busy);
+    }
+
+    fn take_segment(&self, segment: &Segment<'_>) {
+        let Some(rivalry) = &segment.rivalry else { return };
+        let timer = segment.timer.map_or(Timer::Shared, Timer::Named);
+        for (labels, fraction) in &rivalry.labels {
+            let series = (segment.device.id().clone(), timer, labels.clone());
+            self.add_time(series, segment.seconds * fraction);
+        }
+        let mut values = rivalry.labels.iter().flat_map(|(labels, _)| labels.iter());
+        if rivalry.is_unbilled || timer == Timer::Shared || values.any(|own| &**own.1 == SHARED) {
+            self.add_undivided(segment.seconds);
+        }
     }
 
     fn register_metrics(self: Arc<Self>, meter: &Meter) {
@@ -107,14 +159,22 @@ impl Consumer for GpuTimeMetrics {
         meter
             .f64_observable_counter(GPU_TIME)
             .with_unit("s")
-            .with_description("Timers' own GPU time, without the timers inside them")
+            .with_description(
+                "Time for which timers held their stream, without the timers inside them",
+            )
             .with_callback(move |counter| {
                 let all = lock(&own.totals).time.clone();
                 let names = own.rows.names();
-                for ((device, name, values), seconds) in all {
+                for ((device, timer, values), seconds) in all {
                     let labels = (values.iter())
                         .map(|(at, value)| KeyValue::new(own.labels.0[at].clone(), value.clone()));
-                    let timer = KeyValue::new(TIMER_NAME, names[name.index()].clone());
+                    let timer = match timer {
+                        Timer::Named(name) => {
+                            KeyValue::new(TIMER_NAME, names[name.index()].clone())
+                        }
+                        Timer::Shared => KeyValue::new(TIMER_NAME, SHARED),
+                        Timer::Pooled => KeyValue::new(TIMER_NAME, OTHER_NAMES),
+                    };
                     let all = labels.chain([timer, KeyValue::new(HW_ID, device)]);
                     counter.observe(seconds, &Vec::from_iter(all));
                 }

@@ -2,12 +2,14 @@
 //!
 //! Two more readers are in `export/`: the timeline, and the exported span itself.
 
+mod active_time;
 mod callback;
 mod gpu_time;
 mod summary;
 mod timer_metrics;
 mod verdict;
 
+pub use active_time::ActiveTimeConsumer;
 pub use callback::{Callback, CallbackConsumer, ResolvedSpan};
 pub use gpu_time::GpuTimeMetrics;
 pub use summary::SummaryConsumer;

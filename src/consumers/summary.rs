@@ -16,7 +16,7 @@ impl Consumer for SummaryConsumer {
 
     fn take_timed_span(&self, span: &FinishedSpan) {
         if let Some((generation, outcome)) = span.generation.zip(span.gpu_outcome()) {
-            span.row.add_gpu(generation, outcome);
+            span.row.add_gpu(generation, outcome, span.gpu.surplus_seconds);
         }
         if let Some(step) = &span.step {
             step.add(&span.row.name, span.host_seconds, span.gpu_outcome());

@@ -12,7 +12,7 @@ use tracing_subscriber::layer::Context;
 use tracing_subscriber::registry::{LookupSpan, SpanRef};
 
 use super::core::LayerCore;
-use super::stack::SpanStack;
+use super::entry::SpanStack;
 use super::timed_span::{OpenSpans, TimedSpan};
 
 pub struct Ancestry<'a> {

@@ -82,6 +82,7 @@ pub fn share_batch<'a>(batch: &Span, requests: impl IntoIterator<Item = (&'a Spa
 fn become_batch(batch: &TimedSpan) {
     // It may never be entered, and its exit is where it would otherwise be registered.
     exported_ids::register_for_join(batch);
+    batch.account().become_batch();
     let (shared, mut state) = (&batch.core.shared, batch.state());
     let is_late = state.entries.ended > 0 && state.extras().batching.requests.is_none();
     state.extras().batching.requests.get_or_insert_default();
@@ -111,13 +112,15 @@ fn add_request(batch: &TimedSpan, request: Option<&TimedSpan>, weight: u64) {
     if let Some(of_batch) = &state.labels {
         of_batch.add_request(labels.map(|scope| scope.values()).unwrap_or_default(), weight);
     }
-    let requests = state.extras().batching.requests.get_or_insert_default();
-    let is_registered = requests.add(request.map(|request| request.id), weight);
+    *state.extras().batching.requests.get_or_insert_default() += 1;
     drop(state);
+    let is_registered = batch.account().add_request(request.map(|request| request.id), weight);
 
     let Some(request) = request else { return };
     exported_ids::register_for_join(request);
     let mut state = request.state();
+    state.role.join_batch();
+    state.account.iter().for_each(|account| account.become_request());
     if is_registered {
         state.extras().batching.shares += 1;
     } else {

@@ -37,11 +37,6 @@ pub fn close(timed: &TimedSpan) {
     let _stream = state.runs_on.take();
     drop(state);
 
-    if has_cost_for_parent(&span)
-        && let Some(parent) = timed.parent.upgrade()
-    {
-        span.cost.parent = Some(parent.state().cost.inner.get_or_insert_default().clone());
-    }
     match registered_as {
         // It waits there until OpenTelemetry has ended the span too, and `processor.rs` brings that.
         Some((id, annotations)) => shared.span_join.add_closed(id, span, annotations, corrections),
@@ -52,11 +47,12 @@ pub fn close(timed: &TimedSpan) {
 /// Counts the host time, and takes from `state` what the aggregator needs.
 fn count(timed: &TimedSpan, state: &mut SpanState) -> Box<ClosedSpan> {
     // The exported span also ends at its last exit, however long a handle outlives that. Only a
-    // request, which is a span given to `share_batch`, is held and not entered while its work is done.
-    let end = state.last_exit.filter(|_| !state.is_request()).unwrap_or_else(Instant::now);
-    let (host_seconds, is_on_a_stream) =
-        ((end - state.created).as_secs_f64(), state.entries.begun > 0);
-    let Extras { own_step, suspended, batching, bytes, .. } =
+    // span that is given to `share_batch` is held and not entered while its work is done.
+    let is_held = state.batching().is_in_a_batch();
+    let mut span =
+        describe(timed, state, state.last_exit.filter(|_| !is_held).unwrap_or_else(Instant::now));
+    state.has_closed = true;
+    let Extras { own_step, suspended, bytes, .. } =
         state.extras.take().map(|extras| *extras).unwrap_or_default();
     if bytes != [0; 2] {
         state.row.add_bytes(bytes, state.is_counted);
@@ -64,21 +60,37 @@ fn count(timed: &TimedSpan, state: &mut SpanState) -> Box<ClosedSpan> {
     if let Some((since, depth)) = suspended.filter(|_| own_step.is_none()) {
         publish_suspension(&timed.core.shared, state, since, depth);
     }
+    let FinishedSpan { host_seconds, is_on_a_stream, .. } = span.record;
+    span.record.generation =
+        state.is_counted.then(|| state.row.close(state.created, host_seconds, is_on_a_stream));
+    span.record.step = own_step.or_else(|| state.step.as_ref()?.totals.upgrade());
+    Box::new(span)
+}
+
+/// The span as it would be if it had ended at `end`. This counts nothing.
+pub fn describe(timed: &TimedSpan, state: &SpanState, end: Instant) -> ClosedSpan {
     let record = FinishedSpan {
         row: state.row.clone(),
-        generation: state
-            .is_counted
-            .then(|| state.row.close(state.created, host_seconds, is_on_a_stream)),
-        host_seconds,
-        step: own_step.or_else(|| state.step.as_ref()?.totals.upgrade()),
+        generation: None,
+        host_seconds: (end - state.created).as_secs_f64(),
+        step: None,
         labels: state.labels.clone(),
-        is_on_a_stream,
+        is_on_a_stream: state.entries.begun > 0,
         gpu: GpuTime::untimed(state.entries.untimed()),
         request: None,
+        is_unfinished: false,
         was_exported_early: false,
     };
-    let (entries, cost) = (state.entries.ended, std::mem::take(&mut state.cost));
-    Box::new(ClosedSpan { id: timed.id, record, entries, batching, cost, export: None })
+    ClosedSpan {
+        id: timed.id,
+        record,
+        entries: state.entries.ended,
+        batching: state.batching(),
+        account: state.account.clone(),
+        is_sampled: state.sample_group.is_some(),
+        is_covered: !state.entries.is_uncovered,
+        export: None,
+    }
 }
 
 /// An async step waits for a future between that future's polls too.
@@ -95,12 +107,4 @@ fn publish_suspension(shared: &Shared, state: &SpanState, since: Instant, depth:
         details: None,
         outcome: Outcome::Suspended,
     });
-}
-
-/// Whether it has GPU time that its parent's own does not cover. A batch's goes to its requests.
-fn has_cost_for_parent(ClosedSpan { record, batching, cost, .. }: &ClosedSpan) -> bool {
-    let has_own = record.is_on_a_stream && !cost.is_in_parents_time();
-    let is_in_a_window = !record.is_on_a_stream && cost.is_in_parents_time();
-    (has_own || cost.inner.is_some() && !is_in_a_window || batching.is_request())
-        && batching.requests.is_none()
 }

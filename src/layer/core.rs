@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 use tracing::Dispatch;
 use tracing::dispatcher::WeakDispatch;
 
+use super::entry::Cards;
 use super::filter::Selection;
 use super::sampler::TimingSampler;
 use crate::aggregator::{Aggregator, SpanJoin};
@@ -22,6 +23,7 @@ pub struct Shared {
     pub span_join: SpanJoin,
     pub selection: Selection,
     pub sampler: TimingSampler,
+    pub cards: Cards,
     pub allocators: Arc<Allocators>,
     /// This is the debugging mode, in which a span's host time includes its GPU work.
     pub synchronizes: bool,

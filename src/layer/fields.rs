@@ -63,6 +63,8 @@ pub struct Fields {
     /// The bytes sent, and those received.
     pub bytes: [Option<u64>; 2],
     pub tracks_memory: Option<bool>,
+    /// Its `otel.kind` says that it handles a request or a message.
+    pub is_server: bool,
     pub unsigned: UnsignedFields,
     #[cfg(feature = "nvtx")]
     pub style: Option<crate::sys::nvtx::Style>,
@@ -144,6 +146,11 @@ impl Visit for Fields {
         match field.name() {
             GPU_STREAM => self.runs_on = Some(RunsOn::UnknownStream),
             NAME => self.name = Some(text()),
+            "otel.kind" => {
+                let kind = debug_text(value);
+                self.is_server =
+                    ["server", "consumer"].iter().any(|own| kind.eq_ignore_ascii_case(own));
+            }
             name @ (IO_SENT | IO_RECEIVED) => {
                 self.misused = Some((name, "a whole number of bytes"))
             }

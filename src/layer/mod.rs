@@ -1,9 +1,8 @@
 //! The subscriber's callbacks, which run on the application's threads and wait only if asked to.
 //!
 //! A span that passes the `filter` becomes a `timed_span`, whose `state` lives in the registry.
-//! `fields` turns its `gpu.stream` into a stream. An `entry` is one enter of it and the matching exit.
-//! Each pushes a frame on the thread's `stack` and, if it is on a stream, records two `marks`: a CUDA
-//! event at either end. The first exit also finds the span's `exported_ids`.
+//! `fields` turns its `gpu.stream` into a stream, and its `role` says whether it is a request. An `entry`
+//! is one enter of it and the matching exit. The first exit also finds the span's `exported_ids`.
 //!
 //! At the `close` the host time is counted. OpenTelemetry then ends its own form of the span, and our
 //! `processor` gets that. The two meet in `aggregator/join.rs`, and wait for the device together.
@@ -17,10 +16,9 @@ mod entry;
 mod exported_ids;
 mod fields;
 mod filter;
-mod marks;
 mod processor;
+mod role;
 mod sampler;
-mod stack;
 mod state;
 mod timed_span;
 mod unfinished;
@@ -40,14 +38,14 @@ pub use filter::{FILTER_FIX, Selection, SetUpEvidence};
 pub use processor::Processors;
 pub use sampler::TimingSampler;
 pub use timed_span::{OpenSpans, kept_fields};
-pub use unfinished::end_open_spans;
+pub use unfinished::{close_aggregator, end_open_spans};
 
 use crate::base::Values;
 use crate::compat::is_being_prolonged;
 use adoption::Stored;
 use ancestry::Ancestry;
+use entry::SpanStack;
 use fields::Fields;
-use stack::SpanStack;
 use state::SpanState;
 use timed_span::{TimedSpan, Tracked};
 
@@ -81,6 +79,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
         let parent = self.ancestry().parent_of(attributes, &span, &context);
         let mut state = SpanState::open(&core.shared, metadata, &mut fields);
         state.inherit(&core.shared, parent.as_ref().map(|parent| parent.state()).as_deref_mut());
+        state.role.declare(metadata, &fields, parent.is_none() && state.step.is_none());
         state.update(&core.shared, fields);
         state.fields = values.unwrap_or_default();
         if adopted.includes(metadata) && adopted.one_in > 1 {

@@ -8,16 +8,17 @@ use tracing::{Metadata, Span};
 
 use super::core::Shared;
 use super::fields::{Fields, RunsOn};
+use super::role::Role;
 use super::sampler::SampleGroup;
 use crate::aggregator::ExportedId;
 use crate::analysis::OTHER_NAMES;
 use crate::base::names::{STEP, TARGET};
-use crate::base::{Untimed, Values};
+use crate::base::{UniqueId, Untimed, Values};
 use crate::compat::UnsignedFields;
 use crate::device::StreamLabel;
 use crate::export::spans::{Annotations, Corrections};
 use crate::stats::{Row, StepRecord, StepWork};
-use crate::usage::{Batching, CostLinks, LabelScope, LabelValues};
+use crate::usage::{Account, Batching, LabelScope, LabelValues, RequestCost};
 
 pub struct SpanState {
     pub row: Arc<Row>,
@@ -32,7 +33,10 @@ pub struct SpanState {
     pub runs_on: Option<RunsOn>,
     pub entries: StreamEntries,
     pub exported: ExportedIds,
-    pub cost: CostLinks,
+    pub role: Role,
+    /// It has one once it or a span inside it has GPU work.
+    pub account: Option<Arc<Account>>,
+    pub has_closed: bool,
     /// The last value of each field, if its layer keeps them.
     pub fields: Values,
 
@@ -51,6 +55,8 @@ pub struct StreamEntries {
     /// Those that have both their marks, and that the aggregator will answer for.
     pub ended: u64,
     pub first_stream: Option<Arc<StreamLabel>>,
+    /// One of them was not inside an entry of its parent on the same stream.
+    pub is_uncovered: bool,
     failure: Option<Untimed>,
 }
 
@@ -88,6 +94,8 @@ pub struct Extras {
     pub suspended: Option<(Instant, u16)>,
     has_own_labels: bool,
     pub batching: Batching,
+    /// What it had cost by then, if it is a request that was open at shutdown.
+    pub cost_at_shutdown: Option<RequestCost>,
     /// The name to export it under, if OpenTelemetry or its row has another.
     pub name: Option<Arc<str>>,
     unsigned: UnsignedFields,
@@ -115,7 +123,9 @@ impl SpanState {
             runs_on: None,
             entries: StreamEntries::default(),
             exported: ExportedIds::Unknown,
-            cost: CostLinks::default(),
+            role: Role::default(),
+            account: None,
+            has_closed: false,
             fields: Values::default(),
             step: None,
             labels: None,
@@ -149,12 +159,9 @@ impl SpanState {
         if let Some(parent) = parent {
             self.step = self.step.take().or_else(|| parent.step.clone());
             self.sample_group = parent.sample_group;
+            self.role = parent.role.inherited();
             // The parent may yet become a batch, and then this span must see its requests.
-            let has_room = parent.labels.as_ref().is_none_or(|labels| labels.is_shallow());
-            self.labels = match has_room && !shared.selection.labels.is_empty() {
-                true => Some(parent.own_labels().clone()),
-                false => parent.labels.clone(),
-            };
+            self.labels = parent.live_labels(shared);
         }
         self.sample_group = shared.sampler.group(self.sample_group, self.created);
     }
@@ -208,12 +215,28 @@ impl SpanState {
         self.extras.as_ref().is_some_and(|extras| extras.own_step.is_some())
     }
 
-    pub fn is_request(&self) -> bool {
-        self.extras.as_ref().is_some_and(|extras| extras.batching.is_request())
+    pub fn batching(&self) -> Batching {
+        self.extras.as_ref().map(|extras| extras.batching).unwrap_or_default()
+    }
+
+    /// Returns the one that it has, if any.
+    pub fn open_account(&mut self, span: UniqueId, parent: Option<Arc<Account>>) -> Arc<Account> {
+        self.account
+            .get_or_insert_with(|| Account::open(span, parent, self.role.is_request))
+            .clone()
     }
 
     pub fn tracks_memory(&self) -> bool {
         self.extras.as_ref().is_some_and(|extras| extras.tracks_memory)
+    }
+
+    /// Labels that will also have whatever is recorded, or shared to it as a batch, from now on.
+    pub fn live_labels(&mut self, shared: &Shared) -> Option<Arc<LabelScope>> {
+        let has_room = self.labels.as_ref().is_none_or(|labels| labels.is_shallow());
+        match has_room && !shared.selection.labels.is_empty() {
+            true => Some(self.own_labels().clone()),
+            false => self.labels.clone(),
+        }
     }
 
     /// The scope that only this span and those inside it have, which is made if there is none.
@@ -229,8 +252,7 @@ impl SpanState {
         Annotations {
             step: self.step.as_ref().map(|step| (step.number, step.epoch)),
             memory: extras.map(|extras| extras.memory).unwrap_or_default(),
-            batch_requests: extras
-                .and_then(|extras| Some(extras.batching.requests.as_ref()?.count)),
+            batch_requests: self.batching().requests,
             entries: self.entries.begun,
             stream: self.entries.first_stream.clone(),
         }
@@ -243,7 +265,7 @@ impl SpanState {
             name: extras.and_then(|extras| extras.name.clone()),
             unsigned: extras.map(|extras| extras.unsigned.clone()).unwrap_or_default(),
             fields,
-            is_request: self.is_request(),
+            is_request: self.batching().is_in_a_batch(),
             is_host_only: matches!(self.runs_on, Some(RunsOn::Host)),
         }
     }
@@ -267,6 +289,11 @@ impl StreamEntries {
     pub fn cancel(&mut self) {
         self.begun -= 1;
         self.first_stream.take_if(|_| self.begun == 0);
+    }
+
+    /// Takes back the exit of an entry that goes on, in place of one that has just begun.
+    pub fn resume(&mut self) {
+        (self.begun, self.ended) = (self.begun - 1, self.ended - 1);
     }
 
     pub fn fail(&mut self, reason: Untimed) {

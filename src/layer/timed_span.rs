@@ -13,6 +13,7 @@ use super::adoption::Stored;
 use super::core::LayerCore;
 use super::state::{ExportedIds, SpanState};
 use crate::base::{UniqueId, Values, lock};
+use crate::usage::Account;
 
 pub struct TimedSpan {
     pub core: Arc<LayerCore>,
@@ -43,6 +44,31 @@ impl TimedSpan {
     /// While this is held, call neither CUDA nor the application's code.
     pub fn state(&self) -> MutexGuard<'_, SpanState> {
         lock(&self.state)
+    }
+
+    /// Its account, which this opens if need be, with those of its ancestors.
+    pub fn account(&self) -> Arc<Account> {
+        if let Some(account) = &self.state().account {
+            return account.clone();
+        }
+        let (mut lacking, mut parent, mut next) = (Vec::new(), None, self.parent.upgrade());
+        while let Some(ancestor) = next.take() {
+            let state = ancestor.state();
+            if state.has_closed || state.account.is_some() {
+                parent = state.account.clone();
+            } else {
+                drop(state);
+                next = ancestor.parent.upgrade();
+                lacking.push(ancestor);
+            }
+        }
+        for ancestor in lacking.iter().rev() {
+            let mut state = ancestor.state();
+            if !state.has_closed {
+                parent = Some(state.open_account(ancestor.id, parent));
+            }
+        }
+        self.state().open_account(self.id, parent)
     }
 
     /// Keeps the span from closing while `ask` runs, since asking OpenTelemetry about a closed span

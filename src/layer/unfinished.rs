@@ -1,7 +1,7 @@
-//! Exports the spans that are still open at shutdown, which would otherwise never be seen.
+//! Bills and exports the spans that are still open at shutdown, which would otherwise never be seen.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use opentelemetry::trace::{SpanId, TraceContextExt};
 use opentelemetry::{Context, InstrumentationScope, KeyValue};
@@ -10,10 +10,11 @@ use tracing::Dispatch;
 use tracing::span::Id;
 use tracing_opentelemetry::get_otel_context;
 
+use super::close::describe;
 use super::core::ExportMode;
 use super::exported_ids;
 use super::timed_span::{OpenSpans, TimedSpan, span_in};
-use crate::aggregator::exported_id;
+use crate::aggregator::{Aggregator, exported_id};
 use crate::base::names::{SCOPE, TIMER_UNFINISHED};
 use crate::base::{Deadline, Untimed, finish_by};
 use crate::export::spans::{
@@ -30,6 +31,29 @@ struct OpenSpan {
     parent: SpanId,
     annotations: Annotations,
     corrections: Corrections,
+}
+
+/// Closes the aggregator, and gives each request that is still open what it has cost so far.
+pub fn close_aggregator(aggregator: &Aggregator, layers: &[Arc<OpenSpans>], deadline: Deadline) {
+    let mut open = Vec::new();
+    let describe = |timed: &Arc<TimedSpan>| {
+        let state = timed.state();
+        let has_cost = state.account.is_some() || state.batching().is_in_a_batch();
+        let mut span =
+            (has_cost && !state.has_closed).then(|| describe(timed, &state, Instant::now()))?;
+        span.record.is_unfinished = true;
+        span.record.gpu.or_untimed(Some(Untimed::Timeout));
+        Some(span)
+    };
+    let mut costs = aggregator.close(deadline, || {
+        open.extend(layers.iter().flat_map(|spans| spans.all()));
+        open.iter().filter_map(describe).collect()
+    });
+    for timed in open {
+        if let Some(cost) = costs.remove(&timed.id) {
+            timed.state().extras().cost_at_shutdown = Some(cost);
+        }
+    }
 }
 
 /// Ends the exported form of each open span now. This is for our own pipeline, which is about to stop
@@ -103,9 +127,12 @@ impl OpenSpan {
 
     fn annotate(&self, mut data: SpanData, to: SpanSink) -> (Outgoing, SpanSink) {
         self.corrections.apply_to(&mut data);
-        let reason = self.timed.state().entries.untimed().unwrap_or(Untimed::Timeout);
+        let mut state = self.timed.state();
+        let reason = state.entries.untimed().unwrap_or(Untimed::Timeout);
+        let cost = state.extras().cost_at_shutdown.take();
+        drop(state);
         PendingExport::of_span(data, self.annotations.clone(), to)
-            .finish(&GpuTime::untimed(Some(reason)), None)
+            .finish(&GpuTime::untimed(Some(reason)), cost.as_ref())
     }
 }
 

@@ -9,7 +9,7 @@ use crate::analysis::{Lane, NameId, Throttle};
 use crate::base::{Untimed, Values};
 use crate::device::{Device, LaneKey, Measurement, StreamLabel};
 use crate::stats::StepWork;
-use crate::usage::LabelScope;
+use crate::usage::{EntryTime, LabelScope};
 
 /// A report names at most this many spans around an entry: the innermost ones.
 const ENCLOSING_KEPT: usize = 8;
@@ -51,10 +51,7 @@ pub struct DeviceTime {
     pub measurement: Measurement,
     /// This is `None` if no reading of the device covers the entry.
     pub throttle: Option<Throttle>,
-    /// Its seconds, less those that other entries on its stream have taken.
-    pub own_seconds: f64,
-    /// What it added to the time for which its stream had work unfinished.
-    pub busy_seconds: f64,
+    pub parts: EntryTime,
 }
 
 /// What only a timeline needs of an entry.

@@ -13,8 +13,11 @@ pub struct GpuTime {
     pub entries: u64,
     /// This is `None` if no reading of the device covers the entries.
     pub throttle: Option<Throttle>,
-    /// Less the entries of other spans that lay inside them.
+    /// These four are parts of its seconds, as in `EntryTime`.
     pub own_seconds: f64,
+    pub queued_seconds: f64,
+    pub shared_seconds: f64,
+    pub surplus_seconds: f64,
     seconds: f64,
     untimed: Option<Untimed>,
     placement: Option<Placement>,
@@ -63,7 +66,10 @@ impl GpuTime {
     pub fn add(&mut self, outcome: &Outcome) {
         match *outcome {
             Outcome::Measured(ref time) => {
-                self.own_seconds += time.own_seconds;
+                self.own_seconds += time.parts.own;
+                self.queued_seconds += time.parts.queued;
+                self.shared_seconds += time.parts.shared;
+                self.surplus_seconds += time.parts.surplus;
                 self.throttle = time.throttle.into_iter().chain(self.throttle).reduce(|a, b| a | b);
                 self.add_answer(Ok(time.measurement));
             }

@@ -15,9 +15,10 @@ use opentelemetry::metrics::Meter;
 
 pub use entry::{DeviceTime, EntryDetails, FinishedEntry, Outcome, Position};
 pub use gpu_time::GpuTime;
-pub use span::{FinishedSpan, RequestCost};
+pub use span::FinishedSpan;
 
 use crate::base::Deadline;
+use crate::usage::Segment;
 
 /// Reads finished records, independently of all other consumers.
 ///
@@ -25,6 +26,9 @@ use crate::base::Deadline;
 /// wait. Whatever may be slow, or is the application's code, belongs behind a `Queue`.
 pub trait Consumer: Send + Sync {
     fn take_entry(&self, _: &FinishedEntry) {}
+
+    /// The segments of a stream come in order, each before the entry that it ends.
+    fn take_segment(&self, _: &Segment<'_>) {}
 
     /// The span has closed, and has its host time. This comes on its own thread.
     fn take_closed_span(&self, _: &FinishedSpan) {}

@@ -1,12 +1,11 @@
 //! The record of a closed span, which gains its GPU time and then its cost.
 
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use super::gpu_time::GpuTime;
 use crate::base::Untimed;
 use crate::stats::{Generation, Row, StepRecord};
-use crate::usage::LabelScope;
+use crate::usage::{LabelScope, RequestCost};
 
 /// Consumers get this three times for each span: closed, timed and complete. If it has nothing to wait
 /// for, all three come as it closes.
@@ -21,8 +20,10 @@ pub struct FinishedSpan {
     pub labels: Option<Arc<LabelScope>>,
     pub is_on_a_stream: bool,
     pub gpu: GpuTime,
-    /// Only a span that was in a batch has this.
+    /// Only a request has this.
     pub request: Option<RequestCost>,
+    /// It is a request that is still open at shutdown, and comes only as complete.
+    pub is_unfinished: bool,
     /// There was no room for its exported form to wait, so that went without the GPU time.
     pub was_exported_early: bool,
 }
@@ -36,16 +37,4 @@ impl FinishedSpan {
     pub fn gpu_seconds(&self) -> Option<f64> {
         self.gpu_outcome()?.ok()
     }
-}
-
-/// What a request has cost, in GPU seconds. A sum that lacks a part is `None`.
-pub struct RequestCost {
-    /// Its shares of its batches.
-    pub share: Option<f64>,
-    /// Those, with its own GPU time and that of the spans inside it.
-    pub whole: Option<f64>,
-    /// The whole, by the name of the timer that spent it.
-    pub parts: Vec<(Arc<str>, f64)>,
-    /// From the start of its first batch on the device to the end of its last.
-    pub ran: Option<(SystemTime, SystemTime)>,
 }

@@ -56,7 +56,7 @@ impl Running {
             notices: notices.clone(),
         })?);
         if let Some(timeline) = &timeline {
-            timeline.start(gauges.clone(), notices.clone())?;
+            timeline.start(gauges.clone(), statistics.clone(), notices.clone())?;
         }
         let reclaimer = Arc::new(Reclaimer::new(options.reclaim, notices.clone()));
         let schedule = Some(Schedule::start(reclaimer.clone())?);
@@ -172,7 +172,7 @@ impl Running {
             // First, so that its span is exported; but a stuck hook must leave time for the rest.
             let has_stepped = self.progress.last_step().is_some();
             schedule.finish(has_stepped, deadline.within(deadline.remaining() / 4));
-            let ending = self.stop(deadline);
+            let ending = self.stop(deadline, true);
             self.timing.shared.allocators.clear();
             ending
         });
@@ -189,9 +189,15 @@ impl Running {
         self.ending.get().copied().unwrap_or(Ending { holds_streams: true, ..Ending::default() })
     }
 
-    fn stop(&self, deadline: Deadline) -> Ending {
+    /// Only a shutdown that `is_orderly`, and no exit or signal, waits for NVML.
+    fn stop(&self, deadline: Deadline, is_orderly: bool) -> Ending {
         self.timing.close(deadline);
+        let active = &self.timing.statistics().active;
+        if is_orderly {
+            active.await_last_samples(deadline.within(deadline.remaining() / 3));
+        }
         self.gauges.finish(deadline.leaving(EXPORT_RESERVE));
+        active.finish();
         if let Some(timeline) = &self.timeline {
             timeline.close();
         }
@@ -210,7 +216,7 @@ impl Deliver for Running {
         if let Some(schedule) = &self.schedule {
             schedule.abandon();
         }
-        self.stop_once(deadline, || self.stop(deadline));
+        self.stop_once(deadline, || self.stop(deadline, false));
         self.timing.processors.flush_wrapped(Some(deadline));
     }
 

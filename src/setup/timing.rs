@@ -1,6 +1,6 @@
 //! Puts the timers together: the layer's shared parts, the aggregator and the consumers.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use opentelemetry::metrics::Meter;
@@ -9,14 +9,15 @@ use super::set_up_check::{CheckThread, SetUpCheck};
 use crate::aggregator::{Aggregator, Outputs, SpanJoin, Status, register_gauges};
 use crate::base::{Deadline, Error, LostMetric, Notices, lock};
 use crate::consumers::{
-    Callback, CallbackConsumer, GpuTimeMetrics, SummaryConsumer, TimerMetrics, VerdictConsumer,
+    ActiveTimeConsumer, Callback, CallbackConsumer, GpuTimeMetrics, SummaryConsumer, TimerMetrics,
+    VerdictConsumer,
 };
-use crate::device::{Origin, Polling};
+use crate::device::{Origin, Polling, Timeout};
 use crate::export::{ExportedSpans, Lost};
 use crate::gauges::Allocators;
 use crate::layer::{
     ExportMode, LayerCore, OpenSpans, Processors, Selection, Shared, TimingLayer, TimingSampler,
-    end_open_spans,
+    close_aggregator, end_open_spans,
 };
 use crate::records::Consumer;
 use crate::stats::Statistics;
@@ -28,7 +29,7 @@ const WARNING_RESERVE: Duration = Duration::from_millis(250);
 #[derive(Clone, Debug)]
 pub struct Options {
     pub max_pending: usize,
-    pub pending_timeout: Duration,
+    pub pending_timeout: Timeout,
     pub stall_after: Duration,
     /// This is `None` if nobody has chosen, and then all are timed.
     pub time_one_in: Option<u64>,
@@ -65,6 +66,7 @@ pub struct Timing {
     callback: Option<Arc<CallbackConsumer>>,
     /// The layer whose spans our own pipeline exports, if there is one.
     own_layer: Mutex<Option<Arc<OpenSpans>>>,
+    layers: Mutex<Vec<Weak<OpenSpans>>>,
     check: CheckThread,
     polling: Polling,
 }
@@ -88,6 +90,7 @@ impl Timing {
         let mut consumers: Vec<Arc<dyn Consumer>> = vec![
             Arc::new(SummaryConsumer(statistics.clone())),
             Arc::new(VerdictConsumer(statistics.clone())),
+            Arc::new(ActiveTimeConsumer(statistics.clone())),
             Arc::new(TimerMetrics::new(rows.clone(), notices.clone())),
             Arc::new(GpuTimeMetrics::new(rows.clone(), labels.clone(), notices.clone())),
         ];
@@ -104,6 +107,7 @@ impl Timing {
             aggregator,
             selection,
             sampler: TimingSampler::new(),
+            cards: Default::default(),
             allocators: Arc::new(Allocators::new(notices)),
             synchronizes,
             has_details,
@@ -116,6 +120,7 @@ impl Timing {
             set_up,
             callback,
             own_layer: Mutex::default(),
+            layers: Mutex::default(),
             check: CheckThread::default(),
             polling: Polling::default(),
         };
@@ -154,6 +159,7 @@ impl Timing {
         };
         let core = LayerCore::new(self.shared.clone(), export, keeps_fields);
         let layer = TimingLayer { core, open_spans: Arc::default() };
+        lock(&self.layers).push(Arc::downgrade(&layer.open_spans));
         match self.set_up {
             SetUp::Parts => self.processors.add_layer(&layer.open_spans),
             SetUp::Init | SetUp::Layer => *lock(&self.own_layer) = Some(layer.open_spans.clone()),
@@ -216,7 +222,8 @@ impl Timing {
     pub fn close(&self, deadline: Deadline) {
         self.shared.selection.adopted().report_unmatched(self.notices());
         self.check.finish(deadline.within(deadline.remaining() / 8));
-        self.shared.aggregator.close(deadline);
+        let layers = Vec::from_iter(lock(&self.layers).iter().filter_map(Weak::upgrade));
+        close_aggregator(&self.shared.aggregator, &layers, deadline);
         if let Some(open_spans) = lock(&self.own_layer).take() {
             end_open_spans(&open_spans, deadline.within(deadline.remaining() / 4));
         }
@@ -241,7 +248,7 @@ impl Drop for Timing {
     /// Set-up may have failed after our threads were started.
     fn drop(&mut self) {
         let now = Deadline::after(Duration::ZERO);
-        self.shared.aggregator.close(now);
+        self.shared.aggregator.close(now, Vec::new);
         self.outputs().consumers.iter().for_each(|consumer| consumer.stop(now));
         self.outputs().delivery.stop(now);
         self.callback.iter().for_each(|callback| _ = callback.join(now));

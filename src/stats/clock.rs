@@ -48,6 +48,10 @@ impl RunClock {
         moment.saturating_duration_since(self.started).as_secs_f64()
     }
 
+    pub fn moment_at(&self, wall_time: f64) -> Instant {
+        self.started + Duration::try_from_secs_f64(wall_time).unwrap_or_default()
+    }
+
     /// The pauses that had not ended by this wall time.
     pub fn pauses_since(&self, moment: f64) -> Union {
         lock(&self.state).pauses.iter().rev().take_while(|p| p.end > moment).cloned().collect()

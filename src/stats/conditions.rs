@@ -56,6 +56,7 @@ impl Conditions {
             peak_allocated,
             peak_reserved,
             throttle,
+            time: Default::default(),
         };
         if let Some(celsius) = reading.temperature {
             sample.temperature.add(celsius);

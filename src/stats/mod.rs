@@ -1,9 +1,10 @@
 //! The live figures of a running program, from which `analysis/` makes a summary.
 //!
 //! `statistics` holds them all: the `rows` of the timers, the totals of `steps` and when their work
-//! was over (`step_work`), the `activity` that the verdict weighs, and the GPUs' `conditions`. They
-//! go by the run's `clock`.
+//! was over (`step_work`), the `activity` that the verdict weighs, the GPUs' `conditions`, and how
+//! much of their held time was `active`. They go by the run's `clock`.
 
+mod active;
 mod activity;
 mod clock;
 mod conditions;
@@ -12,6 +13,7 @@ mod statistics;
 mod step_work;
 mod steps;
 
+pub use active::{HeldTime, Timers};
 pub use conditions::DeviceReading;
 pub use rows::{Generation, Row, Rows};
 pub use statistics::Statistics;

@@ -31,6 +31,7 @@ impl Table {
 
 /// A name's figures, since `since` on the run's clock or else since the last reset.
 pub struct RowReading {
+    pub id: NameId,
     pub totals: TimerTotals,
     pub in_flight: InFlight,
     pub since: Option<f64>,
@@ -70,6 +71,7 @@ impl Rows {
         let row = read(&self.0).by_name.get(name)?.clone();
         let figures = &mut *lock(&row.figures);
         let reading = RowReading {
+            id: row.id,
             totals: figures.fresh.clone(),
             in_flight: figures.in_flight(),
             since: figures.taken_at,
@@ -140,12 +142,16 @@ impl Row {
         figures.generation
     }
 
-    pub fn add_gpu(&self, closed_in: Generation, seconds: Result<f64, Untimed>) {
+    /// `surplus` is the part of the seconds that is not in its share.
+    pub fn add_gpu(&self, closed_in: Generation, seconds: Result<f64, Untimed>, surplus: f64) {
         let mut figures = lock(&self.figures);
         if figures.generation == closed_in {
             figures.pending = figures.pending.saturating_sub(1);
             match seconds {
-                Ok(seconds) => figures.fresh.gpu.add(seconds),
+                Ok(seconds) => {
+                    figures.fresh.gpu.add(seconds);
+                    figures.fresh.surplus += surplus;
+                }
                 Err(Untimed::Skipped) => figures.fresh.skipped += 1,
                 Err(_) => figures.fresh.untimed += 1,
             }
@@ -242,7 +248,7 @@ fn every_host_time_is_counted_once_however_far_behind_the_gpu_times_are() {
                 (count, total) = (count + 1, total + seconds);
             }
             for _ in 0..random.u64(..=row.whole().1.pending) {
-                row.add_gpu(Generation::default(), Ok(1.0));
+                row.add_gpu(Generation::default(), Ok(1.0), 0.0);
             }
             let host = row.whole().0.host.distribution().unwrap();
             assert_eq!((host.count, host.total), (count, total), "seed {seed}");

@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use smallvec::SmallVec;
 
+use super::active::ActiveTimes;
 use super::activity::Activity;
 use super::clock::RunClock;
 use super::conditions::{Conditions, DeviceReading};
@@ -25,6 +26,7 @@ pub struct Statistics {
     pub steps: Arc<Steps>,
     pub clock: Arc<RunClock>,
     pub activity: Arc<Activity>,
+    pub active: ActiveTimes,
     pub rank: Option<Rank>,
     pace: Mutex<Pace>,
     open_steps: AtomicUsize,
@@ -45,6 +47,7 @@ impl Statistics {
         let (rows, clock) = (Arc::<Rows>::default(), Arc::new(RunClock::start()));
         Self {
             activity: Arc::new(Activity::new(clock.clone(), rows.clone())),
+            active: ActiveTimes::new(clock.clone()),
             rows,
             steps: Arc::new(Steps::new()),
             clock,
@@ -109,6 +112,7 @@ impl Statistics {
 
     #[cfg(feature = "nvml")]
     pub fn add_utilization(&self, sample: crate::analysis::Utilization) {
+        self.active.add_sample(sample.clone());
         self.activity.add_utilization(sample);
     }
 
@@ -135,6 +139,7 @@ impl Statistics {
         self.clock.reset();
         lock(&self.pace).reset(self.clock.wall_time());
         self.activity.reset();
+        self.active.reset();
         write(&self.conditions).reset();
         *lock(&self.loaded) = None;
     }
@@ -142,7 +147,9 @@ impl Statistics {
     /// One timer since it was last taken. With `take`, the next reading starts now.
     pub fn timer(&self, name: &str, take: bool) -> Option<TimerSummary> {
         let now = self.clock.now();
-        let RowReading { totals, in_flight, since } = self.rows.read(name, take.then_some(now))?;
+        let RowReading { id, mut totals, in_flight, since } =
+            self.rows.read(name, take.then_some(now))?;
+        totals.devices = self.active.of_timer(id, take);
         let run_time = since.map_or_else(|| self.clock.since_reset(), |since| now - since);
         TimerSummary::of(name, &totals, in_flight, run_time)
     }
@@ -233,6 +240,13 @@ impl Statistics {
         own.verdict = self.activity.evidence(is_gpu_quiet);
         let conditions = read(&self.conditions);
         (own.devices, own.peak_host_memory) = (conditions.totals(), conditions.peak_host_memory);
+        drop(conditions);
+        self.active.visit_totals(|device, timer, time| match timer.map(|id| self.rows.name(id)) {
+            None => own.devices.get_mut(device).into_iter().for_each(|totals| totals.time = time),
+            Some(name) => {
+                own.timers.entry(name.to_string()).or_default().devices.insert(device.into(), time);
+            }
+        });
         (own, in_flight)
     }
 }

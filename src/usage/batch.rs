@@ -4,10 +4,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::base::UniqueId;
 
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub struct Batching {
-    /// Only a batch has these.
-    pub requests: Option<Box<Requests>>,
+    /// Only a batch has this: how many requests it serves. Its account lists them.
+    pub requests: Option<u64>,
     /// How many times it is among the requests of a batch.
     pub shares: u64,
     /// It is in a batch that has no record of it, so the sum of its shares would be short.
@@ -15,13 +15,8 @@ pub struct Batching {
 }
 
 impl Batching {
-    pub fn is_request(&self) -> bool {
+    pub fn is_in_a_batch(&self) -> bool {
         self.shares > 0 || self.lacks_a_share
-    }
-
-    pub fn has_shares_to_give_or_get(&self) -> bool {
-        self.shares > 0
-            || self.requests.as_ref().is_some_and(|requests| !requests.listed.is_empty())
     }
 }
 
@@ -34,7 +29,7 @@ static LISTED_REQUESTS: AtomicUsize = AtomicUsize::new(0);
 #[derive(Default)]
 pub struct Requests {
     /// These two also count requests that are not listed, such as those that are not traced.
-    pub count: u64,
+    count: u64,
     total_weight: f64,
     listed: Vec<(UniqueId, u64)>,
 }

@@ -1,56 +1,101 @@
-//! Adds up the GPU time of the spans inside a request, for its whole cost.
-//!
-//! A span is not known to be a request until it joins a batch, which is after its prefill. So each
-//! GPU span adds to a sum of its parent's, which in turn goes to that span's parent. A sum is
-//! complete when its last holder releases it, and only one that reaches a request is ever read.
+//! A sum of GPU time by timer, and the estimates for the spans that were not timed.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Mutex;
 
+use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use crate::analysis::NameId;
-use crate::base::{UniqueId, lock};
+use crate::base::lock;
 
 /// Further names count only in the total.
 const MAX_PARTS: usize = 16;
+/// An estimate is the mean of about so many of the latest spans.
+const SPANS_AVERAGED: f64 = 16.0;
+
+type ByName = SmallVec<[(NameId, f64); 2]>;
+
+fn add_to(sums: &mut ByName, name: NameId, amount: f64, limit: usize) {
+    match sums.iter().position(|&(known, _)| known == name) {
+        Some(at) => sums[at].1 += amount,
+        None if sums.len() < limit => sums.push((name, amount)),
+        None => {}
+    }
+}
 
 /// GPU seconds, by the name of the timer that spent them.
 #[derive(Clone, Default)]
 pub struct Cost {
-    parts: SmallVec<[(NameId, f64); 2]>,
+    parts: ByName,
     total: f64,
+    /// How many spans of each name `time_one_in` left out, or what part of one.
+    skipped: ByName,
     /// A sum with a part missing would look like the whole.
     lacks_a_part: bool,
 }
 
 impl Cost {
-    /// `seconds` is `None` for a part that could not be timed.
-    pub fn add_part(&mut self, name: NameId, seconds: Option<f64>) {
-        self.lacks_a_part |= seconds.is_none();
-        self.total += seconds.unwrap_or(0.0);
-        self.name_part(name, seconds.unwrap_or(0.0));
-    }
-
-    fn name_part(&mut self, name: NameId, seconds: f64) {
-        match self.parts.iter().position(|&(known, _)| known == name) {
-            Some(at) => self.parts[at].1 += seconds,
-            None if self.parts.len() < MAX_PARTS => self.parts.push((name, seconds)),
-            None => {}
+    /// Time that several timers shared has no `name`.
+    pub fn add_seconds(&mut self, name: Option<NameId>, seconds: f64) {
+        self.total += seconds;
+        if let Some(name) = name {
+            add_to(&mut self.parts, name, seconds, MAX_PARTS);
         }
     }
 
-    pub fn add(&mut self, other: &Self) {
-        self.lacks_a_part |= other.lacks_a_part;
-        self.total += other.total;
-        other.parts.iter().for_each(|&(name, seconds)| self.name_part(name, seconds));
+    pub fn add_skipped(&mut self, name: NameId, spans: f64) {
+        add_to(&mut self.skipped, name, spans, usize::MAX);
     }
 
     pub fn mark_incomplete(&mut self) {
         self.lacks_a_part = true;
     }
 
+    pub fn add_fraction(&mut self, other: &Self, fraction: f64) {
+        self.lacks_a_part |= other.lacks_a_part;
+        self.total += other.total * fraction;
+        for &(name, seconds) in &other.parts {
+            add_to(&mut self.parts, name, seconds * fraction, MAX_PARTS);
+        }
+        other.skipped.iter().for_each(|&(name, spans)| self.add_skipped(name, spans * fraction));
+    }
+
+    /// The same as one part. If any of it was skipped, all of it is to be estimated.
+    pub fn into_one_part(self, name: NameId) -> Self {
+        let mut part = Self { lacks_a_part: self.lacks_a_part, ..Self::default() };
+        match self.has_skipped_spans() {
+            true => part.add_skipped(name, 1.0),
+            false => part.add_seconds(Some(name), self.total),
+        }
+        part
+    }
+
+    /// Returns `None` if a span was skipped of whose name none has been timed yet.
+    pub fn with_estimates(&self, estimates: &Estimates) -> Option<Self> {
+        let mut whole = Self { skipped: ByName::new(), ..self.clone() };
+        for &(name, spans) in &self.skipped {
+            whole.add_seconds(Some(name), spans * estimates.mean(name)?);
+        }
+        Some(whole)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.parts.is_empty()
+            && self.total == 0.0
+            && !self.has_skipped_spans()
+            && !self.lacks_a_part
+    }
+
+    pub fn has_skipped_spans(&self) -> bool {
+        !self.skipped.is_empty()
+    }
+
+    pub fn lacks_a_part(&self) -> bool {
+        self.lacks_a_part
+    }
+
     pub fn total(&self) -> Option<f64> {
-        (!self.lacks_a_part).then_some(self.total)
+        (!self.lacks_a_part && !self.has_skipped_spans()).then_some(self.total)
     }
 
     pub fn parts(&self) -> &[(NameId, f64)] {
@@ -58,113 +103,37 @@ impl Cost {
     }
 }
 
-/// What the spans inside one span have cost so far.
+/// What a span of each name has cost lately, with those inside it, and how many spans that is from.
 #[derive(Default)]
-pub struct CostSum(Mutex<(Cost, Recipient)>);
+pub struct Estimates(Mutex<HashMap<NameId, (f64, f64)>>);
 
-#[derive(Default)]
-enum Recipient {
-    #[default]
-    Nobody,
-    /// With a name, the whole sum counts as that one part.
-    Parent(Arc<CostSum>, Option<NameId>),
-    Request(UniqueId),
-}
-
-/// A request, and the complete cost of the spans inside it.
-pub type InnerCost = (UniqueId, Cost);
-
-impl CostSum {
-    fn release(mut self: Arc<Self>) -> Option<InnerCost> {
-        loop {
-            let Self(sum) = Arc::into_inner(self)?;
-            match sum.into_inner().unwrap_or_else(PoisonError::into_inner) {
-                (_, Recipient::Nobody) => return None,
-                (cost, Recipient::Request(request)) => return Some((request, cost)),
-                (cost, Recipient::Parent(parent, name)) => {
-                    match name {
-                        Some(name) => lock(&parent.0).0.add_part(name, cost.total()),
-                        None => lock(&parent.0).0.add(&cost),
-                    }
-                    self = parent;
-                }
-            }
-        }
+impl Estimates {
+    pub fn add(&self, name: NameId, seconds: f64) {
+        let mut all = lock(&self.0);
+        let (mean, count) = all.entry(name).or_default();
+        *count = (*count + 1.0).min(SPANS_AVERAGED);
+        *mean += (seconds - *mean) / *count;
     }
 
-    /// Returns the cost if it is complete. Otherwise it comes later, as an [`InnerCost`].
-    pub fn send_to_request(self: Arc<Self>, request: UniqueId) -> Option<Cost> {
-        lock(&self.0).1 = Recipient::Request(request);
-        self.release().map(|(_, cost)| cost)
-    }
-}
-
-/// A closed span's own sum, and its parent's.
-#[derive(Default)]
-pub struct CostLinks {
-    pub inner: Option<Arc<CostSum>>,
-    pub parent: Option<Arc<CostSum>>,
-    /// An entry ran inside its parent and on that span's stream, so the parent's GPU time has it.
-    pub has_entry_in_parents_time: bool,
-    pub has_entry_outside_it: bool,
-}
-
-impl CostLinks {
-    pub fn note_entry(&mut self, is_in_parents_time: bool) {
-        self.has_entry_in_parents_time |= is_in_parents_time;
-        self.has_entry_outside_it |= !is_in_parents_time;
+    fn mean(&self, name: NameId) -> Option<f64> {
+        lock(&self.0).get(&name).map(|&(mean, _)| mean)
     }
 
-    pub fn is_in_parents_time(&self) -> bool {
-        self.has_entry_in_parents_time && !self.has_entry_outside_it
-    }
-
-    /// For a span that is no request. If it was on a stream, `own` is its name and GPU time.
-    pub fn pass_on(self, own: Option<(NameId, Option<f64>)>) -> Option<InnerCost> {
-        let mut cost = Cost::default();
-        if let Some((name, seconds)) = own.filter(|_| !self.is_in_parents_time()) {
-            // With entries of both kinds, we do not know how much the parent's time lacks.
-            cost.add_part(name, seconds.filter(|_| !self.has_entry_in_parents_time));
-        }
-        self.pass_on_as(&cost, own.map(|(name, _)| name))
-    }
-
-    pub fn pass_on_as(self, own: &Cost, name: Option<NameId>) -> Option<InnerCost> {
-        let parent = self.parent?;
-        let Some(inner) = self.inner else {
-            lock(&parent.0).0.add(own);
-            return parent.release();
-        };
-        let mut sum = lock(&inner.0);
-        sum.0.add(own);
-        sum.1 = Recipient::Parent(parent, name);
-        drop(sum);
-        inner.release()
+    pub fn name_count(&self) -> usize {
+        lock(&self.0).len()
     }
 }
 
 #[test]
-fn a_request_gets_its_sum_from_whichever_span_inside_it_is_timed_last() {
-    let [prefill, copy, vision] = [0, 1, 2].map(NameId::new);
-    for seed in 0..50 {
-        let [request, handler, of_prefill] = [(); 3].map(|()| Arc::<CostSum>::default());
-        let links = |inner: Option<&Arc<CostSum>>, parent: &Arc<CostSum>| CostLinks {
-            inner: inner.cloned(),
-            parent: Some(parent.clone()),
-            ..CostLinks::default()
-        };
-        let mut spans = vec![
-            (links(Some(&handler), &request), None),
-            (links(Some(&of_prefill), &handler), Some((prefill, Some(8.0)))),
-            (links(None, &of_prefill), Some((copy, Some(1.0)))),
-            (links(None, &request), Some((vision, Some(2.0)))),
-        ];
-        drop((handler, of_prefill));
-        assert!(request.send_to_request(UniqueId::next()).is_none());
-        fastrand::Rng::with_seed(seed).shuffle(&mut spans);
-        let deliveries = Vec::from_iter(spans.into_iter().map(|(links, own)| links.pass_on(own)));
-        let [None, None, None, Some((_, cost))] = &deliveries[..] else { panic!("seed {seed}") };
-        assert_eq!((cost.total(), cost.parts().len()), (Some(11.0), 2));
-        assert!(cost.parts().contains(&(prefill, 9.0)));
-    }
+fn a_skipped_span_costs_what_the_latest_of_its_name_did() {
+    let (decode, estimates) = (NameId::new(0), Estimates::default());
+    let (mut batch, mut request) = (Cost::default(), Cost::default());
+    batch.add_seconds(Some(NameId::new(1)), 99.0);
+    batch.add_skipped(NameId::new(2), 3.0);
+    request.add_fraction(&batch.into_one_part(decode), 0.25);
+    assert!(request.total().is_none() && request.with_estimates(&estimates).is_none());
+    [2.0, 6.0].into_iter().for_each(|seconds| estimates.add(decode, seconds));
+    assert_eq!(request.with_estimates(&estimates).unwrap().parts(), [(decode, 1.0)]);
+    (0..200).for_each(|_| estimates.add(decode, 40.0));
+    assert!((request.with_estimates(&estimates).unwrap().total().unwrap() - 10.0).abs() < 0.01);
 }

@@ -1,89 +1,72 @@
-//! Which segments of one stream's time have been counted, so that none is counted twice.
-//!
-//! Entries are answered in the order in which they end. So an inner one comes first and takes its
-//! time, and the one around it gets what is left. The same holds where two threads share a stream.
+//! The union of the times for which some streams were busy, so that no moment is counted twice.
 
+use std::ops::Range;
 use std::time::Instant;
 
-/// Two placements may disagree by this much, since each may have an anchor of its own.
-const PLACEMENT_ERROR: f64 = 500e-6;
-/// Another thread's entry may be heard of late, and begin among the latest segments.
+/// Another thread's entry may be heard of late, and begin among the latest stretches.
 const LATEST_KEPT: usize = 64;
 
+/// Compacting joins stretches across their gaps, and then only `seconds` of the time is covered.
 #[derive(Clone, Copy)]
-pub struct Segment {
-    /// These put it in order with the others: for an entry, when the host recorded its marks.
-    pub first: Instant,
-    pub last: Instant,
-    pub seconds: f64,
-    /// When it began and ended on the device, if that is known.
-    pub ran: Option<(Instant, Instant)>,
+struct Stretch {
+    first: Instant,
+    last: Instant,
+    seconds: f64,
 }
 
-impl Segment {
-    pub fn between(first: Instant, last: Instant) -> Self {
-        Self { first, last, seconds: (last - first).as_secs_f64(), ran: Some((first, last)) }
-    }
-
-    /// Where one lies inside the other its duration tells, which is far finer than placements are.
-    fn overlap(&self, other: &Self) -> f64 {
-        let contains =
-            |outer: &Self, inner: &Self| outer.first <= inner.first && inner.last <= outer.last;
-        let is_nested = contains(self, other) || contains(other, self);
-        let whole = self.seconds.min(other.seconds);
-        let placed = (self.ran.zip(other.ran))
-            .map(|(a, b)| a.1.min(b.1).saturating_duration_since(a.0.max(b.0)).as_secs_f64());
-        if is_nested && placed.is_none_or(|placed| placed + PLACEMENT_ERROR >= whole) {
-            return whole;
-        }
-        placed.unwrap_or(0.0).min(whole)
+impl Stretch {
+    fn overlap(&self, time: &Range<Instant>) -> f64 {
+        (self.last.min(time.end) - self.first.max(time.start)).as_secs_f64().min(self.seconds)
     }
 
     fn joined(self, other: &Self) -> Self {
-        let ran = self.ran.into_iter().chain(other.ran);
         Self {
             first: self.first.min(other.first),
             last: self.last.max(other.last),
             seconds: self.seconds + other.seconds,
-            ran: ran.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))),
         }
     }
 }
 
-/// The segments are in order, and do not overlap.
 #[derive(Default)]
-pub struct Coverage(Vec<Segment>);
+pub struct Coverage {
+    /// They are in order, and do not overlap.
+    stretches: Vec<Stretch>,
+    has_grown: bool,
+}
 
 impl Coverage {
     /// Returns how many of its seconds had not been counted yet.
-    pub fn add(&mut self, new: Segment) -> f64 {
-        let from = self.0.iter().rposition(|old| old.last <= new.first).map_or(0, |at| at + 1);
-        let to = from + self.0[from..].partition_point(|old| old.first < new.last);
-        let met = &self.0[from..to];
-        let seconds = (new.seconds - met.iter().map(|old| old.overlap(&new)).sum::<f64>()).max(0.0);
-        let joined = met.iter().fold(Segment { seconds, ..new }, Segment::joined);
-        self.0.splice(from..to, [joined]);
+    pub fn add(&mut self, time: Range<Instant>) -> f64 {
+        let from = self.stretches.partition_point(|old| old.last <= time.start);
+        let to = from + self.stretches[from..].partition_point(|old| old.first < time.end);
+        let met = &self.stretches[from..to];
+        let counted = met.iter().map(|old| old.overlap(&time)).sum::<f64>();
+        let seconds = ((time.end - time.start).as_secs_f64() - counted).max(0.0);
+        let new = Stretch { first: time.start, last: time.end, seconds };
+        let joined = met.iter().fold(new, Stretch::joined);
+        self.stretches.splice(from..to, [joined]);
+        self.has_grown = true;
         seconds
     }
 
-    pub fn end(&self) -> Option<Instant> {
-        self.0.last().map(|segment| segment.last)
-    }
-
     /// Keeps only what the entries that are still to come need. They began at `pending`, in order,
-    /// and each needs just the sum of what lies after its beginning.
-    pub fn compact(&mut self, pending: &[Instant]) {
-        let latest = self.0.split_off(self.0.len().saturating_sub(LATEST_KEPT));
+    /// and each needs just the sum of what lies after its beginning. Returns whether it is still of use.
+    pub fn compact(&mut self, pending: &[Instant]) -> bool {
+        let all = &mut self.stretches;
         let begun_by = |moment: Instant| pending.partition_point(|&began| began <= moment);
-        self.0.retain(|segment| begun_by(segment.last) > 0);
-        self.0.dedup_by(|later, earlier| {
+        let is_needed = all.last().is_some_and(|last| begun_by(last.last) > 0);
+        let latest = all.split_off(all.len().saturating_sub(LATEST_KEPT));
+        all.retain(|stretch| begun_by(stretch.last) > 0);
+        all.dedup_by(|later, earlier| {
             let are_alike = begun_by(earlier.first) == begun_by(later.last);
             if are_alike {
                 *earlier = earlier.joined(later);
             }
             are_alike
         });
-        self.0.extend(latest);
+        all.extend(latest);
+        std::mem::take(&mut self.has_grown) || is_needed
     }
 }
 
@@ -108,10 +91,10 @@ fn each_entry_gets_the_moments_that_no_earlier_one_took_however_often_it_is_comp
                 coverage.compact(&pending);
             }
             let free = entry.clone().filter(|&tick| !std::mem::replace(&mut is_taken[tick], true));
-            let own = coverage.add(Segment::between(at(entry.start), at(entry.end)));
+            let own = coverage.add(at(entry.start)..at(entry.end));
             assert!((own - free.count() as f64 / 1e3).abs() < 1e-9, "seed {seed}, {entry:?}");
         }
         coverage.compact(&[]);
-        assert!(coverage.0.len() <= LATEST_KEPT);
+        assert!(coverage.stretches.len() <= LATEST_KEPT);
     }
 }

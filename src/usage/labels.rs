@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 use tracing::Metadata;
 use tracing::field::{Field, Visit};
 
+use super::SHARED;
 use crate::base::{debug_text, lock};
 
 /// Deeper than this, only a span with label fields or a batch adds a scope. Each GPU span's time
@@ -22,7 +23,14 @@ const SHALLOW: usize = 64;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct LabelValues(pub SmallVec<[Option<Arc<str>>; 2]>);
 
+/// Sets of labels, each with its fraction of some time. The fractions add up to 1.
+pub type Division = SmallVec<[(LabelValues, f64); 1]>;
+
 impl LabelValues {
+    fn get(&self, at: usize) -> Option<&Arc<str>> {
+        self.0.get(at)?.as_ref()
+    }
+
     fn set(&mut self, at: usize, value: Arc<str>) {
         if self.0.len() <= at {
             self.0.resize(at + 1, None);
@@ -37,7 +45,7 @@ impl LabelValues {
     /// Takes from `others` only what it lacks.
     fn fill_from(&mut self, others: &Self) {
         for (at, value) in others.iter() {
-            if self.0.get(at).is_none_or(Option::is_none) {
+            if self.get(at).is_none() {
                 self.set(at, value.clone());
             }
         }
@@ -140,9 +148,9 @@ impl LabelScope {
         values
     }
 
-    /// Whose time it is, in fractions that add up to 1. In a batch, a request's labels come after
+    /// Whose time it is. In a batch, a request's labels come after
     /// those of the spans inside the batch, and before the batch's own.
-    pub fn divide(&self) -> SmallVec<[(LabelValues, f64); 1]> {
+    pub fn divide(&self) -> Division {
         let mut parts = SmallVec::from_buf([(LabelValues::default(), 1.0)]);
         let mut is_divided = false;
         for own in self.outwards().map(|scope| lock(&scope.own)) {
@@ -163,11 +171,49 @@ impl LabelScope {
     }
 }
 
+/// Whose time it is if any of several entries may have launched the work. A label on which they differ
+/// is [`SHARED`], and an entry that lacks a label has no say in it.
+pub fn divide_among_rivals(mut rivals: Vec<Division>) -> Division {
+    // Only one batch's weights can stand.
+    rivals.sort_by_key(Division::len);
+    let mut parts = rivals.pop().unwrap_or_default();
+    for rival in rivals {
+        let labels = rival.iter().map(|(labels, _)| labels.0.len()).max().unwrap_or(0);
+        for at in 0..labels {
+            let Some(value) = rival.iter().find_map(|(labels, _)| labels.get(at)) else { continue };
+            let all_have =
+                |all: &Division, wanted| all.iter().all(|(own, _)| own.get(at) == wanted);
+            let is_agreed = all_have(&rival, Some(value))
+                && (all_have(&parts, Some(value)) || all_have(&parts, None));
+            let value = if is_agreed { value.clone() } else { SHARED.into() };
+            parts.iter_mut().for_each(|(labels, _)| labels.set(at, value.clone()));
+        }
+    }
+    parts
+}
+
+#[cfg(test)]
+fn of(text: &str) -> LabelValues {
+    LabelValues(text.split(',').map(|one| (!one.is_empty()).then(|| one.into())).collect())
+}
+
+#[test]
+fn rivals_share_only_the_labels_on_which_they_differ() {
+    let divide = |rivals: &[&[&str]]| {
+        let halves =
+            |all: &&[&str]| all.iter().map(|own| (of(own), 1.0 / all.len() as f64)).collect();
+        Vec::from_iter(
+            divide_among_rivals(rivals.iter().map(halves).collect()).into_iter().map(|part| part.0),
+        )
+    };
+    assert_eq!(divide(&[&["a,llama"], &["b,llama"], &[",llama,eu"]]), [of("(shared),llama,eu")]);
+    assert_eq!(divide(&[&["a", "b"], &[",llama"]]), [of("a,llama"), of("b,llama")]);
+    assert_eq!(divide(&[&["a", "b"], &["a"]]), [of("(shared)"), of("(shared)")]);
+    assert_eq!(divide(&[&["a,x", "b,x"], &[",x", ",y"]]), [of("a,(shared)"), of("b,(shared)")]);
+}
+
 #[test]
 fn a_batch_divides_by_weight_and_the_nearest_value_of_each_label_counts() {
-    let of = |text: &str| {
-        LabelValues(text.split(',').map(|one| (!one.is_empty()).then(|| one.into())).collect())
-    };
     let batch = LabelScope::new(of("batch,llama"), Some(LabelScope::new(of(",old,eu"), None)));
     batch.add_request(of("a"), 1);
     batch.add_request(of("a"), 2);

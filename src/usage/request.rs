@@ -1,106 +1,106 @@
 //! What the aggregator adds up for a request: its shares of batches, and its whole cost.
 
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use super::batch::Batching;
-use super::cost::{Cost, CostLinks, InnerCost};
-use crate::analysis::NameId;
-use crate::base::UniqueId;
-
-/// What a batch has to divide.
-#[derive(Clone, Copy)]
-pub struct BatchTime {
-    pub name: NameId,
-    pub seconds: Option<f64>,
-    pub ran: Option<(SystemTime, SystemTime)>,
-}
+use super::cost::{Cost, Estimates};
+use crate::stats::Rows;
 
 #[derive(Default)]
 pub struct Request {
-    /// How many shares it is to get, which is known once it has closed.
-    expected: Option<u64>,
+    /// This is known once it has closed.
+    batching: Option<Batching>,
     shares: u64,
-    share_seconds: f64,
-    /// A sum with a part missing would look like the whole, so the request goes without.
-    lacks_a_share: bool,
-    cost: Cost,
-    awaits_inner_cost: bool,
-    links: CostLinks,
+    share: Cost,
+    /// The sum of its account, which is the work of its own spans.
+    own: Option<Cost>,
+    has_account: bool,
+    /// From the start of its first batch on the device to the end of its last.
+    ran: Option<(SystemTime, SystemTime)>,
+}
+
+/// What a request has cost, in GPU seconds. A sum that lacks a part is `None`.
+#[derive(Clone)]
+pub struct RequestCost {
+    /// Its shares of its batches.
+    pub share: Option<f64>,
+    /// Those, with its own GPU time and that of the spans inside it.
+    pub whole: Option<f64>,
+    /// The whole, by the name of the timer that spent it.
+    pub parts: Vec<(Arc<str>, f64)>,
+    /// Spans that `time_one_in` left out are counted as others of their names.
+    pub is_estimate: bool,
     /// From the start of its first batch on the device to the end of its last.
     pub ran: Option<(SystemTime, SystemTime)>,
 }
 
 impl Request {
-    pub fn add_share(&mut self, batch: BatchTime, fraction: f64) {
-        let seconds = batch.seconds.map(|seconds| seconds * fraction);
-        self.shares += 1;
-        self.share_seconds += seconds.unwrap_or(0.0);
-        self.lacks_a_share |= seconds.is_none();
-        self.cost.add_part(batch.name, seconds);
-        let ran = self.ran.into_iter().chain(batch.ran);
-        self.ran = ran.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
-    }
-
-    /// If the request was on a stream itself, `own` is its name and GPU time.
-    pub fn close(
+    pub fn add_share(
         &mut self,
-        id: UniqueId,
-        batching: &Batching,
-        own: Option<(NameId, Option<f64>)>,
-        mut links: CostLinks,
+        batch: &Cost,
+        fraction: f64,
+        ran: Option<(SystemTime, SystemTime)>,
     ) {
-        self.expected = Some(batching.shares);
-        self.lacks_a_share |= batching.lacks_a_share;
-        if let Some((name, seconds)) = own {
-            self.cost.add_part(name, seconds);
-        }
-        if let Some(inner) = links.inner.take() {
-            self.awaits_inner_cost = true;
-            if let Some(cost) = inner.send_to_request(id) {
-                self.add_inner_cost(&cost);
-            }
-        }
-        self.links = links;
+        self.shares += 1;
+        self.share.add_fraction(batch, fraction);
+        self.ran = self.ran.into_iter().chain(ran).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
     }
 
-    pub fn add_inner_cost(&mut self, cost: &Cost) {
-        self.cost.add(cost);
-        self.awaits_inner_cost = false;
+    pub fn add_own_cost(&mut self, cost: Cost) {
+        self.own = Some(cost);
+    }
+
+    /// With `has_account`, it is still to get its own cost.
+    pub fn close(&mut self, batching: Batching, has_account: bool) {
+        (self.batching, self.has_account) = (Some(batching), has_account);
+        if batching.lacks_a_share {
+            self.share.mark_incomplete();
+        }
+    }
+
+    /// For one that is open at shutdown, whose cost is what it has had so far.
+    pub fn cut_short(&mut self, batching: Batching) {
+        self.close(Batching { shares: self.shares, ..batching }, self.own.is_some());
     }
 
     fn has_all_shares(&self) -> bool {
-        self.expected == Some(self.shares)
+        self.batching.is_some_and(|batching| batching.shares == self.shares)
     }
 
     /// Whether nothing more is to come.
     pub fn is_complete(&self) -> bool {
-        self.has_all_shares() && !self.awaits_inner_cost
+        self.has_all_shares() && self.own.is_some() == self.has_account
     }
 
     pub fn lacks_a_share(&self) -> bool {
-        self.lacks_a_share
+        self.share.lacks_a_part()
     }
 
-    pub fn share(&self) -> Option<f64> {
-        (self.has_all_shares() && !self.lacks_a_share).then_some(self.share_seconds)
+    fn sum(&self) -> Cost {
+        let mut sum = self.own.clone().unwrap_or_default();
+        sum.add_fraction(&self.share, 1.0);
+        sum
     }
 
-    pub fn whole_cost(&self) -> Option<f64> {
-        self.cost.total().filter(|_| self.is_complete() && !self.lacks_a_share)
+    /// Whether it would have a cost, if only a span of some name had been timed.
+    pub fn lacks_an_estimate(&self, estimates: &Estimates) -> bool {
+        let sum = self.sum();
+        !sum.lacks_a_part() && sum.with_estimates(estimates).is_none()
     }
 
-    /// Gives its cost to its parent, which may be a request too. Only the first call does anything.
-    pub fn pass_on(&mut self) -> Option<InnerCost> {
-        let links = std::mem::take(&mut self.links);
-        let mut cost = self.cost.clone();
-        // With a part of it in its parent's GPU time already, that part would count twice.
-        if self.whole_cost().is_none() || links.has_entry_in_parents_time {
-            cost.mark_incomplete();
-        }
-        links.pass_on_as(&cost, None)
-    }
-
-    pub fn parts(&self) -> &[(NameId, f64)] {
-        self.cost.parts()
+    /// Returns `None` if it was in no batch, and other requests have paid for all the work inside it.
+    pub fn cost(&self, estimates: &Estimates, rows: &Rows) -> Option<RequestCost> {
+        let (sum, is_in_a_batch) = (self.sum(), self.batching?.is_in_a_batch());
+        let whole = sum.with_estimates(estimates).filter(|_| self.is_complete());
+        let share = self.share.with_estimates(estimates).filter(|_| self.has_all_shares());
+        let parts = whole.iter().flat_map(Cost::parts);
+        (is_in_a_batch || !sum.is_empty()).then(|| RequestCost {
+            share: share.filter(|_| is_in_a_batch).and_then(|share| share.total()),
+            whole: whole.as_ref().and_then(Cost::total),
+            parts: parts.map(|&(name, seconds)| (rows.name(name), seconds)).collect(),
+            is_estimate: sum.has_skipped_spans(),
+            ran: self.ran,
+        })
     }
 }

@@ -13,7 +13,7 @@ use super::device_clock::{ClockError, DeviceClock};
 use super::read_pacing::ReadPacing;
 use super::window_places::{HostTimes, WindowPlaces};
 use super::windows::{AnyWindows, Windows};
-use crate::command::{Command, LaneKey, Mark, ProgressQuery, StreamProgress, WindowId};
+use crate::command::{Answer, Command, LaneKey, Mark, ProgressQuery, StreamProgress, WindowId};
 use crate::cuda::driver::{drop_device_resources, relax_capture_mode};
 use crate::fault::Fault;
 use crate::measurement::Measurement;
@@ -143,7 +143,7 @@ impl Shared {
             *lock(&self.busy_since) = Some(Instant::now());
             match job {
                 ClockTask::Discard(window) => self.windows.discard(window),
-                ClockTask::Command(Command::Begin { entry, start }) => {
+                ClockTask::Command(Command::Begin { entry, start, .. }) => {
                     _ = starts.insert(entry, start)
                 }
                 ClockTask::Command(Command::Cancel { entry }) => {
@@ -156,7 +156,7 @@ impl Shared {
                         let outcome = self.measure(&start, &end, lane, &mut places, &mut pacing);
                         // A framework may start its driver only when it is first used.
                         first_reading.call_once(register_exit_handler);
-                        _ = reply.send((entry, outcome));
+                        _ = reply.send(Answer { entry, outcome, distances: None });
                     }
                 }
                 ClockTask::Command(Command::Query(query)) => {

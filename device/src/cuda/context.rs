@@ -96,6 +96,18 @@ impl Context {
         unsafe { self.run(relaxed) }
     }
 
+    /// The number of the device that this thread is working on, if that is not this context's.
+    pub(crate) fn other_current_device(&self) -> Option<usize> {
+        if self.origin.is_inherited() || is_exiting() || self.ended_by.get().is_some() {
+            return None;
+        }
+        self.driver.current_context().ok().filter(|&own| own != self.raw && own != Raw::NULL)?;
+        let mut ordinal = 0;
+        // SAFETY: the pointer is to a live local.
+        check("cuCtxGetDevice", unsafe { (self.driver.api.context_device)(&mut ordinal) }).ok()?;
+        (ordinal != self.device.ordinal).then_some(ordinal.unsigned_abs() as usize)
+    }
+
     pub fn device_memory(&self) -> Option<DeviceMemory> {
         let (mut free, mut total) = (0, 0);
         let ask = || {

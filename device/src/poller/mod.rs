@@ -7,6 +7,7 @@
 
 mod anchors;
 pub mod brackets;
+mod distances;
 mod overdue;
 mod pending;
 pub mod pollers;

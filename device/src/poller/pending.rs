@@ -7,13 +7,14 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 
+use super::distances::LaneMarks;
 use super::overdue::Overdue;
 use super::reader::{EndMark, MarkReader, StartMark};
-use crate::command::{Answer, Command, LaneKey, Mark, ProgressQuery, StreamProgress};
+use crate::command::{Answer, Command, LaneKey, Mark, ProgressQuery, StreamProgress, Timeout};
 use crate::cuda::context::Context;
-use crate::cuda::events::Event;
+use crate::cuda::events::{Event, EventMark};
 use crate::fault::Fault;
-use crate::measurement::Measurement;
+use crate::measurement::{Distances, Measurement};
 use crate::process::UniqueId;
 
 /// Results carry the device's own times, so polling slowly costs no accuracy.
@@ -36,7 +37,7 @@ const COMMANDS_KEPT: usize = 4096;
 struct End {
     entry: UniqueId,
     end: EndMark,
-    give_up_at: Instant,
+    timeout: Timeout,
     reply: Sender<Answer>,
 }
 
@@ -45,13 +46,18 @@ struct End {
 struct LaneQueue {
     ends: VecDeque<End>,
     unanchored_since: Option<Instant>,
+    /// When one of its ends was last found to have happened.
+    progress: Option<Instant>,
 }
+
+type Reading = Result<(Measurement, Distances), Fault>;
 
 pub struct PendingQueue<'a> {
     context: &'a Context,
     reader: MarkReader<'a>,
     starts: HashMap<UniqueId, StartMark>,
     lanes: HashMap<LaneKey, LaneQueue>,
+    marks: HashMap<(UniqueId, LaneKey), LaneMarks>,
     overdue: HashMap<LaneKey, Overdue>,
     queries: Vec<ProgressQuery>,
     starts_placed_at: Instant,
@@ -59,9 +65,18 @@ pub struct PendingQueue<'a> {
 
 impl<'a> PendingQueue<'a> {
     pub fn new(context: &'a Context) -> Self {
-        let (starts, lanes, overdue, queries) = Default::default();
+        let (starts, lanes, marks, overdue, queries) = Default::default();
         let reader = MarkReader::new(context.driver, &context.events);
-        Self { context, reader, starts, lanes, overdue, queries, starts_placed_at: Instant::now() }
+        Self {
+            context,
+            reader,
+            starts,
+            lanes,
+            marks,
+            overdue,
+            queries,
+            starts_placed_at: Instant::now(),
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -77,20 +92,36 @@ impl<'a> PendingQueue<'a> {
 
     fn add(&mut self, command: Command) {
         match command {
-            Command::Begin { entry, start: Mark::Event(start) } => {
-                self.starts.insert(entry, StartMark::new(start));
+            Command::Begin { entry, lane, telemetry, start: Mark::Event(start) } => {
+                self.marks.entry((telemetry, lane)).or_default().add_start(entry, start.recorded);
+                self.starts.insert(entry, StartMark::new(start, (telemetry, lane)));
             }
-            Command::End { entry, lane, end: Mark::Event(end), give_up_at, reply } => {
-                let end = End { entry, end: EndMark::new(end), give_up_at, reply };
+            Command::End { entry, lane, end: Mark::Event(end), timeout, reply } => {
+                let end = End { entry, end: EndMark::new(end), timeout, reply };
                 self.lanes.entry(lane).or_default().ends.push_back(end);
             }
             Command::Cancel { entry } => {
-                self.context.events.give_back(self.starts.remove(&entry).map(|s| s.mark.event));
+                let start = self.remove_start(entry, false);
+                self.context.events.give_back(start.map(|mark| mark.event));
             }
             Command::Query(query) => self.queries.push(*query),
             // A window's marks go to the thread of its own clock.
             Command::Begin { .. } | Command::End { .. } => {}
         }
+    }
+
+    /// The marks of its lane have already let go of an entry that `was_measured`.
+    fn remove_start(&mut self, entry: UniqueId, was_measured: bool) -> Option<EventMark> {
+        let StartMark { mark, owner, .. } = self.starts.remove(&entry)?;
+        if let Some(marks) = self.marks.get_mut(&owner) {
+            if !was_measured {
+                marks.forget(&self.context.events, entry);
+            }
+            if marks.is_empty() {
+                self.marks.remove(&owner);
+            }
+        }
+        Some(mark)
     }
 
     /// Answers for what has finished. Returns when to do that again, if nothing is added before.
@@ -162,18 +193,14 @@ impl<'a> PendingQueue<'a> {
     }
 
     /// The outcomes of a lane's first entries, up to one that has to wait.
-    fn read_front(
-        &mut self,
-        lane: &mut LaneQueue,
-        patience: Duration,
-    ) -> Vec<Result<Measurement, Fault>> {
+    fn read_front(&mut self, lane: &mut LaneQueue, patience: Duration) -> Vec<Reading> {
         // The clock is read before the device is, so that only work which was unfinished after its
         // time was up is given up, however long this process has been stopped.
         let (now, mut outcomes) = (Instant::now(), Vec::new());
         let read = self.context.run_relaxed(|| {
             for end in lane.ends.iter_mut().take(PER_LANE_AND_PASS) {
                 let outcome = match self.measure(end, now)? {
-                    None if now < end.give_up_at => break,
+                    None if now < self.deadline(end, lane.progress) => break,
                     None => Err(Fault::Unfinished),
                     Some(anchored @ Measurement { placement_error: None, .. }) => {
                         lane.unanchored_since = None;
@@ -185,12 +212,25 @@ impl<'a> PendingQueue<'a> {
                     }
                     Some(bracketed) => Ok(bracketed),
                 };
-                outcomes.push(outcome);
+                lane.progress = if outcome.is_ok() { Some(now) } else { lane.progress };
+                outcomes.push(outcome.map(|measurement| (measurement, self.distances(end))));
             }
             Ok(())
         });
         outcomes.extend(read.err().map(Err));
         outcomes
+    }
+
+    fn deadline(&self, own: &End, progress: Option<Instant>) -> Instant {
+        let began = self.starts.get(&own.entry).and_then(StartMark::reached);
+        own.timeout.deadline(own.end.mark.recorded, progress.max(began))
+    }
+
+    fn distances(&mut self, own: &End) -> Distances {
+        let start_of = |entry| self.starts.get(&entry).map(|start| &start.mark);
+        let marks = self.starts.get(&own.entry).and_then(|start| self.marks.get_mut(&start.owner));
+        let events = &self.context.events;
+        marks.map(|all| all.measure(events, own.entry, &own.end.mark, start_of)).unwrap_or_default()
     }
 
     fn measure(&mut self, own: &mut End, now: Instant) -> Result<Option<Measurement>, Fault> {
@@ -210,15 +250,10 @@ impl<'a> PendingQueue<'a> {
     }
 
     /// The events go back first, since an answer makes room for a new entry that will want them.
-    fn answer(
-        &mut self,
-        lane: LaneKey,
-        ends: impl Iterator<Item = End>,
-        outcomes: Vec<Result<Measurement, Fault>>,
-    ) {
+    fn answer(&mut self, lane: LaneKey, ends: impl Iterator<Item = End>, outcomes: Vec<Reading>) {
         let (mut used, mut replies) = (Vec::<Event>::new(), Vec::new());
         for (End { entry, end, reply, .. }, outcome) in ends.zip(&outcomes) {
-            let start = self.starts.remove(&entry).map(|start| start.mark);
+            let start = self.remove_start(entry, outcome.is_ok());
             for mark in start.into_iter().chain(Rc::into_inner(end.mark)) {
                 match outcome {
                     Err(Fault::Unfinished) => {
@@ -231,8 +266,12 @@ impl<'a> PendingQueue<'a> {
         }
         self.context.events.give_back(used);
         for ((reply, entry), outcome) in replies.into_iter().zip(outcomes) {
+            let (outcome, distances) = match outcome {
+                Ok((measurement, distances)) => (Ok(measurement), Some(distances)),
+                Err(fault) => (Err(fault), None),
+            };
             // Whoever asked may have shut down since.
-            _ = reply.send((entry, outcome));
+            _ = reply.send(Answer { entry, outcome, distances });
         }
     }
 
@@ -265,6 +304,7 @@ impl<'a> PendingQueue<'a> {
         }
         events.give_back(self.overdue.drain().flat_map(|(_, overdue)| overdue.into_events()));
         self.queries.clear();
+        self.marks.drain().for_each(|(_, mut marks)| marks.release_last_end(events));
         events.give_back(self.starts.drain().map(|(_, start)| start.mark.event));
         let anchors = self.reader.take_anchors();
         if anchors.is_running() || events.idle_count() > 0 {

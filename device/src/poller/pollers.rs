@@ -3,6 +3,7 @@
 //! They are global because a `Stream` may be made before telemetry starts, and is the same stream
 //! for every telemetry in the process.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
 use super::thread::Poller;
@@ -18,6 +19,8 @@ struct Pollers {
 }
 
 static POLLERS: Mutex<Pollers> = Mutex::new(Pollers::NONE);
+
+static HAS_HAD_SEVERAL_DEVICES: AtomicBool = AtomicBool::new(false);
 
 impl Pollers {
     const NONE: Self =
@@ -35,6 +38,9 @@ pub fn add_stream(context: Context) -> Arc<Poller> {
     if let Some(known) = known {
         return known;
     }
+    if pollers.live().any(|known| known.context.device.number() != context.device.number()) {
+        HAS_HAD_SEVERAL_DEVICES.store(true, Ordering::Relaxed);
+    }
     let poller = Poller::new(context);
     poller.add_stream();
     if pollers.users > 0 {
@@ -48,6 +54,11 @@ pub fn add_stream(context: Context) -> Arc<Poller> {
     poller.context.hold_pool_if_wanted();
     watchers.iter().for_each(|alarm| alarm.ring());
     poller
+}
+
+/// Whether two devices have ever had streams at the same time.
+pub fn has_had_several_devices() -> bool {
+    HAS_HAD_SEVERAL_DEVICES.load(Ordering::Relaxed)
 }
 
 pub fn add_user() {

@@ -5,11 +5,13 @@ use std::time::Instant;
 
 use super::anchors::Anchors;
 use super::brackets::{Brackets, Placed};
+use crate::command::LaneKey;
 use crate::cuda::confidential::ensure_trusted_times;
 use crate::cuda::driver::Driver;
 use crate::cuda::events::{EventMark, EventStore};
 use crate::fault::Fault;
 use crate::measurement::{Measurement, Moment};
+use crate::process::UniqueId;
 
 /// Beyond this, drift between the clocks matters, and an entry's end is placed on its own.
 const SHORT_SECONDS: f64 = 0.25;
@@ -21,6 +23,8 @@ type Estimate = (Moment, Option<f64>);
 
 pub struct StartMark {
     pub mark: EventMark,
+    /// Its telemetry and its lane.
+    pub owner: (UniqueId, LaneKey),
     placed: Option<Estimate>,
 }
 
@@ -33,8 +37,13 @@ pub struct EndMark {
 }
 
 impl StartMark {
-    pub fn new(mark: EventMark) -> Self {
-        Self { mark, placed: None }
+    pub fn new(mark: EventMark, owner: (UniqueId, LaneKey)) -> Self {
+        Self { mark, owner, placed: None }
+    }
+
+    /// When the stream reached it, if it has been [placed early](MarkReader::place_early).
+    pub fn reached(&self) -> Option<Instant> {
+        self.placed.map(|(moment, _)| moment.instant)
     }
 }
 

@@ -6,7 +6,8 @@ use opentelemetry::{Array, KeyValue, Value};
 
 use crate::base::names::*;
 use crate::device::StreamLabel;
-use crate::records::{GpuTime, RequestCost};
+use crate::records::GpuTime;
+use crate::usage::RequestCost;
 
 /// What the layer knows about a span. The aggregator knows the rest.
 #[derive(Clone, Default)]
@@ -54,6 +55,9 @@ impl Annotations {
             _ if self.entries == 0 => {}
             Ok(seconds) => {
                 all.push(KeyValue::new(GPU_DURATION, seconds));
+                all.push(KeyValue::new(GPU_QUEUED, gpu.queued_seconds));
+                let shared = gpu.shared_seconds.min(seconds);
+                all.extend((shared > 0.0).then(|| KeyValue::new(GPU_SHARED, shared)));
                 all.extend(
                     (self.entries > 1).then(|| KeyValue::new(GPU_ENTRIES, self.entries as i64)),
                 );
@@ -64,8 +68,13 @@ impl Annotations {
             }
             Err(reason) => all.push(KeyValue::new(GPU_UNTIMED, reason.as_str())),
         }
-        let Some(RequestCost { share, whole, parts, .. }) = request else { return all };
+        let Some(RequestCost { share, whole, parts, is_estimate, .. }) = request else {
+            return all;
+        };
         all.extend(share.map(|share| KeyValue::new(GPU_SHARE, share)));
+        if *is_estimate && share.or(*whole).is_some() {
+            all.push(KeyValue::new(REQUEST_ESTIMATED, true));
+        }
         if let Some(whole) = whole {
             all.push(KeyValue::new(REQUEST_GPU_TIME, *whole));
             for (name, seconds) in parts {

@@ -26,7 +26,8 @@ pub use step_root::{root_of, step_root_id};
 pub use trace_ids::TraceIds;
 
 use crate::base::names::scope;
-use crate::records::{GpuTime, RequestCost};
+use crate::records::GpuTime;
+use crate::usage::RequestCost;
 
 const CHILD_SUFFIX: &str = " [gpu]";
 

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt::Write;
+use std::ops::Range;
 use std::thread::ThreadId;
 use std::time::Instant;
 
@@ -9,7 +10,9 @@ use serde_json::{Value, json};
 
 use super::nesting::Nesting;
 use super::slice::Slice;
-use crate::base::names::{GPU_DURATION, GPU_PLACEMENT_ERROR, GPU_QUEUE_DELAY, STEP_NUMBER};
+use crate::base::names::{
+    GPU_DURATION, GPU_PLACEMENT_ERROR, GPU_QUEUE_DELAY, GPU_QUEUED, GPU_SHARED, STEP_NUMBER,
+};
 
 // The format groups tracks by process, so each group is a made-up one.
 const HOST: usize = 1;
@@ -72,12 +75,32 @@ impl Events {
         }
         if let Some(stream) = stream {
             event["args"][GPU_DURATION] = stream.seconds.into();
+            event["args"][GPU_QUEUED] = stream.parts.queued.into();
+            if stream.parts.shared > 0.0 {
+                event["args"][GPU_SHARED] = stream.parts.shared.min(stream.seconds).into();
+            }
             event["args"][GPU_QUEUE_DELAY] = (start.saturating_sub(entered) as f64 / 1e9).into();
             if let Some(error) = stream.placement_error {
                 event["args"][GPU_PLACEMENT_ERROR] = error.into();
             }
         }
         push(&mut self.text, event);
+        &self.text
+    }
+
+    /// A card's active fraction in one of NVML's periods. The counter falls to 0 afterwards, unless the
+    /// next period follows at once.
+    pub fn of_active_period(&mut self, card: usize, period: Range<Instant>, fraction: f64) -> &str {
+        self.text.clear();
+        let (start, end) = (self.nanoseconds(period.start), self.nanoseconds(period.end));
+        for (at, value) in [(start, fraction), (end.saturating_sub(1000).max(start), 0.0)] {
+            let (group, at, args) =
+                (FIRST_DEVICE + card, microseconds(at), json!({"value": value}));
+            push(
+                &mut self.text,
+                json!({"ph": "C", "name": "active", "pid": group, "ts": at, "args": args}),
+            );
+        }
         &self.text
     }
 

@@ -15,6 +15,7 @@ use std::time::{Duration, Instant};
 use crate::base::{Deadline, Error, Loss, Notices, Queue, Setting, lock};
 use crate::gauges::Gauges;
 use crate::records::{Consumer, FinishedEntry};
+use crate::stats::Statistics;
 use events::Events;
 use file::TimelineFile;
 use slice::Slice;
@@ -102,6 +103,7 @@ impl Timeline {
     pub fn start(
         self: &Arc<Self>,
         gauges: Arc<Gauges>,
+        statistics: Arc<Statistics>,
         notices: Arc<Notices>,
     ) -> Result<(), Error> {
         let (own, mut file) = (self.clone(), lock(&self.file).take());
@@ -120,7 +122,8 @@ impl Timeline {
                     "the timeline has gaps: its disk is not keeping up",
                 );
             }
-            let Err(cause) = begun.and_then(|()| own.write_waiting(open, &mut events, &gauges))
+            let Err(cause) =
+                begun.and_then(|()| own.write_waiting(open, &mut events, &gauges, &statistics))
             else {
                 return Some(WRITE_EVERY);
             };
@@ -137,12 +140,16 @@ impl Timeline {
         file: &mut TimelineFile,
         events: &mut Events,
         gauges: &Gauges,
+        statistics: &Statistics,
     ) -> io::Result<()> {
         let (mut added, mut has_room) = (0, true);
         self.queue.take_all(|slice| {
             has_room = has_room && file.add(events.of_slice(&slice));
             added += u64::from(has_room);
         });
+        for (card, period, fraction) in statistics.active.take_periods() {
+            file.add(events.of_active_period(card, period, fraction));
+        }
         events.of_gauges(gauges.resources("", None).values, |event| _ = file.add(event));
         file.write()?;
         self.written.fetch_add(added, Ordering::Relaxed);

@@ -6,6 +6,7 @@ use std::time::Instant;
 use crate::base::Weigh;
 use crate::device::Device;
 use crate::records::{EntryDetails, FinishedEntry, Outcome};
+use crate::usage::EntryTime;
 
 /// Slices of one thread, or of one thread on one stream, come in the order of their exits.
 pub struct Slice {
@@ -22,6 +23,7 @@ pub struct OnStream {
     pub name: Option<Arc<str>>,
     pub device: Arc<Device>,
     pub seconds: f64,
+    pub parts: EntryTime,
     pub placement_error: Option<f64>,
 }
 
@@ -48,6 +50,7 @@ impl Slice {
             name: time.stream.name(),
             device: time.device.clone(),
             seconds: time.measurement.seconds,
+            parts: time.parts,
             placement_error: time.measurement.placement_error,
         });
         Some(Self { details, entered, start: start.instant, end: end.instant, on_stream })

@@ -73,6 +73,14 @@ pub fn stand_in(stored: &Arc<Stored>, parent: Option<Id>, subscriber: &Dispatch)
     subscriber.enter(&stand_in);
 }
 
+/// The address of the stored span, if `span` is the stand-in of this thread's innermost entry of one.
+pub fn stored_behind(span: &Id) -> Option<usize> {
+    with_entries(|entries| {
+        let own = entries.last().filter(|entry| entry.stand_in.as_ref() == Some(span))?;
+        Some(Arc::as_ptr(&own.stored).addr())
+    })?
+}
+
 /// Puts the flag back, also if another layer panics.
 struct MakingStandIn(bool);
 

@@ -10,6 +10,7 @@ use super::job::role;
 use super::{Console, timing};
 use crate::base::names::{HW_ID, TIMER_NAME};
 use crate::base::{Error, Notices, Rank, Setting};
+use crate::device::Timeout;
 use crate::export::timeline;
 use crate::usage::LabelNames;
 use crate::{gauges, reclaim};
@@ -39,7 +40,10 @@ impl Default for Options {
         Self {
             timing: timing::Options {
                 max_pending: 65_536,
-                pending_timeout: Duration::from_secs(30),
+                pending_timeout: Timeout {
+                    after: Duration::from_secs(30),
+                    restarts_on_progress: true,
+                },
                 stall_after: Duration::from_secs(30),
                 time_one_in: None,
                 synchronizes: false,
@@ -117,7 +121,7 @@ impl Options {
         if self.timing.max_pending == 0 {
             return Err(Error::setting("Builder::max_pending", "0", nothing_timed));
         }
-        if self.timing.pending_timeout.is_zero() {
+        if self.timing.pending_timeout.after.is_zero() {
             return Err(Error::setting("Builder::pending_timeout", "0s", nothing_timed));
         }
         if self.timing.adopts_one_in == 0 {

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::base::{Rank, Ranks};
+use crate::device::Timeout;
 use crate::setup::Builder;
 
 /// Timers and steps.
@@ -17,10 +18,12 @@ impl Builder {
     }
 
     /// How long after its exit a span waits for the device, before it is exported with
-    /// `gpu.untimed = "timeout"`. The default is 30 s, so that a hung stream shows up while someone
-    /// is still looking. Raise it if one launch runs longer than that.
+    /// `gpu.untimed = "timeout"`. By default it waits until its stream has reached no event for 30 s. So
+    /// a long queue loses no time, and a hung stream shows up while someone is still looking. Set this if
+    /// one span runs longer than that with no other span inside it.
     pub fn pending_timeout(mut self, timeout: Duration) -> Self {
-        self.options.timing.pending_timeout = timeout;
+        self.options.timing.pending_timeout =
+            Timeout { after: timeout, restarts_on_progress: false };
         self
     }
 

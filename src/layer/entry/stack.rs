@@ -3,18 +3,20 @@
 //! A stream is inherited from here and not from the registry's ancestry: what decides where a
 //! kernel goes is the code that is running, not where its span was made.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 use std::time::Instant;
 
 use tracing::span::Id;
 
-use super::core::LayerCore;
-use super::fields::RunsOn;
+use super::cards::{Site, card_among_several};
 use super::marks::OpenEntry;
-use super::state::InStep;
-use super::timed_span::TimedSpan;
 use crate::base::{Untimed, thread_number};
+use crate::layer::adoption::stored_behind;
+use crate::layer::core::LayerCore;
+use crate::layer::fields::RunsOn;
+use crate::layer::state::InStep;
+use crate::layer::timed_span::TimedSpan;
 use crate::records::Position;
 use crate::stats::StepWork;
 
@@ -23,6 +25,11 @@ pub struct Frame {
     pub timed: Arc<TimedSpan>,
     pub position: Position,
     pub runs_on: RunsOn,
+    /// Where it would run if it had not followed its thread to another card. Spans inside it start from this.
+    pub inherited: Option<RunsOn>,
+    /// It has one only in a program with several cards, with the count of the entries made inside it.
+    pub site: Option<Site>,
+    children: Cell<u32>,
     pub step: Option<Arc<InStep>>,
     pub is_a_step: bool,
     pub entered: Instant,
@@ -49,7 +56,8 @@ impl Frame {
         if state.step.is_none() {
             state.step = outer.and_then(|outer| outer.step.clone());
         }
-        let inherited = outer.map(|outer| &outer.runs_on).filter(|runs_on| runs_on.is_inherited());
+        let inherited = outer.map(|outer| outer.inherited.as_ref().unwrap_or(&outer.runs_on));
+        let inherited = inherited.filter(|runs_on| runs_on.is_inherited());
         let runs_on = state.runs_on.as_ref().or(inherited).cloned().unwrap_or_default();
         let (around, is_a_step) =
             (outer.map(|outer| outer.position.one_deeper()).unwrap_or_default(), state.is_a_step());
@@ -72,17 +80,16 @@ impl Frame {
         {
             state.extras().suspended.get_or_insert((exited, position.depth));
         }
-        // A parent's window on another clock covers the spans inside it that name no stream.
-        let is_in_window = outer.is_some() && inherited.is_none() && state.runs_on.is_none();
-        if !is_recursion && (is_in_window || !matches!(runs_on, RunsOn::Host)) {
-            let parent = outer.filter(|outer| std::ptr::eq(timed.parent.as_ptr(), &*outer.timed));
-            let covers = |parent: &Frame| is_in_window || parent.runs_on.is_same_stream(&runs_on);
-            state.cost.note_entry(parent.is_some_and(covers));
-        }
-        Self {
+        let parent = outer.filter(|outer| std::ptr::eq(timed.parent.as_ptr(), &*outer.timed));
+        let is_covered = parent.is_some_and(|parent| parent.runs_on.is_same_stream(&runs_on));
+        state.entries.is_uncovered |= !is_recursion && !is_covered;
+        let mut frame = Self {
             timed: timed.clone(),
             position,
             runs_on,
+            inherited: None,
+            site: None,
+            children: Cell::new(0),
             step: state.step.clone(),
             is_a_step,
             entered: Instant::now(),
@@ -92,6 +99,26 @@ impl Frame {
                 let style = state.extras.as_ref().map(|extras| extras.style.clone());
                 crate::sys::nvtx::Range::start(&state.row.name, &style.unwrap_or_default())
             },
+        };
+        drop(state);
+        frame.follow_to_card(outer);
+        frame
+    }
+
+    /// Moves it to the card on which its site worked last, if it only inherits its stream.
+    fn follow_to_card(&mut self, outer: Option<&Frame>) {
+        let Some(stream) = self.runs_on.stream() else { return };
+        let Some(card) = card_among_several(stream) else { return };
+        let outer = outer.filter(|_| !self.position.has_own_stream).and_then(|outer| {
+            Some((outer.site?, outer.children.replace(outer.children.get().saturating_add(1))))
+        });
+        let site = Site::new(card, self.position.name, outer, stored_behind(&self.timed.span));
+        self.site = Some(site);
+        if !self.position.has_own_stream
+            && let Some(other) = self.timed.core.shared.cards.follow(site, stream)
+        {
+            self.inherited = Some(std::mem::replace(&mut self.runs_on, RunsOn::Stream(other)));
+            self.timed.state().entries.is_uncovered = true;
         }
     }
 

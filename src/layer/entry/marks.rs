@@ -9,32 +9,34 @@
 
 use std::sync::Arc;
 
-use super::core::Shared;
-use super::fields::RunsOn;
-use super::sampler::SampleGroup;
-use crate::aggregator::{Aggregator, Exit, Message};
+use crate::aggregator::{Aggregator, EndedEntry, Exit, Message};
 use crate::base::{UniqueId, Untimed};
 use crate::device::{DeviceStream, Fault, Mark, WindowId};
+use crate::layer::fields::RunsOn;
+use crate::layer::timed_span::TimedSpan;
 use crate::records::{FinishedEntry, Position};
+use crate::usage::Account;
 
 /// An entry whose start is recorded. Dropping it cancels it, as when its thread ends inside it.
 pub struct OpenEntry {
     id: UniqueId,
     stream: Arc<DeviceStream>,
     window: Option<WindowId>,
+    account: Arc<Account>,
     aggregator: Arc<Aggregator>,
     has_ended: bool,
 }
 
 impl OpenEntry {
-    pub fn begin(
-        shared: &Shared,
-        runs_on: &RunsOn,
-        position: Position,
-        group: Option<SampleGroup>,
-    ) -> Result<Self, Untimed> {
+    pub fn begin(timed: &TimedSpan, runs_on: &RunsOn, position: Position) -> Result<Self, Untimed> {
+        // An entry that fails needs the account too, to say that a request's cost lacks it.
+        let (shared, account) = (&timed.core.shared, timed.account());
+        let (group, is_counted, labels) = {
+            let mut state = timed.state();
+            (state.sample_group, state.is_counted, state.live_labels(shared))
+        };
         let aggregator = shared.aggregator.clone();
-        let Aggregator { inbox, outputs, .. } = &*aggregator;
+        let Aggregator { inbox, polls, outputs, .. } = &*aggregator;
         let Some(stream) = runs_on.stream().cloned() else {
             let detail = "gpu.stream must be the id() of a Stream that is still alive, \
                           and of the same copy of tracing-gpu-device as ours";
@@ -45,6 +47,10 @@ impl OpenEntry {
         }
         if inbox.messages.is_closed() {
             return Err(Untimed::Timeout);
+        }
+        if let Some(id) = polls.resume(&stream, &position, &account) {
+            timed.state().entries.resume();
+            return Ok(Self { id, stream, window: None, account, aggregator, has_ended: false });
         }
         let limit = inbox.entries.limit;
         if !stream.has_room_within(limit) || !inbox.entries.take(1) {
@@ -60,12 +66,20 @@ impl OpenEntry {
         })?;
         shared.sampler.warn_of_one_queue(&outputs.notices);
         let (id, window) = (UniqueId::next(), start.window());
-        let message = Message::Entered { entry: id, stream: stream.clone(), start, position };
+        let message = Message::Entered {
+            entry: id,
+            stream: stream.clone(),
+            start,
+            position,
+            labels,
+            account: account.clone(),
+            is_counted,
+        };
         if let Some(Message::Entered { start, .. }) = inbox.send(message) {
             stream.discard(start);
             return Err(Untimed::Timeout);
         }
-        Ok(Self { id, stream, window, aggregator, has_ended: false })
+        Ok(Self { id, stream, window, account, aggregator, has_ended: false })
     }
 
     /// Records the end mark. Give that to [`Self::send`].
@@ -78,17 +92,14 @@ impl OpenEntry {
             .map_err(|fault| explain(fault, &self.stream, &self.aggregator))
     }
 
-    /// On success, the aggregator will add this entry to its `span`.
-    pub fn send(mut self, end: Mark, span: UniqueId, record: FinishedEntry) -> Result<(), Untimed> {
+    /// On success, the aggregator will add this entry to its span.
+    pub fn send(mut self, end: Mark, record: FinishedEntry) -> Result<(), Untimed> {
         self.has_ended = true;
         let FinishedEntry { position, step, labels, details, .. } = record;
-        let exit = Exit { span, name: position.name, step, labels, details };
-        let message = Message::Exited { entry: self.id, end, exit };
-        if let Some(Message::Exited { end, .. }) = self.aggregator.inbox.send(message) {
-            self.stream.discard(end);
-            return Err(Untimed::Timeout);
-        }
-        Ok(())
+        let exit =
+            Exit { account: self.account.clone(), name: position.name, step, labels, details };
+        let ended = EndedEntry { entry: self.id, stream: self.stream.clone(), position, end, exit };
+        if self.aggregator.polls.add_exit(ended) { Ok(()) } else { Err(Untimed::Timeout) }
     }
 }
 

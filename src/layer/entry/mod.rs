@@ -1,16 +1,29 @@
 //! What happens when a timed span is entered and left, or has a field recorded in between.
+//!
+//! Each pushes a frame on the thread's `stack` and, if it is on a stream, records two `marks`: a CUDA
+//! event at either end. One that inherits its stream follows its thread to other `cards`.
+
+mod cards;
+mod marks;
+mod stack;
 
 use std::sync::Arc;
 use std::time::Instant;
 
+pub use cards::Cards;
+pub use stack::SpanStack;
+
+use super::core::Shared;
 use super::exported_ids;
 use super::fields::{Fields, RunsOn};
-use super::marks::OpenEntry;
-use super::stack::{Frame, Marks, SpanStack};
 use super::timed_span::TimedSpan;
 use crate::base::Untimed;
+use crate::device::only_stream_on;
 use crate::records::{EntryDetails, FinishedEntry, Outcome};
 use crate::stats::StepWork;
+use cards::Site;
+use marks::OpenEntry;
+use stack::{Frame, Marks};
 
 // Every entry that waits for the device or the disk holds a copy of its span's fields.
 const MAX_DETAIL_FIELDS: usize = 32;
@@ -38,15 +51,12 @@ fn mark_start(Frame { timed, runs_on, position, .. }: &Frame) -> Marks {
     if matches!(runs_on, RunsOn::Host) {
         return Marks::NotNeeded;
     }
-    let mut state = timed.state();
-    if !state.entries.begin(runs_on) {
+    if !timed.state().entries.begin(runs_on) {
         return Marks::Missing(None);
     }
-    let group = state.sample_group;
-    drop(state);
     // This comes before the mark, which keeps it out of the GPU time.
     exported_ids::keep_handle_for_trace_ids(timed);
-    OpenEntry::begin(&timed.core.shared, runs_on, *position, group).map_or_else(
+    OpenEntry::begin(timed, runs_on, *position).map_or_else(
         |reason| {
             timed.state().entries.fail(reason);
             Marks::Missing(Some(reason))
@@ -76,13 +86,16 @@ pub fn exit(timed: &Arc<TimedSpan>) {
 
 /// Records the end mark, and publishes the entry. Returns when the host left it.
 fn end_frame(frame: Frame, step: Option<Arc<StepWork>>) -> Instant {
-    let Frame { timed, position, runs_on, entered, marks, .. } = frame;
+    let Frame { timed, position, runs_on, entered, marks, site, .. } = frame;
     let shared = &timed.core.shared;
     let (outcome, recorded) = match marks {
         Marks::NotNeeded if frame.is_a_step => (Outcome::Covered, None),
         Marks::NotNeeded => (Outcome::OnHost, None),
         Marks::InOuterFrame => (Outcome::Covered, None),
         Marks::Missing(reason) => (Outcome::Unrecorded(reason), None),
+        Marks::Open(_) if !position.has_own_stream && has_left(shared, site, &runs_on) => {
+            (Outcome::Unrecorded(Some(Untimed::OtherDevice)), None)
+        }
         Marks::Open(entry) => match entry.end() {
             Ok(end) => (Outcome::Pending, Some((entry, end))),
             Err(reason) => (Outcome::Unrecorded(Some(reason)), None),
@@ -100,7 +113,7 @@ fn end_frame(frame: Frame, step: Option<Arc<StepWork>>) -> Instant {
     shared.aggregator.outputs.publish_entry(&record);
 
     let sent: Option<Result<(), Untimed>> = match (recorded, &record.outcome) {
-        (Some((entry, end)), _) => Some(entry.send(end, timed.id, record)),
+        (Some((entry, end)), _) => Some(entry.send(end, record)),
         (None, Outcome::Unrecorded(reason)) => reason.map(Err),
         (None, _) => None,
     };
@@ -110,6 +123,21 @@ fn end_frame(frame: Frame, step: Option<Arc<StepWork>>) -> Instant {
         None => {}
     }
     exited
+}
+
+/// Whether the thread has been working on another card than that of the stream that it inherited.
+fn has_left(shared: &Shared, site: Option<Site>, runs_on: &RunsOn) -> bool {
+    let Some(card) = runs_on.stream().and_then(|stream| shared.cards.check(site, stream)) else {
+        return false;
+    };
+    if only_stream_on(card).is_none() {
+        let detail = format_args!(
+            "they inherit a stream, but their thread works on device {card}, which has no Stream or \
+             several. Give them a gpu.stream of their own"
+        );
+        shared.aggregator.outputs.explain(Untimed::OtherDevice, detail);
+    }
+    true
 }
 
 fn details_of(timed: &TimedSpan) -> Arc<EntryDetails> {
@@ -156,7 +184,9 @@ pub fn record(timed: &Arc<TimedSpan>, fields: Fields) {
 /// With a `gpu.stream` that is recorded from inside, the time on it starts now.
 fn move_frame(frame: &mut Frame, runs_on: &RunsOn) {
     let has_moved = !frame.runs_on.is_same_stream(runs_on);
-    (frame.runs_on, frame.position.has_own_stream) = (runs_on.clone(), true);
+    (frame.runs_on, frame.inherited) = (runs_on.clone(), None);
+    frame.position.has_own_stream = true;
+    frame.timed.state().entries.is_uncovered |= has_moved;
     if has_moved && !matches!(frame.marks, Marks::InOuterFrame) {
         if let Marks::Open(_) = std::mem::replace(&mut frame.marks, Marks::NotNeeded) {
             frame.timed.state().entries.cancel();

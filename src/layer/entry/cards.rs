@@ -1,0 +1,87 @@
+//! Follows a span that inherits its stream to the card on which its thread really works.
+//!
+//! A model on two cards has one GPU span around it, whose stream all its layers inherit. Which card a
+//! layer used shows only at its exit, in the thread's current context, and its start has been recorded
+//! by then. So we remember the card of each call site, and time the next call there.
+
+use std::hash::BuildHasher;
+use std::sync::{Arc, RwLock};
+
+use foldhash::HashMap;
+use foldhash::fast::FixedState;
+
+use crate::analysis::NameId;
+use crate::base::{read, write};
+use crate::device::{DeviceStream, has_had_several_devices, only_stream_on};
+
+/// When so many sites are known, all are forgotten and learnt again.
+const MAX_SITES: usize = 65_536;
+/// Under a span that lasts for the whole run, the numbers of the entries never come again.
+const MAX_SIBLINGS: u32 = 1024;
+
+/// What makes an entry the same one in the model's next call.
+#[derive(Clone, Copy)]
+pub struct Site {
+    /// The stored span, or else the names and numbers of the entries that lead to it.
+    exact: Option<u64>,
+    /// This serves until the exact one is known.
+    by_name: u64,
+}
+
+impl Site {
+    /// `card` is that of the stream which it names or inherits, since threads may each run the model on
+    /// their own. It is entry number `sibling` inside the `outer` one.
+    pub fn new(
+        card: usize,
+        name: NameId,
+        outer: Option<(Self, u32)>,
+        stored: Option<usize>,
+    ) -> Self {
+        let hasher = FixedState::default();
+        let by_name = hasher.hash_one((card, name));
+        let exact = match (stored, outer) {
+            (Some(stored), _) => Some(hasher.hash_one((by_name, stored))),
+            (None, None) => Some(by_name),
+            (None, Some((outer, sibling))) => (outer.exact.filter(|_| sibling < MAX_SIBLINGS))
+                .map(|outer| hasher.hash_one((by_name, outer, sibling))),
+        };
+        Self { exact, by_name }
+    }
+}
+
+/// The card on which each site worked last.
+#[derive(Default)]
+pub struct Cards(RwLock<HashMap<u64, usize>>);
+
+impl Cards {
+    /// The stream to time an entry on, if that is not the one that it has `inherited`.
+    pub fn follow(&self, site: Site, inherited: &DeviceStream) -> Option<Arc<DeviceStream>> {
+        let known = read(&self.0);
+        let card = *site.exact.iter().chain([&site.by_name]).find_map(|key| known.get(key))?;
+        drop(known);
+        (card != inherited.label.device()?.number()).then(|| only_stream_on(card))?
+    }
+
+    /// Call this at the exit of an entry that was timed on `stream` without naming it. Returns the card
+    /// on which it really worked, if that is another.
+    pub fn check(&self, site: Option<Site>, stream: &DeviceStream) -> Option<usize> {
+        let other = stream.other_current_device();
+        let card = other.or(stream.label.device().map(|device| device.number()))?;
+        let keys = site.into_iter().flat_map(|site| site.exact.into_iter().chain([site.by_name]));
+        for key in keys {
+            if read(&self.0).get(&key) != Some(&card) {
+                let mut known = write(&self.0);
+                if known.len() >= MAX_SITES {
+                    known.clear();
+                }
+                known.insert(key, card);
+            }
+        }
+        other
+    }
+}
+
+/// The card of `stream`, if there is another that its spans could be followed to.
+pub fn card_among_several(stream: &DeviceStream) -> Option<usize> {
+    stream.label.device().filter(|_| has_had_several_devices()).map(|device| device.number())
+}

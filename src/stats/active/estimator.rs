@@ -1,0 +1,313 @@
+//! Settles one card's doubtful time by its utilisation. `ActiveTime`'s documentation has the method.
+//!
+//! Nothing here reads a clock. Times are in seconds since telemetry started.
+
+use std::collections::VecDeque;
+
+use foldhash::HashMap;
+use smallvec::SmallVec;
+
+use crate::analysis::{CardTime, Interval, NameId, Union, Utilization};
+
+/// Work may show in a sample that is stamped up to this much later.
+const LAG: f64 = 1.0;
+/// Samples are pooled up to a pause in the work, so that lag loses no burst, or else for this long.
+const LONGEST_POOL: f64 = 3.0;
+/// Time that no sample covers after this long will have none.
+const PATIENCE: f64 = 6.0;
+/// A span with no other inside it is heard of only at its end. This is an hour of the shortest periods.
+const SAMPLES_KEPT: usize = 21_600;
+/// A timer's doubtful segments are kept as one if they are this close, which bounds their number.
+const JOINED_WITHIN: f64 = 0.02;
+/// A reading of whole percents may be this much too low.
+const ROUNDING: f64 = 0.01;
+
+/// Whose time a segment is.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Timers {
+    /// The timer whose own time it is, unless several share it.
+    pub own: Option<NameId>,
+    /// That timer, and those around it.
+    pub within: SmallVec<[NameId; 4]>,
+    /// Whether it goes into the summary.
+    pub is_counted: bool,
+}
+
+/// A segment. It ends with the `backlog`, which may have begun before it.
+pub struct HeldTime {
+    pub seconds: f64,
+    pub queued_seconds: f64,
+    pub backlog: Interval,
+}
+
+/// Some timers' doubtful seconds, which are taken to be spread evenly over `time`.
+#[derive(Clone)]
+struct Claim {
+    timers: Timers,
+    time: Interval,
+    seconds: f64,
+}
+
+struct Sample {
+    reading: Utilization,
+    /// The seconds of its work that nobody has been given yet.
+    spare: f64,
+}
+
+/// A sample's period, in one settlement.
+struct Period<'a> {
+    sample: &'a mut Sample,
+    /// Its seconds in which some stream had a backlog, and the held ones in which none had.
+    queued: f64,
+    doubtful: f64,
+    /// The part of the latter that was work.
+    work: f64,
+}
+
+/// The card's segments that are not settled yet.
+#[derive(Default)]
+pub struct Estimator {
+    held: Stretches,
+    counted: Stretches,
+    doubtful: Stretches,
+    queued: Stretches,
+    claims: Vec<Claim>,
+    latest_claims: HashMap<Timers, usize>,
+    samples: VecDeque<Sample>,
+    /// When the first of the held time began.
+    since: Option<f64>,
+}
+
+/// What has become of some of the time.
+#[derive(Default)]
+pub struct Settlement {
+    /// Each of these holds only doubtful time.
+    pub timers: Vec<(Timers, CardTime)>,
+    /// The counted time of the card as a whole, with its streams' overlaps once.
+    pub card: CardTime,
+    /// The fraction of each period for which the card was active, where that is known.
+    pub periods: Vec<(Interval, f64)>,
+}
+
+fn length(time: &Interval) -> f64 {
+    (time.end - time.start).max(0.0)
+}
+
+fn ratio(part: f64, whole: f64) -> f64 {
+    if whole > 0.0 { (part / whole).clamp(0.0, 1.0) } else { 0.0 }
+}
+
+impl Estimator {
+    pub fn add(
+        &mut self,
+        HeldTime { seconds, queued_seconds, backlog }: HeldTime,
+        timers: &Timers,
+    ) {
+        let held = backlog.end - seconds..backlog.end;
+        let (time, seconds) = (held.start..held.end - queued_seconds, seconds - queued_seconds);
+        if !held.is_empty() || !backlog.is_empty() {
+            self.since = Some(self.since.map_or(held.start, |since| since.min(held.start)));
+        }
+        if timers.is_counted {
+            self.counted.add(held.clone());
+        }
+        self.held.add(held);
+        self.queued.add(backlog);
+        if seconds <= 0.0 {
+            return;
+        }
+        self.doubtful.add(time.clone());
+        match self.latest_claims.get(timers).map(|&at| &mut self.claims[at]) {
+            Some(last)
+                if last.time.start <= time.start && time.end < last.time.start + JOINED_WITHIN =>
+            {
+                last.time.end = last.time.end.max(time.end);
+                last.seconds += seconds;
+            }
+            _ => {
+                self.latest_claims.insert(timers.clone(), self.claims.len());
+                self.claims.push(Claim { timers: timers.clone(), time, seconds });
+            }
+        }
+    }
+
+    pub fn add_sample(&mut self, reading: Utilization) {
+        if self.samples.len() == SAMPLES_KEPT {
+            self.samples.pop_front();
+        }
+        self.samples
+            .push_back(Sample { spare: reading.fraction * length(&reading.period), reading });
+    }
+
+    /// Up to when there are samples, if there has been a useful one lately.
+    pub fn sampled_until(&self, now: f64) -> Option<f64> {
+        let last = &self.samples.back()?.reading;
+        (!last.has_other_process && last.period.end > now - PATIENCE).then_some(last.period.end)
+    }
+
+    /// The seconds of the doubtful time after `moment`, and when that ends.
+    pub fn doubtful_after(&self, moment: f64) -> (f64, f64) {
+        let after = Vec::from_iter(self.doubtful.union().within(moment..f64::INFINITY));
+        (after.iter().map(length).sum(), after.last().map_or(moment, |last| last.end))
+    }
+
+    /// The counted time that is not settled, as far as events alone can tell.
+    pub fn unsettled(&self) -> CardTime {
+        let counted = self.counted.union();
+        let active = self.queued.union().seconds_shared_with(&counted);
+        CardTime { held: counted.seconds(), active, idle: 0.0 }
+    }
+
+    /// Keeps the time so far out of the summary.
+    pub fn uncount(&mut self) {
+        self.claims.iter_mut().for_each(|claim| claim.timers.is_counted = false);
+        (self.counted, self.latest_claims) = Default::default();
+    }
+
+    /// Up to when the time can be settled `now`. The streams have work from `unanswered_since` on that
+    /// we have yet to hear of, and whose utilisation must not be given to others.
+    pub fn due(&self, now: f64, unanswered_since: Option<f64>) -> Option<f64> {
+        let (since, horizon) = (self.since?, unanswered_since.unwrap_or(now));
+        let mut ends = self.samples.iter().rev().map(|sample| sample.reading.period.end);
+        let sampled = ends.find(|&end| end <= horizon).filter(|&end| end > since);
+        let is_quiet =
+            |end: f64| self.held.0.iter().all(|held| held.end < end - LAG || held.start > end);
+        // Work that is never answered for must not make us keep the rest without bound.
+        let given_up = (now - PATIENCE).min(horizon.max(now - 10.0 * PATIENCE));
+        let sampled = sampled.filter(|&end| end - since >= LONGEST_POOL || is_quiet(end));
+        sampled.or((given_up - since >= LAG).then_some(given_up))
+    }
+
+    pub fn settle(&mut self, until: f64) -> Settlement {
+        let [held, counted, doubtful, queued] =
+            [&mut self.held, &mut self.counted, &mut self.doubtful, &mut self.queued]
+                .map(|stretches| stretches.take_until(until));
+        let claims = self.take_claims(until);
+        let since = self.since.take().unwrap_or(until);
+        let starts = self.held.0.iter().chain(&self.queued.0).map(|time| time.start);
+        self.since = starts.reduce(f64::min);
+
+        let open = Union::from_iter(held.intervals().flat_map(|time| queued.gaps(time)));
+        let first = self.samples.partition_point(|sample| sample.reading.period.end <= since);
+        let is_of_use = |Sample { reading, .. }: &Sample| {
+            let Interval { start, end } = reading.period;
+            start < until
+                && !reading.has_other_process
+                && held.within(start - LAG..end).next().is_some()
+        };
+        let period = |sample| Period::of(sample, &queued, &open);
+        let samples = self.samples.range_mut(first..).filter(|sample| is_of_use(sample));
+        let mut periods = Vec::from_iter(samples.map(period));
+        if !find_work(&mut periods) {
+            periods.clear();
+        }
+
+        let active = queued.seconds_shared_with(&counted);
+        let card = CardTime { held: counted.seconds(), active, idle: 0.0 };
+        let mut settlement = Settlement { card, ..Settlement::default() };
+        let mut claimed = vec![0.0; periods.len()];
+        for claim in &claims {
+            claim.parts_in(&periods).for_each(|(at, seconds)| claimed[at] += seconds);
+        }
+        // Of a doubtful second in each period, so much was active and so much idle.
+        let mut outcomes = Vec::new();
+        for (Period { sample, queued, doubtful: open, work }, claimed) in
+            periods.iter().zip(claimed)
+        {
+            let time = &sample.reading.period;
+            let visible = ratio(*open, doubtful.seconds_within(time.clone()));
+            let active = ratio(*work, claimed).min(visible);
+            outcomes.push(CardTime { held: 0.0, active, idle: visible - active });
+            let part =
+                ratio(counted.seconds_within(time.clone()), held.seconds_within(time.clone()));
+            settlement.card += CardTime { held: 0.0, active: *work, idle: open - work }.times(part);
+            settlement.periods.push((time.clone(), ratio(queued + work, length(time))));
+        }
+        for claim in claims {
+            let mut time = CardTime { held: claim.seconds, ..CardTime::default() };
+            claim.parts_in(&periods).for_each(|(at, seconds)| time += outcomes[at].times(seconds));
+            settlement.timers.push((claim.timers, time));
+        }
+        for Period { sample, queued, work, .. } in periods {
+            sample.spare = (sample.spare - queued - work).max(0.0);
+        }
+        settlement
+    }
+
+    fn take_claims(&mut self, until: f64) -> Vec<Claim> {
+        self.latest_claims.clear();
+        let mut due = Vec::from_iter(self.claims.extract_if(.., |claim| claim.time.start < until));
+        for claim in due.iter_mut().filter(|claim| claim.time.end > until) {
+            let time = until..claim.time.end;
+            let seconds = claim.seconds * ratio(length(&time), length(&claim.time));
+            self.claims.push(Claim { time, seconds, timers: claim.timers.clone() });
+            (claim.time.end, claim.seconds) = (until, claim.seconds - seconds);
+        }
+        due
+    }
+}
+
+impl<'a> Period<'a> {
+    fn of(sample: &'a mut Sample, queued: &Union, doubtful: &Union) -> Self {
+        let [queued, doubtful] =
+            [queued, doubtful].map(|times| times.seconds_within(sample.reading.period.clone()));
+        Self { work: (sample.spare - queued).clamp(0.0, doubtful), sample, queued, doubtful }
+    }
+}
+
+/// Corrects each period's work by the sum of them all, which lag and rounding disturb far less. Returns
+/// false if the samples have so little work that they cannot be about these streams.
+fn find_work(periods: &mut [Period<'_>]) -> bool {
+    let sum = |of: fn(&Period<'_>) -> f64| periods.iter().map(of).sum::<f64>();
+    let at_most =
+        sum(|own| (own.sample.reading.fraction + ROUNDING) * length(&own.sample.reading.period));
+    let (queued, doubtful, found) = (sum(|p| p.queued), sum(|p| p.doubtful), sum(|p| p.work));
+    let work = (sum(|own| own.sample.spare) - queued).clamp(0.0, doubtful);
+    for period in periods {
+        period.work += match work > found {
+            true => (period.doubtful - period.work) * ratio(work - found, doubtful - found),
+            false => -period.work * ratio(found - work, found),
+        };
+    }
+    at_most >= queued / 2.0
+}
+
+impl Claim {
+    /// Its seconds in each period that it overlaps, with that one's index.
+    fn parts_in(&self, periods: &[Period<'_>]) -> impl Iterator<Item = (usize, f64)> {
+        let Interval { start, end } = self.time;
+        let first = periods.partition_point(|own| own.sample.reading.period.end <= start);
+        let times = periods.iter().map(|own| &own.sample.reading.period).enumerate().skip(first);
+        times.take_while(move |(_, time)| time.start < end).map(move |(at, time)| {
+            (at, self.seconds * ratio(time.end.min(end) - time.start.max(start), end - start))
+        })
+    }
+}
+
+/// Intervals in any order. One that touches the last is joined to it, as a stream's segments do.
+#[derive(Default)]
+struct Stretches(Vec<Interval>);
+
+impl Stretches {
+    fn add(&mut self, time: Interval) {
+        // Events are no finer than this.
+        const TOUCHING: f64 = 0.5e-6;
+        match self.0.last_mut() {
+            _ if time.is_empty() => {}
+            Some(last) if time.start <= last.end + TOUCHING && last.start <= time.end => {
+                *last = last.start.min(time.start)..last.end.max(time.end);
+            }
+            _ => self.0.push(time),
+        }
+    }
+
+    fn union(&self) -> Union {
+        self.0.iter().cloned().collect()
+    }
+
+    fn take_until(&mut self, until: f64) -> Union {
+        let all = Union::from_iter(std::mem::take(&mut self.0));
+        self.0.extend(all.within(until..f64::INFINITY));
+        all.within(f64::NEG_INFINITY..until).collect()
+    }
+}
