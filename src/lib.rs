@@ -29,6 +29,7 @@
 //! - [`Stream`] names the CUDA stream that a span runs on, and [`DeviceClock`] times any other device.
 //! - [`Handle`] has steps, reclaim, memory figures, saved state, flushing and the [`Summary`],
 //!   whose [`Verdict`] says why steps are slow.
+//! - [`ActiveTime`] explains how long a span *held* its stream, and for how much of that the GPU worked.
 //! - [`Handle::status`] says which span each stream is at, and [`Summary::compare`] what changed
 //!   between two runs.
 //! - [`Builder::adopt`] times the layers of a model that you did not instrument, and
@@ -91,6 +92,7 @@
 //!   locked.
 //! - Once telemetry has started, each context with a `Stream` gets one thread. When it is timed it
 //!   also gets one private non-blocking stream, and two events for each pending entry.
+//! - `shutdown` and dropping the guard may wait up to 1.5 s for NVML's last sample of utilisation.
 //! - A span processor that you wrap is flushed after every 1,024 spans that we give it late.
 //! - `init` sets the `log` crate's logger and OpenTelemetry's globals, except those that you have set.
 //! - When anything is exported, we add an exit handler, and take SIGTERM, SIGINT and SIGHUP if they
@@ -180,14 +182,14 @@
 //! |---|---|---|---|
 //! | Entries open or waiting for the device | 65,536 | New spans get `gpu.untimed = "overflow"` | `Builder::max_pending` |
 //! | Those of one stream with another clock | Half of that; a sixteenth while one reading has taken over 250 ms | The same | The same |
-//! | Wait for the device after a span's exit | 30 s | The span is exported with `gpu.untimed = "timeout"` | `Builder::pending_timeout` |
-//! | Requests waiting for their batch | The same two | They are exported with no share; after the wait, silently | The same two |
+//! | Wait for the device after a span's exit | 30 s in which its stream makes no progress | The span is exported with `gpu.untimed = "timeout"` | `Builder::pending_timeout` |
+//! | Requests waiting for their cost | The same two | They are exported without it; after the wait, silently | The same two |
 //! | Requests in all unfinished batches | 1,048,576 | Further ones get no share | |
 //! | Ended spans that wait for the device or a batch | `max_pending` + 65,536, with 24 MiB of excess | New ones are exported at once, with `gpu.untimed = "overflow"` or no share. The summary still gets their GPU time | Shorten fields, or sample |
 //! | Spans waiting for your own span processor | 131,072, with 24 MiB of excess | New ones are lost, as `queue_full` | A faster exporter, or sample |
 //! | Timer names | 500 | The rest are counted as `(other)` | Put ids in fields |
 //! | Values of a label | 1,000, of 256 bytes each | The rest are counted as `(other)`, as are stream names past 1,000 | `on_resolved` has every value |
-//! | Series of `gpu.time` | 10,000 | Further ones have `(other)` for each label. A provider of your own pools from its own limit on | Fewer labels or timers |
+//! | Series of `gpu.time` | 10,000 | Further ones have `(other)` for the timer's name, and from 15,000 on for each label instead. A provider of your own pools from its own limit on | Fewer labels or timers |
 //! | Spans waiting for `on_resolved` | 131,072 | It misses new ones, which `resolved_lost` counts | A faster callback |
 //! | Spans in one step, for the verdict | 131,072 | Their time is left out, and the verdict says how much | Shorter steps |
 //! | Spans around a stalled one, in its report | 8 | The outermost go unnamed, silently | |

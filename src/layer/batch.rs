@@ -29,8 +29,8 @@ use crate::usage::MAX_LISTED_REQUESTS;
 /// Each request gets `gpu.duration.estimated_share`, and is exported once the batch has closed and
 /// been timed. A request that is in several batches gets the sum, or nothing if any of them has no
 /// GPU time. A second call adds requests to the batch. If all weights are 0, the shares are equal.
-/// A request also gets `request.gpu_time`, which adds the GPU spans inside it, and it lasts until
-/// its last handle is dropped.
+/// The share goes into its [cost](crate::ResolvedSpan::request_gpu_time), `request.gpu_time`, and it
+/// lasts until its last handle is dropped.
 ///
 /// Call it before the batch's work, so that `gpu.time` goes to the requests'
 /// [labels](crate::Builder::label), and after any `set_parent` on these spans. A span keeps 128
@@ -42,11 +42,11 @@ use crate::usage::MAX_LISTED_REQUESTS;
 ///
 /// | Case | Outcome |
 /// |---|---|
-/// | A request ends before its batch is timed | Its export waits, for `pending_timeout` at most. Its own times do not change |
+/// | A request ends before its batch is timed | Its export waits, within `pending_timeout`. Its own times do not change |
 /// | Spans were made inside the batch before this call | Their later work goes to the requests' labels too, unless the batch is over 64 spans deep |
 /// | A request is in several batches | The sum of its shares |
 /// | Any of its batches has no GPU time | No share. If that or a span inside it has none, no whole cost |
-/// | A span inside it is entered both within its parent's GPU time and outside it | No whole cost |
+/// | A request runs the batch inside its own GPU span | It pays only its share of that time |
 /// | A request has a `gpu.stream` itself | What runs inside it on that stream is one part, under its own name |
 /// | A request's span is filtered out, as tower-http's DEBUG one is | It keeps its weight and gets nothing, with one warning |
 /// | More than 128 requests | The batch links to the first 128 that are sampled, and `batch.requests` counts all. Each request still links to the batch |

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use tracing::Dispatch;
 use tracing::dispatcher::WeakDispatch;
 
-use super::entry::Cards;
+use super::cards::Cards;
 use super::filter::Selection;
 use super::sampler::TimingSampler;
 use crate::aggregator::{Aggregator, SpanJoin};

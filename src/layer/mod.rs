@@ -2,7 +2,8 @@
 //!
 //! A span that passes the `filter` becomes a `timed_span`, whose `state` lives in the registry.
 //! `fields` turns its `gpu.stream` into a stream, and its `role` says whether it is a request. An `entry`
-//! is one enter of it and the matching exit. The first exit also finds the span's `exported_ids`.
+//! is one enter of it and the matching exit. It may follow its thread to other `cards`, and the
+//! first exit also finds the span's `exported_ids`.
 //!
 //! At the `close` the host time is counted. OpenTelemetry then ends its own form of the span, and our
 //! `processor` gets that. The two meet in `aggregator/join.rs`, and wait for the device together.
@@ -10,6 +11,7 @@
 mod adoption;
 mod ancestry;
 mod batch;
+mod cards;
 mod close;
 mod core;
 mod entry;

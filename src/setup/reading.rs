@@ -192,24 +192,26 @@ impl Handle {
     /// # Format
     ///
     /// A BOM, CRLF, UTF-16 or reformatting changes nothing. Every release reads every earlier
-    /// version. Version 4 is JSON:
+    /// version. Version 5 is JSON:
     ///
     /// | Key | Value |
     /// |---|---|
-    /// | `format`, `version` | `"tracing-gpu-state"`, `4` |
+    /// | `format`, `version` | `"tracing-gpu-state"`, `5` |
     /// | `run`, `host_name` | A random id of the process that saved it, and its machine |
     /// | `rank` | If it has one: `rank`, `local_rank` and `world_size` |
     /// | `totals.run_time`, `.peak_host_memory` | Seconds, and bytes or `null` |
     /// | `totals.work` | `steps`, `items`, `epoch`, and `after_warm_up` with its `steps`, `items` and `seconds` |
-    /// | `totals.timers.NAME` | The series `host` and `gpu`; `untimed`, `bytes_sent`, `bytes_received`; `skipped` if any were, and `sampled_one_in` if it is a sample |
-    /// | `totals.devices.ID` | `name`, `ordinal`, the series `temperature`, `peak_used`, `peak_allocated`, `peak_reserved`, and `throttle`: how many `readings`, and how many had each of the `reasons` |
+    /// | `totals.timers.NAME` | The series `host` and `gpu`; `untimed`, `bytes_sent`, `bytes_received`; `skipped` if any were, and `sampled_one_in` if it is a sample; `surplus`, the seconds of `gpu` that are not in its share; and `devices.ID`, its card time on each |
+    /// | `totals.devices.ID` | `name`, `ordinal`, the series `temperature`, `peak_used`, `peak_allocated`, `peak_reserved`, and `throttle`: how many `readings`, and how many had each of the `reasons`; and `time`, the card time of the whole card |
     /// | `totals.step_times` | If there are any, the series of times from one step's completion to the next |
     /// | `totals.verdict` | If there is one, its sums in seconds: how many `steps` were judged, left out and unfinished; the `seconds` judged and left out, and `is_partial` if `time_one_in` was a cause; `busy` and `idle`; `queue_delay` and `utilization`, each a `count` and a `sum`; the time `watched` and `throttled`, and `throttle_reasons` |
     /// | Its `timers.NAME`, `between_steps` and `outside_spans` | The time `waiting` for a stream, and `path`: the `gpu`, `host` and `paced` time on the critical path, without the doubtful waits and with them. Each of the two adds up to `seconds` |
     /// | `resumed` | If it has a rank and has loaded a state: `own_totals`, the part of `totals` that it measured itself, and `has_foreign_totals`, whether the rest includes another rank's |
+    /// | A card time | The seconds `held`, and those of them that are known to have been `active` and `idle` |
     /// | A series | `count`, `total`, `sum_of_squares` (about the mean), `min`, `max`, and the `counts` of the buckets from `first_bucket` on. Bucket k is from γᵏ up to γᵏ⁺¹, with γ = 1.009 / 0.991. Samples in no bucket were 0 |
     ///
-    /// Version 3 has no `resumed`. Version 2 also has no `skipped`, `step_times` or `verdict`.
+    /// Version 4 has no `surplus` or card times.
+    /// Version 3 also has no `resumed`. Version 2 also has no `skipped`, `step_times` or `verdict`.
     /// Version 1 also has no `rank` or `throttle`, and its series have `buckets`, a list of
     /// `[k, count]`.
     pub fn save_state(&self, path: impl AsRef<Path>) -> Result<(), Error> {

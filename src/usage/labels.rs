@@ -209,7 +209,7 @@ fn rivals_share_only_the_labels_on_which_they_differ() {
     assert_eq!(divide(&[&["a,llama"], &["b,llama"], &[",llama,eu"]]), [of("(shared),llama,eu")]);
     assert_eq!(divide(&[&["a", "b"], &[",llama"]]), [of("a,llama"), of("b,llama")]);
     assert_eq!(divide(&[&["a", "b"], &["a"]]), [of("(shared)"), of("(shared)")]);
-    assert_eq!(divide(&[&["a,x", "b,x"], &[",x", ",y"]]), [of("a,(shared)"), of("b,(shared)")]);
+    assert_eq!(divide(&[&[",x", ",y"], &["a,x", "b,x"]]), [of("a,(shared)"), of("b,(shared)")]);
 }
 
 #[test]

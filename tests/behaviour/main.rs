@@ -7,6 +7,7 @@
 
 mod support;
 
+mod accounting;
 mod analysis;
 mod export;
 mod gauges;

@@ -1,18 +1,17 @@
 //! What happens when a timed span is entered and left, or has a field recorded in between.
 //!
 //! Each pushes a frame on the thread's `stack` and, if it is on a stream, records two `marks`: a CUDA
-//! event at either end. One that inherits its stream follows its thread to other `cards`.
+//! event at either end.
 
-mod cards;
 mod marks;
 mod stack;
 
 use std::sync::Arc;
 use std::time::Instant;
 
-pub use cards::Cards;
 pub use stack::SpanStack;
 
+use super::cards::Site;
 use super::core::Shared;
 use super::exported_ids;
 use super::fields::{Fields, RunsOn};
@@ -21,7 +20,6 @@ use crate::base::Untimed;
 use crate::device::only_stream_on;
 use crate::records::{EntryDetails, FinishedEntry, Outcome};
 use crate::stats::StepWork;
-use cards::Site;
 use marks::OpenEntry;
 use stack::{Frame, Marks};
 

@@ -9,10 +9,10 @@ use std::time::Instant;
 
 use tracing::span::Id;
 
-use super::cards::{Site, card_among_several};
 use super::marks::OpenEntry;
 use crate::base::{Untimed, thread_number};
 use crate::layer::adoption::stored_behind;
+use crate::layer::cards::{Site, card_among_several};
 use crate::layer::core::LayerCore;
 use crate::layer::fields::RunsOn;
 use crate::layer::state::InStep;

@@ -157,9 +157,9 @@ impl Builder {
     /// Call it once for each label. Past 1,000 values, the rest are counted as `(other)`.
     ///
     /// Each moment of a stream counts once, for the innermost timer, whatever is sampled. Two
-    /// streams that run at once count twice. Where two threads' spans overlap on one stream, the
-    /// one that ends first takes the overlap. A request's labels count as they were at
-    /// `share_batch`.
+    /// streams that run at once count twice. Where two threads' spans overlap on one stream, a label
+    /// on which they differ is `(shared)`; a span without the label has no say in it. A request's
+    /// labels count as they were at `share_batch`.
     ///
     /// A span that is no timer, such as a DEBUG one, leads to the request that it was made in. If it
     /// is entered inside another timer, the one with labels pays, or else the one that began later.
@@ -177,7 +177,7 @@ impl Builder {
     /// for, or panics at, are in [`Report::resolved_lost`](crate::Report::resolved_lost). It does
     /// not get the spans that it makes itself. A second call replaces the first.
     ///
-    /// Bill by `request_gpu_time` where requests are batched, and otherwise by `own_gpu`.
+    /// To bill, add up [`request_gpu_time`](ResolvedSpan::request_gpu_time) over every span that has it.
     ///
     /// ```
     /// let builder = tracing_gpu::builder().label("tenant").on_resolved(|span| {

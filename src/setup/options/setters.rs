@@ -86,7 +86,7 @@ impl Builder {
     /// | A span | It has its host time and `gpu.untimed = "skipped"`. It makes no driver call, unless `gpu.memory.track` or `synchronize_spans` asks for one |
     /// | The summary | `skipped` counts the spans, and the table says how many the GPU times cover. There is no GPU share, `step_time` or job-wide GPU total. `compare` allows for it |
     /// | Metrics | GPU durations, `gpu.time` and `gpu.stream.busy` cover the timed spans. Divide a rate by `tracing_gpu.timed` for an estimate of all |
-    /// | A request | It has no share or cost if one of its batches is left out |
+    /// | A request | Its cost counts each such span or batch at the recent mean of that name, and it has `request.estimated`. It waits for one of that name to be timed, within `pending_timeout` |
     /// | The verdict | It judges none of that time, since untimed work would pass for an idle GPU. For a verdict, call `set_time_one_in(1)` and `reset()` |
     /// | A stall | It is seen only from the next timed span on |
     pub fn time_one_in(mut self, count: u64) -> Self {
@@ -159,7 +159,7 @@ impl Builder {
     /// spans inside it. The others cost no CUDA events, and are in no trace, metric or statistic.
     /// The default is 1, which times them all.
     ///
-    /// The summary marks those rows with `*` and `sampled_one_in`, and does not scale them up. A
+    /// The summary marks those rows with `*` and `sampled_one_in`, and scales up only their shares. A
     /// stored span's first call is chosen at random.
     pub fn adopt_one_in(mut self, calls: u64) -> Self {
         self.options.timing.adopts_one_in = calls;

@@ -311,3 +311,63 @@ impl Stretches {
         all.within(f64::NEG_INFINITY..until).collect()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Takes timers' segments, each with its queued seconds at the end, and a sample for each second.
+    /// Returns the active and unknown seconds of the card, and the doubtful ones that were each timer's work.
+    fn settle(segments: &[(usize, Interval, f64)], fractions: &[f64]) -> ([f64; 2], [f64; 2]) {
+        let mut estimator = Estimator::default();
+        for (timer, held, queued_seconds) in segments.iter().cloned() {
+            let own = Some(NameId::new(timer as _));
+            let backlog = held.end - queued_seconds..held.end;
+            let time = HeldTime { seconds: length(&held), queued_seconds, backlog };
+            estimator.add(time, &Timers { own, within: SmallVec::new(), is_counted: true });
+        }
+        for (second, &fraction) in fractions.iter().enumerate() {
+            let period = second as f64..second as f64 + 1.0;
+            estimator.add_sample(Utilization {
+                ordinal: 0,
+                period,
+                fraction,
+                has_other_process: false,
+            });
+        }
+        let (Settlement { card, timers, .. }, mut work) =
+            (estimator.settle(f64::INFINITY), [0.0; 2]);
+        timers.iter().for_each(|(timers, time)| work[timers.own.unwrap().index()] += time.active);
+        let rounded = |seconds: f64| (seconds * 1e3).round() / 1e3;
+        ([card.active, card.unknown()].map(rounded), work.map(rounded))
+    }
+
+    #[test]
+    fn utilisation_beyond_the_queued_time_is_divided_by_doubtful_time() {
+        let segments = [(0, 0.0..0.8, 0.2), (1, 0.8..1.0, 0.0)];
+        assert_eq!(settle(&segments, &[0.6]), ([0.6, 0.0], [0.3, 0.1]));
+    }
+
+    #[test]
+    fn active_time_lies_between_the_queued_and_the_held_time() {
+        assert_eq!(settle(&[(0, 0.0..0.5, 0.2)], &[1.0]).0, [0.5, 0.0]);
+        assert_eq!(settle(&[(0, 0.0..0.5, 0.2)], &[0.15]).0, [0.2, 0.0]);
+    }
+
+    #[test]
+    fn a_burst_that_shows_a_period_late_is_not_lost() {
+        assert_eq!(settle(&[(0, 0.7..0.9, 0.0)], &[0.0, 0.05, 0.0]), ([0.05, 0.0], [0.05, 0.0]));
+    }
+
+    #[test]
+    fn doubtful_time_is_unknown_with_no_sample_or_one_far_below_the_queued_time() {
+        assert_eq!(settle(&[(0, 0.0..2.0, 0.0)], &[0.25]).0, [0.25, 1.0]);
+        assert_eq!(settle(&[(0, 0.0..1.0, 0.6)], &[0.1]).0, [0.6, 0.4]);
+    }
+
+    #[test]
+    fn two_streams_that_are_held_at_once_divide_the_cards_work() {
+        let segments = [(0, 0.0..1.0, 0.0), (1, 0.0..1.0, 0.0)];
+        assert_eq!(settle(&segments, &[0.4]), ([0.4, 0.0], [0.2, 0.2]));
+    }
+}

@@ -155,6 +155,11 @@ fn every_query_of_the_dashboard_has_an_answer_on_trains_data() {
             assert!(answer[0]["metric"][label.split("}}").next().unwrap()].is_string(), "{target}");
         }
     }
+    let manual = fs::read_to_string(repository().join("docs/gpu-time.md")).unwrap();
+    let active =
+        backends.query(manual.split("```promql").nth(1).unwrap().split("```").next().unwrap());
+    let fraction: f64 = active[0]["value"][1].as_str().unwrap().parse().unwrap();
+    assert!(fraction > 0.0 && fraction < 1.5, "{active:?}");
     let variable = dashboard["templating"]["list"][1]["query"].as_str().unwrap();
     let metric = variable.strip_prefix("label_values(").unwrap().strip_suffix(", job)").unwrap();
     assert_eq!(backends.query(metric)[0]["metric"]["job"], "train");

@@ -1,5 +1,6 @@
 //! The promises, over seeded random span trees, threads, completion orders and faults.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -9,6 +10,11 @@ use fastrand::Rng;
 use tracing::field::Empty;
 
 use crate::support::*;
+
+thread_local! {
+    /// The card of this thread's last launch, whose context is therefore current.
+    static CARD: Cell<Option<usize>> = const { Cell::new(None) };
+}
 
 /// Makes a random tree, and returns the microseconds that it launched on each stream. Each span
 /// says in `truth` what its GPU time should be.
@@ -26,19 +32,24 @@ fn tree(
         _ => (None, outer),
     };
     let (span, mut launched) = (info_span!("work", gpu.stream = named, truth = Empty), [0; 2]);
+    let mut truth = 0;
     for _ in 0..random.u32(1..3) {
-        let _entry = span.enter();
+        let (_entry, before) = (span.enter(), launched);
         for _ in 0..random.u32(..3) {
             let (on, length) = (random.usize(..2), random.u64(..50));
             gpus[on].launch(Duration::from_micros(length));
+            CARD.set(Some(on));
             launched[on] += length;
             if depth > 0 && random.bool() {
                 let inner = tree(random, gpus, stream, depth - 1, made);
                 launched = [0, 1].map(|on| launched[on] + inner[on]);
             }
         }
+        // A span that only inherits its stream is timed where its thread is working, or not at all.
+        let on = CARD.get().filter(|_| named.is_none()).or(stream).unwrap_or(0);
+        truth += launched[on] - before[on];
     }
-    span.record("truth", stream.map(|on| launched[on]));
+    span.record("truth", stream.map(|_| truth));
     if random.u32(..10) == 0 {
         std::thread::spawn(move || drop(span));
     }

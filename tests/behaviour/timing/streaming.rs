@@ -279,10 +279,11 @@ fn a_request_has_its_own_times_while_its_batch_is_still_open() {
 }
 
 #[test]
-fn a_span_with_entries_inside_and_outside_its_parent_leaves_the_cost_unknown() {
+fn a_span_with_entries_inside_and_outside_its_parent_is_in_the_cost_once() {
     let outcome = Program::new().run(|| {
         let (_telemetry, gpu) = (init(), Gpu::new());
         let request = info_span!("request");
+        gpu.hold();
         let layer = request.in_scope(|| {
             let _prefill = gpu.span("prefill").entered();
             let layer = gpu.span("layer");
@@ -291,8 +292,7 @@ fn a_span_with_entries_inside_and_outside_its_parent_leaves_the_cost_unknown() {
         });
         layer.in_scope(|| gpu.launch(ms(5)));
         decode(&gpu, &request, ms(10));
+        sim::release();
     });
-    let request = outcome.span("request");
-    assert!(request.has("gpu.duration.estimated_share"));
-    assert!(!request.has(COST), "{}", request.double(COST));
+    assert_near(outcome.span("request").double(COST), 0.015, 4e-6);
 }

@@ -198,13 +198,16 @@ fn values_and_series_past_the_limits_are_pooled_and_still_counted() {
             drop(telemetry.shutdown(AMPLE));
             assert!(seen.lock().unwrap().contains(&(tenants - 1).to_string()));
         });
-        let (counted, tenants, kept) = (
-            gpu_time(&outcome),
-            if timers == 1 { 1200 } else { 1000 },
-            if timers == 1 { 1000 } else { 10_000 },
-        );
-        assert_eq!(counted.keys().filter(|[_, tenant, _]| tenant != "(other)").count(), kept);
-        assert_eq!(counted.len(), kept + timers);
+        let (counted, tenants) = (gpu_time(&outcome), if timers == 1 { 1200 } else { 1000 });
+        let (pooled, whole): (Vec<_>, Vec<_>) =
+            counted.keys().partition(|series| series.contains(&"(other)".into()));
+        if timers == 1 {
+            assert_eq!((whole.len(), pooled.len()), (1000, 1));
+        } else {
+            // The limit is reached within the 834th tenant. Each from there on keeps its own bill.
+            assert_eq!((whole.len(), pooled.len()), (10_000, 167));
+            assert!(pooled.iter().all(|[_, tenant, _]| tenant != "(other)"));
+        }
         assert_near(counted.values().sum(), (tenants * timers) as f64 * 64e-6, 1e-4);
         outcome.assert_one_warning(said);
     }

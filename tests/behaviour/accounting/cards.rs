@@ -1,0 +1,63 @@
+//! A model on two cards, with one GPU span around it.
+
+use tracing::trace_span;
+
+use crate::support::*;
+
+/// Calls a model 10 times. Its stored layers share a name, and layer `n` takes `n` ms.
+fn run_model(case: &str) {
+    let telemetry = tracing_gpu::builder().adopt("some_model").init().unwrap();
+    let gpus = [0, 1].map(Gpu::on_device);
+    let _third = (case == "ambiguous").then(|| Gpu::on_device(1));
+    let layers = [1, 2, 3, 4].map(|n| (trace_span!(target: "some_model", "layer", n), n));
+    gpus.iter().for_each(Gpu::hold);
+    for _ in 0..10 {
+        let _forward = gpus[0].span("forward").entered();
+        for (layer, n) in &layers {
+            layer.in_scope(|| gpus[usize::from(*n > 2)].launch(ms(*n)));
+        }
+    }
+    sim::release();
+    let summary = telemetry.shutdown(AMPLE).summary;
+    println!("{summary}");
+    let layer = summary.timer("layer").unwrap();
+    let held = [0, 1].map(|card| layer.devices.get(&sim::uuid(card)).map_or(0.0, |time| time.held));
+    println!("on each card {held:?}");
+}
+
+#[test]
+fn each_layer_has_its_own_cards_time_from_its_second_call_on() {
+    let outcome = Program::new().sim("devices=2").run_case("", run_model);
+    let mut truth = [0.0; 2];
+    for (at, layer) in outcome.named("layer").into_iter().enumerate() {
+        let (n, card) = (layer.int("n"), usize::from(layer.int("n") > 2));
+        if at < 4 && layer.has("gpu.untimed") {
+            assert_eq!((layer.untimed(), card), ("other_device", 1));
+            continue;
+        }
+        assert_eq!(layer.text("hw.id"), sim::uuid(card));
+        assert_true_duration(layer.double("gpu.duration"), ms(n as u64));
+        truth[card] += n as f64 / 1e3;
+    }
+    let held: [f64; 2] = outcome.printed("on each card ");
+    for card in 0..2 {
+        let labels = [("timer.name", "layer"), ("hw.id", &*sim::uuid(card))];
+        assert_near(outcome.value("gpu.time", &labels).unwrap(), truth[card], 2e-5);
+        assert_near(held[card], truth[card], 2e-5);
+    }
+    let has_row = |start: &str| outcome.stdout.lines().any(|line| line.trim().starts_with(start));
+    assert!(truth[1] > 0.062 && has_row("gpu0") && has_row("gpu1"), "{}", outcome.stdout);
+    assert_eq!(outcome.warnings(), [""; 0]);
+}
+
+#[test]
+fn a_layer_on_a_card_with_two_streams_has_no_time_and_a_warning_says_why() {
+    let outcome = Program::new().sim("devices=2").run_case("ambiguous", run_model);
+    for layer in outcome.named("layer") {
+        match layer.int("n") {
+            n @ ..=2 => assert_true_duration(layer.double("gpu.duration"), ms(n as u64)),
+            _ => assert_eq!(layer.untimed(), "other_device"),
+        }
+    }
+    outcome.assert_one_warning("works on device 1");
+}
