@@ -215,7 +215,7 @@
 //!
 //! Metrics keep 8 collections, in 4 MiB. Later ones are dropped, and counted, until the receiver is
 //! back. That loses no totals unless you have asked for deltas. Any other instrument than
-//! `gpu.time` has 2,000 series.
+//! `gpu.time` and the two of active time has 2,000 series.
 //!
 //! ## Everything else
 //!

@@ -22,6 +22,8 @@ pub const GPU_DEVICE: &str = "gpu.device";
 pub const GPU_UNTIMED: &str = "gpu.untimed";
 pub const GPU_THROTTLE_REASONS: &str = "gpu.throttle.reasons";
 pub const GPU_MEMORY_TRACK: &str = "gpu.memory.track";
+pub const GPU_ACTIVE_TIME: &str = "gpu.active_time";
+pub const GPU_UNKNOWN_TIME: &str = "gpu.active_time.unknown";
 pub const GPU_TIME: &str = "gpu.time";
 pub const HW_ID: &str = "hw.id";
 

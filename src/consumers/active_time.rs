@@ -6,7 +6,7 @@ use opentelemetry::KeyValue;
 use opentelemetry::metrics::Meter;
 
 use crate::analysis::CardTime;
-use crate::base::names::{HW_ID, TIMER_NAME};
+use crate::base::names::{GPU_ACTIVE_TIME, GPU_UNKNOWN_TIME, HW_ID, TIMER_NAME};
 use crate::records::Consumer;
 use crate::stats::{HeldTime, Statistics, Timers};
 use crate::usage::{SHARED, Segment};
@@ -50,9 +50,9 @@ impl Consumer for ActiveTimeConsumer {
     }
 
     fn register_metrics(self: Arc<Self>, meter: &Meter) {
-        let active = ["gpu.active_time", "Estimate of the held time in which the GPU had work"];
+        let active = [GPU_ACTIVE_TIME, "Estimate of the held time in which the GPU had work"];
         self.register(meter, active, |time| time.active);
-        let unknown = ["gpu.active_time.unknown", "Held time that may or may not have been active"];
+        let unknown = [GPU_UNKNOWN_TIME, "Held time that may or may not have been active"];
         self.register(meter, unknown, CardTime::unknown);
     }
 }

@@ -9,7 +9,7 @@ use opentelemetry_sdk::resource::TelemetryResourceDetector;
 use percent_encoding::percent_decode_str;
 
 use super::queue::Limits;
-use crate::base::names::{GPU_TIME, SCHEMA_URL};
+use crate::base::names::{GPU_ACTIVE_TIME, GPU_TIME, GPU_UNKNOWN_TIME, SCHEMA_URL};
 use crate::base::{Error, Notices, Rank, Setting};
 use crate::export::options::ExportOptions;
 use crate::export::signal::Signal;
@@ -49,7 +49,7 @@ pub fn histogram_view(notices: &Notices) -> impl Fn(&Instrument) -> Option<Strea
 /// The SDK would pool all but 2,000 series, and lose their timers and devices with the labels.
 pub fn gpu_time_view(instrument: &Instrument) -> Option<Stream> {
     let stream = || Stream::builder().with_cardinality_limit(2 * MAX_GPU_TIME_SERIES).build().ok();
-    (instrument.name() == GPU_TIME).then(stream)?
+    [GPU_TIME, GPU_ACTIVE_TIME, GPU_UNKNOWN_TIME].contains(&instrument.name()).then(stream)?
 }
 
 /// The specification's minute would miss most of what a GPU's memory does.
