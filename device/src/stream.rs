@@ -30,7 +30,7 @@ use crate::registry::{HOST_STREAM_ID, Handle, register, register_clock};
 /// | Case | GPU time |
 /// |---|---|
 /// | A future (`.instrument(span)`) | The sum over its polls, on whichever threads. Its `[gpu]` child covers them all |
-/// | A future that is polled over and over while its stream is busy | Once 1,024 of its polls wait for the device, further ones share a pair of events, unless another entry comes between them. Work that is launched between those polls, outside any span, then counts as its own |
+/// | A future that is polled over and over while its stream is busy | Once 1,024 of its polls wait for the device, further ones share a pair of events, unless another entry comes between them. Work that is launched between those polls, in no span or directly in one around it, then counts as its own |
 /// | A span inherits the stream, and leaves its thread in another device's context | That call is `gpu.untimed = "other_device"`. Later ones are timed on that device, if it has exactly one `Stream` |
 /// | A span entered again inside itself | Counted once |
 /// | `gpu.stream` set by `record` while entered | From the `record` on |

@@ -54,7 +54,7 @@ impl PendingEntry {
             Ok(DeviceTime { stream, device, lane, measurement, throttle, parts })
         });
         if time.is_err() {
-            ledger.remove(lane, id);
+            outputs.publish_abandoned(&stream, ledger.abandon(lane, id));
         }
         let (host, outcome) =
             (entered..exited, time.map_or_else(Outcome::Unanswered, Outcome::Measured));

@@ -13,7 +13,7 @@ use crate::device::{DeviceStream, Fault, Mark, StreamLabel};
 use crate::export::spans::PendingExport;
 use crate::records::{EntryDetails, FinishedSpan, Position};
 use crate::stats::StepWork;
-use crate::usage::{Account, Batching, Estimates, LabelScope, OwnTime, Settled};
+use crate::usage::{Account, Batching, Estimates, LabelScope, Missing, OwnTime, Settled};
 
 /// How much the spans that wait may [weigh](Weigh::weight) together. It is a little less than our
 /// export queue takes at once, since they may all be ready in the same moment.
@@ -90,21 +90,28 @@ impl ClosedSpan {
     }
 
     /// Call this once its record has its GPU time. Returns the sums that were waiting only for that.
-    pub fn close_account(&self, estimates: &Estimates) -> Vec<Settled> {
+    pub fn close_account(&self, estimates: &Estimates, inbox: &Inbox) -> Vec<Settled> {
+        let Some(account) = &self.account else { return Vec::new() };
         let FinishedSpan { row, is_on_a_stream, is_unfinished, gpu, .. } = &self.record;
         let untimed = self.record.gpu_outcome().and_then(Result::err);
-        let lost = untimed.filter(|&why| !self.is_covered || why == Untimed::OtherDevice);
+        // The parent's time is of no use to a span that pays for itself.
+        let is_covered = self.is_covered && !account.is_a_payer();
+        let lost = untimed.filter(|&why| !is_covered || why == Untimed::OtherDevice);
         let is_skipped = self.is_sampled && lost == Some(Untimed::Skipped);
+        let missing = lost.filter(|_| !is_skipped).map(|why| match why {
+            Untimed::Timeout if inbox.messages.is_closed() => Missing::AtShutdown,
+            _ => Missing::Untimed,
+        });
         let own = OwnTime {
             name: row.id,
             is_on_a_stream: *is_on_a_stream,
             is_sampled: self.is_sampled && untimed.is_none(),
             is_skipped,
-            lacks_a_part: lost.is_some() && !is_skipped && !is_unfinished,
+            missing: missing.filter(|_| !is_unfinished),
             is_unfinished: *is_unfinished,
             ran: gpu.wall_times(),
         };
-        self.account.as_ref().map(|account| account.close(own, estimates)).unwrap_or_default()
+        account.close(own, estimates)
     }
 }
 

@@ -42,6 +42,8 @@ use round::Rounds;
 const ROUND_EVERY: Duration = Duration::from_millis(20);
 /// What shutdown keeps back from the wait for the device, to export what it gives up.
 const GIVE_UP_RESERVE: Duration = Duration::from_secs(2);
+/// This is for the work that was launched during that wait, which should not double it.
+const LAST_ENTRIES_WITHIN: Duration = Duration::from_millis(250);
 
 pub struct Aggregator {
     pub inbox: Arc<Inbox>,
@@ -93,7 +95,7 @@ impl Aggregator {
             span.record.gpu.or_untimed(Some(Untimed::Timeout));
             span.export.iter().for_each(|export| self.inbox.release(export));
         }
-        let settled = span.close_account(&self.outputs.estimates);
+        let settled = span.close_account(&self.outputs.estimates, &self.inbox);
         if !settled.is_empty() {
             self.inbox.send(Message::Settled(settled));
         }
@@ -192,6 +194,8 @@ impl Aggregator {
         self.polls.send_all();
         self.inbox.messages.close();
         let open = open_spans();
+        // The program's threads may have ended more entries meanwhile.
+        self.settle(deadline.leaving(GIVE_UP_RESERVE).within(LAST_ENTRIES_WITHIN));
         let costs = lock(&self.rounds).close(open);
         self.inbox.messages.stop(deadline);
         costs

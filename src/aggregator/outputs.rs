@@ -9,7 +9,7 @@ use crate::device::{DeviceStream, Fault};
 use crate::export::spans::Delivery;
 use crate::records::{Consumer, FinishedEntry, FinishedSpan};
 use crate::stats::Statistics;
-use crate::usage::{Estimates, Segment};
+use crate::usage::{Estimates, Holder, Segment};
 
 pub struct Outputs {
     pub consumers: Vec<Arc<dyn Consumer>>,
@@ -37,6 +37,12 @@ impl Outputs {
 
     pub fn publish_segment(&self, segment: &Segment<'_>) {
         self.consumers.iter().for_each(|consumer| consumer.take_segment(segment));
+    }
+
+    pub fn publish_abandoned(&self, stream: &DeviceStream, time: Option<(Holder, f64)>) {
+        if let Some(((entry, seconds), device)) = time.zip(stream.label.device()) {
+            self.consumers.iter().for_each(|own| own.take_abandoned_entry(device, &entry, seconds));
+        }
     }
 
     pub fn publish_closed(&self, span: &FinishedSpan) {

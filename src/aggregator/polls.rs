@@ -14,7 +14,7 @@ use crate::device::{DeviceStream, LaneKey, Mark};
 use crate::records::Position;
 use crate::usage::Account;
 
-/// A merged entry also has the work that was launched between its polls in no span, so merging is only
+/// A merged entry also has the work that was launched between its polls in no entry of its own, so merging is only
 /// for a span with more entries waiting than a real stream's queue holds.
 const MERGED_FROM: usize = 1024;
 

@@ -89,7 +89,7 @@ impl WaitingSpans {
             if has_account || closed.batching.is_in_a_batch() {
                 span.request.get_or_insert_default().close(closed.batching, has_account);
             }
-            settled = closed.close_account(estimates);
+            settled = closed.close_account(estimates, &self.inbox);
         }
         let has_room = self.unestimated.len() < self.inbox.entries.limit;
         match &span.request {
@@ -179,7 +179,9 @@ impl WaitingSpans {
     /// Finishes every span that has closed, and the requests among the `open` ones, whose costs it returns.
     pub fn finish_all(&mut self, open: Vec<ClosedSpan>) -> HashMap<UniqueId, RequestCost> {
         let (outputs, mut costs) = (self.outputs.clone(), HashMap::default());
-        open.iter().for_each(|span| self.add_settled(span.close_account(&outputs.estimates)));
+        for span in &open {
+self.add_settled(span.close_account(&outputs.estimates, &self.inbox));
+}
         for ClosedSpan { id, mut record, batching, .. } in open {
             let Some(mut request) = self.spans.remove(&id).and_then(|span| span.request) else {
                 continue;

@@ -24,7 +24,8 @@ use serde::{Deserialize, Serialize};
 /// - Another process used the card.
 /// - Utilisation was less than half of the queued time, so the two are not about the same work.
 /// - Another stream of the card had work queued, which hides this one's.
-/// - It is from the last few seconds, whose samples have not come yet.
+/// - It is from the last few seconds, whose samples have not come yet. While another stream has a span
+///   open with no other inside it, that is up to a minute; such a span's own earlier time stays unknown.
 ///
 /// # Blind spots
 ///

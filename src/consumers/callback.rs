@@ -42,8 +42,8 @@ pub struct ResolvedSpan {
     /// | A span is a request if | Unless |
     /// |---|---|
     /// | It is given to [`share_batch`](crate::share_batch) | |
-    /// | It is named `request`, or its `otel.kind` is `server` or `consumer` | A span around it is such a one, or has been in a batch |
-    /// | It has a [label](crate::Builder::label)'s field, and is a root or has no `gpu.stream` | The same, or a span around it is such a one |
+    /// | It is named `request`, or its `otel.kind` is `server` or `consumer` | A span around it is such a one, is a batch or has been in one |
+    /// | It is the first with a [label](crate::Builder::label)'s field, or is made with a value that it would not inherit | It is inside a batch, a span that has been in one, or a labelled span that is, or is inside, one of the row above |
     /// | It is a root | It has a `gpu.stream`, or is in a step |
     ///
     /// Work goes to the nearest request around it, or is divided by the nearest batch. Time in which

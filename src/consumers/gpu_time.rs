@@ -11,9 +11,10 @@ use opentelemetry::metrics::Meter;
 use crate::analysis::{NameId, OTHER_NAMES};
 use crate::base::names::{GPU_STREAM_NAME, GPU_TIME, HW_ID, TIMER_NAME};
 use crate::base::{Notices, lock};
+use crate::device::Device;
 use crate::records::{Consumer, FinishedEntry, Outcome};
 use crate::stats::Rows;
-use crate::usage::{LabelNames, LabelValues, MAX_GPU_TIME_SERIES, SHARED, Segment};
+use crate::usage::{Holder, LabelNames, LabelScope, LabelValues, MAX_GPU_TIME_SERIES, SHARED, Segment};
 
 const MAX_VALUES: usize = 1000;
 const MAX_VALUE_BYTES: usize = 256;
@@ -98,14 +99,24 @@ impl GpuTimeMetrics {
         *time.entry(series).or_default() += seconds;
     }
 
+    fn add_own_time(&self, device: &Device, name: NameId, labels: Option<&LabelScope>, seconds: f64) {
+        let add = |(labels, fraction): (LabelValues, f64)| {
+            self.add_time((device.id().clone(), Timer::Named(name), labels), seconds * fraction)
+        };
+        match labels {
+            None => add((LabelValues::default(), 1.0)),
+            Some(scope) => scope.divide().into_iter().for_each(add),
+        }
+    }
+
     fn add_undivided(&self, seconds: f64) {
         let undivided = &mut lock(&self.totals).undivided;
         *undivided += seconds;
         if *undivided >= SHARED_SECONDS_WORTH_A_WARNING {
             let message = format_args!(
                 "spans of several threads overlap on one stream, and events cannot tell whose kernels \
-                 ran then. That time is {SHARED} in gpu.time, and in no request's cost. A stream for \
-                 each worker would divide it"
+                 ran then. A name or label on which they differ is {SHARED} in gpu.time, and of two \
+                 requests neither pays. A stream for each worker would divide it"
             );
             self.notices.once("timers", "shared stream", message);
         }
@@ -128,17 +139,12 @@ impl GpuTimeMetrics {
 impl Consumer for GpuTimeMetrics {
     fn take_entry(&self, entry: &FinishedEntry) {
         let Outcome::Measured(time) = &entry.outcome else { return };
-        let add = |(labels, fraction): (LabelValues, f64)| {
-            self.add_time(
-                (time.device.id().clone(), Timer::Named(entry.position.name), labels),
-                time.parts.own * fraction,
-            )
-        };
-        match &entry.labels {
-            None => add((LabelValues::default(), 1.0)),
-            Some(scope) => scope.divide().into_iter().for_each(add),
-        }
+        self.add_own_time(&time.device, entry.position.name, entry.labels.as_deref(), time.parts.own);
         self.add_busy((time.device.id().clone(), time.stream.name()), time.parts.busy);
+    }
+
+    fn take_abandoned_entry(&self, device: &Device, entry: &Holder, seconds: f64) {
+        self.add_own_time(device, entry.name, entry.labels.as_deref(), seconds);
     }
 
     fn take_segment(&self, segment: &Segment<'_>) {

@@ -84,6 +84,7 @@ fn become_batch(batch: &TimedSpan) {
     exported_ids::register_for_join(batch);
     batch.account().become_batch();
     let (shared, mut state) = (&batch.core.shared, batch.state());
+    state.role.become_batch();
     let is_late = state.entries.ended > 0 && state.extras().batching.requests.is_none();
     state.extras().batching.requests.get_or_insert_default();
     if !shared.selection.labels.is_empty() {

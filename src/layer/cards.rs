@@ -64,9 +64,16 @@ impl Cards {
 
     /// Call this at the exit of an entry that was timed on `stream` without naming it. Returns the card
     /// on which it really worked, if that is another.
-    pub fn check(&self, site: Option<Site>, stream: &DeviceStream) -> Option<usize> {
-        let other = stream.other_current_device();
-        let card = other.or(stream.label.device().map(|device| device.number()))?;
+    ///
+    /// A span that calls nothing leaves the context as it found it. So a `leftover` card, which the thread
+    /// had from its earlier work, is no evidence against a site that is known to work on `stream`'s.
+    pub fn check(&self, site: Option<Site>, stream: &DeviceStream, leftover: Option<usize>) -> Option<usize> {
+        let (other, own) = (stream.other_current_device(), stream.label.device()?.number());
+        let is_known_here = || site.and_then(|site| site.exact).is_some_and(|key| read(&self.0).get(&key) == Some(&own));
+        if other.is_some() && other == leftover && is_known_here() {
+            return None;
+        }
+        let card = other.unwrap_or(own);
         let keys = site.into_iter().flat_map(|site| site.exact.into_iter().chain([site.by_name]));
         for key in keys {
             if read(&self.0).get(&key) != Some(&card) {

@@ -81,7 +81,8 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
         let parent = self.ancestry().parent_of(attributes, &span, &context);
         let mut state = SpanState::open(&core.shared, metadata, &mut fields);
         state.inherit(&core.shared, parent.as_ref().map(|parent| parent.state()).as_deref_mut());
-        state.role.declare(metadata, &fields, parent.is_none() && state.step.is_none());
+        let is_root = parent.is_none() && state.step.is_none();
+        state.role.declare(metadata, &fields, state.labels.as_deref(), is_root);
         state.update(&core.shared, fields);
         state.fields = values.unwrap_or_default();
         if adopted.includes(metadata) && adopted.one_in > 1 {

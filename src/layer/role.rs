@@ -6,22 +6,17 @@
 use tracing::Metadata;
 
 use super::fields::Fields;
+use crate::usage::LabelScope;
 
-/// How plainly a span says that it is a request. It is one if it does so more than any span around it.
-#[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
-enum Claim {
-    #[default]
-    None,
-    Root,
-    Labelled,
-    Stated,
-}
-
+/// All but `is_request` are about the span and its ancestors together.
 #[derive(Clone, Copy, Default)]
 pub struct Role {
     pub is_request: bool,
-    /// The strongest of its own and its ancestors'.
-    claim: Claim,
+    /// One says by its name or its `otel.kind` that it is a request, or is in a batch.
+    is_stated: bool,
+    has_label_field: bool,
+    /// It is known who pays for all inside, so a further label makes no request.
+    is_settled: bool,
 }
 
 impl Role {
@@ -30,23 +25,26 @@ impl Role {
         Self { is_request: false, ..self }
     }
 
-    pub fn declare(&mut self, span: &Metadata<'_>, fields: &Fields, is_root: bool) {
-        let has_stream = fields.runs_on.is_some();
-        let claim = if fields.is_server || span.name() == "request" {
-            Claim::Stated
-        } else if fields.labels.is_some() && (is_root || !has_stream) {
-            Claim::Labelled
-        } else if is_root && !has_stream {
-            Claim::Root
-        } else {
-            Claim::None
-        };
-        if claim > self.claim {
-            *self = Self { is_request: true, claim };
-        }
+    /// `around` has the labels that the span inherits.
+    pub fn declare(&mut self, span: &Metadata<'_>, fields: &Fields, around: Option<&LabelScope>, is_root: bool) {
+        let is_stated = fields.is_server || span.name() == "request";
+        // A cost is billed by its span's labels, so it must not go up to a span that lacks these.
+        let adds_a_label = fields.labels.as_ref().filter(|_| !self.is_settled).is_some_and(|own| {
+            !self.has_label_field || around.is_none_or(|around| !around.values().includes(own))
+        });
+        self.is_request =
+            is_stated && !self.is_stated || adds_a_label || is_root && fields.runs_on.is_none();
+        self.is_stated |= is_stated;
+        self.has_label_field |= fields.labels.is_some();
+        self.is_settled |= self.is_stated && fields.labels.is_some();
+    }
+
+    /// The batch's requests pay for all that is inside it.
+    pub fn become_batch(&mut self) {
+        (self.is_stated, self.is_settled) = (true, true);
     }
 
     pub fn join_batch(&mut self) {
-        *self = Self { is_request: true, claim: Claim::Stated };
+        (self.is_request, self.is_stated, self.is_settled) = (true, true, true);
     }
 }

@@ -18,7 +18,8 @@ pub use gpu_time::GpuTime;
 pub use span::FinishedSpan;
 
 use crate::base::Deadline;
-use crate::usage::Segment;
+use crate::device::Device;
+use crate::usage::{Holder, Segment};
 
 /// Reads finished records, independently of all other consumers.
 ///
@@ -29,6 +30,9 @@ pub trait Consumer: Send + Sync {
 
     /// The segments of a stream come in order, each before the entry that it ends.
     fn take_segment(&self, _: &Segment<'_>) {}
+
+    /// An entry that will never be measured, with the seconds that segments had given to it alone.
+    fn take_abandoned_entry(&self, _: &Device, _: &Holder, _seconds: f64) {}
 
     /// The span has closed, and has its host time. This comes on its own thread.
     fn take_closed_span(&self, _: &FinishedSpan) {}

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
 use super::batch::Requests;
-use super::cost::{Cost, Estimates};
+use super::cost::{Cost, Estimates, Missing};
 use crate::analysis::NameId;
 use crate::base::{UniqueId, lock};
 
@@ -44,7 +44,7 @@ pub struct OwnTime {
     pub is_sampled: bool,
     pub is_skipped: bool,
     /// Some of its time on a stream is in no account at all.
-    pub lacks_a_part: bool,
+    pub missing: Option<Missing>,
     /// It is still open at shutdown, so it has only a part of its time.
     pub is_unfinished: bool,
     pub ran: Option<(SystemTime, SystemTime)>,
@@ -97,13 +97,15 @@ impl Account {
         std::iter::successors(Some(self), |own| own.parent.as_deref()).take(ANCESTORS_SEARCHED)
     }
 
+    /// Whether its sum stops here, as that of a request or a batch does.
+    pub fn is_a_payer(&self) -> bool {
+        let state = lock(&self.state);
+        state.is_request || state.requests.is_some()
+    }
+
     /// The nearest request or batch, as things stand.
     pub(super) fn payer(&self) -> Option<UniqueId> {
-        let pays = |own: &&Self| {
-            let state = lock(&own.state);
-            state.is_request || state.requests.is_some()
-        };
-        self.outwards().find(pays).map(|own| own.span)
+        self.outwards().find(|own| own.is_a_payer()).map(|own| own.span)
     }
 
     /// Gives `visit` each request of the batches that this span is in.
@@ -146,9 +148,8 @@ impl State {
     /// A batch or a GPU span is one part of a request's cost, whatever is inside it.
     fn take_cost(&mut self, own: OwnTime, estimates: &Estimates) -> Cost {
         let (mut cost, is_batch) = (std::mem::take(&mut self.cost), self.requests.is_some());
-        if own.lacks_a_part || is_batch && !own.is_on_a_stream && cost.is_empty() {
-            cost.mark_incomplete();
-        }
+        let has_no_gpu_span = is_batch && !own.is_on_a_stream && cost.is_empty();
+        cost.mark_incomplete(own.missing.max(has_no_gpu_span.then_some(Missing::Untimed)));
         if own.is_skipped {
             cost.add_skipped(own.name, 1.0);
         }

@@ -31,7 +31,15 @@ pub struct Cost {
     /// How many spans of each name `time_one_in` left out, or what part of one.
     skipped: ByName,
     /// A sum with a part missing would look like the whole.
-    lacks_a_part: bool,
+    missing: Option<Missing>,
+}
+
+/// Why a sum lacks a part. The worse cause comes last.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Missing {
+    /// Shutdown did not wait for it, so the sum is still right for the time until then.
+    AtShutdown,
+    Untimed,
 }
 
 impl Cost {
@@ -47,12 +55,17 @@ impl Cost {
         add_to(&mut self.skipped, name, spans, usize::MAX);
     }
 
-    pub fn mark_incomplete(&mut self) {
-        self.lacks_a_part = true;
+    pub fn mark_incomplete(&mut self, why: Option<Missing>) {
+        self.missing = self.missing.max(why);
+    }
+
+    /// Makes it the sum so far, of a request that is open at shutdown.
+    pub fn cut_short(&mut self) {
+        self.missing.take_if(|why| *why == Missing::AtShutdown);
     }
 
     pub fn add_fraction(&mut self, other: &Self, fraction: f64) {
-        self.lacks_a_part |= other.lacks_a_part;
+        self.mark_incomplete(other.missing);
         self.total += other.total * fraction;
         for &(name, seconds) in &other.parts {
             add_to(&mut self.parts, name, seconds * fraction, MAX_PARTS);
@@ -62,7 +75,7 @@ impl Cost {
 
     /// The same as one part. If any of it was skipped, all of it is to be estimated.
     pub fn into_one_part(self, name: NameId) -> Self {
-        let mut part = Self { lacks_a_part: self.lacks_a_part, ..Self::default() };
+        let mut part = Self { missing: self.missing, ..Self::default() };
         match self.has_skipped_spans() {
             true => part.add_skipped(name, 1.0),
             false => part.add_seconds(Some(name), self.total),
@@ -83,7 +96,7 @@ impl Cost {
         self.parts.is_empty()
             && self.total == 0.0
             && !self.has_skipped_spans()
-            && !self.lacks_a_part
+            && !self.lacks_a_part()
     }
 
     pub fn has_skipped_spans(&self) -> bool {
@@ -91,11 +104,11 @@ impl Cost {
     }
 
     pub fn lacks_a_part(&self) -> bool {
-        self.lacks_a_part
+        self.missing.is_some()
     }
 
     pub fn total(&self) -> Option<f64> {
-        (!self.lacks_a_part && !self.has_skipped_spans()).then_some(self.total)
+        (!self.lacks_a_part() && !self.has_skipped_spans()).then_some(self.total)
     }
 
     pub fn parts(&self) -> &[(NameId, f64)] {

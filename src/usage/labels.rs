@@ -31,6 +31,10 @@ impl LabelValues {
         self.0.get(at)?.as_ref()
     }
 
+    pub fn includes(&self, others: &Self) -> bool {
+        others.iter().all(|(at, value)| self.get(at) == Some(value))
+    }
+
     fn set(&mut self, at: usize, value: Arc<str>) {
         if self.0.len() <= at {
             self.0.resize(at + 1, None);

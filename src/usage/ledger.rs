@@ -77,6 +77,8 @@ struct Lane {
     /// Those that were open at that end, in the order of entering, and what each has had so far.
     open: Vec<Holder>,
     times: Vec<(UniqueId, EntryTime)>,
+    /// When the stream reached that end.
+    given_out_until: Option<Instant>,
 }
 
 /// Streams of one device and name are one series of `gpu.stream.busy`.
@@ -106,8 +108,8 @@ impl Ledger {
         }
     }
 
-    /// Takes an entry off its lane. What is left of its time goes to those around it.
-    pub fn remove(&mut self, key: LaneKey, entry: UniqueId) -> Option<(Holder, EntryTime)> {
+    /// Takes an entry off its lane. The rest of its time goes to those around it.
+    fn remove(&mut self, key: LaneKey, entry: UniqueId) -> Option<(Holder, EntryTime)> {
         let lane = self.lanes.get_mut(&key)?;
         let removed = match lane.place_of(entry) {
             Some(at) => Some((lane.open.remove(at), lane.times.remove(at).1)),
@@ -117,6 +119,18 @@ impl Ledger {
             self.lanes.remove(&key);
         }
         removed
+    }
+
+    /// Removes an entry that will get no answer. Returns what it has had so far, which it keeps.
+    pub fn abandon(&mut self, lane: LaneKey, entry: UniqueId) -> Option<(Holder, f64)> {
+        let (holder, time) = self.remove(lane, entry).filter(|(_, time)| time.own > 0.0)?;
+        holder.account.add_seconds(Some(holder.name), time.own);
+        Some((holder, time.own))
+    }
+
+    /// From when there are no segments yet of an entry that was `entered` then.
+    pub fn awaited_since(&self, lane: LaneKey, entered: Instant) -> Instant {
+        self.lanes.get(&lane).and_then(|lane| lane.given_out_until).map_or(entered, |at| at.max(entered))
     }
 
     /// Gives out the segments up to the end of an entry, whose marks were recorded at the ends of `host`.
@@ -148,6 +162,8 @@ impl Ledger {
         let last = backlog(host.end, ended);
         let queued = (last.end - last.start).as_secs_f64().min(measurement.seconds);
         publish(&lane.give_out(device, left, last));
+
+        lane.given_out_until = Some(ended);
 
         let (holder, time) = self.remove(key, entry)?;
         holder.account.add_seconds(Some(holder.name), time.own);

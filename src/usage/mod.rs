@@ -18,7 +18,7 @@ mod request;
 
 pub use account::{Account, OwnTime, Settled};
 pub use batch::{Batching, MAX_LISTED_REQUESTS};
-pub use cost::Estimates;
+pub use cost::{Estimates, Missing};
 pub use labels::{LabelNames, LabelScope, LabelValues};
 pub use ledger::{EntryTime, Ledger, Segment};
 pub use owners::Holder;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use super::batch::Batching;
-use super::cost::{Cost, Estimates};
+use super::cost::{Cost, Estimates, Missing};
 use crate::stats::Rows;
 
 #[derive(Default)]
@@ -54,14 +54,13 @@ impl Request {
     /// With `has_account`, it is still to get its own cost.
     pub fn close(&mut self, batching: Batching, has_account: bool) {
         (self.batching, self.has_account) = (Some(batching), has_account);
-        if batching.lacks_a_share {
-            self.share.mark_incomplete();
-        }
+        self.share.mark_incomplete(batching.lacks_a_share.then_some(Missing::Untimed));
     }
 
     /// For one that is open at shutdown, whose cost is what it has had so far.
     pub fn cut_short(&mut self, batching: Batching) {
         self.close(Batching { shares: self.shares, ..batching }, self.own.is_some());
+        self.own.iter_mut().chain([&mut self.share]).for_each(Cost::cut_short);
     }
 
     fn has_all_shares(&self) -> bool {

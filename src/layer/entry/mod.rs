@@ -84,14 +84,14 @@ pub fn exit(timed: &Arc<TimedSpan>) {
 
 /// Records the end mark, and publishes the entry. Returns when the host left it.
 fn end_frame(frame: Frame, step: Option<Arc<StepWork>>) -> Instant {
-    let Frame { timed, position, runs_on, entered, marks, site, .. } = frame;
+    let Frame { timed, position, runs_on, entered, marks, site, leftover_card, .. } = frame;
     let shared = &timed.core.shared;
     let (outcome, recorded) = match marks {
         Marks::NotNeeded if frame.is_a_step => (Outcome::Covered, None),
         Marks::NotNeeded => (Outcome::OnHost, None),
         Marks::InOuterFrame => (Outcome::Covered, None),
         Marks::Missing(reason) => (Outcome::Unrecorded(reason), None),
-        Marks::Open(_) if !position.has_own_stream && has_left(shared, site, &runs_on) => {
+        Marks::Open(_) if !position.has_own_stream && has_left(shared, site, &runs_on, leftover_card) => {
             (Outcome::Unrecorded(Some(Untimed::OtherDevice)), None)
         }
         Marks::Open(entry) => match entry.end() {
@@ -124,8 +124,8 @@ fn end_frame(frame: Frame, step: Option<Arc<StepWork>>) -> Instant {
 }
 
 /// Whether the thread has been working on another card than that of the stream that it inherited.
-fn has_left(shared: &Shared, site: Option<Site>, runs_on: &RunsOn) -> bool {
-    let Some(card) = runs_on.stream().and_then(|stream| shared.cards.check(site, stream)) else {
+fn has_left(shared: &Shared, site: Option<Site>, runs_on: &RunsOn, leftover: Option<usize>) -> bool {
+    let Some(card) = runs_on.stream().and_then(|stream| shared.cards.check(site, stream, leftover)) else {
         return false;
     };
     if only_stream_on(card).is_none() {
@@ -182,7 +182,7 @@ pub fn record(timed: &Arc<TimedSpan>, fields: Fields) {
 /// With a `gpu.stream` that is recorded from inside, the time on it starts now.
 fn move_frame(frame: &mut Frame, runs_on: &RunsOn) {
     let has_moved = !frame.runs_on.is_same_stream(runs_on);
-    (frame.runs_on, frame.inherited) = (runs_on.clone(), None);
+    (frame.runs_on, frame.inherited, frame.leftover_card) = (runs_on.clone(), None, None);
     frame.position.has_own_stream = true;
     frame.timed.state().entries.is_uncovered |= has_moved;
     if has_moved && !matches!(frame.marks, Marks::InOuterFrame) {

@@ -30,6 +30,8 @@ pub struct Frame {
     /// It has one only in a program with several cards, with the count of the entries made inside it.
     pub site: Option<Site>,
     children: Cell<u32>,
+    /// Another card, whose context was current both when it and when the span that named its stream was entered.
+    pub leftover_card: Option<usize>,
     pub step: Option<Arc<InStep>>,
     pub is_a_step: bool,
     pub entered: Instant,
@@ -90,6 +92,7 @@ impl Frame {
             inherited: None,
             site: None,
             children: Cell::new(0),
+            leftover_card: None,
             step: state.step.clone(),
             is_a_step,
             entered: Instant::now(),
@@ -109,6 +112,11 @@ impl Frame {
     fn follow_to_card(&mut self, outer: Option<&Frame>) {
         let Some(stream) = self.runs_on.stream() else { return };
         let Some(card) = card_among_several(stream) else { return };
+        let around = outer.and_then(|outer| outer.leftover_card);
+        self.leftover_card = match self.position.has_own_stream {
+            true => stream.other_current_device(),
+            false => around.filter(|_| stream.other_current_device() == around),
+        };
         let outer = outer.filter(|_| !self.position.has_own_stream).and_then(|outer| {
             Some((outer.site?, outer.children.replace(outer.children.get().saturating_add(1))))
         });

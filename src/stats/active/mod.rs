@@ -4,6 +4,7 @@
 //! settled by whichever thread brings the segment or the sample that makes it due.
 
 mod estimator;
+mod late;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
@@ -19,6 +20,7 @@ use crate::analysis::{CardTime, Interval, NameId, Utilization};
 use crate::base::{Deadline, lock};
 use crate::device::Device;
 use estimator::Estimator;
+use late::SettledTime;
 
 /// Looking for what is due takes time in proportion to what is waiting.
 const LOOK_EVERY: f64 = 0.25;
@@ -42,6 +44,7 @@ struct Card {
     /// Samples may come before its first segment.
     device: Option<Arc<Device>>,
     estimator: Estimator,
+    settled: SettledTime,
     looked_at: f64,
     unanswered_since: Option<f64>,
     /// Each timer's own time, which no pause or reset touches. Only settled time is held here.
@@ -75,6 +78,7 @@ impl Card {
             self.add_to_timers(&timers, CardTime { held: 0.0, ..time });
         }
         self.whole += settlement.card;
+        self.settled.add(until, settlement.card.held);
         self.periods.extend(settlement.periods);
         self.periods.drain(..self.periods.len().saturating_sub(PERIODS_KEPT));
     }
@@ -85,18 +89,21 @@ impl ActiveTimes {
         Self { cards: Mutex::default(), clock }
     }
 
-    pub fn add(&self, device: &Arc<Device>, time: HeldTime, mut timers: Timers) {
+    pub fn add(&self, device: &Arc<Device>, mut time: HeldTime, mut timers: Timers) {
         let mut cards = lock(&self.cards);
         let card = cards.entry(device.number()).or_default();
         card.device.get_or_insert_with(|| device.clone());
         let (ended, queued) = (time.backlog.end, time.queued_seconds);
         // Like the timers' totals, these leave out the work that was queued before a reset.
         timers.is_counted &= time.backlog.start >= card.reset_at;
-        if time.seconds > 0.0 {
+        let seconds = time.seconds;
+        let (unknown, of_card) = card.settled.cut_off(&mut time);
+        card.whole.held += if timers.is_counted { of_card } else { 0.0 };
+        if seconds > 0.0 {
             let own = card.since_start.entry(timers.own).or_default();
-            *own += CardTime { held: queued, active: queued, idle: 0.0 };
-            card.held_since_start += time.seconds;
-            card.add_to_timers(&timers, CardTime { held: time.seconds, active: queued, idle: 0.0 });
+            *own += CardTime { held: queued + unknown, active: queued, idle: 0.0 };
+            card.held_since_start += seconds;
+            card.add_to_timers(&timers, CardTime { held: seconds, active: queued, idle: 0.0 });
         }
         card.estimator.add(time, &timers);
         if ended > card.looked_at + LOOK_EVERY {
@@ -112,7 +119,7 @@ impl ActiveTimes {
         card.settle_if_due(self.clock.wall_time());
     }
 
-    /// Takes the card and the beginning of every entry that has exited and waits for the device.
+    /// Takes the card and the beginning of the time that has no segments yet, of every pending entry.
     pub fn set_unanswered(&self, entries: impl Iterator<Item = (usize, Instant)>) {
         let mut earliest = BTreeMap::new();
         for (card, entered) in entries {

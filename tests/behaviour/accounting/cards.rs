@@ -61,3 +61,25 @@ fn a_layer_on_a_card_with_two_streams_has_no_time_and_a_warning_says_why() {
     }
     outcome.assert_one_warning("works on device 1");
 }
+
+#[test]
+fn a_context_that_is_left_over_on_a_pools_thread_moves_no_span_and_voids_no_bill() {
+    let outcome = Program::new().sim("devices=2").run(|| {
+        let (_telemetry, gpus) = (init(), [0, 1].map(Gpu::on_device));
+        gpus.iter().for_each(Gpu::hold);
+        let mut random = fastrand::Rng::with_seed(1);
+        for card in [1, 0, 0].into_iter().chain((0..30).map(|_| random.usize(..2))) {
+            let _request = info_span!("request", card).entered();
+            let _forward = gpus[card].span("forward").entered();
+            drop(info_span!("tokenize").entered());
+            gpus[card].launch(ms(2));
+        }
+        sim::release();
+    });
+    // By then it has been seen on each card.
+    let (requests, spans) = (outcome.named("request"), outcome.named("tokenize"));
+    for (request, tokenize) in requests.into_iter().zip(spans).skip(3) {
+        assert_eq!(tokenize.int("gpu.device"), request.int("card"));
+        assert_true_duration(request.double("request.gpu_time"), ms(2));
+    }
+}

@@ -109,3 +109,80 @@ fn four_hundred_tenants_with_thirty_timers_each_keep_their_whole_bills() {
     }
     outcome.assert_one_warning("(other) for its timer's name");
 }
+
+#[test]
+fn a_cost_is_on_a_span_that_has_its_tenant_wherever_the_labels_are() {
+    Program::new().run(|| {
+        let (resolved, gpu) = (Resolved::default(), Gpu::new());
+        let telemetry = resolved.builder().label("model").init().unwrap();
+        let job = |tenant| info_span!("job", tenant, gpu.stream = gpu.id()).in_scope(|| gpu.launch(ms(4)));
+        let forward = || info_span!("forward", model = "llama").in_scope(|| gpu.launch(ms(4)));
+        gpu.hold();
+        info_span!("serve").in_scope(|| job("under a root"));
+        info_span!("worker", model = "llama").in_scope(|| job("under a worker"));
+        info_span!("request").in_scope(|| job("under a request"));
+        info_span!("request", tenant = "above").in_scope(|| gpu.span("prefill").in_scope(forward));
+        let batch = gpu.span("batch");
+        share_batch(&batch, [(&info_span!("generate", tenant = "in a batch"), 1)]);
+        batch.in_scope(forward);
+        drop(batch);
+        sim::release();
+        drop(telemetry);
+        for tenant in ["under a root", "under a worker", "under a request", "above", "in a batch"] {
+            assert_true_duration(resolved.bill(tenant), ms(4));
+        }
+        assert_eq!(resolved.all().iter().filter(|span| span.request_gpu_time.is_some()).count(), 5);
+    });
+}
+
+#[test]
+fn an_untimed_batch_inside_a_timed_span_leaves_its_request_with_no_cost() {
+    let outcome = Program::new().run(|| {
+        let (_telemetry, gpu) = (init(), Gpu::new());
+        let (request, _turn) = (info_span!("request"), gpu.span("turn").entered());
+        let batch = info_span!("batch");
+        share_batch(&batch, [(&request, 1)]);
+        gpu.begin_capture();
+        batch.in_scope(|| gpu.launch(ms(1)));
+        gpu.end_capture().unwrap();
+    });
+    assert!(outcome.span("batch").untimed() == "capturing" && !outcome.span("request").has(COST));
+}
+
+#[test]
+fn a_request_has_its_cost_so_far_if_its_scheduler_runs_on_through_shutdown() {
+    let outcome = Program::new().run(|| {
+        let (telemetry, gpu, request) = (init(), Gpu::new(), info_span!("request"));
+        let (decoded, has_decoded) = std::sync::mpsc::channel();
+        std::thread::spawn(move || {
+            loop {
+                let batch = gpu.span("decode");
+                share_batch(&batch, [(&request, 1)]);
+                batch.in_scope(|| gpu.launch(ms(400)));
+                drop(batch);
+                sleep(ms(200));
+                _ = decoded.send(());
+            }
+        });
+        has_decoded.iter().take(2).for_each(drop);
+        drop(telemetry);
+    });
+    let timed = outcome.named("decode").into_iter().filter(|batch| batch.has("gpu.duration"));
+    let truth = timed.map(|batch| batch.double("gpu.duration")).sum();
+    assert!(truth >= 0.8);
+    assert_near(outcome.span("request").double(COST), truth, 1e-6);
+}
+
+#[test]
+fn a_span_that_is_open_at_shutdown_keeps_the_time_between_those_inside_it() {
+    let outcome = Program::new().run(|| {
+        let (telemetry, gpu) = (init(), Gpu::new());
+        gpu.hold();
+        let _request = gpu.span("work").entered();
+        gpu.launch(ms(6));
+        gpu.timed("inner", ms(1));
+        sim::release();
+        drop(telemetry);
+    });
+    assert_true_duration(total(&outcome, "gpu.time", &[("timer.name", "work")]), ms(6));
+}
