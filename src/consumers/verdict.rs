@@ -1,9 +1,10 @@
 //! Tells the verdict what each thread and stream did, and each step when its GPU work ended.
 
+use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::Instant;
 
-use crate::analysis::{Entry, Lane, OnDevice};
+use crate::analysis::{Entry, Lane, OTHER_DEVICES, OnDevice};
 use crate::base::{Deadline, Untimed};
 use crate::records::{Consumer, DeviceTime, FinishedEntry, Outcome};
 use crate::stats::Statistics;
@@ -51,8 +52,11 @@ impl VerdictConsumer {
         let at = |moment| self.0.clock.wall_time_at(moment);
         // The step is at depth 0, and the odd depths are for futures between their polls.
         let depth = position.depth.saturating_add(1).saturating_mul(2);
-        let host = at(host.start)..at(host.end);
-        Entry { name: position.name, thread: position.lane(), depth, host, device: None }
+        Entry {
+            step: position.step.filter(|_| position.is_in_loop),
+            sampled_one_in: position.sampled_one_in.and_then(NonZeroU32::new),
+            ..Entry::on_host(position.name, position.lane(), depth, at(host.start)..at(host.end))
+        }
     }
 
     fn add_device_time(&self, entry: &FinishedEntry, time: &DeviceTime) {
@@ -66,7 +70,8 @@ impl VerdictConsumer {
         if placed.is_none() {
             return activity.add_blind(ran);
         }
-        let (stream, ordinal, throttle) = (time.lane, time.device.number(), time.throttle);
+        let first = if time.device.pci_bus_id.is_some() { 0 } else { OTHER_DEVICES };
+        let (stream, ordinal, throttle) = (time.lane, first + time.device.number(), time.throttle);
         let device = Some(OnDevice { stream, ordinal, ran, throttle });
         activity.add_entry(Entry { device, ..self.on_host(entry) });
     }

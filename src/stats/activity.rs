@@ -11,6 +11,7 @@ use super::clock::RunClock;
 use super::rows::Rows;
 use crate::analysis::{Entry, Evidence, Interval, Judge, Record};
 use crate::base::{Deadline, Error, Loss, Queue, Weigh, lock};
+use crate::device::contexts_in_use;
 
 const WAKE_AT: usize = 1024;
 const MAX_WAITING: usize = 131_072;
@@ -118,7 +119,7 @@ impl Activity {
 
     #[cfg(feature = "nvml")]
     pub fn add_utilization(&self, sample: crate::analysis::Utilization) {
-        self.add(Record::Utilization { at: sample.period.end, fraction: sample.fraction });
+        self.add(Record::Utilization(sample));
     }
 
     pub fn add(&self, record: Record) {
@@ -130,6 +131,9 @@ impl Activity {
         let since = std::mem::replace(&mut state.collected_at, self.clock.wall_time());
         if self.has_steps() {
             state.judge.expect_steps();
+            if !contexts_in_use().is_empty() {
+                state.judge.note_stream();
+            }
         }
         state.judge.unseen_since = *lock(&self.unseen_since);
         self.records.take_all(|record| state.judge.add(record));

@@ -76,8 +76,7 @@ impl StepWork {
     pub fn end(&self, items: u64, epoch: Option<u64>) {
         let Statistics { clock, rows, activity, .. } = &*self.statistics;
         let (name, now) = (rows.named(STEP).id, clock.wall_time());
-        let host = self.began..now;
-        activity.add_entry(Entry { name, thread: Lane::Loop, depth: 0, host, device: None });
+        activity.add_entry(Entry::on_host(name, Lane::Loop, 0, self.began..now));
         lock(&self.state).ended = Some((now, items));
         self.statistics.end_step(Some((items, epoch)));
     }

@@ -37,6 +37,11 @@ impl Union {
         self.0.iter().cloned()
     }
 
+    /// From its first moment to its last.
+    pub fn extent(&self) -> Option<Interval> {
+        Some(self.0.first()?.start..self.0.last()?.end)
+    }
+
     /// The parts that lie in `window`.
     pub fn within(&self, window: Interval) -> impl Iterator<Item = Interval> {
         let first = self.0.partition_point(|interval| interval.end <= window.start);

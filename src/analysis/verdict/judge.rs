@@ -2,14 +2,16 @@
 
 use std::sync::Arc;
 
-use foldhash::HashMap;
-
-use super::evidence::{Evidence, Spent};
+use super::bounds::Bounds;
+use super::evidence::Evidence;
+use super::history::{History, Period};
 use super::intervals::{Interval, Union, clip, length};
 use super::lanes::{Edge, Lanes};
-use super::occupancy;
+use super::occupancy::{self, Occupancy};
 use super::path::{Path, Side, Spot};
 use super::records::{CompletedStep, Entry, Record};
+use super::tally::{Column, Tally};
+use super::utilization::Utilization;
 use super::waits::{self, Experience, Wait};
 
 /// Records are weighed once there are this many new ones. Waits show only across many steps.
@@ -24,8 +26,10 @@ const STEPS_PER_WALK: usize = 4;
 const STEPS_OF_LEAD: usize = 2;
 /// Another thread's entries may come this much later than a step that they ended before.
 const LATENESS: f64 = 0.1;
-/// NVML's utilisation is over a period of up to a second, which may have ended a second ago.
-const UTILIZATION_LAG: f64 = 2.0;
+/// The work that one of NVML's samples counts may have been so much earlier than it says.
+const UTILIZATION_LAG: f64 = 1.0;
+/// The steps of one weighing are summed in up to so many parts, for the history.
+const MAX_PARTS: usize = 32;
 
 #[derive(Default)]
 pub struct Judge {
@@ -34,9 +38,8 @@ pub struct Judge {
     entries: Vec<Entry>,
     steps: Vec<CompletedStep>,
     blind: Vec<Interval>,
-    utilization: Vec<(f64, f64)>,
-    evidence: Evidence,
-    experience: Experience,
+    utilization: Vec<Utilization>,
+    sums: Sums,
     /// The last unbroken stretch of the time that is in the evidence, which ends where that does.
     weighed: Option<Interval>,
     /// Since then a stream has been in work that has no record yet.
@@ -47,9 +50,13 @@ pub struct Judge {
     kept: usize,
 }
 
-/// The time of each spot in one weighing.
-#[derive(Default)]
-struct SpotTimes(HashMap<Spot, Spent>);
+/// What a weighing adds to.
+#[derive(Clone, Default)]
+struct Sums {
+    evidence: Evidence,
+    experience: Experience,
+    history: History,
+}
 
 impl Judge {
     pub fn starting_at(began: f64) -> Self {
@@ -59,17 +66,23 @@ impl Judge {
     /// From now on the verdict is about steps, and any reading of a service is dropped.
     pub fn expect_steps(&mut self) {
         if !std::mem::replace(&mut self.has_steps, true) {
-            let is_partial = self.evidence.is_partial;
-            (self.evidence, self.weighed) = (Evidence { is_partial, ..Evidence::default() }, None);
+            let is_partial = self.sums.evidence.is_partial;
+            self.sums.evidence = Evidence { is_partial, ..Evidence::default() };
+            self.weighed = None;
         }
+    }
+
+    /// The program has a CUDA stream, so it may be using a GPU even if no span says so.
+    pub fn note_stream(&mut self) {
+        self.sums.evidence.has_stream = true;
     }
 
     pub fn add(&mut self, record: Record) {
         match record {
             Record::Entry(entry) => self.entries.push(entry),
             Record::Step(step) if step.is_unfinished => {
-                self.evidence.steps_unfinished += 1;
-                self.evidence.seconds_left_out += step.windows.iter().map(length).sum::<f64>();
+                self.sums.evidence.steps_unfinished += 1;
+                self.sums.evidence.seconds_left_out += step.windows.iter().map(length).sum::<f64>();
             }
             Record::Step(step) => self.steps.push(step),
             // Untimed spans come in floods.
@@ -82,10 +95,10 @@ impl Judge {
                 _ => self.blind.push(blind),
             },
             Record::Partial(time) => {
-                self.evidence.is_partial = true;
+                self.sums.evidence.is_partial = true;
                 self.add(Record::Blind(time));
             }
-            Record::Utilization { at, fraction } => self.utilization.push((at, fraction)),
+            Record::Utilization(sample) => self.utilization.push(sample),
         }
     }
 
@@ -101,7 +114,7 @@ impl Judge {
         }
         let has_gpu_work = self.entries.iter().any(|entry| entry.device.is_some());
         let horizon = if has_gpu_work && !is_full { now - LATENESS } else { now };
-        let mut sums = (std::mem::take(&mut self.evidence), std::mem::take(&mut self.experience));
+        let mut sums = std::mem::take(&mut self.sums);
         if self.has_steps {
             self.steps.sort_by(|a, b| a.completed.total_cmp(&b.completed));
             let known = self.steps.partition_point(|step| step.completed <= horizon);
@@ -126,7 +139,7 @@ impl Judge {
             let judged = self.weigh_service(until, paused, names, &mut sums);
             self.forget(&judged, until, until);
         }
-        (self.evidence, self.experience) = sums;
+        self.sums = sums;
         if self.records() > MAX_ENTRIES / 4 * 3 && is_full {
             let since = self.entries.iter().map(|entry| entry.host.start).fold(now, f64::min);
             (self.entries, self.utilization) = Default::default();
@@ -144,7 +157,7 @@ impl Judge {
         };
         self.entries.retain(|entry| entry.end() > entries_before);
         self.blind.retain(|blind| blind.end > entries_before);
-        self.utilization.retain(|&(at, _)| at > until);
+        self.utilization.retain(|sample| sample.period.end > until);
     }
 
     fn with_earlier(&self, judged: &Union) -> Union {
@@ -158,7 +171,7 @@ impl Judge {
         paused: &Union,
         names: &[Arc<str>],
     ) -> Evidence {
-        let mut sums = (self.evidence.clone(), self.experience.clone());
+        let mut sums = self.sums.clone();
         if self.has_steps {
             self.steps.sort_by(|a, b| a.completed.total_cmp(&b.completed));
             self.weigh_steps(&self.steps, self.steps.len(), names, &mut sums);
@@ -167,7 +180,7 @@ impl Judge {
         {
             self.weigh_service(end.min(self.unseen_since.unwrap_or(end)), paused, names, &mut sums);
         }
-        sums.0
+        Evidence { shift: sums.history.shift(), ..sums.evidence }
     }
 
     /// Adds the first `count` of `steps` to the evidence, and returns the time that was judged.
@@ -176,27 +189,14 @@ impl Judge {
         steps: &[CompletedStep],
         count: usize,
         names: &[Arc<str>],
-        (evidence, experience): &mut (Evidence, Experience),
+        Sums { evidence, experience, history }: &mut Sums,
     ) -> Union {
         let Some(last) = steps.last() else { return Union::default() };
-        let (blind, mut windows) = (Union::from_iter(self.blind.iter().cloned()), Vec::new());
-        let mut follows_blind_step = false;
-        for step in &steps[..count] {
-            let is_blind = step.windows.iter().any(|w| blind.within(w.clone()).next().is_some());
-            // Work that was queued in one step may still be running in the next.
-            if std::mem::replace(&mut follows_blind_step, is_blind) || is_blind || step.overlaps {
-                evidence.steps_left_out += 1;
-                evidence.seconds_left_out += step.windows.iter().map(length).sum::<f64>();
-            } else {
-                evidence.steps += 1;
-                windows.extend(step.windows.iter().cloned());
-            }
-        }
-        let judged = Union::from_iter(windows);
-        let (Some(start), Some(end)) = (judged.intervals().next(), judged.intervals().next_back())
-        else {
-            return judged;
-        };
+        let per_part = (history.steps_per_period() as usize).max(count.div_ceil(MAX_PARTS));
+        let per_part = per_part.next_multiple_of(STEPS_PER_WALK);
+        let mut parts = self.judged_parts(&steps[..count], per_part, evidence);
+        let judged = Union::from_iter(parts.iter().flat_map(|(time, _)| time.intervals()));
+        let Some(whole) = judged.extent() else { return judged };
 
         let mut loop_threads = Vec::from_iter(steps.iter().filter_map(|step| step.thread));
         loop_threads.sort_unstable();
@@ -204,28 +204,86 @@ impl Judge {
         let entries =
             Vec::from_iter(self.entries.iter().filter(|e| e.host.start <= last.completed));
         let lanes = Lanes::new(&entries, &loop_threads);
-        let (waits, mut times) = (waits::find(&lanes, |_| true, experience), SpotTimes::default());
-        for reading in 0..2 {
-            let path = Path { lanes: &lanes, waits: &waits, follows_doubtful_waits: reading == 1 };
-            let mut from = start.start;
-            for next in (STEPS_PER_WALK..count + STEPS_PER_WALK).step_by(STEPS_PER_WALK) {
-                let until = if next < count { steps[next - 1].completed } else { end.end };
+        let occupancy = Occupancy::new(&entries, &lanes);
+        let waits = waits::find(&lanes, |_| true, experience);
+        let mut tallies = Vec::from_iter(parts.iter().map(|_| Tally::default()));
+        for path in 0..2 {
+            let walker = Path { lanes: &lanes, waits: &waits, follows_doubtful_waits: path == 1 };
+            let mut from = whole.start;
+            for first in (0..count).step_by(STEPS_PER_WALK) {
+                let (next, tally) = (first + STEPS_PER_WALK, &mut tallies[first / per_part]);
+                let until = if next < count { steps[next - 1].completed } else { whole.end };
                 let (own, lead) =
                     (from..until, &steps[(next + STEPS_OF_LEAD).min(steps.len()) - 1]);
-                path.walk(lead.last_lane, from..lead.completed.max(until), |piece, spot, side| {
-                    times.add(reading, judged.seconds_within(clip(&piece, &own)), spot, side);
-                });
+                let visit = |piece, spot, side| {
+                    for time in judged.within(clip(&piece, &own)) {
+                        let (all, hidden) = (length(&time), occupancy.hidden(time, side));
+                        tally.add(spot, Column { path, side, is_hidden: true }, hidden);
+                        tally.add(spot, Column { path, side, is_hidden: false }, all - hidden);
+                    }
+                };
+                walker.walk(lead.last_lane, from..lead.completed.max(until), visit);
                 from = from.max(until);
             }
-            if reading == 0 {
-                path.synchronisations(|waited, spot| {
-                    times.0.entry(spot).or_default().waiting += judged.seconds_within(waited);
+            if path == 0 {
+                walker.synchronisations(|waited, spot| {
+                    let step = steps[..count - 1].partition_point(|s| s.completed < waited.end);
+                    tallies[step / per_part].add_waiting(spot, judged.seconds_within(waited));
                 });
             }
         }
-        self.add_rest(&entries, &lanes, &judged, evidence);
-        times.add_to(evidence, names);
+        Tally::scale_samples(&mut tallies);
+
+        let part_at = |moment: f64| {
+            steps[..count - 1].partition_point(|step| step.completed < moment) / per_part
+        };
+        for sample in self.samples_of(&judged) {
+            add_sample(&mut parts[part_at(sample.period.start)].1.evidence, sample);
+        }
+        for entry in entries.iter().filter(|entry| entry.end() > whole.start) {
+            let first = &mut parts[part_at(entry.end())].1.first_step;
+            *first = first.iter().chain(&entry.step).min().copied();
+        }
+        for ((time, mut period), tally) in parts.into_iter().zip(tallies) {
+            occupancy.add_cards(&time, &mut period.evidence);
+            occupancy.add_figures(&time, &mut period.evidence);
+            tally.add_to(&mut period.evidence, names);
+            period.evidence.has_stream = evidence.has_stream;
+            evidence.append(&period.evidence);
+            history.push(period);
+        }
         judged
+    }
+
+    /// The time that can be judged of each `per_part` steps, with a period that counts them. The other
+    /// steps are counted in `evidence`.
+    fn judged_parts(
+        &self,
+        steps: &[CompletedStep],
+        per_part: usize,
+        evidence: &mut Evidence,
+    ) -> Vec<(Union, Period)> {
+        let (blind, mut follows_blind_step) = (Union::from_iter(self.blind.iter().cloned()), false);
+        let part = |steps: &[CompletedStep]| {
+            let (mut windows, mut own) = (Vec::new(), Evidence::default());
+            for step in steps {
+                let is_blind =
+                    step.windows.iter().any(|w| blind.within(w.clone()).next().is_some());
+                // Work that was queued in one step may still be running in the next.
+                if std::mem::replace(&mut follows_blind_step, is_blind) || is_blind || step.overlaps
+                {
+                    evidence.steps_left_out += 1;
+                    evidence.seconds_left_out += step.windows.iter().map(length).sum::<f64>();
+                } else {
+                    own.steps += 1;
+                    windows.extend(step.windows.iter().cloned());
+                }
+            }
+            let time = Union::from_iter(windows);
+            own.seconds = time.seconds();
+            (time, Period { first_step: None, evidence: own })
+        };
+        steps.chunks(per_part).map(part).collect()
     }
 
     /// Adds the busiest GPU's time up to `until` to the evidence, and returns the time that was judged.
@@ -234,72 +292,60 @@ impl Judge {
         until: f64,
         paused: &Union,
         names: &[Arc<str>],
-        (evidence, experience): &mut (Evidence, Experience),
+        Sums { evidence, experience, .. }: &mut Sums,
     ) -> Union {
         let mut entries = Vec::from_iter(self.entries.iter().filter(|e| e.host.start <= until));
         let first = entries.iter().map(|entry| entry.host.start).reduce(f64::min);
         let Some(from) = self.weighed.as_ref().map(|weighed| weighed.end).or(first) else {
             return Union::default();
         };
-        let window = from.max(self.began)..until;
-        let busiest = occupancy::busiest_device(&entries, &window);
-        entries.retain(|entry| entry.device.as_ref().is_some_and(|d| Some(d.ordinal) == busiest));
-
-        let counted = Union::from_iter(paused.gaps(window));
+        let counted = Union::from_iter(paused.gaps(from.max(self.began)..until));
         let blind = Union::from_iter(self.blind.iter().cloned());
         let judged = Union::from_iter(counted.intervals().flat_map(|part| blind.gaps(part)));
         evidence.seconds_left_out += blind.seconds_shared_with(&counted);
+        evidence.seconds += judged.seconds();
+        self.samples_of(&judged).for_each(|sample| add_sample(evidence, sample));
 
-        let lanes = Lanes::new(&entries, &[]);
-        let (waits, mut times) =
-            (waits::find(&lanes, Edge::is_on_stream, experience), SpotTimes::default());
-        for reading in 0..2 {
-            let wait = |index: usize| waits[index].filter(|w: &Wait| w.is_certain || reading == 1);
-            let idle = occupancy::divide(&lanes, wait, &judged, |seconds, spot, side| {
-                times.add(reading, seconds, spot, side);
-            });
-            times.add(reading, idle, Spot::BetweenSteps, Side::Host);
+        entries.retain(|entry| entry.device.is_some());
+        let mut lanes = Lanes::new(&entries, &[]);
+        let mut occupancy = Occupancy::new(&entries, &lanes);
+        occupancy.add_cards(&judged, evidence);
+        if evidence.cards.len() > 1 {
+            let busiest = Bounds::new(evidence).busiest().map(|card| card.number);
+            entries.retain(|entry| entry.device.as_ref().map(|d| d.ordinal) == busiest);
+            lanes = Lanes::new(&entries, &[]);
+            occupancy = Occupancy::new(&entries, &lanes);
         }
-        self.add_rest(&entries, &lanes, &judged, evidence);
-        times.add_to(evidence, names);
+        occupancy.add_figures(&judged, evidence);
+
+        let waits = waits::find(&lanes, Edge::is_on_stream, experience);
+        let mut tally = Tally::default();
+        for path in 0..2 {
+            let wait = |index: usize| waits[index].filter(|w: &Wait| w.is_certain || path == 1);
+            let mut add = |seconds, spot, side| {
+                tally.add(spot, Column { path, side, is_hidden: false }, seconds);
+            };
+            let idle = occupancy::divide(&lanes, wait, &judged, &mut add);
+            add(idle, Spot::BetweenSteps, Side::Host);
+        }
+        Tally::scale_samples(std::slice::from_mut(&mut tally));
+        tally.add_to(evidence, names);
         judged
     }
 
-    /// Adds the figures that steps and services have in common.
-    fn add_rest(&self, entries: &[&Entry], lanes: &Lanes, judged: &Union, evidence: &mut Evidence) {
-        evidence.seconds += judged.seconds();
-        occupancy::add_figures(entries, lanes, judged, evidence);
+    /// NVML's samples that can only be of judged time, whatever their lag.
+    fn samples_of(&self, judged: &Union) -> impl Iterator<Item = &Utilization> {
         let so_far = self.with_earlier(judged);
-        for &(at, fraction) in &self.utilization {
-            if so_far.gaps(at - UTILIZATION_LAG..at).next().is_none() {
-                evidence.utilization.add(fraction);
-            }
-        }
+        self.utilization.iter().filter(move |Utilization { period, .. }| {
+            so_far.gaps(period.start - UTILIZATION_LAG..period.end).next().is_none()
+        })
     }
 }
 
-impl SpotTimes {
-    fn add(&mut self, reading: usize, seconds: f64, spot: Spot, side: Side) {
-        if seconds > 0.0 {
-            let sides = &mut self.0.entry(spot).or_default().path[reading];
-            match side {
-                Side::Gpu => sides.gpu += seconds,
-                Side::Host => sides.host += seconds,
-                Side::Paced => sides.paced += seconds,
-            }
-        }
-    }
-
-    fn add_to(self, evidence: &mut Evidence, names: &[Arc<str>]) {
-        for (spot, spent) in self.0 {
-            let sum = match spot {
-                Spot::Timer(id) => {
-                    evidence.timers.entry(names[id.index()].to_string()).or_default()
-                }
-                Spot::BetweenSteps => &mut evidence.between_steps,
-                Spot::OutsideSpans => &mut evidence.outside_spans,
-            };
-            sum.merge(&spent);
-        }
-    }
+fn add_sample(evidence: &mut Evidence, sample: &Utilization) {
+    let card = evidence.cards.entry(sample.ordinal).or_default();
+    let work = sample.fraction * length(&sample.period);
+    card.sampled += length(&sample.period);
+    card.work += work;
+    card.shared_work += if sample.has_other_process { work } else { 0.0 };
 }

@@ -1,5 +1,6 @@
 //! Turns entries into the edges of each thread and stream, in the order in which they happened.
 
+use std::num::NonZeroU32;
 use std::ops::Range;
 
 use super::intervals::Interval;
@@ -21,12 +22,22 @@ pub struct Edge {
     pub recorded: f64,
     pub name: NameId,
     pub is_end: bool,
-    /// The innermost entry during its piece, and whether that entry is on a stream.
+    /// The innermost entry during its piece, and the card of that entry if it is on a stream.
     pub inside: Option<NameId>,
-    pub is_inside_gpu_span: bool,
+    pub card: Option<u32>,
+    pub sample: Option<Sample>,
     /// The index of the same edge on its thread.
     pub on_thread: usize,
     entry: usize,
+}
+
+/// Says that an entry is one of `one_in` adopted calls, and where the time of the others goes.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Sample {
+    pub one_in: NonZeroU32,
+    /// The innermost entry around it that is no sample.
+    pub around: Option<NameId>,
+    pub is_on_loop: bool,
 }
 
 impl Edge {
@@ -128,7 +139,8 @@ fn both_edges(index: usize, entry: &Entry, lane: Lane, reached: &Interval) -> [E
         name: entry.name,
         is_end,
         inside: None,
-        is_inside_gpu_span: false,
+        card: None,
+        sample: None,
         on_thread: 0,
         entry: index,
     };
@@ -138,15 +150,26 @@ fn both_edges(index: usize, entry: &Entry, lane: Lane, reached: &Interval) -> [E
 /// Also keeps the lane's times in order, which the errors of two anchors could reverse.
 fn find_innermost(lane: &mut [Edge], entries: &[&Entry]) {
     // Of two futures that are awaited together, the step waits for the one that ends last.
-    let order = |&index: &usize| (entries[index].depth, entries[index].host.end.to_bits(), index);
-    let (mut open, mut now) = (Vec::new(), f64::NEG_INFINITY);
+    // Depths on different threads say nothing of each other, so a stream is in the latest entry.
+    let is_stream = lane[0].is_on_stream();
+    let order = |&index: &usize| {
+        let Entry { depth, host, .. } = entries[index];
+        (is_stream.then_some(host.start.to_bits()), *depth, host.end.to_bits(), index)
+    };
+    let (mut open, mut now) = (Vec::<usize>::new(), f64::NEG_INFINITY);
     for edge in lane {
         now = now.max(edge.at);
         edge.at = now;
         if let Some(&innermost) = open.last() {
             let innermost: &Entry = entries[innermost];
             edge.inside = Some(innermost.name);
-            edge.is_inside_gpu_span = innermost.device.is_some();
+            edge.card = innermost.device.as_ref().map(|device| device.ordinal as u32);
+            edge.sample = innermost.sampled_one_in.map(|one_in| {
+                let mut outwards = open.iter().rev().map(|&index| entries[index]);
+                let around = outwards.find(|outer| outer.sampled_one_in.is_none());
+                let is_on_loop = edge.lane == Lane::Loop;
+                Sample { one_in, around: around.map(|outer| outer.name), is_on_loop }
+            });
         }
         match open.binary_search_by_key(&order(&edge.entry), order) {
             Ok(position) => _ = open.remove(position),

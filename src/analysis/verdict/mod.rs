@@ -18,21 +18,28 @@ mod lanes;
 
 mod waits;
 
-mod occupancy;
 mod path;
 
-mod judge;
+mod occupancy;
+
+mod bounds;
+mod tally;
 
 mod finding;
 
+mod history;
+mod wording;
+
+mod judge;
 mod report;
 
 #[cfg(test)]
 mod known_truth;
 
-pub use evidence::Evidence;
+pub use evidence::{Bound, Evidence, Shift};
+pub use finding::Reason;
 pub use intervals::{Interval, Union};
 pub use judge::Judge;
-pub use records::{CompletedStep, Entry, Lane, OnDevice, Record};
-pub use report::{Bound, Share, Verdict};
+pub use records::{CompletedStep, Entry, Lane, OTHER_DEVICES, OnDevice, Record};
+pub use report::{Share, Verdict};
 pub use utilization::Utilization;

@@ -1,61 +1,116 @@
 //! What the streams were doing, whether or not anything waited for them.
 
+use std::collections::BTreeMap;
+
 use super::evidence::Evidence;
 use super::intervals::{Interval, Union, length};
 use super::lanes::{Lanes, PLACEMENT_ERROR};
 use super::path::{Side, Spot};
-use super::records::{Entry, OnDevice};
+use super::records::{Entry, Lane, OnDevice};
 use super::waits::Wait;
 
 fn on_device<'a>(entries: &[&'a Entry]) -> impl Iterator<Item = (&'a Entry, &'a OnDevice)> {
     entries.iter().filter_map(|&entry| Some((entry, entry.device.as_ref()?)))
 }
 
-/// When a GPU span was open or unfinished.
-fn not_idle<'a>(entries: impl Iterator<Item = (&'a Entry, &'a OnDevice)>) -> Union {
-    entries.map(|(entry, device)| entry.host.start..device.ran.end + PLACEMENT_ERROR).collect()
+/// When some streams had a backlog, and when a span on one was open or unfinished.
+#[derive(Default)]
+struct Use {
+    busy: Union,
+    held: Union,
 }
 
-/// The ordinal of the device that had timed work for longest.
-pub fn busiest_device(entries: &[&Entry], window: &Interval) -> Option<usize> {
-    let mut ordinals = Vec::from_iter(on_device(entries).map(|(_, device)| device.ordinal));
-    ordinals.sort_unstable();
-    ordinals.dedup();
-    if let [only] = ordinals[..] {
-        return Some(only);
+impl Use {
+    fn of(entries: &[(&Entry, &OnDevice)], lanes: &Lanes) -> Self {
+        let held = entries.iter().map(|(e, device)| e.host.start..device.ran.end + PLACEMENT_ERROR);
+        // An event that is recorded at one time and reached at a later one proves work in between.
+        let edges = &lanes.edges[lanes.indices_of(Lane::Stream(entries[0].1.stream))];
+        let late = edges.iter().filter(|edge| edge.is_late());
+        let busy = late.map(|edge| edge.recorded..edge.at - PLACEMENT_ERROR);
+        Self { busy: busy.collect(), held: held.collect() }
     }
-    let seconds = |ordinal| {
-        let own = on_device(entries).filter(|(_, device)| device.ordinal == ordinal);
-        (not_idle(own).seconds_within(window.clone()), ordinal)
-    };
-    ordinals.into_iter().map(seconds).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, ordinal)| ordinal)
+
+    fn of_any<'a>(uses: impl Iterator<Item = &'a Self> + Clone) -> Self {
+        let busy = uses.clone().flat_map(|each| each.busy.intervals()).collect();
+        Self { busy, held: uses.flat_map(|each| each.held.intervals()).collect() }
+    }
+
+    /// The seconds of `time` that were held, but had no part of this backlog.
+    fn in_doubt(&self, busy: &Union, time: &Union) -> f64 {
+        let held = time.intervals().flat_map(|window| self.held.within(window));
+        held.map(|part| length(&part) - busy.seconds_within(part)).sum()
+    }
 }
 
-/// Adds the backlog, idle time, queue delays and throttling of the `judged` time.
-pub fn add_figures(entries: &[&Entry], lanes: &Lanes, judged: &Union, evidence: &mut Evidence) {
-    // An event that is recorded at one time and reached at a later one proves work in between.
-    let late = lanes.edges.iter().filter(|edge| edge.is_late());
-    let busy = Union::from_iter(late.map(|edge| edge.recorded..edge.at - PLACEMENT_ERROR));
-    evidence.busy += busy.seconds_shared_with(judged);
-    evidence.idle +=
-        (judged.seconds() - not_idle(on_device(entries)).seconds_shared_with(judged)).max(0.0);
+pub struct Occupancy<'a> {
+    any_card: Use,
+    /// Each card's streams together, and each of them.
+    cards: BTreeMap<usize, (Use, Vec<Use>)>,
+    by_end: Vec<(&'a Entry, &'a OnDevice)>,
+}
 
-    let mut by_end = Vec::from_iter(on_device(entries));
-    by_end.sort_by(|a, b| a.1.ran.end.total_cmp(&b.1.ran.end));
-    let mut last_end = f64::NEG_INFINITY;
-    for (entry, device) in by_end {
-        let since_last = std::mem::replace(&mut last_end, device.ran.end)..device.ran.end;
-        if judged.seconds_within(device.ran.end - PLACEMENT_ERROR..device.ran.end) > 0.0 {
-            evidence.queue_delay.add(length(&(entry.host.start..device.ran.start)));
+impl<'a> Occupancy<'a> {
+    pub fn new(entries: &[&'a Entry], lanes: &Lanes) -> Self {
+        let mut all = Vec::from_iter(on_device(entries));
+        all.sort_by_key(|(_, device)| device.stream);
+        let mut cards = BTreeMap::<usize, (Use, Vec<Use>)>::new();
+        for of_stream in all.chunk_by(|a, b| a.1.stream == b.1.stream) {
+            cards.entry(of_stream[0].1.ordinal).or_default().1.push(Use::of(of_stream, lanes));
         }
-        let Some(throttle) = device.throttle else { continue };
-        let seconds = judged.seconds_within(since_last);
-        evidence.watched += seconds;
-        if seconds > 0.0 && !throttle.is_empty() {
-            evidence.throttled += seconds;
-            for reason in throttle.names() {
-                if !evidence.throttle_reasons.contains(reason) {
-                    evidence.throttle_reasons.insert(reason.into());
+        cards.values_mut().for_each(|(whole, streams)| *whole = Use::of_any(streams.iter()));
+        all.sort_by(|a, b| a.1.ran.end.total_cmp(&b.1.ran.end));
+        Self { any_card: Use::of_any(cards.values().map(|card| &card.0)), cards, by_end: all }
+    }
+
+    /// The seconds of some of the host's `time` in which the GPU had a backlog.
+    pub fn hidden(&self, time: Interval, side: Side) -> f64 {
+        match side {
+            Side::Gpu => 0.0,
+            Side::Host => self.any_card.busy.seconds_within(time),
+            Side::Paced(card) => {
+                self.cards.get(&card).map_or(0.0, |(whole, _)| whole.busy.seconds_within(time))
+            }
+        }
+    }
+
+    pub fn add_cards(&self, judged: &Union, evidence: &mut Evidence) {
+        for (&number, (whole, streams)) in &self.cards {
+            let card = evidence.cards.entry(number).or_default();
+            card.busy += whole.busy.seconds_shared_with(judged);
+            card.held += whole.held.seconds_shared_with(judged);
+            if streams.len() > 1 {
+                let of_each: f64 = streams.iter().map(|s| s.in_doubt(&whole.busy, judged)).sum();
+                card.overlapped += (of_each - whole.in_doubt(&whole.busy, judged)).max(0.0);
+            }
+        }
+    }
+
+    /// Adds the backlog, idle time, queue delays and throttling of the `judged` time.
+    pub fn add_figures(&self, judged: &Union, evidence: &mut Evidence) {
+        let Some(whole) = judged.extent() else { return };
+        let Use { busy, held } = &self.any_card;
+        evidence.busy += busy.seconds_shared_with(judged);
+        evidence.idle += (judged.seconds() - held.seconds_shared_with(judged)).max(0.0);
+
+        let first = self.by_end.partition_point(|(_, device)| device.ran.end < whole.start);
+        let mut last_end = f64::NEG_INFINITY;
+        for &(entry, device) in &self.by_end[first..] {
+            if last_end > whole.end {
+                break;
+            }
+            let since_last = std::mem::replace(&mut last_end, device.ran.end)..device.ran.end;
+            if judged.seconds_within(device.ran.end - PLACEMENT_ERROR..device.ran.end) > 0.0 {
+                evidence.queue_delay.add(length(&(entry.host.start..device.ran.start)));
+            }
+            let Some(throttle) = device.throttle else { continue };
+            let seconds = judged.seconds_within(since_last);
+            evidence.watched += seconds;
+            if seconds > 0.0 && !throttle.is_empty() {
+                evidence.throttled += seconds;
+                for reason in throttle.names() {
+                    if !evidence.throttle_reasons.contains(reason) {
+                        evidence.throttle_reasons.insert(reason.into());
+                    }
                 }
             }
         }
@@ -79,27 +134,27 @@ pub fn divide(
             occupied.start = edge.at;
         }
         if edge.inside.is_some() && before < occupied.start {
-            paced.push((before..occupied.start, spot));
+            paced.push((before..occupied.start, (spot, Side::keeping_pace(edge))));
         }
         if let Some(wait) = waits(index) {
             occupied.start = lanes.edges[wait.until].at;
         }
-        working.push((occupied, spot));
+        working.push((occupied, (spot, Side::Gpu)));
     }
-    let worked = share_out(working, judged, |seconds, spot| visit(seconds, spot, Side::Gpu));
+    let worked = share_out(working, judged, &mut visit);
     let rest = Union::from_iter(judged.intervals().flat_map(|window| worked.gaps(window)));
-    let open = share_out(paced, &rest, |seconds, spot| visit(seconds, spot, Side::Paced));
+    let open = share_out(paced, &rest, &mut visit);
     (rest.seconds() - open.seconds_shared_with(&rest)).max(0.0)
 }
 
 /// Gives each moment of `counted` in equal parts to the pieces that cover it. Returns their union.
 fn share_out(
-    mut pieces: Vec<(Interval, Spot)>,
+    mut pieces: Vec<(Interval, (Spot, Side))>,
     counted: &Union,
-    mut visit: impl FnMut(f64, Spot),
+    mut visit: impl FnMut(f64, Spot, Side),
 ) -> Union {
     pieces.retain(|(piece, _)| piece.start < piece.end);
-    let ends = |(index, (piece, _)): (usize, &(Interval, Spot))| {
+    let ends = |(index, (piece, _)): (usize, &(Interval, _))| {
         [(piece.start, index, false), (piece.end, index, true)]
     };
     let mut moments = Vec::from_iter(pieces.iter().enumerate().flat_map(ends));
@@ -114,7 +169,8 @@ fn share_out(
         now = moment;
         if is_end {
             covering -= 1.0;
-            visit(each - at_start[index], pieces[index].1);
+            let (spot, side) = pieces[index].1;
+            visit(each - at_start[index], spot, side);
         } else {
             covering += 1.0;
             at_start[index] = each;

@@ -1,7 +1,7 @@
 //! Walks the critical path back from the completion of a step.
 
 use super::intervals::Interval;
-use super::lanes::{Edge, Lanes, PLACEMENT_ERROR};
+use super::lanes::{Edge, Lanes, PLACEMENT_ERROR, Sample};
 use super::records::Lane;
 use super::waits::Wait;
 use crate::analysis::names::NameId;
@@ -13,6 +13,7 @@ const SHORTEST_WAIT: f64 = 500e-6;
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Spot {
     Timer(NameId),
+    Sampled(NameId, Sample),
     /// On the loop's thread, in no span.
     BetweenSteps,
     /// On another thread or on a stream, in no span.
@@ -20,21 +21,36 @@ pub enum Spot {
 }
 
 /// These are the fields of `Sides`.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Side {
     Gpu,
     Host,
-    Paced,
+    /// With this card.
+    Paced(usize),
 }
 
 impl Spot {
     /// That of the edge's piece.
     pub fn before(edge: &Edge) -> Self {
-        match edge.inside {
-            Some(name) => Self::Timer(name),
-            None if edge.lane == Lane::Loop => Self::BetweenSteps,
-            None => Self::OutsideSpans,
+        match edge.inside.zip(edge.sample) {
+            Some((name, sample)) => Self::Sampled(name, sample),
+            None => Self::inside(edge.inside, edge.lane == Lane::Loop),
         }
+    }
+
+    pub fn around(sample: Sample) -> Self {
+        Self::inside(sample.around, sample.is_on_loop)
+    }
+
+    fn inside(name: Option<NameId>, is_on_loop: bool) -> Self {
+        name.map_or(if is_on_loop { Self::BetweenSteps } else { Self::OutsideSpans }, Self::Timer)
+    }
+}
+
+impl Side {
+    /// That of the edge's piece, where no backlog on its own stream held it up.
+    pub fn keeping_pace(edge: &Edge) -> Self {
+        edge.card.map_or(Self::Host, |card| Self::Paced(card as usize))
     }
 }
 
@@ -54,11 +70,7 @@ impl Path<'_> {
         let mut last_release = f64::INFINITY;
         while let Some(current) = index.filter(|_| now > window.start) {
             let edge = &edges[current];
-            let side = match (edge.is_on_stream(), edge.is_inside_gpu_span) {
-                (true, _) => Side::Gpu,
-                (false, true) => Side::Paced,
-                (false, false) => Side::Host,
-            };
+            let side = if edge.is_on_stream() { Side::Gpu } else { Side::keeping_pace(edge) };
             let from;
             (from, index) = match self.release_of(current) {
                 Some(until) if edges[until].at < last_release.min(now + PLACEMENT_ERROR) => {
@@ -114,13 +126,13 @@ impl Path<'_> {
         }
     }
 
-    /// Reports the times for which the loop's thread certainly waited for a stream.
+    /// Reports the times for which the loop's thread certainly synchronised with a stream.
     pub fn synchronisations(&self, mut visit: impl FnMut(Interval, Spot)) {
         for index in self.lanes.indices_of(Lane::Loop) {
-            let Some(wait) = self.waits[index].filter(|wait| wait.is_certain) else { continue };
+            let Some(wait) = self.waits[index].filter(|wait| wait.is_synchronise) else { continue };
             let release = &self.lanes.edges[wait.until];
             let waited = self.lanes.occupied(index).start..release.at;
-            if release.is_on_stream() && waited.end - waited.start >= SHORTEST_WAIT {
+            if waited.end - waited.start >= SHORTEST_WAIT {
                 visit(waited, Spot::before(&self.lanes.edges[index]));
             }
         }

@@ -1,11 +1,17 @@
 //! What the judge is told. Times are in seconds since telemetry started.
 
+use std::num::NonZeroU32;
+
 use smallvec::SmallVec;
 
 use super::intervals::Interval;
+use super::utilization::Utilization;
 use crate::analysis::names::NameId;
 use crate::analysis::throttle::Throttle;
 use crate::device::LaneKey;
+
+/// Devices of other clocks are numbered from here, so that none gets a CUDA card's utilisation.
+pub const OTHER_DEVICES: usize = 1000;
 
 pub enum Record {
     Entry(Entry),
@@ -15,12 +21,8 @@ pub enum Record {
     Blind(Interval),
     /// Only some spans were timed on the GPU, by the user's choice.
     Partial(Interval),
-    /// NVML's utilisation of the busiest GPU in use.
     #[cfg_attr(not(feature = "nvml"), allow(dead_code))]
-    Utilization {
-        at: f64,
-        fraction: f64,
-    },
+    Utilization(Utilization),
 }
 
 /// Something on which span edges happen one after another.
@@ -41,6 +43,10 @@ pub struct Entry {
     pub depth: u16,
     pub host: Interval,
     pub device: Option<OnDevice>,
+    /// The user's number for its step.
+    pub step: Option<i64>,
+    /// It is an adopted call that stands for so many.
+    pub sampled_one_in: Option<NonZeroU32>,
 }
 
 /// When a stream reached the two marks of an entry.
@@ -71,6 +77,10 @@ pub struct CompletedStep {
 }
 
 impl Entry {
+    pub fn on_host(name: NameId, thread: Lane, depth: u16, host: Interval) -> Self {
+        Self { name, thread, depth, host, device: None, step: None, sampled_one_in: None }
+    }
+
     pub fn end(&self) -> f64 {
         self.device.as_ref().map_or(self.host.end, |device| device.ran.end.max(self.host.end))
     }

@@ -4,29 +4,16 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::evidence::{Evidence, Sides};
-use super::finding::{self, Finding, NOTABLE, Part, Place};
+use super::bounds::{Bounds, Spread};
+use super::evidence::{Bound, Evidence, Shift, Sides, Spent};
+use super::finding::{self, Finding, NOTABLE, Place, Reason};
+use super::wording::{self, Wording};
 use crate::analysis::text::{duration, percent};
 use crate::base::printable;
 
 /// How many shares the text lists, and the smallest that it does.
 const SHARES_LISTED: usize = 4;
 const SMALLEST_LISTED: f64 = 0.02;
-
-/// What limits the steps, or a service.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Bound {
-    /// Steps wait for the GPU for at least 70% of the time, or mostly for one span on it. A
-    /// service's GPU is saturated: it has work for at least 70% of the time.
-    Gpu,
-    /// Steps wait for the GPU for less than half of the time, or do not use it. A service's GPU is
-    /// idle for more than half of the time.
-    Host,
-    /// The figures lie in between, can be read in more than one way, or are missing.
-    Unclear,
-}
 
 /// Why the steps take as long as they do or, if there are none, how busy the busiest GPU is.
 /// `Display` says it in plain words, with the figures.
@@ -112,6 +99,12 @@ pub struct Verdict {
     /// span. For [`Bound::Unclear`] it is only the host's likeliest. With no steps, it is the timer
     /// with the most GPU time. Time in a nested timer counts for that one only.
     pub span: Option<String>,
+    /// What the evidence shows of that time. It is `None` unless the evidence singles one out.
+    #[serde(default)]
+    pub reason: Option<Reason>,
+    /// When the bottleneck last changed, and to what. The other fields are about the whole run.
+    #[serde(default)]
+    pub shift: Option<Shift>,
     /// How many steps were judged.
     pub steps: u64,
     /// The time that it covers, with what was left out.
@@ -125,9 +118,10 @@ pub struct Verdict {
     pub left_out: f64,
     /// The fraction of the judged time for which a stream certainly had a backlog.
     pub gpu_busy: Option<f64>,
-    /// The fraction for which no GPU span was open or unfinished.
+    /// The fraction for which the busiest card neither ran this process's work nor had any queued.
+    /// It is `None` where that is not known to within five points, and the text then has a range.
     pub gpu_idle: Option<f64>,
-    /// The mean of NVML's utilisation, which counts other processes too. It needs 3 s of steps.
+    /// The mean of that card's utilisation, which counts other processes too. It needs 3 s of steps.
     pub gpu_utilization: Option<f64>,
     /// The mean `gpu.queue_delay`, in seconds.
     pub queue_delay: Option<f64>,
@@ -138,6 +132,8 @@ pub struct Verdict {
     /// Why it was, in the words of `gpu.throttle.reasons`.
     pub throttle_reasons: Vec<String>,
     text: String,
+    #[serde(default)]
+    headline: String,
 }
 
 /// The part of a [`Verdict`]'s time for which the steps were held up by one timer. Work that was
@@ -151,7 +147,8 @@ pub struct Share {
     pub gpu: f64,
     /// The fraction that was its work on the host.
     pub host: f64,
-    /// The fraction that may have been either, since its stream kept pace with the host.
+    /// The fraction that may have been either: its stream kept pace with the host, and the card's
+    /// utilisation does not say whether it worked in this timer.
     pub either: f64,
 }
 
@@ -167,22 +164,6 @@ impl fmt::Display for Verdict {
     }
 }
 
-impl Place<'_> {
-    fn timer(self) -> Option<String> {
-        if let Self::Timer(name) = self { Some(name.into()) } else { None }
-    }
-}
-
-impl fmt::Display for Place<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Timer(name) => write!(f, "in `{}`", printable(name)),
-            Self::BetweenSteps => f.write_str("between steps"),
-            Self::OutsideSpans => f.write_str("outside any span"),
-        }
-    }
-}
-
 impl Verdict {
     /// Returns `None` if there is nothing to judge yet.
     pub(in crate::analysis) fn of(evidence: &Evidence) -> Option<Self> {
@@ -190,156 +171,53 @@ impl Verdict {
         if seconds <= 0.0 && evidence.steps_lost() == 0 {
             return None;
         }
-        let queue_delay = evidence.queue_delay.get();
-        let of_judged = |part: f64| {
-            (queue_delay.is_some() && evidence.seconds > 0.0)
-                .then(|| (part / evidence.seconds).min(1.0))
-        };
-        let finding = finding::find(evidence);
+        let bounds = Bounds::new(evidence);
+        let (finding, busiest) = (finding::find(&bounds), bounds.busiest());
+        let has_backlog = evidence.has_gpu_spans() && evidence.seconds > 0.0;
+        let of_any_card = || bounds.cards.iter().filter_map(|c| c.utilization).reduce(f64::max);
         let mut verdict = Self {
-            bound: match finding {
-                Finding::Gpu(_) => Bound::Gpu,
-                Finding::Host(_) => Bound::Host,
-                _ => Bound::Unclear,
-            },
-            span: named_place(&finding, evidence).and_then(Place::timer),
+            bound: finding.bound(),
+            span: finding.place().and_then(Place::timer),
+            reason: finding.reason(&bounds),
+            shift: evidence.shift.clone(),
             steps: evidence.steps,
             seconds,
-            shares: shares(evidence, seconds),
+            shares: shares(&bounds, seconds),
             left_out: if seconds > 0.0 { evidence.seconds_left_out / seconds } else { 1.0 },
-            gpu_busy: of_judged(evidence.busy),
-            gpu_idle: of_judged(evidence.idle),
-            gpu_utilization: evidence.utilization.get(),
-            queue_delay,
+            gpu_busy: has_backlog.then(|| (evidence.busy / evidence.seconds).min(1.0)),
+            gpu_idle: busiest.and_then(|card| Some(1.0 - card.work_figure()?)),
+            gpu_utilization: busiest.map_or_else(of_any_card, |card| card.utilization),
+            queue_delay: evidence.queue_delay.get(),
             waits_in: None,
             throttled: (evidence.watched > 0.0).then(|| evidence.throttled / evidence.watched),
             throttle_reasons: evidence.throttle_reasons.iter().cloned().collect(),
             text: String::new(),
+            headline: String::new(),
         };
-        let mut sentences = vec![verdict.first_sentence(&finding, evidence)];
+        let words = Wording { bounds: &bounds, reason: verdict.reason, left_out: verdict.left_out };
+        let (headline, advice) = words.finding_and_advice(&finding);
+        let mut sentences = Vec::from_iter([headline.clone()].into_iter().chain(advice));
         if !matches!(finding, Finding::LeftOut) {
+            sentences.extend(verdict.shift.as_ref().map(wording::shift));
             let (place, waiting) = finding::most(evidence, |spent| spent.waiting);
             if waiting >= NOTABLE {
                 verdict.waits_in = place.timer();
-                let at = verdict.at((place, waiting));
+                let at = words.at((place, waiting));
                 sentences.push(format!(
                     "The host waits for the GPU {at}, so something there synchronises."
                 ));
             }
             sentences.push(verdict.account(evidence));
             sentences.extend(verdict.throttling());
-            sentences.push(verdict.figures(evidence));
+            sentences.push(verdict.figures(&bounds));
         }
-        verdict.text = sentences.join(" ");
+        (verdict.text, verdict.headline) = (sentences.join(" "), headline);
         Some(verdict)
     }
 
-    /// Its text without the sentences that follow the finding.
+    /// The finding alone.
     pub(in crate::analysis) fn headline(&self) -> &str {
-        let rest = [" The host waits for the GPU ", " The time goes to: "];
-        &self.text[..rest.iter().find_map(|start| self.text.find(start)).unwrap_or(self.text.len())]
-    }
-
-    fn at(&self, (place, of_judged): Part<'_>) -> String {
-        format!("{place} ({} of the time)", percent(of_judged * (1.0 - self.left_out)))
-    }
-
-    fn first_sentence(&self, finding: &Finding<'_>, evidence: &Evidence) -> String {
-        let sentence = if evidence.is_partial && matches!(finding, Finding::LeftOut) {
-            format!(
-                "{} of the time is not judged, since time_one_in left spans untimed. For a verdict, \
-                 call set_time_one_in(1) and then reset()",
-                percent(self.left_out)
-            )
-        } else if evidence.has_steps() {
-            self.about_steps(finding, evidence)
-        } else {
-            self.about_service(finding, evidence)
-        };
-        match self.bound {
-            Bound::Unclear if evidence.has_steps() => format!("The cause is unclear: {sentence}."),
-            Bound::Unclear => format!("Whether the GPU is the limit is unclear: {sentence}."),
-            _ => format!("{sentence}."),
-        }
-    }
-
-    fn about_steps(&self, finding: &Finding<'_>, evidence: &Evidence) -> String {
-        match *finding {
-            Finding::Gpu(part) => format!("Steps are GPU-bound, {}", self.at(part)),
-            Finding::Host(part) => {
-                let why = match self.gpu_busy.zip(self.gpu_idle) {
-                    None => ": no span is on a GPU stream",
-                    Some((busy, _)) if busy >= 0.5 => ", which hides the GPU's work",
-                    Some((busy, idle)) if 1.0 - busy - idle > idle => {
-                        ", where the GPU runs work faster than it is launched"
-                    }
-                    Some(_) => ", where the GPU sits idle",
-                };
-                format!("Steps are host-bound, {}{why}", self.at(part))
-            }
-            Finding::LeftOut => {
-                let lost = evidence.steps_lost();
-                format!(
-                    "{lost} of {} steps overlap another, or have a span that could not be placed on \
-                     the GPU's timeline, or too many spans ({} of the time)",
-                    lost.saturating_add(self.steps),
-                    percent(self.left_out)
-                )
-            }
-            Finding::BothMatter { gpu, host } => {
-                format!("both matter, the GPU {} and the host {}", self.at(gpu), self.at(host))
-            }
-            Finding::KeepsPace(part) => self.keeps_pace(part),
-            Finding::DoubtfulWait { without, with } => format!(
-                "the time {} is either its own or a wait for the work {}, and the steps vary too \
-                 little to tell. A span around the wait alone would decide",
-                self.at(without),
-                with.0
-            ),
-            Finding::UntimedWork(part) => format!(
-                "the timed streams sit idle {}, but the GPU is busy with work that is in no GPU \
-                 span, or is another process's",
-                self.at(part)
-            ),
-            Finding::UnawaitedBacklog(part) => format!(
-                "the steps are held up {}, but a stream that they are not seen to wait for always \
-                 has a backlog. If that is their work, make the step its spans' parent",
-                self.at(part)
-            ),
-        }
-    }
-
-    fn about_service(&self, finding: &Finding<'_>, evidence: &Evidence) -> String {
-        let idle = self.shares.iter().map(|share| share.host).sum::<f64>();
-        let has_work =
-            format!("it has work for {} of the time", percent(1.0 - idle - self.left_out));
-        let mostly = named_place(finding, evidence).map(|place| format!(", most of all {place}"));
-        let mostly = mostly.unwrap_or_default();
-        match *finding {
-            Finding::Gpu(_) => format!("The GPU is saturated: {has_work}{mostly}"),
-            Finding::Host(_) => format!("The GPU is mostly idle: {has_work}{mostly}"),
-            Finding::LeftOut => format!(
-                "for {} of the time it had spans that could not be placed on its timeline",
-                percent(self.left_out)
-            ),
-            Finding::KeepsPace(part) => self.keeps_pace(part),
-            Finding::UntimedWork(_) => "the timed streams sit idle, but it is busy with work that \
-                                        is in no GPU span, or is another process's"
-                .into(),
-            _ => format!("{has_work}{mostly}"),
-        }
-    }
-
-    fn keeps_pace(&self, part: Part<'_>) -> String {
-        let remedy = match self.gpu_utilization {
-            None => "With a CUDA stream, NVML's utilisation would decide after 3 s",
-            Some(_) => "NVML's utilisation cannot decide, since the GPU has other work too",
-        };
-        format!(
-            "the GPU keeps pace with the host {}, so either the launches there are too small to fill \
-             it or something synchronises. {remedy}",
-            self.at(part)
-        )
+        if self.headline.is_empty() { &self.text } else { &self.headline }
     }
 
     /// Lists the largest shares, and what is left.
@@ -374,8 +252,8 @@ impl Verdict {
         })
     }
 
-    fn figures(&self, evidence: &Evidence) -> String {
-        let steps = self.steps.saturating_add(evidence.steps_lost());
+    fn figures(&self, bounds: &Bounds<'_>) -> String {
+        let steps = self.steps.saturating_add(bounds.evidence.steps_lost());
         let (over, mut figures) = match steps {
             0 => (duration(self.seconds), Vec::new()),
             _ => {
@@ -384,46 +262,25 @@ impl Verdict {
             }
         };
         figures.extend(self.gpu_busy.map(|share| format!("GPU backlog {}", percent(share))));
-        figures.extend(self.gpu_idle.map(|share| format!("idle {}", percent(share))));
-        figures.extend(self.gpu_utilization.map(|share| format!("utilisation {}", percent(share))));
+        figures.extend(wording::cards(bounds));
         figures.extend(self.queue_delay.map(|delay| format!("queue delay {}", duration(delay))));
         format!("Over {over}: {}.", figures.join(", "))
     }
 }
 
-fn named_place<'a>(finding: &Finding<'a>, evidence: &'a Evidence) -> Option<Place<'a>> {
-    Some(match *finding {
-        Finding::LeftOut => return None,
-        _ if !evidence.has_steps() => {
-            let work = finding::work_while_paced(evidence).unwrap_or(1.0);
-            let on_gpu = |sides: Sides| sides.gpu + sides.paced * work.max(f64::EPSILON);
-            Some(finding::most(evidence, |spent| on_gpu(spent.path[0])))
-                .filter(|top| top.1 > 0.0)?
-                .0
-        }
-        Finding::Gpu((place, _))
-        | Finding::Host((place, _))
-        | Finding::BothMatter { host: (place, _), .. }
-        | Finding::KeepsPace((place, _))
-        | Finding::DoubtfulWait { without: (place, _), .. }
-        | Finding::UntimedWork((place, _))
-        | Finding::UnawaitedBacklog((place, _)) => place,
-    })
-}
-
-fn shares(evidence: &Evidence, seconds: f64) -> Vec<Share> {
-    let work = finding::work_while_paced(evidence);
-    let share = |span, Sides { gpu, host, paced }| Share {
-        span,
-        gpu: (gpu + work.map_or(0.0, |work| paced * work)) / seconds,
-        host: (host + work.map_or(0.0, |work| paced * (1.0 - work))) / seconds,
-        either: work.map_or(paced, |_| 0.0) / seconds,
+fn shares(bounds: &Bounds<'_>, seconds: f64) -> Vec<Share> {
+    let share = |span, spent: &Spent| {
+        let Sides { gpu, host, paced, .. } = spent.path[0];
+        let [least, most] = [Spread::Least, Spread::Most]
+            .map(|spread| paced * bounds.work_while_paced(spent, 0, spread));
+        let either = (most - least).max(0.0);
+        let (gpu, host) = (gpu + least, host + (paced - least - either).max(0.0));
+        Share { span, gpu: gpu / seconds, host: host / seconds, either: either / seconds }
     };
-    let mut in_no_span = evidence.between_steps;
-    in_no_span.merge(&evidence.outside_spans);
-    let timers =
-        evidence.timers.iter().map(|(name, spent)| share(Some(name.clone()), spent.path[0]));
-    let mut shares = Vec::from_iter(timers.chain([share(None, in_no_span.path[0])]));
+    let mut in_no_span = bounds.evidence.between_steps.clone();
+    in_no_span.merge(&bounds.evidence.outside_spans);
+    let timers = bounds.evidence.timers.iter().map(|(name, own)| share(Some(name.clone()), own));
+    let mut shares = Vec::from_iter(timers.chain([share(None, &in_no_span)]));
     shares.retain(|share| share.total() > 0.0);
     shares.sort_by(|a, b| b.total().total_cmp(&a.total()));
     shares

@@ -36,6 +36,8 @@ const MAX_REMEMBERED: usize = 4096;
 pub struct Wait {
     pub until: usize,
     pub is_certain: bool,
+    /// It is certain, and not explained by chance, a wait for another thread or a full launch queue.
+    pub is_synchronise: bool,
 }
 
 /// What makes an edge the same one in another step.
@@ -89,6 +91,10 @@ impl Observation {
 
     fn is_immediate(&self) -> bool {
         self.tail <= self.spacing / 50.0 || self.tail <= WAKING && self.is_close()
+    }
+
+    fn is_instant(&self) -> bool {
+        self.tail <= WAKING.min(self.spacing / 200.0)
     }
 }
 
@@ -147,7 +153,7 @@ pub fn find(
     });
     let mut waits = vec![None; edges.len()];
     for of_piece in candidates.chunk_by(|a, b| a.observation.piece == b.observation.piece) {
-        waits[of_piece[0].observation.piece] = choose(of_piece);
+        waits[of_piece[0].observation.piece] = choose(of_piece, edges);
     }
     waits
 }
@@ -163,7 +169,7 @@ struct Candidate<'a> {
 /// The nearest release of those that are certain, or else of all. One that explains the piece far
 /// worse than another is passed over, unless the piece ends straight after it. One that is as steady
 /// as the best is a rival even if it is doubtful, and then so is the wait.
-fn choose(candidates: &[Candidate<'_>]) -> Option<Wait> {
+fn choose(candidates: &[Candidate<'_>], edges: &[Edge]) -> Option<Wait> {
     let is_certain = candidates.iter().any(|candidate| candidate.is_certain);
     let eligible = || candidates.iter().filter(|candidate| candidate.is_certain == is_certain);
     let best = eligible().max_by(|a, b| a.log_odds.total_cmp(&b.log_odds))?;
@@ -179,8 +185,14 @@ fn choose(candidates: &[Candidate<'_>]) -> Option<Wait> {
             || is_as_steady(c)
     });
     let nearest = good.min_by(|a, b| a.observation.tail.abs().total_cmp(&b.observation.tail.abs()));
-    let Candidate { observation, is_certain, .. } = nearest.or(eligible().next())?;
-    Some(Wait { until: observation.release, is_certain: *is_certain })
+    let Candidate { observation, is_certain, log_odds, .. } = nearest.or(eligible().next())?;
+    let may_launch = edges[observation.piece].card.is_some();
+    let is_synchronise = *is_certain
+        && edges[observation.release].is_on_stream()
+        && observation.is_own_work
+        && (observation.tail <= WAKING || observation.is_close() && *log_odds >= DECISIVE)
+        && (observation.drains_stream || !may_launch);
+    Some(Wait { until: observation.release, is_certain: *is_certain, is_synchronise })
 }
 
 impl Experience {
@@ -282,6 +294,8 @@ struct Pattern {
     is_usually_close: bool,
     is_usually_near: bool,
     is_often_immediate: bool,
+    /// More of the pieces end at once than the odd one that chance would give.
+    is_instant_beyond_chance: bool,
 }
 
 impl Pattern {
@@ -292,6 +306,7 @@ impl Pattern {
                 count >= FEWEST_PIECES || observations.iter().all(|seen| seen.is_own_work);
             is_enough && count * 4 >= observations.len() * quarters
         };
+        let instant = observations.iter().filter(|seen| seen.is_instant()).count();
         let of_tails = || scatter(observations.iter().map(|seen| seen.tail)) + SCATTER_FLOOR;
         Self {
             log_odds,
@@ -299,6 +314,7 @@ impl Pattern {
             is_usually_close: holds(Observation::is_close, 2) && holds(Observation::is_near, 3),
             is_usually_near: holds(Observation::is_near, 3),
             is_often_immediate: holds(Observation::is_immediate, 1),
+            is_instant_beyond_chance: instant > 1 + observations.len() / 100,
         }
     }
 
@@ -308,7 +324,9 @@ impl Pattern {
         let is_refuted = self.log_odds <= -DECISIVE;
         // A queue is waited for only when it is empty, and many a synchronise is occasional.
         let is_one_off = observation.drains_stream && observation.is_own_work
-            || observation.tail <= WAKING.min(observation.spacing / 200.0) && !is_refuted;
+            || observation.is_instant()
+                && !is_refuted
+                && (self.is_instant_beyond_chance || observation.is_own_work);
         if observation.is_immediate() && (self.is_often_immediate || is_one_off)
             || observation.is_near() && self.is_usually_close && !is_refuted
             || self.log_odds >= DECISIVE

@@ -7,7 +7,7 @@ use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::time::Duration;
 
 use cudarc::driver::CudaEvent;
-use example_support::loops::{CHANNEL_SIZE, Op, generate};
+use example_support::loops::{CHANNEL_SIZE, Loop, Op, card_of, generate, generate_sloppy};
 use tracing_gpu::{Bound, Handle};
 
 use crate::support::*;
@@ -55,15 +55,27 @@ impl Machine {
     }
 }
 
+const LOOPS: usize = 8;
+
 #[test]
 fn generated_loops_on_the_simulator_are_never_wrong_and_mostly_right() {
-    const LOOPS: usize = 8;
+    let right = count_right(generate);
+    assert!(right > LOOPS / 2, "{right}");
+}
+
+#[test]
+fn sloppy_loops_on_the_simulator_are_never_wrong_and_not_all_unclear() {
+    assert_ne!(count_right(generate_sloppy), 0);
+}
+
+/// Runs the first quick loops that have a clear cause, and panics at a wrong verdict.
+fn count_right(generate: fn(u64, usize, f64) -> Loop) -> usize {
     let program = |seed| generate(seed, 36, 0.02);
     let run = |seed: &str| {
         let (telemetry, program) = (init(), program(seed.parse().unwrap()));
         let channel = |_| sync_channel(CHANNEL_SIZE);
         let machine = Machine {
-            streams: (0..4).map(|_| Gpu::new()).collect(),
+            streams: (0..6).map(|stream| Gpu::on_device(card_of(stream))).collect(),
             events: Mutex::default(),
             channels: (0..4)
                 .map(channel)
@@ -89,15 +101,16 @@ fn generated_loops_on_the_simulator_are_never_wrong_and_mostly_right() {
         (0..).filter(is_quick).filter_map(|seed| Some((seed, program(seed).clear_cause()?)));
     let mut right = 0;
     for (seed, cause) in clear.take(LOOPS) {
-        let found = Program::new().without_export().run_case(&seed.to_string(), run).stdout;
+        let simulated = Program::new().without_export().sim("devices=2");
+        let found = simulated.run_case(&seed.to_string(), run).stdout;
         let bound = if cause.is_on_gpu { Bound::Gpu } else { Bound::Host };
         if !found.contains("found: Unclear") {
             assert!(
                 found.contains(&format!("found: {bound:?} {:?}.", cause.span)),
-                "seed {seed}: {cause:?}"
+                "seed {seed}: {cause:?}\n{found}"
             );
             right += 1;
         }
     }
-    assert!(right > LOOPS / 2, "{right}");
+    right
 }

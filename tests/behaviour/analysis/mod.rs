@@ -11,3 +11,4 @@ mod stragglers;
 mod summary;
 mod throughput;
 mod verdict;
+mod verdict_doubts;

@@ -8,19 +8,19 @@ use tracing_gpu::{Bound, Step, Telemetry, Verdict};
 
 use crate::support::*;
 
-struct Loop {
-    telemetry: Telemetry,
-    gpu: Gpu,
+pub struct Loop {
+    pub telemetry: Telemetry,
+    pub gpu: Gpu,
 }
 
 impl Loop {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let (telemetry, gpu) = (init(), Gpu::new());
         eventually("a device sample", || gauge(&telemetry, "cuda0/gpu.memory.total"));
         Self { telemetry, gpu }
     }
 
-    fn steps(&self, count: u64, body: impl Fn()) -> Verdict {
+    pub fn steps(&self, count: u64, body: impl Fn()) -> Verdict {
         for n in 1..=count {
             let _step = self.telemetry.step(n);
             body();
@@ -29,7 +29,7 @@ impl Loop {
     }
 
     /// The GPU starts only when all the steps are queued, so a late host leaves no gap in its work.
-    fn queued_steps(&self, count: u64, body: impl Fn()) -> Verdict {
+    pub fn queued_steps(&self, count: u64, body: impl Fn()) -> Verdict {
         self.gpu.hold();
         for n in 1..=count {
             let _step = self.telemetry.step(n);
@@ -40,7 +40,7 @@ impl Loop {
     }
 
     /// Long enough for NVML's utilisation to be about these steps.
-    fn steps_for_seconds(&self, body: impl Fn()) -> Verdict {
+    pub fn steps_for_seconds(&self, body: impl Fn()) -> Verdict {
         let began = Instant::now();
         for n in (1..).take_while(|_| began.elapsed() < ms(4500)) {
             let _step = self.telemetry.step(n);
@@ -49,7 +49,7 @@ impl Loop {
         self.verdict()
     }
 
-    fn verdict(&self) -> Verdict {
+    pub fn verdict(&self) -> Verdict {
         assert!(self.telemetry.flush(AMPLE));
         let summary = self.telemetry.summary();
         println!("{summary}");
@@ -78,16 +78,16 @@ impl Loop {
     }
 }
 
-fn load(milliseconds: u64) {
+pub fn load(milliseconds: u64) {
     info_span!("load").in_scope(|| sleep(ms(milliseconds)));
 }
 
-fn simulate(settings: &str, body: impl FnOnce(Loop)) {
+pub fn simulate(settings: &str, body: impl FnOnce(Loop)) {
     Program::new().without_export().sim(settings).run(|| body(Loop::new()));
 }
 
 #[track_caller]
-fn assert_verdict(verdict: &Verdict, bound: Bound, span: Option<&str>, words: &str) {
+pub fn assert_verdict(verdict: &Verdict, bound: Bound, span: Option<&str>, words: &str) {
     assert_eq!((verdict.bound, verdict.span.as_deref()), (bound, span));
     assert!(verdict.to_string().contains(words), "{verdict}");
     let shares: f64 =
@@ -267,13 +267,15 @@ fn steps_that_cannot_be_judged_say_so() {
 
 #[test]
 fn there_is_no_verdict_during_the_warm_up_and_a_leaked_span_does_not_stop_it() {
-    simulate("", |run| {
-        (1..=2).for_each(|n| drop(run.telemetry.step(n)));
-        assert_eq!(run.telemetry.summary().verdict, None);
-        let step = run.telemetry.step(3);
+    Program::new().without_export().run(|| {
+        let telemetry = init();
+        (1..=2).for_each(|n| drop(telemetry.step(n)));
+        assert_eq!(telemetry.summary().verdict, None);
+        let step = telemetry.step(3);
         std::mem::forget(info_span!("leaked"));
         drop(step);
-        let verdict = run.steps(100, || load(2));
+        (1..=100).for_each(|n| _ = (telemetry.step(n), load(2)));
+        let verdict = telemetry.summary().verdict.unwrap();
         assert_verdict(&verdict, Bound::Host, Some("load"), "no span is on a GPU stream");
         assert_eq!((verdict.steps, verdict.gpu_busy), (101, None));
     });
@@ -456,6 +458,7 @@ fn what_is_left_out_is_named_with_its_size() {
             if n % 20 == 0 {
                 drop(info_span!("lost", gpu.stream = 5).entered());
             }
+            run.gpu.timed("forward", ms(1));
             load(20);
             end(step)
         }));

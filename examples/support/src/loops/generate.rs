@@ -14,11 +14,15 @@ const COMPUTE: usize = 0;
 const UPLOADS: usize = 1;
 const SIDE: usize = 2;
 const BACKGROUND: usize = 3;
+/// These two are on the second card.
+const SECOND_COMPUTE: usize = 4;
+const SECOND_BACKGROUND: usize = 5;
 /// The events. The last is the first of two that take turns.
 const UPLOADED: usize = 0;
 const COMPUTED: usize = 1;
 const SIDE_DONE: usize = 2;
-const STEP_DONE: usize = 3;
+const HANDED_OVER: usize = 3;
+const STEP_DONE: usize = 4;
 /// The channels. The last is the first of one for each loader.
 const JOBS: usize = 0;
 const RESULTS: usize = 1;
@@ -60,6 +64,26 @@ const SAVING: &[&str] =
 const BYSTANDER: &[&str] = &["no bystander", "no bystander", "busy thread", "busy stream"];
 const BATCH_SIZE: &[&str] = &["fixed batches", "fixed batches", "fixed batches", "varying batches"];
 
+/// A sloppy loop draws from these as well.
+const OUTER_SPAN: &[&str] =
+    &["no outer span", "no outer span", "GPU span around the step", "only a span around the step"];
+const INSIDE_SPANS: &[&str] = &[
+    "only launches in GPU spans",
+    "every GPU span ends in a wait",
+    "backward ends in a wait",
+    "a wait in mid-forward",
+    "loading inside forward",
+];
+const FORGETTING: &[&str] = &[
+    "no stream forgotten",
+    "no stream forgotten",
+    "no stream forgotten",
+    "stream forgotten on backward",
+    "stream forgotten everywhere",
+];
+const PACE: &[&str] = &["usual launches", "launch-bound forward", "launch-bound throughout"];
+const CARDS: &[&str] = &["one card", "one card", "model on two cards", "busy second card"];
+
 /// The usual seconds of each kind of work, in a step.
 struct Costs {
     load: f64,
@@ -82,14 +106,31 @@ struct Writer {
     gpu_noise: f64,
     /// The size of the batch that is being written, relative to the usual.
     batch: f64,
+    /// The part of a launch-bound `forward`, and of any other such phase, that its kernels fill.
+    filled: [f64; 2],
+}
+
+/// The card that a stream is on.
+pub fn card_of(stream: usize) -> usize {
+    usize::from(stream >= SECOND_COMPUTE)
 }
 
 /// A loop of `steps` steps, whose phases take about `scale` seconds.
 pub fn generate(seed: u64, steps: usize, scale: f64) -> Loop {
+    write(seed, steps, scale, &[])
+}
+
+/// Likewise, with its spans placed as carelessly as a user might.
+pub fn generate_sloppy(seed: u64, steps: usize, scale: f64) -> Loop {
+    write(seed, steps, scale, &[OUTER_SPAN, INSIDE_SPANS, FORGETTING, PACE, CARDS])
+}
+
+fn write(seed: u64, steps: usize, scale: f64, more_choices: &[&[&'static str]]) -> Loop {
     let mut random = Rng::with_seed(seed);
     let choices =
         [LOADING, UPLOADING, LAUNCHING, RUNNER, SIDE_WORK, READING, SAVING, BYSTANDER, BATCH_SIZE];
-    let features = choices.map(|options| options[random.usize(..options.len())]).to_vec();
+    let choose = |options: &&[&'static str]| options[random.usize(..options.len())];
+    let features = Vec::from_iter(choices.iter().chain(more_choices).map(choose));
     let mut cost = |usual: f64| scale * usual * noise(&mut random, 1.0);
     let costs = Costs {
         load: cost(1.5),
@@ -104,7 +145,9 @@ pub fn generate(seed: u64, steps: usize, scale: f64) -> Loop {
     };
     let mut between = |least: f64, most: f64| least * (most / least).powf(random.f64());
     let (host_noise, gpu_noise) = (between(0.01, 0.3), between(0.001, 0.05));
-    let mut writer = Writer { random, features, costs, host_noise, gpu_noise, batch: 1.0 };
+    let mut filling = random.clone();
+    let filled = [(); 2].map(|()| 0.02 + 0.98 * filling.f64());
+    let mut writer = Writer { random, features, costs, host_noise, gpu_noise, batch: 1.0, filled };
 
     let mut threads = vec![Vec::new(); 5];
     for step in 0..steps {
@@ -114,6 +157,10 @@ pub fn generate(seed: u64, steps: usize, scale: f64) -> Loop {
     }
     let mut program = Loop { threads, features: writer.features.clone() };
     program.threads[4] = writer.bystander(program.run().seconds() * 1.2, scale);
+    if writer.has("busy second card") {
+        program.threads.push(writer.second_model(program.run().seconds() * 1.2, scale));
+    }
+    program.threads.iter_mut().for_each(|script| writer.forget_streams(script));
     program
 }
 
@@ -152,13 +199,20 @@ impl Writer {
             let part = if self.has("checkpoint in step") { &mut body } else { &mut after };
             part.extend(span("checkpoint", None, save));
         }
+        if self.has("only a span around the step") {
+            body.retain(|op| !matches!(op, Enter(..) | Exit));
+        }
+        if self.has("GPU span around the step") || self.has("only a span around the step") {
+            body = span("iteration", Some(COMPUTE), body);
+        }
         threads[0].extend([before, vec![BeginStep], body, vec![EndStep], after].concat());
     }
 
     /// Returns what the loop does before the step, and what it does first inside it.
     fn loading(&mut self, number: usize, threads: &mut [Vec<Op>]) -> (Vec<Op>, Vec<Op>) {
         let loaders = if self.has("two loader threads") { 2 } else { 1 };
-        let work = self.work(self.costs.load * self.batch * loaders as f64);
+        let part = if self.has("loading inside forward") { 0.1 } else { 1.0 };
+        let work = self.work(self.costs.load * part * self.batch * loaders as f64);
         let mut load = span("load", None, [work]);
         let stream = if self.has("upload on its own stream") { UPLOADS } else { COMPUTE };
         let mut upload = span("upload", Some(stream), [self.launch(stream, self.costs.upload)]);
@@ -188,23 +242,56 @@ impl Writer {
     }
 
     fn kernels(&mut self, name: &'static str, usual: f64) -> Vec<Op> {
-        let mut body = Vec::new();
-        if self.has("layers") && name == "forward" {
+        let (mut body, is_forward) = (Vec::new(), name == "forward" || name == "replay");
+        let is_on_second = name == "backward" && self.has("model on two cards");
+        let stream = if is_on_second { SECOND_COMPUTE } else { COMPUTE };
+        if is_forward && self.has("loading inside forward") {
+            body.push(self.work(self.costs.load * self.batch));
+        }
+        if self.has("launch-bound throughout") || is_forward && self.has("launch-bound forward") {
+            let filled = self.filled[usize::from(!is_forward)];
+            for _ in 0..20 {
+                body.extend([self.work(usual / 10.0), self.launch(stream, usual / 10.0 * filled)]);
+            }
+        } else if self.has("layers") && name == "forward" {
             for _ in 0..4 {
-                body.extend(span("attention", None, [self.launch(COMPUTE, usual * 0.2)]));
-                body.extend(span("mlp", None, [self.launch(COMPUTE, usual * 0.05)]));
+                body.extend(span("attention", None, [self.launch(stream, usual * 0.2)]));
+                body.extend(span("mlp", None, [self.launch(stream, usual * 0.05)]));
             }
         } else if self.has("many launches") && name == "forward" {
             for _ in 0..20 {
                 body.extend([
                     self.work(self.costs.launches / 4.0),
-                    self.launch(COMPUTE, usual / 20.0),
+                    self.launch(stream, usual / 20.0),
                 ]);
             }
         } else {
-            body.extend([self.work(self.costs.launches / 30.0), self.launch(COMPUTE, usual)]);
+            body.extend([self.work(self.costs.launches / 30.0), self.launch(stream, usual)]);
         }
-        span(name, Some(COMPUTE), body)
+        if is_forward && self.has("a wait in mid-forward") {
+            body.extend([Synchronize(stream), self.launch(stream, usual / 10.0)]);
+        } else if self.has("every GPU span ends in a wait")
+            || name == "backward" && self.has("backward ends in a wait")
+        {
+            body.push(Synchronize(stream));
+        }
+        let own = span(name, Some(stream), body);
+        let hand_over = |from, to| vec![Record(from, HANDED_OVER), StreamWait(to, HANDED_OVER)];
+        if is_on_second {
+            return [hand_over(COMPUTE, stream), own, hand_over(stream, COMPUTE)].concat();
+        }
+        own
+    }
+
+    fn forget_streams(&self, script: &mut [Op]) {
+        for op in script {
+            if let Enter(name, stream) = op
+                && (self.has("stream forgotten everywhere")
+                    || *name == "backward" && self.has("stream forgotten on backward"))
+            {
+                *stream = None;
+            }
+        }
     }
 
     fn computing(&mut self) -> Vec<Op> {
@@ -250,6 +337,16 @@ impl Writer {
         } else {
             Vec::new()
         }
+    }
+
+    /// A thread that keeps the second card busy for all these seconds, and waits inside its span.
+    fn second_model(&mut self, seconds: f64, scale: f64) -> Vec<Op> {
+        let each = (scale * noise(&mut self.random, 0.7)).max(seconds / 1000.0);
+        let call = |_| {
+            let body = [self.launch(SECOND_BACKGROUND, each), Synchronize(SECOND_BACKGROUND)];
+            span("score", Some(SECOND_BACKGROUND), body)
+        };
+        (0..(seconds / each) as usize).flat_map(call).collect()
     }
 
     /// A thread that has nothing to do with the steps, and is busy for all these seconds.

@@ -38,6 +38,18 @@ pub struct StepRun {
     pub completed: f64,
 }
 
+/// One kernel or copy, as it ran.
+pub struct Kernel {
+    /// Its stream.
+    pub stream: usize,
+    /// The innermost span around its launch.
+    pub span: Option<&'static str>,
+    /// Whether any span around its launch was on that stream.
+    pub is_timed: bool,
+    /// Its time on the GPU.
+    pub ran: Range<f64>,
+}
+
 /// All that happened.
 #[derive(Default)]
 pub struct Run {
@@ -45,8 +57,12 @@ pub struct Run {
     pub spans: Vec<SpanRun>,
     /// The steps.
     pub steps: Vec<StepRun>,
-    /// When each kernel ran.
-    pub kernels: Vec<Range<f64>>,
+    /// The kernels and copies.
+    pub kernels: Vec<Kernel>,
+    /// When a thread worked, and in which span.
+    pub host_work: Vec<(Option<&'static str>, Range<f64>)>,
+    /// When the steps' thread was in a synchronise, and in which span.
+    pub synchronises: Vec<(Option<&'static str>, Range<f64>)>,
     pub(super) phases: BTreeSet<Phase>,
 }
 
@@ -121,6 +137,7 @@ impl Machine {
 
     fn perform(&mut self, op: Op, index: usize, thread: &mut Thread) {
         thread.now += CALL;
+        let (span, began) = (thread.span(), thread.now);
         match op {
             Op::BeginStep => thread.step = Some((thread.now, self.run.spans.len())),
             Op::EndStep => {
@@ -154,7 +171,9 @@ impl Machine {
             Op::Launch(stream, seconds) => {
                 let seconds = self.length(seconds, true, thread);
                 let ran = self.queue(stream, 0.0, seconds, thread);
-                self.run.kernels.push(ran);
+                let mut timed = thread.open.iter().filter_map(|span| span.device.as_ref());
+                let is_timed = timed.any(|device| device.0 == stream);
+                self.run.kernels.push(Kernel { stream, span, is_timed, ran });
             }
             Op::Record(stream, event) => {
                 self.events[event] = self.queue(stream, 0.0, 0.0, thread).end
@@ -169,11 +188,17 @@ impl Machine {
             Op::Send(channel) => self.channels[channel].sent.push(thread.now),
             Op::Receive(channel) => self.channels[channel].received.push(thread.now),
         }
+        match op {
+            Op::Work(_) => self.run.host_work.push((span, began..thread.now)),
+            Op::AwaitEvent(_) | Op::Synchronize(_) if index == 0 => {
+                self.run.synchronises.push((span, began..thread.now));
+            }
+            _ => {}
+        }
     }
 
     fn length(&mut self, seconds: f64, is_on_gpu: bool, thread: &Thread) -> f64 {
-        let span = thread.open.last().map(|span| span.name).or(thread.step.map(|_| "step"));
-        let phase = Phase { span, is_on_gpu };
+        let phase = Phase { span: thread.span(), is_on_gpu };
         match self.shortened {
             Some((shortened, factor)) if shortened == phase => return seconds * factor,
             Some(_) => {}
@@ -202,6 +227,10 @@ impl Machine {
 }
 
 impl Thread {
+    fn span(&self) -> Option<&'static str> {
+        self.open.last().map(|span| span.name).or(self.step.map(|_| "step"))
+    }
+
     fn wait_until(&mut self, moment: f64) {
         if moment > self.now {
             self.now = moment + WAKE;
