@@ -1,11 +1,12 @@
 //! What does each driver and NVML call that we make cost?
 
-use std::time::Instant;
+use std::time::{Instant, UNIX_EPOCH};
 
 use cudarc::driver::{result, sys};
 use example_support::Result;
 use nvml_wrapper::enum_wrappers::device::{
-    Clock, EccCounter, MemoryError, PcieUtilCounter, TemperatureSensor, TemperatureThreshold,
+    Clock, EccCounter, MemoryError, PcieUtilCounter, Sampling, TemperatureSensor,
+    TemperatureThreshold,
 };
 use nvml_wrapper::structs::device::FieldId;
 use nvml_wrapper::sys_exports::field_id::NVML_FI_DEV_MEMORY_TEMP;
@@ -67,11 +68,19 @@ pub fn driver(bench: &Bench) -> Result<Finding> {
 
 type Query = (&'static str, fn(&Device<'_>));
 
-const EACH_SECOND: [Query; 7] = [
+/// As a stamp of NVML's samples.
+fn a_second_ago() -> u64 {
+    (UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64).saturating_sub(1_000_000)
+}
+
+const EACH_SECOND: [Query; 9] = [
     ("temperature", |card| _ = card.temperature(TemperatureSensor::Gpu)),
     ("memory", |card| _ = card.memory_info()),
     ("throttling", |card| _ = card.current_throttle_reasons()),
     ("utilisation", |card| _ = card.utilization_rates()),
+    // The wrapper asks for a count first, so these two cost up to twice what ours do.
+    ("samples", |card| _ = card.samples(Sampling::GpuUtilization, a_second_ago())),
+    ("busy processes", |card| _ = card.process_utilization_stats(a_second_ago())),
     ("SM clock", |card| _ = card.clock_info(Clock::SM)),
     ("memory clock", |card| _ = card.clock_info(Clock::Memory)),
     ("power", |card| _ = card.power_usage()),

@@ -1,6 +1,6 @@
 //! Checks tracing-gpu against whatever CUDA driver it finds, and prints a report. See `--help`.
 //!
-//! It is one binary, which can be copied to another machine. The checks take about 40 s, and
+//! It is one binary, which can be copied to another machine. The checks take about a minute, and
 //! `--only CHECK` runs one. It passes on the simulator, also as a MIG instance and as a Jetson.
 //!
 //! | Check | Passes when |
@@ -16,14 +16,19 @@
 //! | driver calls | An entry's calls take at most 100 µs. It lists each call's cost |
 //! | NVML calls | Those of each second take at most 20 ms. It lists each call's cost |
 //! | capture | A global-mode capture survives our threads, its graph is unchanged and its replay is timed |
+//! | capture callbacks | A global-mode capture survives an allocator's callback that reads memory, and a timed reclaim's hook that frees some |
+//! | exit | `exit` with 3.5 s of spans pending keeps its status, takes at most 6 s, and delivers at least the first second's |
 //! | pool trim | Reclaim returns 256 MiB that were freed into the pool |
 //! | NVML identity | The span's `hw.id`, or its card under MIG, has a temperature, and the memory size that CUDA reports. A Jetson need only be known |
 //! | gauges | Always; it lists every gauge that the card supplies |
+//! | active, gaps; active, saturated | For kernels that fill 40% of their spans, or all, active time errs by at most a tenth of the held time. It is skipped where NVML has no samples, or other processes hide ours |
+//! | active, bursts | Three lone kernels of 100 ms add up to within a quarter |
 //! | verdict | Slow kernels are called GPU-bound, and a slow loader host-bound, each in the right span |
 //! | span cost | Always; it reports the caller's time for a timed and for a host-only span |
 //! | train's kernels | Five training steps give the CPU's parameters |
 //! | contexts | Only the chosen device has a context, and a thread with none still has none |
 
+mod active;
 mod bench;
 mod busy;
 mod calls;
@@ -37,6 +42,7 @@ mod overhead;
 mod recording;
 mod report;
 mod timing;
+mod trials;
 mod verdict;
 mod witness;
 
@@ -52,7 +58,7 @@ use recording::Recording;
 use report::{Report, with_one_connection};
 
 const USAGE: &str = "\
-Checks tracing-gpu on this machine's GPU, in about 40 s.
+Checks tracing-gpu on this machine's GPU, in about a minute.
 
 usage: doctor [--device N|sim] [--report FILE | --only CHECK | --overhead [--brief]]
 
@@ -71,7 +77,7 @@ type Check = fn(&Bench) -> Result<Finding>;
 const WITH_ONE_CONNECTION: [&str; 2] = ["one connection", "one-queue overlap"];
 const REPORT_WITHIN: Duration = Duration::from_secs(285);
 
-const CHECKS: [(&str, Check); 21] = [
+const CHECKS: [(&str, Check); 26] = [
     ("durations", timing::known_lengths),
     ("placement", timing::placement),
     ("drift", timing::drift),
@@ -86,9 +92,14 @@ const CHECKS: [(&str, Check); 21] = [
     ("driver calls", calls::driver),
     ("NVML calls", calls::nvml),
     ("capture", harm::capture),
+    ("capture callbacks", trials::capture),
+    ("exit", trials::exit),
     ("pool trim", memory::pool_trim),
     ("NVML identity", memory::nvml_identity),
     ("gauges", memory::gauges),
+    ("active, gaps", active::with_gaps),
+    ("active, bursts", active::in_bursts),
+    ("active, saturated", active::saturated),
     ("verdict", verdict::known_causes),
     ("span cost", timing::span_cost),
     ("train's kernels", kernels::against_cpu),
@@ -204,6 +215,7 @@ fn run() -> Result<ExitCode> {
     #[cfg(target_os = "linux")]
     overhead::run_case_if_asked()?;
     let (options, began) = (options()?, Instant::now());
+    trials::run_if_asked(options.ordinal)?;
     let mut report = Report::new(options.report.as_deref())?;
     let (os, arch) = (std::env::consts::OS, std::env::consts::ARCH);
     report.line(&format!("tracing-gpu {} on {os} {arch}", env!("CARGO_PKG_VERSION")))?;

@@ -12,7 +12,7 @@ use opentelemetry_sdk::metrics::exporter::PushMetricExporter;
 use opentelemetry_sdk::metrics::{SdkMeterProvider, Temporality};
 use opentelemetry_sdk::trace::{SdkTracerProvider, Span, SpanData, SpanProcessor};
 use tracing::level_filters::LevelFilter;
-use tracing_gpu::Telemetry;
+use tracing_gpu::{Parts, Telemetry};
 use tracing_subscriber::prelude::*;
 
 #[derive(Clone, Debug)]
@@ -79,6 +79,20 @@ impl PushMetricExporter for Kept<Reading> {
     }
 }
 
+/// Installs the global subscriber, which gives every span to `processor` and prints warnings.
+pub fn subscribe(parts: &Parts, processor: impl SpanProcessor + 'static) -> Result {
+    let traces = SdkTracerProvider::builder()
+        .with_sampler(opentelemetry_sdk::trace::Sampler::AlwaysOn)
+        .with_span_processor(parts.span_processor(processor))
+        .build();
+    let exported = tracing_opentelemetry::layer().with_tracer(traces.tracer("doctor"));
+    Ok(tracing_subscriber::registry()
+        .with(parts.layer())
+        .with(exported.with_filter(parts.filter()))
+        .with(tracing_subscriber::fmt::layer().with_ansi(false).with_filter(LevelFilter::WARN))
+        .try_init()?)
+}
+
 pub struct Recording {
     pub telemetry: Telemetry,
     meters: SdkMeterProvider,
@@ -90,18 +104,9 @@ impl Recording {
     pub fn start() -> Result<Self> {
         let (spans, readings) = (Kept(Arc::default()), Kept(Arc::default()));
         let (telemetry, parts) = tracing_gpu::builder().time_one_in(1).nvml(true).build_parts()?;
-        let traces = SdkTracerProvider::builder()
-            .with_sampler(opentelemetry_sdk::trace::Sampler::AlwaysOn)
-            .with_span_processor(parts.span_processor(spans.clone()))
-            .build();
         let meters = SdkMeterProvider::builder().with_periodic_exporter(readings.clone()).build();
         parts.register_metrics(&meters);
-        let exported = tracing_opentelemetry::layer().with_tracer(traces.tracer("doctor"));
-        tracing_subscriber::registry()
-            .with(parts.layer())
-            .with(exported.with_filter(parts.filter()))
-            .with(tracing_subscriber::fmt::layer().with_ansi(false).with_filter(LevelFilter::WARN))
-            .try_init()?;
+        subscribe(&parts, spans.clone())?;
         Ok(Self { telemetry, meters, spans, readings })
     }
 

@@ -60,7 +60,7 @@ impl Report {
 }
 
 /// The simulator, if this program is on it, comes with the environment.
-fn again(ordinal: usize) -> Result<Command> {
+pub fn again(ordinal: usize) -> Result<Command> {
     let mut command = Command::new(std::env::current_exe()?);
     command.args(["--device", &ordinal.to_string()]);
     Ok(command)

@@ -13,6 +13,7 @@ mod export;
 mod gauges;
 mod programs;
 mod project;
+mod replay;
 mod safety;
 mod set_up;
 mod timing;

@@ -17,6 +17,8 @@ use crate::sys::nvml::utilization_samples;
 const LONGEST_PERIOD: f64 = 1.25;
 /// So have stamps that are more than this many usual periods apart.
 const GAP_FROM: f64 = 1.5;
+/// NVML documents no period below 1/6 s, so stamps that are closer than this have none between them.
+const SURELY_ADJOINING: f64 = 0.3;
 const SPACINGS_KEPT: usize = 32;
 /// A new sample whose stamp is this much older than the previous reading is not believed.
 const LONGEST_LAG: f64 = 5.0;
@@ -103,6 +105,10 @@ struct Periods {
     origin: f64,
     last_end: Option<f64>,
     spacings: VecDeque<f64>,
+    /// Some cards keep no samples of idle time. The spacing of their stamps is then that of the bursts
+    /// of work, and taking it for the period would multiply each burst. These two tell such a card.
+    has_had_idle_sample: bool,
+    has_had_gap: bool,
     /// The stamps in the buffer that lay in the future when they appeared, in order.
     premature: Vec<u64>,
 }
@@ -137,6 +143,8 @@ impl Periods {
             });
         self.premature = premature.into_iter().map(|(stamp, _)| stamp).collect();
         samples.retain(|&(stamp, _)| stamp > self.last_seen);
+        self.has_had_idle_sample |= samples.iter().any(|&(_, percent)| percent == 0);
+        self.has_had_gap |= last_read.is_none() && samples.is_empty();
         let ends: Vec<f64> = samples.iter().map(|&(stamp, _)| time_of(stamp)).collect();
         // Until the period is known, the samples stay in NVML's buffer for the next reading.
         let Some(usual) = self.learn_period(&ends) else { return Vec::new() };
@@ -161,11 +169,17 @@ impl Periods {
     fn learn_period(&mut self, ends: &[f64]) -> Option<f64> {
         let ends: Vec<f64> = self.last_end.iter().chain(ends).copied().collect();
         let spacings = ends.windows(2).map(|pair| pair[1] - pair[0]);
-        self.spacings
-            .extend(spacings.filter(|&spacing| spacing > 0.0 && spacing <= LONGEST_PERIOD));
-        self.spacings.drain(..self.spacings.len().saturating_sub(SPACINGS_KEPT));
+        self.spacings.extend(spacings.filter(|&spacing| spacing > 0.0));
         let mut sorted = Vec::from(self.spacings.clone());
         sorted.sort_by(f64::total_cmp);
+        if let Some((&shortest, &longest)) = sorted.first().zip(sorted.last()) {
+            self.has_had_gap |= longest > (GAP_FROM * shortest).min(LONGEST_PERIOD);
+        }
+        let skips_idle_time = self.has_had_gap && !self.has_had_idle_sample;
+        let longest = if skips_idle_time { SURELY_ADJOINING } else { LONGEST_PERIOD };
+        sorted.retain(|&spacing| spacing <= longest);
+        self.spacings.retain(|&spacing| spacing <= longest);
+        self.spacings.drain(..self.spacings.len().saturating_sub(SPACINGS_KEPT));
         sorted.get(sorted.len() / 4).copied()
     }
 }
@@ -175,6 +189,11 @@ mod tests {
     use super::*;
 
     const ORIGIN: f64 = 1.8e9;
+
+    /// Those of a card that is known to keep samples of idle time.
+    fn gapless() -> Periods {
+        Periods { has_had_idle_sample: true, ..Periods::default() }
+    }
 
     /// Reads at `run`, with the wall clock `step` ahead. All times are in milliseconds.
     fn read(periods: &mut Periods, run: i64, step: i64, stamps: &[i64]) -> Vec<[i64; 2]> {
@@ -200,14 +219,34 @@ mod tests {
 
     #[test]
     fn a_sample_waits_until_the_period_is_known() {
-        let periods = &mut Periods::default();
+        let periods = &mut gapless();
         assert!(read(periods, 1500, 0, &[-9000, 1000]).is_empty());
         assert_eq!(read(periods, 2500, 0, &[-9000, 1000, 2000]), [[0, 1000], [1000, 2000]]);
     }
 
     #[test]
-    fn an_absurd_stamp_is_dropped_and_hides_no_later_one() {
+    fn the_spacing_of_bursts_is_not_taken_for_the_period_of_a_card_that_skips_idle_time() {
         let periods = &mut Periods::default();
+        assert!(read(periods, 100, 0, &[]).is_empty());
+        assert!(read(periods, 2100, 0, &[1000, 2000]).is_empty());
+        let placed = read(periods, 3300, 0, &[1000, 2000, 3000, 3200]);
+        assert_eq!(placed, [[800, 1000], [1800, 2000], [2800, 3000], [3000, 3200]]);
+
+        let with_an_earlier_programs_samples = &mut Periods::default();
+        assert!(read(with_an_earlier_programs_samples, 2100, 0, &[-9000, 1000, 2000]).is_empty());
+    }
+
+    #[test]
+    fn a_card_that_has_never_been_idle_has_the_period_of_its_even_stamps() {
+        assert_eq!(
+            read(&mut Periods::default(), 1500, 0, &[-900, 100, 1100]),
+            [[-900, 100], [100, 1100]]
+        );
+    }
+
+    #[test]
+    fn an_absurd_stamp_is_dropped_and_hides_no_later_one() {
+        let periods = &mut gapless();
         let stamps = [-1_000_000_000, 10_000, 11_000, 60_000, 9_000_000];
         assert_eq!(read(periods, 60_500, 0, &stamps), [[59_000, 60_000]]);
         assert_eq!(read(periods, 61_500, 0, &[61_000, 9_000_000]), [[60_000, 61_000]]);
@@ -215,7 +254,7 @@ mod tests {
 
     #[test]
     fn a_stamp_from_the_future_is_not_believed_when_its_time_comes() {
-        let periods = &mut Periods::default();
+        let periods = &mut gapless();
         assert!(read(periods, 500, 0, &[2000, 3000]).is_empty());
         assert!(read(periods, 3500, 0, &[2000, 3000, 4000, 5000, 6000]).is_empty());
     }
@@ -223,7 +262,7 @@ mod tests {
     #[test]
     fn a_step_of_the_wall_clock_costs_samples_and_misplaces_none() {
         for step in [3_600_000, 700, -2000, -3_600_000] {
-            let (periods, mut buffer, mut placed) = (&mut Periods::default(), vec![0], Vec::new());
+            let (periods, mut buffer, mut placed) = (&mut gapless(), vec![0], Vec::new());
             for second in 1..200 {
                 let step = if second > 10 { step } else { 0 };
                 buffer.push(second * 1000 + step);

@@ -228,9 +228,7 @@ impl Estimator {
             claim.parts_in(&periods).for_each(|(at, seconds)| time += outcomes[at].times(seconds));
             settlement.timers.push((claim.timers, time));
         }
-        for Period { sample, queued, work, .. } in periods {
-            sample.spare = (sample.spare - queued - work).max(0.0);
-        }
+        take_from_samples(periods);
         settlement
     }
 
@@ -270,6 +268,17 @@ fn find_work(periods: &mut [Period<'_>]) -> bool {
         };
     }
     at_most >= queued / 2.0
+}
+
+/// Leaves each sample the work that nobody has been given. Some of it may have gone to other periods, and
+/// a span that was still open must not get that a second time.
+fn take_from_samples(periods: Vec<Period<'_>>) {
+    let left = |own: &Period<'_>| own.sample.spare - own.queued - own.work;
+    let kept =
+        ratio(periods.iter().map(left).sum(), periods.iter().map(|own| left(own).max(0.0)).sum());
+    for period in periods {
+        period.sample.spare = left(&period).max(0.0) * kept;
+    }
 }
 
 impl Claim {
@@ -363,6 +372,27 @@ mod tests {
     fn doubtful_time_is_unknown_with_no_sample_or_one_far_below_the_queued_time() {
         assert_eq!(settle(&[(0, 0.0..2.0, 0.0)], &[0.25]).0, [0.25, 1.0]);
         assert_eq!(settle(&[(0, 0.0..1.0, 0.6)], &[0.1]).0, [0.6, 0.4]);
+    }
+
+    #[test]
+    fn work_is_not_given_again_to_a_span_that_was_open_at_an_earlier_settlement() {
+        let mut estimator = Estimator::default();
+        for (start, fraction) in [(0.0, 0.0), (1.0, 0.5)] {
+            let period = start..start + 1.0;
+            estimator.add_sample(Utilization {
+                ordinal: 0,
+                period,
+                fraction,
+                has_other_process: false,
+            });
+        }
+        let timers = Timers { own: None, within: SmallVec::new(), is_counted: true };
+        let active = [1.0, 2.0].map(|end| {
+            estimator
+                .add(HeldTime { seconds: 1.0, queued_seconds: 0.0, backlog: end..end }, &timers);
+            estimator.settle(2.0).card.active
+        });
+        assert_eq!(active.iter().sum::<f64>(), 0.5, "{active:?}");
     }
 
     #[test]

@@ -5,4 +5,5 @@ mod device_gauges;
 pub mod host_gauges;
 mod memory;
 mod reclaim;
+mod utilization;
 mod wrong_readings;

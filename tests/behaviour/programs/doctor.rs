@@ -59,6 +59,12 @@ fn each_hard_question_fails_on_a_device_with_its_fault() {
         ("short kernels", "record_ns=60000"),
         ("driver calls", "record_ns=200000"),
         ("NVML calls", "nvml_ns=5000000"),
+        ("capture callbacks", "never_relaxed=1"),
+        ("exit", "early_teardown=1"),
+        ("active, gaps", "utilization_gain=150"),
+        ("active, gaps", "stamp_error_ns=3600000000000"),
+        ("active, bursts", "utilization_gain=60"),
+        ("active, saturated", "utilization_gain=75"),
         ("NVML identity", "nvmlDeviceGetUUID=3"),
         ("verdict", "negative_one_in=2"),
     ] {
@@ -67,6 +73,30 @@ fn each_hard_question_fails_on_a_device_with_its_fault() {
         assert!(outcome.stdout.contains(&format!("FAILED  {check}")), "{check}");
         assert_eq!(outcome.status.code(), Some(1), "{check}");
     }
+}
+
+#[test]
+#[ignore = "waits in real time; .ci/run runs it"]
+fn active_time_passes_with_awkward_samples_and_is_skipped_where_there_can_be_none() {
+    let cases = [
+        "ok,sample_period_ns=166666667,sample_lag_ns=400000000,stamp_lag_ns=100000000",
+        "ok,sample_lag_ns=900000000,stamp_lag_ns=500000000,foreign_pids.0=1",
+        "ok,sample_period_ns=166666667,idle_samples=0",
+        "SKIPPED,other_percent.0=30",
+        "SKIPPED,mps.0=1",
+        "SKIPPED,mig=1",
+    ];
+    side_by_side(&cases, |case| {
+        let (mark, settings) = case.split_once(',').unwrap();
+        for check in ["active, gaps", "active, bursts", "active, saturated"] {
+            let outcome =
+                Program::new().sim(settings).run_binary(example("doctor"), &["--only", check]);
+            assert!(
+                outcome.stdout.contains(&format!("{mark:8}{check}")),
+                "{check} with {settings}"
+            );
+        }
+    });
 }
 
 #[test]

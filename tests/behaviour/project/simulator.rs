@@ -2,7 +2,6 @@
 
 use cudarc::driver::sys::CUevent_flags::{CU_EVENT_DEFAULT, CU_EVENT_DISABLE_TIMING};
 use cudarc::driver::sys::{self, CUresult::*};
-use cudarc::driver::{LaunchConfig, PushKernelArg};
 use example_support::open_device;
 use nvml_wrapper::enum_wrappers::device::Sampling;
 use nvml_wrapper::enums::device::SampleValue;
@@ -112,17 +111,6 @@ fn a_full_launch_queue_blocks_a_record_and_with_it_other_threads() {
     });
 }
 
-fn launch_copy(gpu: &Gpu, length: std::time::Duration) {
-    let source = ".visible .entry copy_ns(.param .u64 nanoseconds)\n{\nret;\n}";
-    let module = gpu.cuda.context().load_module(source.into()).unwrap();
-    let (copy, nanoseconds) = (module.load_function("copy_ns").unwrap(), length.as_nanos() as u64);
-    // SAFETY: it takes one `u64`, and touches no memory.
-    unsafe {
-        gpu.cuda.launch_builder(&copy).arg(&nanoseconds).launch(LaunchConfig::for_num_elems(1))
-    }
-    .unwrap();
-}
-
 /// The stamp, in seconds since 1970, and the percentage of each sample after `last_seen`.
 fn samples(card: &Device, last_seen: u64) -> Result<Vec<(f64, u32)>, NvmlError> {
     let read = |sample: nvml_wrapper::struct_wrappers::device::Sample| match sample.value {
@@ -136,9 +124,9 @@ fn samples(card: &Device, last_seen: u64) -> Result<Vec<(f64, u32)>, NvmlError> 
 fn its_samples_are_late_whole_percents_of_the_kernels_and_leave_out_copies() {
     let settings = "sample_period_ns=200000000,sample_lag_ns=300000000,stamp_lag_ns=100000000";
     Program::new().sim(settings).run(|| {
-        let (nvml, gpu) = (Nvml::init().unwrap(), Gpu::new());
+        let (nvml, gpu) = (Nvml::init().unwrap(), PlainStream::new());
         let card = nvml.device_by_index(0).unwrap();
-        launch_copy(&gpu, ms(300));
+        gpu.copy(ms(300));
         gpu.launch(ms(500));
         let (end, mut all) = (sim::kernel_end(), Vec::new());
         eventually("the kernel's last sample", || {

@@ -2,6 +2,7 @@ mod authority;
 mod backends;
 mod binaries;
 mod own_pipeline;
+mod plain_stream;
 mod program;
 mod received;
 mod receiver;
@@ -16,6 +17,7 @@ pub use binaries::{
     build, cargo, compile, example, in_browser, readme_program, repository, scratch,
 };
 pub use own_pipeline::{Kept, install, provider_of};
+pub use plain_stream::PlainStream;
 pub use program::{Outcome, Program, end_abruptly, is_the_program};
 pub use received::{Attributes, SpanTimes};
 pub use receiver::{Answer, Receiver, Seen};

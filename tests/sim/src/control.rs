@@ -16,6 +16,8 @@
 //! | `negative_one_in` | One pair of events in so many has a negative elapsed time |
 //! | `not_ready` | How often each event denies having happened, once it has |
 //! | `sticky` | An error that ruins every context |
+//! | `never_relaxed` | A fault, if 1: a thread's relaxed mode does not protect other threads' captures |
+//! | `early_teardown` | A fault, if 1: each launch registers the driver's exit handler again, so that it runs before all earlier ones |
 //! | `release` | Lets every stream that `simHold` stopped go on |
 //! | `block.FUNCTION.N` | 1: that CUDA function does not return in GPU N's context, until it is 0 again |
 //! | `mig` | 1: every GPU is split, with one instance of 10 GiB; before `cuInit` |
@@ -37,6 +39,7 @@
 //! | `stamp_error_ns` | Is added to the stamps alone, as if they came from another clock |
 //! | `samples_kept` | The size of the buffer of samples; 100 by default |
 //! | `idle_samples` | 0: the buffer has no samples of an idle card, as users report of DGX Spark |
+//! | `utilization_gain` | A fault: NVML counts each second of our kernels as this many hundredths of one |
 //! | `other_bytes.N` | The memory that another process holds. It is in the list of processes |
 //! | `other_percent.N` | That process keeps the GPU busy for this share of each period, from the present one on. Our kernels are no slower for it |
 //! | `mps.N` | 1: all processes go through an MPS server, to which NVML ascribes their contexts and kernels |
@@ -59,7 +62,7 @@ use crate::cuda::device::Gpu;
 use crate::cuda::stream::Kind;
 use crate::world::{World, call, world};
 
-const PLAIN_SETTINGS: [&str; 18] = [
+const PLAIN_SETTINGS: [&str; 21] = [
     "hang",
     "reversed",
     "latency_ns",
@@ -78,6 +81,9 @@ const PLAIN_SETTINGS: [&str; 18] = [
     "stamp_error_ns",
     "samples_kept",
     "idle_samples",
+    "utilization_gain",
+    "never_relaxed",
+    "early_teardown",
 ];
 
 const COUNTS: [&str; 9] = [

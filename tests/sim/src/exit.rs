@@ -11,9 +11,12 @@ static IS_TORN_DOWN: AtomicBool = AtomicBool::new(false);
 
 pub fn tear_down_at_exit() {
     static IS_REGISTERED: AtomicBool = AtomicBool::new(false);
-    if IS_REGISTERED.swap(true, Ordering::Relaxed) {
-        return;
+    if !IS_REGISTERED.swap(true, Ordering::Relaxed) {
+        register_teardown();
     }
+}
+
+pub fn register_teardown() {
     #[cfg(unix)]
     {
         extern "C" fn tear_down() {

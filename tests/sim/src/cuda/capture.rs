@@ -39,6 +39,7 @@ impl World {
     /// known to be safe make it.
     pub fn unsafe_call(&mut self) -> Outcome {
         let (thread, mode) = (self.thread().id, self.thread().capture_mode);
+        let mode = if self.setting("never_relaxed") == Some(1) { GLOBAL } else { mode };
         self.invalidate_captures(CAPTURE_UNSUPPORTED, |_, capture| {
             if capture.thread == thread {
                 mode != RELAXED && capture.mode != RELAXED

@@ -3,8 +3,8 @@
 use std::ffi::{CStr, c_char};
 
 use crate::abi::*;
-use crate::ptx;
 use crate::world::{World, call};
+use crate::{exit, ptx};
 
 /// A kernel of this name is not interpreted: it takes its one argument's worth of nanoseconds.
 const SPIN: &str = "spin_ns";
@@ -24,6 +24,9 @@ impl World {
         if let Some(capture) = &mut self.streams.get(stream).capture {
             capture.launches.push(launch);
             return Ok(());
+        }
+        if self.setting("early_teardown") == Some(1) {
+            exit::register_teardown();
         }
         let kernel = self.kernels.get(launch.kernel).clone();
         let nanoseconds = if [SPIN, COPY].contains(&&*kernel.name) {

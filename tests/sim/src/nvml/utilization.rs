@@ -77,8 +77,9 @@ impl World {
                 .map(|name| self.setting(name).unwrap_or(0));
             let other_percent = self.setting(&format!("other_percent.{index}")).unwrap_or(0) as u32;
             let kept = self.setting("samples_kept").unwrap_or(SAMPLES_KEPT) as usize;
+            let gain = self.setting("utilization_gain").unwrap_or(100);
             let meter = &mut self.gpus[index].meter;
-            let own_percent = (meter.take_busy_time(from, until) * 100 / period) as u32;
+            let own_percent = (meter.take_busy_time(from, until) * gain / period) as u32;
             meter.samples.push_back(Sample {
                 appears: until + lag.max(stamp_lag),
                 stamp: (wall(0) + until + stamp_lag + stamp_error) as u64 / 1000,
