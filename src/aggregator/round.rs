@@ -146,7 +146,8 @@ impl Rounds {
 
     fn cancel(&mut self, entry: UniqueId) {
         if let Some(pending) = self.entries.remove(&entry) {
-            self.outputs.publish_abandoned(&pending.stream, self.ledger.abandon(pending.lane, entry));
+            self.outputs
+                .publish_abandoned(&pending.stream, self.ledger.abandon(pending.lane, entry));
             self.command(&pending.stream, Command::Cancel { entry });
             self.inbox.entries.give_back(1);
         }
@@ -238,7 +239,10 @@ impl Rounds {
     /// Tells active time from when each card has work that it has yet to hear of.
     fn report_unanswered(&self) {
         let since = self.entries.values().filter_map(|own| {
-            Some((own.stream.label.device()?.number(), self.ledger.awaited_since(own.lane, own.entered)))
+            Some((
+                own.stream.label.device()?.number(),
+                self.ledger.awaited_since(own.lane, own.entered),
+            ))
         });
         self.outputs.statistics.active.set_unanswered(since);
     }

@@ -180,8 +180,8 @@ impl WaitingSpans {
     pub fn finish_all(&mut self, open: Vec<ClosedSpan>) -> HashMap<UniqueId, RequestCost> {
         let (outputs, mut costs) = (self.outputs.clone(), HashMap::default());
         for span in &open {
-self.add_settled(span.close_account(&outputs.estimates, &self.inbox));
-}
+            self.add_settled(span.close_account(&outputs.estimates, &self.inbox));
+        }
         for ClosedSpan { id, mut record, batching, .. } in open {
             let Some(mut request) = self.spans.remove(&id).and_then(|span| span.request) else {
                 continue;

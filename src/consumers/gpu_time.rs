@@ -14,7 +14,9 @@ use crate::base::{Notices, lock};
 use crate::device::Device;
 use crate::records::{Consumer, FinishedEntry, Outcome};
 use crate::stats::Rows;
-use crate::usage::{Holder, LabelNames, LabelScope, LabelValues, MAX_GPU_TIME_SERIES, SHARED, Segment};
+use crate::usage::{
+    Holder, LabelNames, LabelScope, LabelValues, MAX_GPU_TIME_SERIES, SHARED, Segment,
+};
 
 const MAX_VALUES: usize = 1000;
 const MAX_VALUE_BYTES: usize = 256;
@@ -99,7 +101,13 @@ impl GpuTimeMetrics {
         *time.entry(series).or_default() += seconds;
     }
 
-    fn add_own_time(&self, device: &Device, name: NameId, labels: Option<&LabelScope>, seconds: f64) {
+    fn add_own_time(
+        &self,
+        device: &Device,
+        name: NameId,
+        labels: Option<&LabelScope>,
+        seconds: f64,
+    ) {
         let add = |(labels, fraction): (LabelValues, f64)| {
             self.add_time((device.id().clone(), Timer::Named(name), labels), seconds * fraction)
         };
@@ -139,7 +147,12 @@ impl GpuTimeMetrics {
 impl Consumer for GpuTimeMetrics {
     fn take_entry(&self, entry: &FinishedEntry) {
         let Outcome::Measured(time) = &entry.outcome else { return };
-        self.add_own_time(&time.device, entry.position.name, entry.labels.as_deref(), time.parts.own);
+        self.add_own_time(
+            &time.device,
+            entry.position.name,
+            entry.labels.as_deref(),
+            time.parts.own,
+        );
         self.add_busy((time.device.id().clone(), time.stream.name()), time.parts.busy);
     }
 

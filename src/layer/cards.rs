@@ -67,9 +67,17 @@ impl Cards {
     ///
     /// A span that calls nothing leaves the context as it found it. So a `leftover` card, which the thread
     /// had from its earlier work, is no evidence against a site that is known to work on `stream`'s.
-    pub fn check(&self, site: Option<Site>, stream: &DeviceStream, leftover: Option<usize>) -> Option<usize> {
+    pub fn check(
+        &self,
+        site: Option<Site>,
+        stream: &DeviceStream,
+        leftover: Option<usize>,
+    ) -> Option<usize> {
         let (other, own) = (stream.other_current_device(), stream.label.device()?.number());
-        let is_known_here = || site.and_then(|site| site.exact).is_some_and(|key| read(&self.0).get(&key) == Some(&own));
+        let is_known_here = || {
+            site.and_then(|site| site.exact)
+                .is_some_and(|key| read(&self.0).get(&key) == Some(&own))
+        };
         if other.is_some() && other == leftover && is_known_here() {
             return None;
         }

@@ -26,7 +26,13 @@ impl Role {
     }
 
     /// `around` has the labels that the span inherits.
-    pub fn declare(&mut self, span: &Metadata<'_>, fields: &Fields, around: Option<&LabelScope>, is_root: bool) {
+    pub fn declare(
+        &mut self,
+        span: &Metadata<'_>,
+        fields: &Fields,
+        around: Option<&LabelScope>,
+        is_root: bool,
+    ) {
         let is_stated = fields.is_server || span.name() == "request";
         // A cost is billed by its span's labels, so it must not go up to a span that lacks these.
         let adds_a_label = fields.labels.as_ref().filter(|_| !self.is_settled).is_some_and(|own| {

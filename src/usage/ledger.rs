@@ -130,7 +130,10 @@ impl Ledger {
 
     /// From when there are no segments yet of an entry that was `entered` then.
     pub fn awaited_since(&self, lane: LaneKey, entered: Instant) -> Instant {
-        self.lanes.get(&lane).and_then(|lane| lane.given_out_until).map_or(entered, |at| at.max(entered))
+        self.lanes
+            .get(&lane)
+            .and_then(|lane| lane.given_out_until)
+            .map_or(entered, |at| at.max(entered))
     }
 
     /// Gives out the segments up to the end of an entry, whose marks were recorded at the ends of `host`.

@@ -91,7 +91,9 @@ fn end_frame(frame: Frame, step: Option<Arc<StepWork>>) -> Instant {
         Marks::NotNeeded => (Outcome::OnHost, None),
         Marks::InOuterFrame => (Outcome::Covered, None),
         Marks::Missing(reason) => (Outcome::Unrecorded(reason), None),
-        Marks::Open(_) if !position.has_own_stream && has_left(shared, site, &runs_on, leftover_card) => {
+        Marks::Open(_)
+            if !position.has_own_stream && has_left(shared, site, &runs_on, leftover_card) =>
+        {
             (Outcome::Unrecorded(Some(Untimed::OtherDevice)), None)
         }
         Marks::Open(entry) => match entry.end() {
@@ -124,8 +126,14 @@ fn end_frame(frame: Frame, step: Option<Arc<StepWork>>) -> Instant {
 }
 
 /// Whether the thread has been working on another card than that of the stream that it inherited.
-fn has_left(shared: &Shared, site: Option<Site>, runs_on: &RunsOn, leftover: Option<usize>) -> bool {
-    let Some(card) = runs_on.stream().and_then(|stream| shared.cards.check(site, stream, leftover)) else {
+fn has_left(
+    shared: &Shared,
+    site: Option<Site>,
+    runs_on: &RunsOn,
+    leftover: Option<usize>,
+) -> bool {
+    let Some(card) = runs_on.stream().and_then(|stream| shared.cards.check(site, stream, leftover))
+    else {
         return false;
     };
     if only_stream_on(card).is_none() {

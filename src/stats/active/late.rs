@@ -33,7 +33,8 @@ impl SettledTime {
     /// adds to the card's held time.
     pub fn cut_off(&mut self, segment: &mut HeldTime) -> (f64, f64) {
         let (HeldTime { seconds, queued_seconds, backlog }, until) = (segment, self.until());
-        let (late, doubtful) = (backlog.end - *seconds..backlog.end.min(until), *seconds - *queued_seconds);
+        let (late, doubtful) =
+            (backlog.end - *seconds..backlog.end.min(until), *seconds - *queued_seconds);
         *seconds = seconds.min((backlog.end - until).max(0.0));
         *queued_seconds = queued_seconds.min(*seconds);
         backlog.start = backlog.start.max(until).min(backlog.end);

@@ -140,12 +140,19 @@ fn a_long_span_keeps_its_work_beside_another_streams_short_ones() {
         let (telemetry, long, short) = (init(), Gpu::new(), Gpu::new());
         long.span("long").in_scope(|| {
             long.launch(ms(8000));
-            on_thread("other", || (0..40).for_each(|_| _ = (short.span("short").in_scope(|| sleep(ms(20))), sleep(ms(170)))));
+            on_thread("other", || {
+                (0..40).for_each(|_| {
+                    _ = (short.span("short").in_scope(|| sleep(ms(20))), sleep(ms(170)))
+                })
+            });
             long.cuda.synchronize().unwrap();
         });
         sleep(ms(1500));
         let summary = telemetry.shutdown(AMPLE).summary;
-        let (own, card) = (summary.timer("long").unwrap().gpu_active.unwrap(), summary.devices[0].active.unwrap());
+        let (own, card) = (
+            summary.timer("long").unwrap().gpu_active.unwrap(),
+            summary.devices[0].active.unwrap(),
+        );
         assert_near(card.held, own.held, 0.01);
         assert!((card.active - 8.0).abs() < 0.4 && own.active > 6.0, "{card:?}, {own:?}");
     });

@@ -115,7 +115,9 @@ fn a_cost_is_on_a_span_that_has_its_tenant_wherever_the_labels_are() {
     Program::new().run(|| {
         let (resolved, gpu) = (Resolved::default(), Gpu::new());
         let telemetry = resolved.builder().label("model").init().unwrap();
-        let job = |tenant| info_span!("job", tenant, gpu.stream = gpu.id()).in_scope(|| gpu.launch(ms(4)));
+        let job = |tenant| {
+            info_span!("job", tenant, gpu.stream = gpu.id()).in_scope(|| gpu.launch(ms(4)))
+        };
         let forward = || info_span!("forward", model = "llama").in_scope(|| gpu.launch(ms(4)));
         gpu.hold();
         info_span!("serve").in_scope(|| job("under a root"));

@@ -17,7 +17,7 @@ thread_local! {
 }
 
 /// Makes a random tree, and returns the microseconds that it launched on each stream. Each span
-/// says in `truth` what its GPU time should be.
+/// lists in `truth` what its GPU time may be.
 fn tree(
     random: &mut Rng,
     gpus: &[Gpu; 2],
@@ -32,9 +32,9 @@ fn tree(
         _ => (None, outer),
     };
     let (span, mut launched) = (info_span!("work", gpu.stream = named, truth = Empty), [0; 2]);
-    let mut truth = 0;
+    let mut truths = vec![0];
     for _ in 0..random.u32(1..3) {
-        let (_entry, before) = (span.enter(), launched);
+        let (_entry, before, card_before) = (span.enter(), launched, CARD.get());
         for _ in 0..random.u32(..3) {
             let (on, length) = (random.usize(..2), random.u64(..50));
             gpus[on].launch(Duration::from_micros(length));
@@ -47,9 +47,13 @@ fn tree(
         }
         // A span that only inherits its stream is timed where its thread is working, or not at all.
         let on = CARD.get().filter(|_| named.is_none()).or(stream).unwrap_or(0);
-        truth += launched[on] - before[on];
+        // If the thread ends where it began, that context may only be left over from earlier work.
+        let inherited = stream.filter(|_| CARD.get() == card_before);
+        let times =
+            Vec::from_iter(inherited.into_iter().chain([on]).map(|on| launched[on] - before[on]));
+        truths = truths.iter().flat_map(|sum| times.iter().map(move |time| sum + time)).collect();
     }
-    span.record("truth", stream.map(|_| truth));
+    span.record("truth", stream.map(|_| format!("{truths:?}")));
     if random.u32(..10) == 0 {
         std::thread::spawn(move || drop(span));
     }
@@ -163,9 +167,10 @@ fn check_random_programs(settings: &str, allowed: fn(f64) -> RangeInclusive<f64>
                 "seed {seed}"
             );
             if span.has("gpu.duration") {
-                let (seconds, truth) =
-                    (span.double("gpu.duration"), span.int("truth") as f64 / 1e6);
-                assert!(allowed(truth).contains(&seconds), "seed {seed}: {seconds} for {truth}");
+                let seconds = span.double("gpu.duration");
+                let truths: Vec<f64> = serde_json::from_str(&span.text("truth")).unwrap();
+                let is_true = truths.iter().any(|truth| allowed(truth / 1e6).contains(&seconds));
+                assert!(is_true, "seed {seed}: {seconds} s for {truths:?} µs");
                 assert!(seconds >= 0.0 && span.has("gpu.queue_delay"), "seed {seed}");
             }
         }
