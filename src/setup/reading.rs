@@ -204,13 +204,15 @@ impl Handle {
     /// | `totals.timers.NAME` | The series `host` and `gpu`; `untimed`, `bytes_sent`, `bytes_received`; `skipped` if any were, and `sampled_one_in` if it is a sample; `surplus`, the seconds of `gpu` that are not in its share; and `devices.ID`, its card time on each |
     /// | `totals.devices.ID` | `name`, `ordinal`, the series `temperature`, `peak_used`, `peak_allocated`, `peak_reserved`, and `throttle`: how many `readings`, and how many had each of the `reasons`; and `time`, the card time of the whole card |
     /// | `totals.step_times` | If there are any, the series of times from one step's completion to the next |
-    /// | `totals.verdict` | If there is one, its sums in seconds: how many `steps` were judged, left out and unfinished; the `seconds` judged and left out, and `is_partial` if `time_one_in` was a cause; `busy` and `idle`; `queue_delay` and `utilization`, each a `count` and a `sum`; the time `watched` and `throttled`, and `throttle_reasons` |
-    /// | Its `timers.NAME`, `between_steps` and `outside_spans` | The time `waiting` for a stream, and `path`: the `gpu`, `host` and `paced` time on the critical path, without the doubtful waits and with them. Each of the two adds up to `seconds` |
+    /// | `totals.verdict` | If there is one, its sums in seconds: how many `steps` were judged, left out and unfinished; the `seconds` judged and left out, and `is_partial` if `time_one_in` was a cause; `busy` and `idle`; `queue_delay` and, from older files, `utilization`, each a `count` and a `sum`; the time `watched` and `throttled`, and `throttle_reasons`; `has_stream` if there was one; and the last [`shift`](crate::Shift), if any |
+    /// | Its `cards.ORDINAL` | The time that the card was `busy` with a backlog, `held`, and `overlapped` by two streams in doubt; the time that utilisation was `sampled`, its `work`, and the `shared_work` that may have been another process's |
+    /// | Its `timers.NAME`, `between_steps` and `outside_spans` | The time `waiting` for a stream, and `path`: the `gpu`, `host` and `paced` time on the critical path, without the doubtful waits and with them. Each of the two adds up to `seconds`, and `hidden` is its host time beside a backlog. `paced_on` has the paced time by card |
     /// | `resumed` | If it has a rank and has loaded a state: `own_totals`, the part of `totals` that it measured itself, and `has_foreign_totals`, whether the rest includes another rank's |
     /// | A card time | The seconds `held`, and those of them that are known to have been `active` and `idle` |
     /// | A series | `count`, `total`, `sum_of_squares` (about the mean), `min`, `max`, and the `counts` of the buckets from `first_bucket` on. Bucket k is from γᵏ up to γᵏ⁺¹, with γ = 1.009 / 0.991. Samples in no bucket were 0 |
     ///
-    /// Version 4 has no `surplus` or card times.
+    /// Version 4 has no `surplus` or card times, and its verdict no `cards`, `has_stream`, `shift`,
+    /// `hidden` or `paced_on`.
     /// Version 3 also has no `resumed`. Version 2 also has no `skipped`, `step_times` or `verdict`.
     /// Version 1 also has no `rank` or `throttle`, and its series have `buckets`, a list of
     /// `[k, count]`.

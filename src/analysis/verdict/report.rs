@@ -60,13 +60,22 @@ const SMALLEST_LISTED: f64 = 0.02;
 /// chance allows, also waited. A *hidden synchronise* is reported when the steps' thread waits for
 /// a stream in one span for a tenth of the time.
 ///
-/// Two things can stay in doubt. We then work out the verdict both ways, and say "unclear" if they
-/// differ.
+/// Three things can stay in doubt. We then work out the verdict in each way that the evidence allows,
+/// and say "unclear" if they differ.
 ///
 /// | Doubt | What settles it |
 /// |---|---|
 /// | A span may have waited and then worked, or only worked | A span around the wait alone |
-/// | A GPU span's stream keeps pace with the host: tiny launches, or a kernel and a synchronise | NVML's utilisation, which needs 3 s of steps and counts other processes too |
+/// | A GPU span's stream keeps pace with the host: tiny launches, or a kernel and a synchronise | That card's utilisation, which needs 3 s of steps. It bounds each span's work by itself: from what the span must have had if all the idle time was its own, to what it can have had if no other span had any |
+/// | A card has more utilisation than its spans explain, so the host may be waiting for work in no span | A `gpu.stream` on each span that launches work |
+///
+/// Kernels that keep up with their launches delay nothing, however full the card is. So paced time
+/// counts as a wait for the GPU only if nearly all of it was work. With
+/// [`adopt_one_in`](crate::Builder::adopt_one_in), a sampled span's share is scaled up at the expense
+/// of the span around it.
+///
+/// The run is also judged in up to 32 periods. A [`Shift`] is reported when one lasting bottleneck gave
+/// way to another, and the steps' time changed by a fifth or more.
 ///
 /// Spans are weighed a few thousand at a time, on a thread of ours. `summary()` weighs the latest
 /// on its caller's thread, which takes longer the more spans a step has. So do not call it in every
@@ -79,7 +88,7 @@ const SMALLEST_LISTED: f64 = 0.02;
 /// - A span that ends within a tenth of its length after another, in most steps, is taken to wait
 ///   for it, unless their scatter says otherwise.
 /// - GPU work outside any GPU span looks like idle time if the host then waits for it, unless
-///   NVML's utilisation contradicts that.
+///   NVML's utilisation contradicts that. Another process on the card widens every bound.
 /// - A step does not wait for GPU spans of other threads unless it is their parent, or is seen to.
 /// - Steps that overlap, or in or after whose time a span was untimed, are left out. So is whatever
 ///   cannot be weighed within 131,072 spans. With half of the steps or a third of the time left

@@ -168,7 +168,7 @@ fn check_random_programs(settings: &str, allowed: fn(f64) -> RangeInclusive<f64>
             );
             if span.has("gpu.duration") {
                 let seconds = span.double("gpu.duration");
-                let truths: Vec<f64> = serde_json::from_str(&span.text("truth")).unwrap();
+                let truths: Vec<f64> = serde_json::from_str(span.text("truth")).unwrap();
                 let is_true = truths.iter().any(|truth| allowed(truth / 1e6).contains(&seconds));
                 assert!(is_true, "seed {seed}: {seconds} s for {truths:?} µs");
                 assert!(seconds >= 0.0 && span.has("gpu.queue_delay"), "seed {seed}");
