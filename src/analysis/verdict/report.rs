@@ -96,6 +96,7 @@ const SMALLEST_LISTED: f64 = 0.02;
 /// - No time is judged in which only some steps are timed.
 /// - If the GPU's clock cannot be matched to the host's, a backlog of work in no span may be missed
 ///   as well.
+/// - Another thread's time in no span may be work or a wait, so a verdict that rests on it is unclear.
 /// - A span that is still open is not seen. In a service, one that outlasts thousands of spans on
 ///   other streams can lose up to two seconds.
 /// - Between its polls, a future has time only in an async step.

@@ -29,6 +29,12 @@ fn version_4() -> PathBuf {
     repository().join("tests/fixtures/state-v4.json")
 }
 
+/// Likewise. Its 140 steps each hold card 0 for 20 ms in `forward`, of which 10 ms are a kernel, and then
+/// card 1 for a kernel of 10 ms in `head`. The last 40 also have 90 ms of `load`.
+fn version_5() -> PathBuf {
+    repository().join("tests/fixtures/state-v5.json")
+}
+
 /// Paused and with no sampler's figures, so that two summaries can be compared.
 fn still() -> tracing_gpu::Telemetry {
     let telemetry = init();
@@ -153,6 +159,22 @@ fn a_version_4_file_opens_whole_and_still_knows_whose_totals_it_has() {
             assert!(merger.finish().gaps.contains(&tracing_gpu::Gap::SharedHistory));
         }
     });
+}
+
+#[test]
+fn a_version_5_file_opens_whole_with_each_cards_active_time() {
+    let summary = Summary::read(version_5()).unwrap();
+    // Each card ran 1.4 s of kernels.
+    for (timer, card, held) in [("forward", 0, 2.86), ("head", 1, 1.40)] {
+        for time in [summary.timer(timer).unwrap().gpu_active, summary.devices[card].active] {
+            assert_near(time.unwrap().held, held, 0.01);
+            assert_near(time.unwrap().active, 1.4, 0.1);
+        }
+    }
+    let verdict = summary.verdict.unwrap();
+    assert_eq!((verdict.bound, verdict.span.as_deref()), (Bound::Host, Some("load")));
+    assert_near(verdict.gpu_idle.unwrap(), 1.0 - 1.38 / verdict.seconds, 0.05);
+    assert_near(verdict.shift.unwrap().step.unwrap() as f64, 101.0, 4.0);
 }
 
 #[test]
