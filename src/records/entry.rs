@@ -27,6 +27,7 @@ pub struct FinishedEntry {
     pub outcome: Outcome,
 }
 
+#[expect(clippy::large_enum_variant, reason = "most entries are measured, and none is stored")]
 pub enum Outcome {
     /// It was on no stream.
     OnHost,
