@@ -71,8 +71,6 @@ pub enum Finding<'a> {
     UntimedWork(Part<'a>),
     UnusedStream(Part<'a>),
     UnawaitedBacklog(Part<'a>),
-    /// A worker in no span looks the same whether it works or waits for its next job.
-    SilentWorker(Part<'a>),
 }
 
 impl Place<'_> {
@@ -101,8 +99,7 @@ impl<'a> Finding<'a> {
             | Self::DoubtfulWait { without: part, .. }
             | Self::UntimedWork(part)
             | Self::UnusedStream(part)
-            | Self::UnawaitedBacklog(part)
-            | Self::SilentWorker(part) => Some(part.0),
+            | Self::UnawaitedBacklog(part) => Some(part.0),
         }
     }
 
@@ -297,7 +294,6 @@ fn about_steps<'a>(bounds: &Bounds<'a>) -> Finding<'a> {
     match side {
         Some(GPU) => Finding::Gpu(gpu),
         Some(_) if has_growing_backlog(evidence) => Finding::UnawaitedBacklog(host),
-        Some(_) if host.0 == Place::OutsideSpans => Finding::SilentWorker(host),
         Some(_) => Finding::Host(host),
         None => Finding::BothMatter { gpu, host },
     }

@@ -41,6 +41,10 @@ pub struct Sample {
 }
 
 impl Edge {
+    pub fn is_idle_worker(&self) -> bool {
+        self.inside.is_none() && matches!(self.lane, Lane::Thread(_))
+    }
+
     pub fn is_on_stream(&self) -> bool {
         matches!(self.lane, Lane::Stream(_))
     }

@@ -80,7 +80,7 @@ impl Path<'_> {
                 _ => self.cause_of(current),
             };
             if from < now {
-                visit(from.max(window.start)..now, Spot::before(edge), side);
+                visit(from.max(window.start)..now, self.spot_before(edge), side);
                 now = from;
             }
         }
@@ -116,14 +116,22 @@ impl Path<'_> {
             Some(before) => (before.at, Some(index - 1)),
             None if edge.lane == Lane::Loop => (f64::NEG_INFINITY, None),
             // A thread's first span follows whatever the loop was doing when it started the thread.
-            None => {
-                let next = self.lanes.first_after(Lane::Loop, edge.at);
-                (
-                    edge.at,
-                    Some(next).filter(|next| self.lanes.indices_of(Lane::Loop).contains(next)),
-                )
-            }
+            None => (edge.at, self.on_loop_after(edge.at)),
         }
+    }
+
+    fn on_loop_after(&self, moment: f64) -> Option<usize> {
+        let next = self.lanes.first_after(Lane::Loop, moment);
+        self.lanes.indices_of(Lane::Loop).contains(&next).then_some(next)
+    }
+
+    /// A worker in no span may have been waiting for a job that the loop handed over from the middle of
+    /// a span, where there is no edge to see. In doubt, the time is therefore that span's.
+    fn spot_before(&self, edge: &Edge) -> Spot {
+        let may_have_waited = self.follows_doubtful_waits && edge.is_idle_worker();
+        let on_loop = may_have_waited.then(|| self.on_loop_after(edge.at)).flatten();
+        let giver = on_loop.map(|index| &self.lanes.edges[index]);
+        Spot::before(giver.filter(|giver| giver.inside.is_some()).unwrap_or(edge))
     }
 
     /// Reports the times for which the loop's thread certainly synchronised with a stream.

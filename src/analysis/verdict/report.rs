@@ -65,7 +65,7 @@ const SMALLEST_LISTED: f64 = 0.02;
 ///
 /// | Doubt | What settles it |
 /// |---|---|
-/// | A span may have waited and then worked, or only worked | A span around the wait alone |
+/// | A span may have waited and then worked, or only worked. So may another thread, in no span | A span around the wait alone |
 /// | A GPU span's stream keeps pace with the host: tiny launches, or a kernel and a synchronise | That card's utilisation, which needs 3 s of steps. It bounds each span's work by itself: from what the span must have had if all the idle time was its own, to what it can have had if no other span had any |
 /// | A card has more utilisation than its spans explain, so the host may be waiting for work in no span | A `gpu.stream` on each span that launches work |
 ///
@@ -96,7 +96,6 @@ const SMALLEST_LISTED: f64 = 0.02;
 /// - No time is judged in which only some steps are timed.
 /// - If the GPU's clock cannot be matched to the host's, a backlog of work in no span may be missed
 ///   as well.
-/// - Another thread's time in no span may be work or a wait, so a verdict that rests on it is unclear.
 /// - A span that is still open is not seen. In a service, one that outlasts thousands of spans on
 ///   other streams can lose up to two seconds.
 /// - Between its polls, a future has time only in an async step.

@@ -207,16 +207,12 @@ impl Experience {
     }
 }
 
-fn is_idle_worker(edge: &Edge) -> bool {
-    edge.inside.is_none() && matches!(edge.lane, Lane::Thread(_))
-}
-
 fn can_release(edge: &Edge) -> bool {
     match edge.lane {
         // A mark that its stream reached at once says nothing that its thread's edge does not.
         Lane::Stream(_) => edge.is_end && edge.is_late(),
         // Two workers that are woken together have not woken each other.
-        _ => !is_idle_worker(edge),
+        _ => !edge.is_idle_worker(),
     }
 }
 
@@ -245,7 +241,7 @@ fn observe(
         // Nothing can wait for an event that has yet to be recorded.
         Lane::Stream(_) => other.recorded < own.recorded,
         // The span that hands a worker its job may end just after the worker has woken.
-        _ => is_idle_worker(own) || other.is_end && other.at <= own.at,
+        _ => own.is_idle_worker() || other.is_end && other.at <= own.at,
     };
 
     let until = releases.partition_point(|&index| edges[index].at <= own.at + PLACEMENT_ERROR);
@@ -335,7 +331,7 @@ impl Pattern {
         }
         // Some other thread is nearly always doing something, so that alone is no ground for doubt.
         let is_plausible = observation.is_own_work
-            || is_idle_worker(edge)
+            || edge.is_idle_worker()
             || self.is_usually_near
             || self.log_odds >= DECISIVE / 2.0;
         (is_plausible && !is_refuted).then_some(false)

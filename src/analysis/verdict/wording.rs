@@ -92,10 +92,6 @@ impl Wording<'_> {
                  has a backlog",
                 self.at(part)
             ),
-            Finding::SilentWorker(part) => format!(
-                "the steps are held up by another thread {}, where it may be working or waiting",
-                self.at(part)
-            ),
         }
     }
 
@@ -162,7 +158,6 @@ impl Wording<'_> {
             Finding::Host((place, _)) => self.advice_for_host(place),
             Finding::BothMatter { .. } => "Shorten either, or let them overlap",
             Finding::DoubtfulWait { .. } => "A span around the wait alone would decide",
-            Finding::SilentWorker(_) => "Put spans around its work, and around what it waits for",
             Finding::UnawaitedBacklog(_) => {
                 "If that is their work, make the step its spans' parent"
             }

@@ -117,6 +117,7 @@ fn trains_verdict_changes_when_it_is_input_bound() {
         run(&["--device=sim", "--steps=40"]),
         run(&["--device=sim", "--steps=40", "--input-bound"]),
     );
+    let [usual, starved] = [usual, starved].map(|wrapped| wrapped.replace('\n', " "));
     assert!(usual.contains("Over 38") && !usual.contains("in `load`"), "{usual}");
     assert!(starved.contains("Steps are host-bound, in `load`"), "{starved}");
 }
