@@ -17,6 +17,11 @@ pub struct Measurement {
     pub placement_error: Option<f64>,
 }
 
+impl Measurement {
+    /// The most by which an anchor misplaces a mark on the host's clock.
+    pub const ANCHOR_ERROR: Duration = Duration::from_micros(100);
+}
+
 /// Where an entry's end lies among the other marks of its lane, in seconds on the device's own clock.
 ///
 /// A lane's ends are read in order, so these measure every stretch between two of its marks in which

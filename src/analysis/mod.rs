@@ -42,5 +42,5 @@ pub use throttle::Throttle;
 pub use totals::{DeviceTotals, Stretch, ThrottleCounts, TimerTotals, Totals};
 pub use verdict::{
     Bound, CompletedStep, Entry, Evidence, Interval, Judge, Lane, OTHER_DEVICES, OnDevice, Reason,
-    Record, Share, Shift, Union, Utilization, Verdict,
+    Record, Share, Shift, Union, Utilization, Verdict, clip, length,
 };

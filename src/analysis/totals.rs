@@ -8,6 +8,7 @@ use super::active_time::CardTime;
 use super::names::row_in;
 use super::samples::Samples;
 use super::verdict::Evidence;
+use crate::base::is_zero;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Totals {
@@ -79,10 +80,6 @@ pub struct Stretch {
     pub steps: u64,
     pub items: u64,
     pub seconds: f64,
-}
-
-fn is_zero<T: Default + PartialEq>(amount: &T) -> bool {
-    *amount == T::default()
 }
 
 impl Totals {

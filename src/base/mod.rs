@@ -34,3 +34,8 @@ pub use crate::device::{
 
 #[cfg(feature = "_otlp")]
 pub use export_thread::mark_export_thread;
+
+/// For serde, to leave a figure that is zero out of a saved state.
+pub fn is_zero<T: Default + PartialEq>(amount: &T) -> bool {
+    *amount == T::default()
+}

@@ -82,14 +82,11 @@ impl GpuTimeMetrics {
             // Bills go by the labels, so those are pooled last.
             let pooled = (series.0.clone(), Timer::Pooled, series.2.clone());
             let has_room = time.len() < MAX_GPU_TIME_SERIES * 3 / 2 || time.contains_key(&pooled);
-            if has_room {
-                series = pooled;
-            } else {
-                series.2.0.iter_mut().flatten().for_each(|value| *value = OTHER_NAMES.into());
-            }
             let (count, what) = if has_room {
+                series = pooled;
                 (MAX_GPU_TIME_SERIES, "timer's name")
             } else {
+                series.2.0.iter_mut().flatten().for_each(|value| *value = OTHER_NAMES.into());
                 (time.len(), "labels")
             };
             let message = format_args!(

@@ -117,11 +117,6 @@ impl Activity {
         self.add(Record::Blind(host.start..host.end.max(host.start + SHORTEST)));
     }
 
-    #[cfg(feature = "nvml")]
-    pub fn add_utilization(&self, sample: crate::analysis::Utilization) {
-        self.add(Record::Utilization(sample));
-    }
-
     pub fn add(&self, record: Record) {
         self.records.push(record);
     }

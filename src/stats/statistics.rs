@@ -113,7 +113,7 @@ impl Statistics {
     #[cfg(feature = "nvml")]
     pub fn add_utilization(&self, sample: crate::analysis::Utilization) {
         self.active.add_sample(sample.clone());
-        self.activity.add_utilization(sample);
+        self.activity.add(crate::analysis::Record::Utilization(sample));
     }
 
     #[cfg(feature = "host")]

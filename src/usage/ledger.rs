@@ -19,8 +19,6 @@ use crate::analysis::NameId;
 use crate::base::UniqueId;
 use crate::device::{Device, Distances, LaneKey, Measurement, StreamLabel};
 
-/// The most by which an anchor misplaces a mark. Work is proven only beyond this.
-const PLACEMENT_ERROR: Duration = Duration::from_micros(100);
 /// Compacting looks at every pending entry, so it also waits for as many to have been added.
 const COMPACT_AFTER: usize = 4096;
 
@@ -91,8 +89,9 @@ pub struct Ledger {
     added_since_compacting: usize,
 }
 
+/// Work is proven only beyond the error of placing a mark.
 fn backlog(recorded: Instant, reached: Instant) -> Range<Instant> {
-    (recorded + PLACEMENT_ERROR).min(reached)..reached
+    (recorded + Measurement::ANCHOR_ERROR).min(reached)..reached
 }
 
 impl Ledger {

@@ -16,7 +16,7 @@ use std::time::{Duration, Instant, SystemTime};
 use crate::cuda::driver::{Driver, Raw, check};
 use crate::cuda::events::{Event, EventMark, EventStore};
 use crate::fault::Fault;
-use crate::measurement::Moment;
+use crate::measurement::{Measurement, Moment};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// A busy host spoils an attempt now and then, so the first few are repeated soon. After those the
@@ -24,8 +24,8 @@ const INTERVAL: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_millis(10);
 const QUICK_RETRIES: u32 = 6;
 const LONGEST_RETRY: Duration = Duration::from_secs(4);
-/// An anchor is taken to lie in the middle of its bracket, so it errs by at most 100 µs.
-const WIDEST_BRACKET: Duration = Duration::from_micros(200);
+/// An anchor is taken to lie in the middle of its bracket.
+const WIDEST_BRACKET: Duration = Measurement::ANCHOR_ERROR.saturating_mul(2);
 /// At 100 ppm, this much distance from an anchor adds 250 µs of error.
 const REACH_SECONDS: f64 = 2.5;
 /// The poller places a mark within seconds of its happening, so this is ample.

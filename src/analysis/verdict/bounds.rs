@@ -5,9 +5,8 @@
 //! figures here are fractions of the judged time.
 
 use super::evidence::{Card, Evidence, Spent};
+use super::utilization::Utilization;
 
-/// NVML gives whole percents.
-const ROUNDING: f64 = 0.01;
 /// Samples that cover less of the time than this say too little about the rest.
 const LEAST_SAMPLED: f64 = 0.2;
 /// Copies and waits for other streams make a backlog but no utilisation. With less utilisation than
@@ -57,10 +56,12 @@ impl CardBounds {
             in_doubt,
             work_in_doubt: [0.0, in_doubt],
             untimed: 0.0,
-            proves_untimed: card.work - card.shared_work > card.held + ROUNDING * seconds,
+            proves_untimed: card.work - card.shared_work
+                > card.held + Utilization::ROUNDING * seconds,
         };
         let is_usable = |all: &f64| {
-            card.sampled >= LEAST_SAMPLED * seconds && all + 2.0 * ROUNDING >= FAR_BELOW * busy
+            card.sampled >= LEAST_SAMPLED * seconds
+                && all + 2.0 * Utilization::ROUNDING >= FAR_BELOW * busy
         };
         let Some(all) = utilization.filter(is_usable) else { return unaided };
         let own = all - card.shared_work / card.sampled;
@@ -68,7 +69,8 @@ impl CardBounds {
         // The time without samples may differ from the rest, and the samples begin and end in mid-step.
         let unsampled = (1.0 - card.sampled / seconds).max(0.0);
         let step = if evidence.steps > 0 { seconds / evidence.steps as f64 } else { 0.0 };
-        let error = ROUNDING + all * (1.0 - all) * (0.3 * unsampled + step / card.sampled);
+        let error =
+            Utilization::ROUNDING + all * (1.0 - all) * (0.3 * unsampled + step / card.sampled);
         let has_untimed = all - error > held + UNTIMED_FROM;
         // Where two streams were in doubt together, the work may all have been the other's.
         let least = own - error - busy - card.overlapped / seconds;
@@ -198,7 +200,7 @@ impl<'a> Bounds<'a> {
             let own = self.exposed(spent, 0, card);
             let elsewhere = card.busy + card.in_doubt - own;
             // Tiny kernels make too little utilisation to compare, but then no other span has any.
-            let is_alone = card.busy < ROUNDING && own >= FILLED * card.held;
+            let is_alone = card.busy < Utilization::ROUNDING && own >= FILLED * card.held;
             own > 0.0 && (is_alone || card.work[0] > 2.0 * elsewhere)
         })
     }

@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use crate::analysis::names::row_in;
+use crate::base::is_zero;
 
 /// A file with more cards than this is damaged.
 const MAX_CARDS: usize = 4096;
@@ -128,10 +129,6 @@ pub struct Sides {
 pub struct Mean {
     count: u64,
     sum: f64,
-}
-
-fn is_zero(seconds: &f64) -> bool {
-    *seconds == 0.0
 }
 
 impl Card {

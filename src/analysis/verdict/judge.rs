@@ -26,8 +26,6 @@ const STEPS_PER_WALK: usize = 4;
 const STEPS_OF_LEAD: usize = 2;
 /// Another thread's entries may come this much later than a step that they ended before.
 const LATENESS: f64 = 0.1;
-/// The work that one of NVML's samples counts may have been so much earlier than it says.
-const UTILIZATION_LAG: f64 = 1.0;
 /// The steps of one weighing are summed in up to so many parts, for the history.
 const MAX_PARTS: usize = 32;
 
@@ -206,6 +204,9 @@ impl Judge {
         let lanes = Lanes::new(&entries, &loop_threads);
         let occupancy = Occupancy::new(&entries, &lanes);
         let waits = waits::find(&lanes, |_| true, experience);
+        let part_at = |moment: f64| {
+            steps[..count - 1].partition_point(|step| step.completed < moment) / per_part
+        };
         let mut tallies = Vec::from_iter(parts.iter().map(|_| Tally::default()));
         for path in 0..2 {
             let walker = Path { lanes: &lanes, waits: &waits, follows_doubtful_waits: path == 1 };
@@ -227,16 +228,12 @@ impl Judge {
             }
             if path == 0 {
                 walker.synchronisations(|waited, spot| {
-                    let step = steps[..count - 1].partition_point(|s| s.completed < waited.end);
-                    tallies[step / per_part].add_waiting(spot, judged.seconds_within(waited));
+                    tallies[part_at(waited.end)].add_waiting(spot, judged.seconds_within(waited));
                 });
             }
         }
         Tally::scale_samples(&mut tallies);
 
-        let part_at = |moment: f64| {
-            steps[..count - 1].partition_point(|step| step.completed < moment) / per_part
-        };
         for sample in self.samples_of(&judged) {
             add_sample(&mut parts[part_at(sample.period.start)].1.evidence, sample);
         }
@@ -337,7 +334,7 @@ impl Judge {
     fn samples_of(&self, judged: &Union) -> impl Iterator<Item = &Utilization> {
         let so_far = self.with_earlier(judged);
         self.utilization.iter().filter(move |Utilization { period, .. }| {
-            so_far.gaps(period.start - UTILIZATION_LAG..period.end).next().is_none()
+            so_far.gaps(period.start - Utilization::LAG..period.end).next().is_none()
         })
     }
 }

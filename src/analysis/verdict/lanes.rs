@@ -6,9 +6,10 @@ use std::ops::Range;
 use super::intervals::Interval;
 use super::records::{Entry, Lane};
 use crate::analysis::names::NameId;
+use crate::device::Measurement;
 
-/// The error of a device time on the host's clock: half the widest bracket of an anchor.
-pub const PLACEMENT_ERROR: f64 = 100e-6;
+/// The error of a device time on the host's clock.
+pub const PLACEMENT_ERROR: f64 = Measurement::ANCHOR_ERROR.as_secs_f64();
 /// The edges of an ordinary weighing take less than this. Those after a stall may take 40 MiB.
 const ORDINARY_BYTES: usize = 2 << 20;
 

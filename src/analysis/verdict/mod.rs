@@ -38,7 +38,7 @@ mod known_truth;
 
 pub use evidence::{Bound, Evidence, Shift};
 pub use finding::Reason;
-pub use intervals::{Interval, Union};
+pub use intervals::{Interval, Union, clip, length};
 pub use judge::Judge;
 pub use records::{CompletedStep, Entry, Lane, OTHER_DEVICES, OnDevice, Record};
 pub use report::{Share, Verdict};

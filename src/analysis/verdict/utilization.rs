@@ -10,11 +10,17 @@ use super::intervals::Interval;
 pub struct Utilization {
     /// CUDA's number for the card.
     pub ordinal: usize,
-    /// In seconds since telemetry started. The work may have been up to a second earlier than this
-    /// says, since NVML does not promise when it stamps a sample.
+    /// In seconds since telemetry started. The work may have been up to [`Self::LAG`] earlier.
     pub period: Interval,
     /// The part of the period in which any process's kernel ran, in whole percents. Copies do not count.
     pub fraction: f64,
     /// Another process used the card then, or may have.
     pub has_other_process: bool,
+}
+
+impl Utilization {
+    /// NVML does not promise when it stamps a sample, so work may show in one that is this much later.
+    pub const LAG: f64 = 1.0;
+    /// A `fraction` of whole percents may be this far off.
+    pub const ROUNDING: f64 = 0.01;
 }

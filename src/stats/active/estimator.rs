@@ -7,10 +7,8 @@ use std::collections::VecDeque;
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
-use crate::analysis::{CardTime, Interval, NameId, Union, Utilization};
+use crate::analysis::{CardTime, Interval, NameId, Union, Utilization, clip, length};
 
-/// Work may show in a sample that is stamped up to this much later.
-const LAG: f64 = 1.0;
 /// Samples are pooled up to a pause in the work, so that lag loses no burst, or else for this long.
 const LONGEST_POOL: f64 = 3.0;
 /// Time that no sample covers after this long will have none.
@@ -19,8 +17,6 @@ const PATIENCE: f64 = 6.0;
 const SAMPLES_KEPT: usize = 21_600;
 /// A timer's doubtful segments are kept as one if they are this close, which bounds their number.
 const JOINED_WITHIN: f64 = 0.02;
-/// A reading of whole percents may be this much too low.
-const ROUNDING: f64 = 0.01;
 
 /// Whose time a segment is.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -87,10 +83,6 @@ pub struct Settlement {
     pub card: CardTime,
     /// The fraction of each period for which the card was active, where that is known.
     pub periods: Vec<(Interval, f64)>,
-}
-
-fn length(time: &Interval) -> f64 {
-    (time.end - time.start).max(0.0)
 }
 
 fn ratio(part: f64, whole: f64) -> f64 {
@@ -170,12 +162,13 @@ impl Estimator {
         let (since, horizon) = (self.since?, unanswered_since.unwrap_or(now));
         let mut ends = self.samples.iter().rev().map(|sample| sample.reading.period.end);
         let sampled = ends.find(|&end| end <= horizon).filter(|&end| end > since);
-        let is_quiet =
-            |end: f64| self.held.0.iter().all(|held| held.end < end - LAG || held.start > end);
+        let is_quiet = |end: f64| {
+            self.held.0.iter().all(|held| held.end < end - Utilization::LAG || held.start > end)
+        };
         // Work that is never answered for must not make us keep the rest without bound.
         let given_up = (now - PATIENCE).min(horizon.max(now - 10.0 * PATIENCE));
         let sampled = sampled.filter(|&end| end - since >= LONGEST_POOL || is_quiet(end));
-        sampled.or((given_up - since >= LAG).then_some(given_up))
+        sampled.or((given_up - since >= Utilization::LAG).then_some(given_up))
     }
 
     pub fn settle(&mut self, until: f64) -> Settlement {
@@ -193,7 +186,7 @@ impl Estimator {
             let Interval { start, end } = reading.period;
             start < until
                 && !reading.has_other_process
-                && held.within(start - LAG..end).next().is_some()
+                && held.within(start - Utilization::LAG..end).next().is_some()
         };
         let period = |sample| Period::of(sample, &queued, &open);
         let samples = self.samples.range_mut(first..).filter(|sample| is_of_use(sample));
@@ -257,8 +250,9 @@ impl<'a> Period<'a> {
 /// false if the samples have so little work that they cannot be about these streams.
 fn find_work(periods: &mut [Period<'_>]) -> bool {
     let sum = |of: fn(&Period<'_>) -> f64| periods.iter().map(of).sum::<f64>();
-    let at_most =
-        sum(|own| (own.sample.reading.fraction + ROUNDING) * length(&own.sample.reading.period));
+    let at_most = sum(|own| {
+        (own.sample.reading.fraction + Utilization::ROUNDING) * length(&own.sample.reading.period)
+    });
     let (queued, doubtful, found) = (sum(|p| p.queued), sum(|p| p.doubtful), sum(|p| p.work));
     let work = (sum(|own| own.sample.spare) - queued).clamp(0.0, doubtful);
     for period in periods {
@@ -288,7 +282,7 @@ impl Claim {
         let first = periods.partition_point(|own| own.sample.reading.period.end <= start);
         let times = periods.iter().map(|own| &own.sample.reading.period).enumerate().skip(first);
         times.take_while(move |(_, time)| time.start < end).map(move |(at, time)| {
-            (at, self.seconds * ratio(time.end.min(end) - time.start.max(start), end - start))
+            (at, self.seconds * ratio(length(&clip(time, &(start..end))), end - start))
         })
     }
 }

@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 
 use super::HeldTime;
-use crate::analysis::Interval;
+use crate::analysis::{Interval, clip, length};
 
 /// This is several hours of a busy card's settlements. The oldest two are then joined.
 const SETTLEMENTS_KEPT: usize = 4096;
@@ -41,9 +41,9 @@ impl SettledTime {
 
         let mut added = 0.0;
         for (time, held) in self.0.iter_mut().rev().take_while(|(time, _)| time.end > late.start) {
-            let overlap = time.end.min(late.end) - time.start.max(late.start);
+            let overlap = length(&clip(time, &late));
             if overlap > 0.0 {
-                let new = overlap * (1.0 - *held / (time.end - time.start)).max(0.0);
+                let new = overlap * (1.0 - *held / length(time)).max(0.0);
                 (*held, added) = (*held + new, added + new);
             }
         }

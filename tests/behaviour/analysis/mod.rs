@@ -5,6 +5,7 @@ mod generated_loops;
 mod merging;
 mod ranks;
 mod saved_state;
+mod simulated_loop;
 mod statistics;
 mod steps;
 mod stragglers;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tracing_gpu::{Bound, Reason, Summary};
 
-use super::verdict::{Loop, assert_verdict, load, simulate};
+use super::simulated_loop::{Loop, assert_verdict, load, simulate};
 use crate::support::*;
 
 /// The shortest period that NVML documents, so that a few seconds of steps have many samples.

@@ -73,12 +73,6 @@ impl Loop {
 
     /// The one phase whose shortening gains far more than any other's, if there is one.
     pub fn clear_cause(&self) -> Option<Phase> {
-        let [(best, phase), (second, _), ..] = self.gains()[..] else { return None };
-        (best >= CLEAR_GAIN && best >= 2.0 * second).then_some(phase)
-    }
-
-    /// The fraction of the time that shortening each phase gains, the largest first.
-    pub fn gains(&self) -> Vec<(f64, Phase)> {
         let usual = self.run();
         let gain = |&phase: &Phase| {
             let shortened = model::run(self, Some((phase, SHORTENED_TO)));
@@ -86,6 +80,7 @@ impl Loop {
         };
         let mut gains = Vec::from_iter(usual.phases.iter().map(gain));
         gains.sort_by(|a, b| b.0.total_cmp(&a.0));
-        gains
+        let [(best, phase), (second, _), ..] = gains[..] else { return None };
+        (best >= CLEAR_GAIN && best >= 2.0 * second).then_some(phase)
     }
 }
