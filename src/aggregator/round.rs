@@ -240,7 +240,7 @@ impl Rounds {
     fn report_unanswered(&self) {
         let since = self.entries.values().filter_map(|own| {
             Some((
-                own.stream.label.device()?.number(),
+                own.stream.label.device()?.card(),
                 self.ledger.awaited_since(own.lane, own.entered),
             ))
         });

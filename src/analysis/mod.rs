@@ -41,6 +41,6 @@ pub use text::{duration, rate};
 pub use throttle::Throttle;
 pub use totals::{DeviceTotals, Stretch, ThrottleCounts, TimerTotals, Totals};
 pub use verdict::{
-    Bound, CompletedStep, Entry, Evidence, Interval, Judge, Lane, OTHER_DEVICES, OnDevice, Reason,
-    Record, Share, Shift, Union, Utilization, Verdict, clip, length,
+    Bound, CompletedStep, Entry, Evidence, Interval, Judge, Lane, OnDevice, Reason, Record, Share,
+    Shift, Union, Utilization, Verdict, clip, length,
 };

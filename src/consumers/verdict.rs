@@ -4,7 +4,7 @@ use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::Instant;
 
-use crate::analysis::{Entry, Lane, OTHER_DEVICES, OnDevice};
+use crate::analysis::{Entry, Lane, OnDevice};
 use crate::base::{Deadline, Untimed};
 use crate::records::{Consumer, DeviceTime, FinishedEntry, Outcome};
 use crate::stats::Statistics;
@@ -70,8 +70,7 @@ impl VerdictConsumer {
         if placed.is_none() {
             return activity.add_blind(ran);
         }
-        let first = if time.device.pci_bus_id.is_some() { 0 } else { OTHER_DEVICES };
-        let (stream, ordinal, throttle) = (time.lane, first + time.device.number(), time.throttle);
+        let (stream, ordinal, throttle) = (time.lane, time.device.card(), time.throttle);
         let device = Some(OnDevice { stream, ordinal, ran, throttle });
         activity.add_entry(Entry { device, ..self.on_host(entry) });
     }

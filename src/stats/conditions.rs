@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use crate::analysis::{DeviceTotals, Throttle, ThrottleCounts};
+use crate::device::Device;
 
 /// A reading stands until the next one, but no longer than this.
 const VALID_FOR: Duration = Duration::from_secs(5);
@@ -27,7 +28,7 @@ struct Period {
     throttle: Throttle,
 }
 
-/// By CUDA ordinal, because under MIG a device's `hw.id` is known only once NVML has started.
+/// By [`Device::card`], because under MIG a device's `hw.id` is known only once NVML has started.
 #[derive(Default)]
 pub struct Conditions {
     devices: BTreeMap<usize, (String, DeviceTotals)>,
@@ -36,13 +37,13 @@ pub struct Conditions {
 }
 
 impl Conditions {
-    pub fn knows(&self, ordinal: usize) -> bool {
-        self.devices.contains_key(&ordinal)
+    pub fn knows(&self, card: usize) -> bool {
+        self.devices.contains_key(&card)
     }
 
-    pub fn add(&mut self, ordinal: usize, id: &str, name: &str, reading: &DeviceReading) {
+    pub fn add(&mut self, device: &Device, reading: &DeviceReading) {
         let DeviceReading { used: peak_used, peak_allocated, peak_reserved, .. } = *reading;
-        let (name, temperature) = (name.to_owned(), Default::default());
+        let (name, temperature) = (device.name.clone(), Default::default());
         let reasons = reading.throttle.into_iter().flat_map(Throttle::names);
         let throttle = ThrottleCounts {
             readings: reading.throttle.is_some().into(),
@@ -50,7 +51,7 @@ impl Conditions {
         };
         let mut sample = DeviceTotals {
             name,
-            ordinal,
+            ordinal: device.number(),
             temperature,
             peak_used,
             peak_allocated,
@@ -61,13 +62,13 @@ impl Conditions {
         if let Some(celsius) = reading.temperature {
             sample.temperature.add(celsius);
         }
-        let (known_id, totals) = self.devices.entry(ordinal).or_default();
-        id.clone_into(known_id);
+        let (known_id, totals) = self.devices.entry(device.card()).or_default();
+        *known_id = device.id().to_string();
         totals.append(&sample);
     }
 
-    pub fn add_throttle(&mut self, ordinal: usize, throttle: Throttle) {
-        let (now, periods) = (Instant::now(), self.periods.entry(ordinal).or_default());
+    pub fn add_throttle(&mut self, card: usize, throttle: Throttle) {
+        let (now, periods) = (Instant::now(), self.periods.entry(card).or_default());
         if let Some(last) = periods.back_mut().filter(|last| last.end >= now) {
             if last.throttle == throttle {
                 last.end = now + VALID_FOR;
@@ -82,13 +83,8 @@ impl Conditions {
     }
 
     /// `None` if no reading covers any of that time.
-    pub fn throttle_during(
-        &self,
-        ordinal: usize,
-        start: Instant,
-        end: Instant,
-    ) -> Option<Throttle> {
-        let since_start = self.periods.get(&ordinal)?.iter().rev().take_while(|p| p.end > start);
+    pub fn throttle_during(&self, card: usize, start: Instant, end: Instant) -> Option<Throttle> {
+        let since_start = self.periods.get(&card)?.iter().rev().take_while(|p| p.end > start);
         since_start.filter(|p| p.start <= end).map(|p| p.throttle).reduce(|a, b| a | b)
     }
 

@@ -94,7 +94,7 @@ impl Statistics {
 
     /// Lists a device even if no sampler gets to see it.
     pub fn note_device(&self, device: &Device) {
-        if !read(&self.conditions).knows(device.number()) {
+        if !read(&self.conditions).knows(device.card()) {
             self.add_reading(device, &DeviceReading::default());
         }
     }
@@ -103,11 +103,11 @@ impl Statistics {
         let mut conditions = write(&self.conditions);
         // Spans are exported during a pause, and still need this.
         if let Some(throttle) = reading.throttle {
-            conditions.add_throttle(device.number(), throttle);
+            conditions.add_throttle(device.card(), throttle);
         }
         let nothing = DeviceReading::default();
         let counted = if self.clock.is_paused() { &nothing } else { reading };
-        conditions.add(device.number(), device.id(), &device.name, counted);
+        conditions.add(device, counted);
     }
 
     #[cfg(feature = "nvml")]
@@ -130,7 +130,7 @@ impl Statistics {
         start: Instant,
         end: Instant,
     ) -> Option<Throttle> {
-        read(&self.conditions).throttle_during(device.number(), start, end)
+        read(&self.conditions).throttle_during(device.card(), start, end)
     }
 
     pub fn reset(&self) {

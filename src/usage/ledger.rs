@@ -170,7 +170,7 @@ impl Ledger {
         let (holder, time) = self.remove(key, entry)?;
         holder.account.add_seconds(Some(holder.name), time.own);
         self.added_since_compacting += 1;
-        let busy = self.busy.entry((device.number(), stream.name())).or_default();
+        let busy = self.busy.entry((device.card(), stream.name())).or_default();
         Some(EntryTime { queued, busy: busy.add(host.start..ended), ..time })
     }
 

@@ -10,6 +10,7 @@ use crate::fault::Fault;
 pub struct Device {
     /// CUDA's number for it in this process, or the one that came with another clock.
     pub(crate) ordinal: c_int,
+    is_cuda: bool,
     pub name: String,
     /// By this NVML finds the card without initialising any other.
     pub pci_bus_id: Option<String>,
@@ -18,10 +19,14 @@ pub struct Device {
 }
 
 impl Device {
+    /// The [`card`](Self::card) of another clock's device 0.
+    pub const FIRST_OF_OTHER_CLOCKS: usize = 1000;
+
     /// The device of another clock, which has no UUID.
     pub(crate) fn named(number: usize, name: &str) -> Self {
         Self {
             ordinal: number.try_into().unwrap_or(c_int::MAX),
+            is_cuda: false,
             name: name.into(),
             pci_bus_id: None,
             id: format!("{name}-{number}").into(),
@@ -53,6 +58,7 @@ impl Device {
         let groups = [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]];
         Ok(Self {
             ordinal,
+            is_cuda: true,
             name: text_of(&name),
             pci_bus_id,
             id: format!("GPU-{}", groups.join("-")).into(),
@@ -62,6 +68,12 @@ impl Device {
 
     pub fn number(&self) -> usize {
         self.ordinal.unsigned_abs() as usize
+    }
+
+    /// The number to add up its time under. Another clock numbers its devices from 0 as CUDA does, and
+    /// must not get a CUDA card's time or utilisation.
+    pub fn card(&self) -> usize {
+        self.number() + if self.is_cuda { 0 } else { Self::FIRST_OF_OTHER_CLOCKS }
     }
 
     /// Its UUID as NVML spells it. NVML's indices need not match CUDA's, so this joins the two.

@@ -40,6 +40,6 @@ pub use evidence::{Bound, Evidence, Shift};
 pub use finding::Reason;
 pub use intervals::{Interval, Union, clip, length};
 pub use judge::Judge;
-pub use records::{CompletedStep, Entry, Lane, OTHER_DEVICES, OnDevice, Record};
+pub use records::{CompletedStep, Entry, Lane, OnDevice, Record};
 pub use report::{Share, Verdict};
 pub use utilization::Utilization;

@@ -10,9 +10,6 @@ use crate::analysis::names::NameId;
 use crate::analysis::throttle::Throttle;
 use crate::device::LaneKey;
 
-/// Devices of other clocks are numbered from here, so that none gets a CUDA card's utilisation.
-pub const OTHER_DEVICES: usize = 1000;
-
 pub enum Record {
     Entry(Entry),
     Step(CompletedStep),

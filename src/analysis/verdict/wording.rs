@@ -5,9 +5,9 @@ use std::fmt;
 use super::bounds::{Bounds, CardBounds, Range, Spread};
 use super::evidence::{Bound, Shift, Spent};
 use super::finding::{self, Finding, Part, Place, Reason};
-use super::records::OTHER_DEVICES;
 use crate::analysis::text::{duration, percent};
 use crate::base::printable;
+use crate::device::Device;
 
 const NAME_THE_STREAM: &str = "Give a `gpu.stream` to each span that launches work";
 
@@ -205,8 +205,8 @@ pub fn cards(bounds: &Bounds<'_>) -> Vec<String> {
     let figures = |card: &CardBounds| {
         let name = match card.number {
             _ if bounds.cards.len() == 1 => String::new(),
-            number @ ..OTHER_DEVICES => format!("card {number} "),
-            number => format!("device {} ", number - OTHER_DEVICES),
+            number @ ..Device::FIRST_OF_OTHER_CLOCKS => format!("card {number} "),
+            number => format!("device {} ", number - Device::FIRST_OF_OTHER_CLOCKS),
         };
         let idle = range([1.0 - card.work[1], 1.0 - card.work[0]]);
         let whose = if card.has_other_process { " with other processes" } else { "" };

@@ -34,7 +34,7 @@ const WORTH_WAITING: (f64, f64) = (0.04, 0.05);
 const SHORTEST_RUN: f64 = 2.0;
 
 pub struct ActiveTimes {
-    /// By CUDA's number.
+    /// By [`Device::card`].
     cards: Mutex<BTreeMap<usize, Card>>,
     clock: Arc<RunClock>,
 }
@@ -91,7 +91,7 @@ impl ActiveTimes {
 
     pub fn add(&self, device: &Arc<Device>, mut time: HeldTime, mut timers: Timers) {
         let mut cards = lock(&self.cards);
-        let card = cards.entry(device.number()).or_default();
+        let card = cards.entry(device.card()).or_default();
         card.device.get_or_insert_with(|| device.clone());
         let (ended, queued) = (time.backlog.end, time.queued_seconds);
         // Like the timers' totals, these leave out the work that was queued before a reset.

@@ -2,6 +2,8 @@
 
 use tracing::trace_span;
 
+use super::total;
+use crate::set_up::released::Synchronous;
 use crate::support::*;
 
 /// Calls a model 10 times. Its stored layers share a name, and layer `n` takes `n` ms.
@@ -81,5 +83,24 @@ fn a_context_that_is_left_over_on_a_pools_thread_moves_no_span_and_voids_no_bill
     for (request, tokenize) in requests.into_iter().zip(spans).skip(3) {
         assert_eq!(tokenize.int("gpu.device"), request.int("card"));
         assert_true_duration(request.double("request.gpu_time"), ms(2));
+    }
+}
+
+#[test]
+fn another_clocks_device_is_not_taken_for_the_card_of_the_same_number() {
+    let outcome = Program::new().run(|| {
+        let (telemetry, gpu) = (init(), Gpu::new());
+        let npu = Stream::from_clock(Synchronous, 0, "NPU");
+        gpu.timed("on the card", ms(400));
+        info_span!("on the NPU", gpu.stream = npu.id()).in_scope(|| sleep(ms(200)));
+        let devices = telemetry.shutdown(AMPLE).summary.devices;
+        assert_eq!(Vec::from_iter(devices.iter().map(|own| &*own.id)), [&*sim::uuid(0), "NPU-0"]);
+    });
+    for (timer, device) in [("on the card", &*sim::uuid(0)), ("on the NPU", "NPU-0")] {
+        let of = |metric| total(&outcome, metric, &[("timer.name", timer), ("hw.id", device)]);
+        let (held, busy) =
+            (of("gpu.time"), total(&outcome, "gpu.stream.busy", &[("hw.id", device)]));
+        assert!(held >= 0.2 && busy >= held - 1e-3, "{timer}: held {held} s, busy {busy} s");
+        assert_near(of("gpu.active_time") + of("gpu.active_time.unknown"), held, 0.01);
     }
 }
