@@ -252,7 +252,10 @@ mod tests {
             let record = FinishedSpan {
                 row: spans.outputs.statistics.rows.named(name),
                 generation: None,
+                created: Instant::now(),
                 host_seconds: 0.0,
+                ids: None,
+                is_slowed: false,
                 step: None,
                 labels: None,
                 is_on_a_stream: entries > 0,

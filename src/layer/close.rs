@@ -72,7 +72,10 @@ pub fn describe(timed: &TimedSpan, state: &SpanState, end: Instant) -> ClosedSpa
     let record = FinishedSpan {
         row: state.row.clone(),
         generation: None,
+        created: state.created,
         host_seconds: (end - state.created).as_secs_f64(),
+        ids: state.sampled_ids,
+        is_slowed: false,
         step: None,
         labels: state.labels.clone(),
         is_on_a_stream: state.entries.begun > 0,

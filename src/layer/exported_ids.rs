@@ -56,11 +56,13 @@ pub fn register_for_join(timed: &TimedSpan) -> Option<bool> {
     core.shared.selection.evidence.exported_span.set();
     let (is_recording, id) =
         (context.span().is_recording(), exported_id(context.span().span_context()));
+    let is_sampled = context.span().span_context().is_sampled();
     let mut state = timed.state();
     if matches!(state.exported, ExportedIds::Unknown) {
         let is_registered = is_recording && core.shared.span_join.register(id);
         state.exported =
             if is_registered { ExportedIds::Registered(id) } else { ExportedIds::NotExported };
+        state.sampled_ids = (is_recording && is_sampled).then_some(id);
     }
     Some(true)
 }
@@ -77,6 +79,7 @@ fn ask_application(timed: &TimedSpan, handle: &Span) {
     if let ExportMode::External(ids, _) = timed.core.export()
         && let Some(ids) = unless_thread_is_ending(|| ids.ask(handle, timed.core.shared.notices()))
     {
+        timed.state().sampled_ids = ids.as_ref().map(exported_id);
         set(
             timed,
             ids.map_or(ExportedIds::NotExported, |ids| ExportedIds::External(Box::new(ids))),

@@ -33,6 +33,8 @@ pub struct SpanState {
     pub runs_on: Option<RunsOn>,
     pub entries: StreamEntries,
     pub exported: ExportedIds,
+    /// They are known from its first exit, or from `share_batch`.
+    pub sampled_ids: Option<ExportedId>,
     pub role: Role,
     /// It has one once it or a span inside it has GPU work.
     pub account: Option<Arc<Account>>,
@@ -123,6 +125,7 @@ impl SpanState {
             runs_on: None,
             entries: StreamEntries::default(),
             exported: ExportedIds::Unknown,
+            sampled_ids: None,
             role: Role::default(),
             account: None,
             has_closed: false,

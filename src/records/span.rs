@@ -1,6 +1,9 @@
 //! The record of a closed span, which gains its GPU time and then its cost.
 
 use std::sync::Arc;
+use std::time::Instant;
+
+use opentelemetry::trace::{SpanId, TraceId};
 
 use super::gpu_time::GpuTime;
 use crate::base::Untimed;
@@ -14,7 +17,13 @@ pub struct FinishedSpan {
     pub row: Arc<Row>,
     /// A span that began during a pause has none, which keeps it out of the summary.
     pub generation: Option<Generation>,
+    /// Its host time runs from then.
+    pub created: Instant,
     pub host_seconds: f64,
+    /// It has these only if it is sampled, so that they lead to a span in the backend.
+    pub ids: Option<(TraceId, SpanId)>,
+    /// Timing the adopted spans in it made it noticeably longer than it would have been.
+    pub is_slowed: bool,
     /// The step lacks its totals for as long as this is held, which is until the span is timed.
     pub step: Option<Arc<StepRecord>>,
     pub labels: Option<Arc<LabelScope>>,

@@ -35,7 +35,8 @@ pub struct Options {
     pub time_one_in: Option<u64>,
     pub synchronizes: bool,
     pub adopted: Vec<String>,
-    pub adopts_one_in: u64,
+    /// This is `None` if nobody has chosen, and then the cost of timing decides.
+    pub adopts_one_in: Option<u64>,
     pub labels: LabelNames,
     pub on_resolved: Option<Callback>,
 }

@@ -21,7 +21,8 @@ fn covers(adopted: &str, target: &str) -> bool {
 }
 
 impl Adopted {
-    pub fn new(targets: &[String], one_in: u64) -> Self {
+    pub fn new(targets: &[String], one_in: Option<u64>) -> Self {
+        let one_in = one_in.unwrap_or(1);
         Self { targets: targets.iter().map(|name| (name.clone(), false.into())).collect(), one_in }
     }
 

@@ -48,7 +48,7 @@ impl Default for Options {
                 time_one_in: None,
                 synchronizes: false,
                 adopted: Vec::new(),
-                adopts_one_in: 1,
+                adopts_one_in: None,
                 labels: LabelNames::default(),
                 on_resolved: None,
             },
@@ -124,7 +124,7 @@ impl Options {
         if self.timing.pending_timeout.after.is_zero() {
             return Err(Error::setting("Builder::pending_timeout", "0s", nothing_timed));
         }
-        if self.timing.adopts_one_in == 0 {
+        if self.timing.adopts_one_in == Some(0) {
             return Err(Error::setting("Builder::adopt_one_in", "0", nothing_timed));
         }
         let is_no_target = |target: &&String| target.is_empty() || target.contains([',', '=', '*']);

@@ -162,7 +162,7 @@ impl Builder {
     /// The summary marks those rows with `*` and `sampled_one_in`, and scales up only their shares. A
     /// stored span's first call is chosen at random.
     pub fn adopt_one_in(mut self, calls: u64) -> Self {
-        self.options.timing.adopts_one_in = calls;
+        self.options.timing.adopts_one_in = Some(calls);
         self
     }
 }
