@@ -5,6 +5,7 @@
 //! ```text
 //! totals       what can be merged, with `samples` and `buckets` for distributions; `saved` is its file
 //! snapshot     what a user reads; `table` prints it
+//! layers       the same two for the layers of an adopted model
 //! verdict      why steps are slow, from what each thread and stream did
 //! comparison   two runs, side by side
 //! job          the saved states of many ranks, side by side
@@ -15,6 +16,7 @@ mod buckets;
 mod collectives;
 mod comparison;
 mod job;
+mod layers;
 mod names;
 mod noise;
 mod pace;
@@ -32,6 +34,7 @@ pub use active_time::{ActiveTime, CardTime};
 pub use collectives::WaitHint;
 pub use comparison::{Change, Comparison, TimerChange};
 pub use job::{Gap, Job, JobTimer, Merger, RankSummary, Spread, Straggler, Waiting};
+pub use layers::{LayerSummary, LayerTimes, LayerTotals, MAX_LAYER_DEPTH, MAX_LAYERS};
 pub use names::{MAX_NAMES, NameId, OTHER_NAMES, has_room};
 pub use pace::{Pace, StepTimes, Throughput};
 pub use samples::Distribution;
@@ -39,7 +42,9 @@ pub use saved::{Resumed, State, random_id};
 pub use snapshot::{DeviceSummary, InFlight, Summary, TimerSummary, line_of_timers};
 pub use text::{duration, rate};
 pub use throttle::Throttle;
-pub use totals::{DeviceTotals, Stretch, ThrottleCounts, TimerTotals, Totals};
+pub use totals::{
+    DeviceTotals, LeftOut, MemoryGrowth, Stretch, ThrottleCounts, TimerTotals, Totals,
+};
 pub use verdict::{
     Bound, CompletedStep, Entry, Evidence, Interval, Judge, Lane, OnDevice, Reason, Record, Share,
     Shift, Union, Utilization, Verdict, clip, length,

@@ -40,7 +40,8 @@ impl Estimate {
                 .fold(gpu.count, u64::saturating_add)
         });
         let spans = if is_gpu_time { on_gpu? } else { timer.host?.count };
-        Some(mean.times(spans as f64 * timer.sampled_one_in.unwrap_or(1) as f64 / steps(run)))
+        let left_out = timer.left_out as f64 / timer.host.map_or(1, |host| host.count) as f64;
+        Some(mean.times(spans as f64 * (1.0 + left_out) / steps(run)))
     }
 
     pub fn times(self, factor: f64) -> Self {

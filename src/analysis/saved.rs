@@ -8,13 +8,14 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use opentelemetry_sdk::trace::{IdGenerator, RandomIdGenerator};
 use serde::{Deserialize, Serialize};
 
+use super::layers::LayerTotals;
 use super::names::MAX_NAMES;
 use super::size_check::oversized_part;
-use super::totals::Totals;
+use super::totals::{LeftOut, TimerTotals, Totals};
 use crate::base::{Rank, printable};
 
 const FORMAT: &str = "tracing-gpu-state";
-const VERSION: u64 = 5;
+const VERSION: u64 = 6;
 /// 500 timers with every bucket in use take less than half of this.
 const MAX_BYTES: u64 = 64 << 20;
 
@@ -140,23 +141,43 @@ impl State {
         // Checking all of it for UTF-8 at once is quicker than checking each key.
         let state = str::from_utf8(json)
             .map_or_else(|_| serde_json::from_slice(json), serde_json::from_str::<Self>);
-        let state = state.map_err(|error| diagnose(json, &error))?;
+        let mut state = state.map_err(|error| diagnose(json, &error))?;
         check_header(Some(&state.format), Some(state.version))?;
         check_totals(&state.totals)?;
         state.resumed.iter().try_for_each(|resumed| check_totals(&resumed.own_totals))?;
+        if state.version < 6 {
+            let own = state.resumed.as_mut().map(|resumed| &mut resumed.own_totals);
+            let all = own.into_iter().chain([&mut state.totals]);
+            all.flat_map(|totals| totals.timers.values_mut()).for_each(count_left_out);
+        }
         Ok(state)
     }
 }
 
+/// Before version 6, a sampled timer had only its rate.
+fn count_left_out(timer: &mut TimerTotals) {
+    if let Some((one_in, host)) = timer.sampled_one_in.zip(timer.host.distribution()) {
+        let count = host.count.saturating_mul(one_in.saturating_sub(1));
+        let held = timer.gpu.distribution().map_or(0.0, |gpu| (gpu.total - timer.surplus).max(0.0));
+        timer.left_out = LeftOut { count, weight: host.count as f64, host: host.total, gpu: held };
+    }
+}
+
 fn check_totals(
-    Totals { run_time, work, timers, devices, verdict, .. }: &Totals,
+    Totals { run_time, work, timers, devices, verdict, layers, .. }: &Totals,
 ) -> io::Result<()> {
-    let surpluses = timers.values().map(|timer| timer.surplus);
-    let mut times = [*run_time, work.after_warm_up.seconds].into_iter().chain(surpluses);
+    let sums = timers.values().flat_map(|timer| {
+        let LeftOut { weight, host, gpu, .. } = timer.left_out;
+        [timer.surplus, timer.host_self.total, timer.gpu_self.total, weight, host, gpu]
+    });
+    let mut times = [*run_time, work.after_warm_up.seconds].into_iter().chain(sums);
     let of_timers = timers.values().flat_map(|timer| timer.devices.values());
     let mut on_cards = devices.values().map(|device| &device.time).chain(of_timers);
     if times.any(|time| !(0.0..1e100).contains(&time)) || on_cards.any(|time| !time.is_sound()) {
         return Err(invalid("it is damaged: a time is out of range"));
+    }
+    if !LayerTotals::are_sound(layers) {
+        return Err(invalid("it is damaged: its layers are too many, or have a time out of range"));
     }
     if !verdict.is_sound() {
         return Err(invalid("it is damaged: the verdict's times do not add up"));
@@ -212,7 +233,6 @@ fn ends_early(json: &[u8]) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use super::super::totals::TimerTotals;
     use super::*;
 
     #[test]

@@ -6,10 +6,11 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::active_time::{ActiveTime, CardTime};
+use super::layers::LayerSummary;
 use super::pace::Throughput;
 use super::samples::Distribution;
 use super::saved::State;
-use super::totals::{DeviceTotals, ThrottleCounts, TimerTotals, Totals};
+use super::totals::{DeviceTotals, MemoryGrowth, SelfTime, ThrottleCounts, TimerTotals, Totals};
 use super::verdict::Verdict;
 use crate::base::{Error, printable};
 
@@ -26,6 +27,10 @@ pub struct Summary {
     pub run_time: f64,
     /// One row for each timer name, the longest total first.
     pub timers: Vec<TimerSummary>,
+    /// The outermost spans of the [adopted](crate::Builder::adopt) models, with those inside them. There
+    /// are at most 2,000 in all, 16 deep. From 1,500 on, only a model's blocks get a place, and not their parts.
+    #[serde(default)]
+    pub layers: Vec<LayerSummary>,
     /// The GPUs that have had a [`Stream`](crate::Stream).
     pub devices: Vec<DeviceSummary>,
     /// The most resident memory that this process was seen to have, in samples a second apart.
@@ -62,6 +67,7 @@ impl Summary {
             host_name,
             run_time,
             timers,
+            layers: LayerSummary::of_model(&totals.layers),
             devices,
             peak_host_memory,
             throughput,
@@ -129,6 +135,14 @@ pub struct TimerSummary {
     pub host: Option<Distribution>,
     /// The time for which its spans held a stream, if any has.
     pub gpu: Option<Distribution>,
+    /// The part of the host total in which its thread was in no other timer inside it. Adopted calls
+    /// that were left out are no timers, so the span around them has their time here. Totals from a
+    /// state before version 6 have none.
+    #[serde(default)]
+    pub host_self_time: Option<f64>,
+    /// Likewise for the `gpu` total, and without the time that it shared with another thread's timer.
+    #[serde(default)]
+    pub gpu_self_time: Option<f64>,
     /// The host total as a fraction of the run time. Spans that overlap can take it above 1.
     pub host_share: Option<f64>,
     /// The fraction of the run time for which it held a stream, with the timers inside it. Its spans
@@ -159,11 +173,19 @@ pub struct TimerSummary {
     /// Bytes in both directions per second of GPU time, or of host time if the spans are on no
     /// stream. Spans without their GPU time count as taking the mean.
     pub bandwidth: Option<f64>,
-    /// Present if the row has adopted spans of which only [one in so
-    /// many](crate::Builder::adopt_one_in) was timed. Its counts and totals are then those of
-    /// the sample, and its shares are scaled up to all calls.
+    /// Present if the row has [adopted](crate::Builder::adopt) spans of which only one in so many was
+    /// timed. Its counts and totals are then those of the sample, and its shares are scaled up to all calls.
     #[serde(default)]
     pub sampled_one_in: Option<u64>,
+    /// How many adopted entries were not timed.
+    #[serde(default)]
+    pub left_out: u64,
+    /// The sum of its spans' `gpu.memory.change`, if any had `gpu.memory.track`.
+    #[serde(default)]
+    pub memory_change: Option<i64>,
+    /// Present if that memory keeps growing, as in a leak.
+    #[serde(default)]
+    pub memory_growth: Option<MemoryGrowth>,
 }
 
 impl TimerSummary {
@@ -175,11 +197,16 @@ impl TimerSummary {
         run_time: f64,
     ) -> Option<Self> {
         let InFlight { pending, running } = in_flight;
-        let TimerTotals { untimed, skipped, bytes_sent, bytes_received, sampled_one_in, .. } =
-            *totals;
+        let TimerTotals { untimed, skipped, bytes_sent, bytes_received, left_out, .. } = *totals;
         let (host, gpu) = (totals.host.distribution(), totals.gpu.distribution());
-        let calls = sampled_one_in.unwrap_or(1) as f64;
-        let share = |seconds: f64| Some(seconds * calls / run_time).filter(|own| own.is_finite());
+        let one_in = host.map(|host| (left_out.count as f64 / host.count as f64).ceil() as u64);
+        let one_in = one_in.filter(|_| left_out.count > 0).map(|others| others.saturating_add(1));
+        let share = |seconds: f64, of_sample: f64| {
+            Some((seconds + left_out.seconds(of_sample)?) / run_time).filter(|own| own.is_finite())
+        };
+        let self_time = |clock: Option<Distribution>, own: SelfTime| {
+            clock.filter(|clock| clock.count == own.count).and(Some(own.total))
+        };
         let held = gpu.filter(|_| skipped == 0).map(|gpu| (gpu.total - totals.surplus).max(0.0));
         let mut on_all_cards = CardTime::default();
         totals.devices.values().for_each(|&time| on_all_cards += time);
@@ -194,8 +221,10 @@ impl TimerSummary {
             seconds.map(|seconds| (bytes_sent as f64 + bytes_received as f64) / seconds);
         (!totals.is_empty() || pending > 0 || running.is_some()).then(|| Self {
             name: name.to_owned(),
-            host_share: host.and_then(|host| share(host.total)),
-            gpu_share: held.and_then(share),
+            host_share: host.and_then(|host| share(host.total, left_out.host)),
+            gpu_share: held.and_then(|held| share(held, left_out.gpu)),
+            host_self_time: self_time(host, totals.host_self),
+            gpu_self_time: self_time(gpu, totals.gpu_self),
             gpu_active: on_all_cards.summary(),
             devices: cards.filter_map(|(id, time)| Some((id.clone(), time.summary()?))).collect(),
             bandwidth: bandwidth.filter(|bandwidth| bandwidth.is_normal()),
@@ -207,7 +236,10 @@ impl TimerSummary {
             skipped,
             bytes_sent,
             bytes_received,
-            sampled_one_in,
+            sampled_one_in: totals.sampled_one_in.or(one_in),
+            left_out: left_out.count,
+            memory_change: totals.memory_change,
+            memory_growth: totals.memory_growth,
         })
     }
 

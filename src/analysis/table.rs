@@ -4,6 +4,7 @@ use std::fmt;
 
 use textwrap::core::display_width;
 
+use super::layers::tree;
 use super::text::{bytes, duration, percent, rate, temperatures};
 use super::{ActiveTime, DeviceSummary, Distribution, Summary, Throughput, TimerSummary};
 use crate::base::printable;
@@ -11,10 +12,12 @@ use crate::base::printable;
 const WIDTH: usize = 100;
 /// If less than this much of the held time is unknown, active time is one figure and no range.
 const NEGLIGIBLE: f64 = 0.05;
-const HEADINGS: [&str; 12] = [
-    "clock", "count", "total", "share", "active", "mean", "sd", "min", "median", "p95", "p99",
-    "max",
+const HEADINGS: [&str; 14] = [
+    "clock", "count", "total", "self", "share", "active", "mean", "sd", "min", "median", "p95",
+    "p99", "max", "memory",
 ];
+const SD: usize = 7;
+const MEMORY: usize = 13;
 
 type Cells = [String; HEADINGS.len()];
 
@@ -31,20 +34,33 @@ impl fmt::Display for Summary {
         notes.extend(one_in.map(|n| {
             format!("* sampled: only 1 call in {n} was timed and counted, and shares are scaled")
         }));
+        notes.extend(self.timers.iter().filter_map(growth));
         notes.push(self.run());
         notes.extend(self.devices.iter().map(|own| device(own, self.run_time)));
         notes.extend(self.throughput.as_ref().map(throughput));
 
-        let mut parts = vec![
-            table(HEADINGS, self.timers.iter().flat_map(|timer| self.rows(timer))),
-            wrapped(&notes.join("\n")),
-        ];
+        let mut parts = vec![self.timer_table()];
+        if !self.layers.is_empty() {
+            let (headings, rows) = tree(&self.layers);
+            parts.push(table("layer", headings, rows.into_iter()));
+        }
+        parts.push(wrapped(&notes.join("\n")));
         parts.extend(self.verdict.as_ref().map(|verdict| wrapped(&verdict.to_string())));
         f.write_str(&parts.join("\n\n"))
     }
 }
 
 impl Summary {
+    /// There is no room for both the memory and the standard deviation.
+    fn timer_table(&self) -> String {
+        let has_memory = self.timers.iter().any(|timer| timer.memory_change.is_some());
+        let left_out = if has_memory { SD } else { MEMORY };
+        let shown: [usize; MEMORY] = std::array::from_fn(|at| at + usize::from(at >= left_out));
+        let rows = self.timers.iter().flat_map(|timer| self.rows(timer));
+        let rows = rows.map(|(name, cells)| (name, shown.map(|at| cells[at].clone())));
+        table("timer", shown.map(|at| HEADINGS[at]), rows)
+    }
+
     fn list(
         &self,
         label: &str,
@@ -62,14 +78,26 @@ impl Summary {
             _ => "gpu".into(),
         };
         let only_card = timer.devices.keys().next().filter(|_| timer.devices.len() == 1);
-        let host = timer.host.map(|host| cells("host", host, timer.host_share, String::new()));
+        let host = timer
+            .host
+            .map(|host| cells("host", host, timer.host_self_time, timer.host_share, String::new()));
         let gpu = timer.gpu.map(|gpu| {
             let active = timer.gpu_active.zip(timer.gpu_share);
             let active = active.map_or("-".into(), |(time, share)| active_share(time, share));
-            cells(&only_card.map_or("gpu".into(), clock), gpu, timer.gpu_share, active)
+            cells(
+                &only_card.map_or("gpu".into(), clock),
+                gpu,
+                timer.gpu_self_time,
+                timer.gpu_share,
+                active,
+            )
         });
         let name = printable(&timer.name) + timer.sampled_one_in.map_or("", |_| " *");
         let mut rows = Vec::from_iter(by_clock(name, [host, gpu]));
+        if let Some(((_, first), change)) = rows.first_mut().zip(timer.memory_change) {
+            let sign = ["-", "", "+"][(change.signum() + 1) as usize];
+            first[MEMORY] = format!("{sign}{}", bytes(change.unsigned_abs() as f64));
+        }
 
         let mut cards = Vec::from_iter(timer.devices.iter().map(|(id, &time)| (clock(id), time)));
         cards.retain(|(clock, _)| clock != "gpu" && only_card.is_none() && timer.gpu.is_some());
@@ -79,7 +107,7 @@ impl Summary {
             (cells[0], cells[2]) = (clock, duration(time.held));
             if let Some((all, share)) = timer.gpu_active.zip(timer.gpu_share) {
                 let share = share * time.held / all.held;
-                (cells[3], cells[4]) = (percent(share), active_share(time, share));
+                (cells[4], cells[5]) = (percent(share), active_share(time, share));
             }
             rows.push((String::new(), cells));
         }
@@ -114,11 +142,12 @@ pub fn by_clock<T>(mut name: String, clocks: [Option<T>; 2]) -> impl Iterator<It
 }
 
 pub fn table<const N: usize>(
+    first_heading: &str,
     headings: [&str; N],
     rows: impl Iterator<Item = (String, [String; N])>,
 ) -> String {
     let rows: Vec<_> =
-        [("timer".to_owned(), headings.map(String::from))].into_iter().chain(rows).collect();
+        [(first_heading.to_owned(), headings.map(String::from))].into_iter().chain(rows).collect();
     if rows.len() == 1 {
         return "no span has closed yet".into();
     }
@@ -143,12 +172,19 @@ pub fn table<const N: usize>(
     rows.iter().map(line).collect::<Vec<_>>().join("\n")
 }
 
-fn cells(clock: &str, figures: Distribution, share: Option<f64>, active: String) -> Cells {
+fn cells(
+    clock: &str,
+    figures: Distribution,
+    self_time: Option<f64>,
+    share: Option<f64>,
+    active: String,
+) -> Cells {
     let or_dash = |cell: Option<String>| cell.unwrap_or_else(|| "-".into());
     [
         clock.into(),
         figures.count.to_string(),
         duration(figures.total),
+        or_dash(self_time.map(duration)),
         or_dash(share.map(percent)),
         active,
         duration(figures.mean),
@@ -158,6 +194,7 @@ fn cells(clock: &str, figures: Distribution, share: Option<f64>, active: String)
         duration(figures.p95),
         duration(figures.p99),
         duration(figures.max),
+        String::new(),
     ]
 }
 
@@ -167,6 +204,16 @@ fn transfers(timer: &TimerSummary) -> Option<String> {
     let speed = timer.bandwidth.map(|speed| format!(", {}/s", bytes(speed))).unwrap_or_default();
     (timer.bytes_sent > 0 || timer.bytes_received > 0)
         .then(|| format!("{}: sent {sent}, received {received}{speed}", printable(&timer.name)))
+}
+
+fn growth(timer: &TimerSummary) -> Option<String> {
+    let (growth, name) = (timer.memory_growth?, printable(&timer.name));
+    let [all, each] =
+        [1, growth.spans.max(1)].map(|spans| bytes(growth.bytes as f64 / spans as f64));
+    let spans = growth.spans;
+    Some(format!(
+        "{name}: memory keeps growing; its last {spans} spans left {all} allocated, {each} each"
+    ))
 }
 
 fn device(device: &DeviceSummary, run_time: f64) -> String {

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::active_time::CardTime;
+use super::layers::LayerTotals;
 use super::names::row_in;
 use super::samples::Samples;
 use super::verdict::Evidence;
@@ -24,6 +25,8 @@ pub struct Totals {
     pub step_times: Samples,
     #[serde(default, skip_serializing_if = "Evidence::is_empty")]
     pub verdict: Evidence,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub layers: Vec<LayerTotals>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -43,6 +46,46 @@ pub struct TimerTotals {
     /// By `hw.id`.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub devices: BTreeMap<String, CardTime>,
+    #[serde(default, skip_serializing_if = "SelfTime::is_empty")]
+    pub host_self: SelfTime,
+    #[serde(default, skip_serializing_if = "SelfTime::is_empty")]
+    pub gpu_self: SelfTime,
+    #[serde(default, skip_serializing_if = "LeftOut::is_empty")]
+    pub left_out: LeftOut,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub memory_change: Option<i64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub memory_growth: Option<MemoryGrowth>,
+}
+
+/// The self time of so many spans. Those from a file of an older format have none.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct SelfTime {
+    pub count: u64,
+    pub total: f64,
+}
+
+/// The adopted entries that were not timed. The rest are weighted sums over those that were, less the
+/// cost of timing, which give the mean that these are counted at.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct LeftOut {
+    pub count: u64,
+    pub weight: f64,
+    pub host: f64,
+    pub gpu: f64,
+}
+
+/// What a timer's latest spans have left allocated, while the device's allocated memory rose with it.
+///
+/// Those spans are about the later half of at least eight. Memory must have risen all through them, by
+/// at least half of `bytes`. So a forward pass whose activations are freed later is not growing.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct MemoryGrowth {
+    /// How many spans that is.
+    pub spans: u64,
+    /// The sum of their `gpu.memory.change`.
+    pub bytes: u64,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -90,6 +133,7 @@ impl Totals {
         self.work.append(&later.work);
         self.step_times.merge(&later.step_times);
         self.verdict.append(&later.verdict);
+        LayerTotals::merge_trees(&mut self.layers, &later.layers);
         for (name, timer) in &later.timers {
             row_in(&mut self.timers, name).merge(timer);
         }
@@ -110,7 +154,20 @@ impl TimerTotals {
         self.bytes_received = self.bytes_received.saturating_add(received);
     }
 
+    pub fn add_memory_change(&mut self, bytes: i64) {
+        self.memory_change = Some(self.memory_change.unwrap_or(0).saturating_add(bytes));
+    }
+
+    /// `other` is the later one.
     pub fn merge(&mut self, other: &Self) {
+        self.host_self.merge(other.host_self);
+        self.gpu_self.merge(other.gpu_self);
+        self.left_out.merge(&other.left_out);
+        if let Some(bytes) = other.memory_change {
+            self.add_memory_change(bytes);
+            self.memory_growth = None;
+        }
+        self.memory_growth = other.memory_growth.or(self.memory_growth);
         self.host.merge(&other.host);
         self.gpu.merge(&other.gpu);
         self.untimed = self.untimed.saturating_add(other.untimed);
@@ -121,6 +178,42 @@ impl TimerTotals {
             *self.devices.entry(id.clone()).or_default() += time;
         }
         self.add_bytes(other.bytes_sent, other.bytes_received);
+    }
+}
+
+impl SelfTime {
+    fn is_empty(&self) -> bool {
+        self.count == 0
+    }
+
+    pub fn add(&mut self, total: f64) {
+        self.merge(Self { count: 1, total });
+    }
+
+    fn merge(&mut self, other: Self) {
+        (self.count, self.total) =
+            (self.count.saturating_add(other.count), self.total + other.total);
+    }
+}
+
+impl LeftOut {
+    fn is_empty(&self) -> bool {
+        self.count == 0 && self.weight == 0.0
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        self.count = self.count.saturating_add(other.count);
+        self.weight += other.weight;
+        self.host += other.host;
+        self.gpu += other.gpu;
+    }
+
+    /// What they took on the clock that has this `sum`, unless no timed entry can stand for them.
+    pub fn seconds(&self, sum: f64) -> Option<f64> {
+        match self.count {
+            0 => Some(0.0),
+            count => (self.weight > 0.0).then(|| count as f64 * sum / self.weight),
+        }
     }
 }
 

@@ -5,6 +5,7 @@
 mod active_time;
 mod callback;
 mod gpu_time;
+mod memory;
 mod summary;
 mod timer_metrics;
 mod verdict;
@@ -12,6 +13,7 @@ mod verdict;
 pub use active_time::ActiveTimeConsumer;
 pub use callback::{Callback, CallbackConsumer, ResolvedSpan};
 pub use gpu_time::GpuTimeMetrics;
+pub use memory::MemoryConsumer;
 pub use summary::SummaryConsumer;
 pub use timer_metrics::TimerMetrics;
 pub use verdict::VerdictConsumer;

@@ -5,13 +5,14 @@
 
 use std::time::Instant;
 
+use super::adoption::NOTICEABLE;
 use super::core::{ExportMode, Shared};
 use super::exported_ids;
 use super::state::{ExportedIds, Extras, SpanState};
 use super::timed_span::TimedSpan;
 use crate::aggregator::ClosedSpan;
 use crate::export::spans::PendingExport;
-use crate::records::{FinishedEntry, FinishedSpan, GpuTime, Outcome, Position};
+use crate::records::{FinishedEntry, FinishedSpan, GpuTime, MemoryChange, Outcome, Position};
 
 pub fn close(timed: &TimedSpan) {
     let shared = &timed.core.shared;
@@ -60,22 +61,28 @@ fn count(timed: &TimedSpan, state: &mut SpanState) -> Box<ClosedSpan> {
     if let Some((since, depth)) = suspended.filter(|_| own_step.is_none()) {
         publish_suspension(&timed.core.shared, state, since, depth);
     }
-    let FinishedSpan { host_seconds, is_on_a_stream, .. } = span.record;
-    span.record.generation =
-        state.is_counted.then(|| state.row.close(state.created, host_seconds, is_on_a_stream));
+    let FinishedSpan { host_seconds, self_seconds, is_on_a_stream, .. } = span.record;
+    span.record.generation = state
+        .is_counted
+        .then(|| state.row.close(state.created, [host_seconds, self_seconds], is_on_a_stream));
     span.record.step = own_step.or_else(|| state.step.as_ref()?.totals.upgrade());
     Box::new(span)
 }
 
 /// The span as it would be if it had ended at `end`. This counts nothing.
 pub fn describe(timed: &TimedSpan, state: &SpanState, end: Instant) -> ClosedSpan {
+    let host_seconds = (end - state.created).as_secs_f64();
     let record = FinishedSpan {
         row: state.row.clone(),
         generation: None,
         created: state.created,
-        host_seconds: (end - state.created).as_secs_f64(),
+        host_seconds,
+        self_seconds: (host_seconds - state.seconds_inside).clamp(0.0, host_seconds),
         ids: state.sampled_ids,
-        is_slowed: false,
+        is_slowed: state.timing_cost.noticeable.as_secs_f64() > host_seconds * NOTICEABLE / 2.0,
+        timing_cost: state.timing_cost.all.as_secs_f64(),
+        adopted: state.adopted.clone(),
+        memory: state.extras.as_deref().and_then(memory_change),
         step: None,
         labels: state.labels.clone(),
         is_on_a_stream: state.entries.begun > 0,
@@ -94,6 +101,15 @@ pub fn describe(timed: &TimedSpan, state: &SpanState, end: Instant) -> ClosedSpa
         is_covered: !state.entries.is_uncovered,
         export: None,
     }
+}
+
+fn memory_change(extras: &Extras) -> Option<MemoryChange> {
+    let [before, after] = extras.memory.map(|bytes| i64::try_from(bytes?).ok());
+    Some(MemoryChange {
+        change: after? - before?,
+        after: after?,
+        device: extras.memory_device.clone(),
+    })
 }
 
 /// An async step waits for a future between that future's polls too.

@@ -42,8 +42,9 @@ pub use sampler::TimingSampler;
 pub use timed_span::{OpenSpans, kept_fields};
 pub use unfinished::{close_aggregator, end_open_spans};
 
-use crate::base::Values;
+use crate::base::{UniqueId, Values};
 use crate::compat::is_being_prolonged;
+use crate::stats::Statistics;
 use adoption::Stored;
 use ancestry::Ancestry;
 use entry::SpanStack;
@@ -66,8 +67,8 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
         let Some(span) = self.span(id, &context) else { return };
         let adopted = core.shared.selection.adopted();
         if adopted.includes(metadata) && !adoption::is_making_stand_in() {
-            adopted.note_match(metadata);
-            return Tracked::Stored(Stored::new(attributes, core.id)).attach_to(&span);
+            let stored = Stored::new(attributes, core.id, adopted.note_match(metadata));
+            return Tracked::Stored(stored).attach_to(&span);
         }
         let values = core.keeps_fields.then(|| Values::read(&Record::new(attributes.values())));
         let mut fields = Fields::read(&core.shared, metadata, |visitor| attributes.record(visitor));
@@ -85,10 +86,11 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
         state.role.declare(metadata, &fields, state.labels.as_deref(), is_root);
         state.update(&core.shared, fields);
         state.fields = values.unwrap_or_default();
-        if adopted.includes(metadata) && adopted.one_in > 1 {
-            state.sampled_one_in = Some(adopted.one_in.try_into().unwrap_or(u32::MAX));
-            if state.is_counted {
-                state.row.mark_as_sample(adopted.one_in);
+        if adopted.includes(metadata) {
+            state.adopted =
+                adoption::describe_stand_in(core.id, &state.row, core.shared.statistics());
+            if let Some(one_in) = adopted.one_in.filter(|&one_in| one_in > 1 && state.is_counted) {
+                state.row.mark_as_sample(one_in);
             }
         }
         let timed = TimedSpan::new(core, id, parent.as_ref(), state);
@@ -120,7 +122,12 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
         let Some(span) = self.span(id, &context).filter(|_| !is_being_prolonged()) else { return };
         match Tracked::find(&span, &self.core) {
             Some(Tracked::Timed(timed)) => entry::enter(&timed),
-            Some(Tracked::Stored(stored)) => self.enter_stored(&stored, &span),
+            Some(Tracked::Stored(stored)) => {
+                let number = adoption::enter(id, stored, self);
+                if number.is_some_and(|number| number > 1 && number.is_power_of_two()) {
+                    self.ancestry().warn_if_holding_open(&span);
+                }
+            }
             None => {}
         }
     }
@@ -129,12 +136,15 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
         if self.core.shared.origin.is_inherited() || is_being_prolonged() {
             return;
         }
+        if adoption::exit(id, self.core.id, || self.core.subscriber()) {
+            return;
+        }
         // A panic that is unwinding through the span may have poisoned its extensions.
         let entered = SpanStack::with(|stack| stack.entered(&self.core, id)).map(Tracked::Timed);
-        match entered.or_else(|| Tracked::find(&context.span(id)?, &self.core)) {
-            Some(Tracked::Timed(timed)) => entry::exit(&timed),
-            Some(Tracked::Stored(stored)) => adoption::exit(&stored, || self.core.subscriber()),
-            None => {}
+        if let Some(Tracked::Timed(timed)) =
+            entered.or_else(|| Tracked::find(&context.span(id)?, &self.core))
+        {
+            entry::exit(&timed);
         }
     }
 
@@ -159,19 +169,24 @@ impl TimingLayer {
     fn ancestry(&self) -> Ancestry<'_> {
         Ancestry { layer: &self.core, open_spans: &self.open_spans }
     }
+}
 
-    fn enter_stored<S: for<'a> LookupSpan<'a>>(&self, stored: &Arc<Stored>, span: &SpanRef<'_, S>) {
-        let (core, mut tree) = (&self.core, 0);
-        let is_sampled = adoption::enter(stored, || {
-            tree = stored.count_tree();
-            core.shared.selection.adopted().samples(tree)
-        });
-        if tree > 1 && tree.is_power_of_two() {
-            self.ancestry().warn_if_holding_open(span);
-        }
-        if is_sampled && let Some(subscriber) = core.subscriber() {
-            let parent = SpanStack::with(|stack| Some(stack.innermost(core)?.timed.span.clone()));
-            adoption::stand_in(stored, parent, &subscriber);
-        }
+impl adoption::Surroundings for TimingLayer {
+    fn adopted(&self) -> &Adopted {
+        self.core.shared.selection.adopted()
+    }
+
+    fn statistics(&self) -> &Statistics {
+        self.core.shared.statistics()
+    }
+
+    fn subscriber(&self) -> Option<Dispatch> {
+        self.core.subscriber()
+    }
+
+    fn innermost(&self) -> Option<(UniqueId, Id)> {
+        SpanStack::with(|stack| {
+            stack.innermost(&self.core).map(|frame| (frame.timed.id, frame.timed.span.clone()))
+        })
     }
 }

@@ -6,6 +6,7 @@ use std::time::Instant;
 use opentelemetry::trace::SpanContext;
 use tracing::{Metadata, Span};
 
+use super::adoption::{TimingCost, is_call_span};
 use super::core::Shared;
 use super::fields::{Fields, RunsOn};
 use super::role::Role;
@@ -17,16 +18,20 @@ use crate::base::{UniqueId, Untimed, Values};
 use crate::compat::UnsignedFields;
 use crate::device::StreamLabel;
 use crate::export::spans::{Annotations, Corrections};
-use crate::stats::{Row, StepRecord, StepWork};
+use crate::stats::{AdoptedEntry, Row, StepRecord, StepWork};
 use crate::usage::{Account, Batching, LabelScope, LabelValues, RequestCost};
 
 pub struct SpanState {
     pub row: Arc<Row>,
-    /// A span that began during a pause is in the metrics but not in the summary.
+    /// A span that began during a pause is in the metrics but not in the summary. Nor is the root that
+    /// we give to a model's call, which only its timed calls have.
     pub is_counted: bool,
     pub created: Instant,
-    /// It is the stand-in of an adopted entry, and only one in so many of those has one.
-    pub sampled_one_in: Option<u32>,
+    /// Only the stand-in of an adopted entry has this.
+    pub adopted: Option<AdoptedEntry>,
+    /// The parts of its entries that were in other timers, and that went into timing adopted spans.
+    pub seconds_inside: f64,
+    pub timing_cost: TimingCost,
     pub was_entered: bool,
     pub last_exit: Option<Instant>,
     /// Its own `gpu.stream`. Without one, each entry inherits from the spans around it.
@@ -106,6 +111,8 @@ pub struct Extras {
     tracks_memory: bool,
     /// The bytes that were allocated at its first entry and its last exit.
     pub memory: [Option<u64>; 2],
+    /// The `hw.id` of the device that has them, unless they are those of all devices.
+    pub memory_device: Option<Arc<str>>,
     #[cfg(feature = "nvtx")]
     pub style: crate::sys::nvtx::Style,
 }
@@ -117,9 +124,11 @@ impl SpanState {
         let name = name.as_deref().unwrap_or(metadata.name());
         let mut state = Self {
             row: shared.row(name),
-            is_counted: !shared.statistics().clock.is_paused(),
+            is_counted: !shared.statistics().clock.is_paused() && !is_call_span(metadata),
             created: Instant::now(),
-            sampled_one_in: None,
+            adopted: None,
+            seconds_inside: 0.0,
+            timing_cost: TimingCost::default(),
             was_entered: false,
             last_exit: None,
             runs_on: None,

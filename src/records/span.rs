@@ -7,7 +7,7 @@ use opentelemetry::trace::{SpanId, TraceId};
 
 use super::gpu_time::GpuTime;
 use crate::base::Untimed;
-use crate::stats::{Generation, Row, StepRecord};
+use crate::stats::{AdoptedEntry, Generation, Row, StepRecord};
 use crate::usage::{LabelScope, RequestCost};
 
 /// Consumers get this three times for each span: closed, timed and complete. If it has nothing to wait
@@ -20,10 +20,16 @@ pub struct FinishedSpan {
     /// Its host time runs from then.
     pub created: Instant,
     pub host_seconds: f64,
+    /// Those, less the timers that its thread entered inside it.
+    pub self_seconds: f64,
     /// It has these only if it is sampled, so that they lead to a span in the backend.
     pub ids: Option<(TraceId, SpanId)>,
     /// Timing the adopted spans in it made it noticeably longer than it would have been.
     pub is_slowed: bool,
+    /// The seconds of its host time that went into timing adopted spans.
+    pub timing_cost: f64,
+    pub adopted: Option<AdoptedEntry>,
+    pub memory: Option<MemoryChange>,
     /// The step lacks its totals for as long as this is held, which is until the span is timed.
     pub step: Option<Arc<StepRecord>>,
     pub labels: Option<Arc<LabelScope>>,
@@ -35,6 +41,14 @@ pub struct FinishedSpan {
     pub is_unfinished: bool,
     /// There was no room for its exported form to wait, so that went without the GPU time.
     pub was_exported_early: bool,
+}
+
+/// The bytes that a span with `gpu.memory.track` left allocated, and all that were allocated after it.
+pub struct MemoryChange {
+    pub change: i64,
+    pub after: i64,
+    /// Its `hw.id`, unless they are those of all devices.
+    pub device: Option<Arc<str>>,
 }
 
 impl FinishedSpan {

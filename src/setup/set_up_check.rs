@@ -2,9 +2,12 @@
 //!
 //! A filter on the whole subscriber hides a span before any layer hears of it, so the evidence is
 //! indirect. `GpuLayer`'s documentation lists what is and is not noticed.
+//!
+//! The same thread ends the calls of adopted models that have gone quiet, since that calls the
+//! application's layers too.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use tracing::callsite::{DefaultCallsite, Identifier};
@@ -16,16 +19,20 @@ use tracing::{Dispatch, Level, Metadata};
 use crate::base::names::TARGET;
 use crate::base::{Deadline, Error, JobThread, Notices, finish_by, lock, warn_on_standard_error};
 use crate::device::has_had_a_stream;
-use crate::layer::{FILTER_FIX, SetUpEvidence};
+use crate::layer::{Adopted, FILTER_FIX, SetUpEvidence};
 use crate::stats::Statistics;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// A filter that comes after our layer hides even the callsites, and silence is then all the evidence.
 /// This leaves a service time to load its model.
 const SILENCE_TELLS_AFTER: Duration = Duration::from_secs(60);
+/// A program that has had GPU spans for this long has loaded its model.
+const UNMATCHED_TELLS_AFTER: Duration = Duration::from_secs(30);
 
 pub struct SetUpCheck {
     pub evidence: Arc<SetUpEvidence>,
+    pub adopted: Arc<Adopted>,
+    pub is_their_subscriber: bool,
     pub statistics: Arc<Statistics>,
     pub notices: Arc<Notices>,
     /// With `build_parts`, spans are exported by an OpenTelemetry layer of the application's.
@@ -38,15 +45,29 @@ pub struct SetUpCheck {
 pub struct CheckThread {
     thread: Arc<JobThread>,
     is_ending: Arc<AtomicBool>,
+    is_flushing: Arc<AtomicBool>,
+    adopted: OnceLock<Arc<Adopted>>,
 }
 
 impl CheckThread {
     pub fn start(&self, check: SetUpCheck) -> Result<(), Error> {
         let (is_ending, mut has_checked_steps) = (self.is_ending.clone(), false);
         let (mut had_subscriber, mut was_late, started) = (false, false, Instant::now());
-        let mut was_swapped_in = false;
+        let (mut was_swapped_in, mut first_gpu_span) = (false, None);
+        let is_flushing = self.is_flushing.clone();
+        self.adopted.get_or_init(|| check.adopted.clone());
         self.thread.start("tgpu-check", move || {
             let is_last = is_ending.load(Ordering::Relaxed);
+            match is_last || is_flushing.swap(false, Ordering::Relaxed) {
+                true => check.adopted.call_spans.close_all(),
+                false => check.adopted.call_spans.close_idle(),
+            }
+            if check.evidence.first_gpu_span.get().is_some() {
+                let since = first_gpu_span.get_or_insert_with(Instant::now).elapsed();
+                if since > UNMATCHED_TELLS_AFTER || LevelFilter::current() < LevelFilter::DEBUG {
+                    check.adopted.report_unmatched(&check.notices);
+                }
+            }
             if check.evidence.swapped_in.is_set() && !std::mem::replace(&mut was_swapped_in, true) {
                 warn_on_standard_error(
                     "nothing is timed: the layer from build_layer was put in by a reload, which does \
@@ -55,7 +76,7 @@ impl CheckThread {
             }
             // A new subscriber gets a moment to be installed.
             let is_settled = std::mem::replace(&mut had_subscriber, check.notices.has_subscriber());
-            if is_settled || is_last {
+            if check.is_their_subscriber && (is_settled || is_last) {
                 let has_steps = check.statistics.activity.has_steps();
                 let is_late = started.elapsed() > SILENCE_TELLS_AFTER && has_had_a_stream();
                 check.look(is_last, has_steps && !has_checked_steps, is_late && !was_late);
@@ -63,6 +84,14 @@ impl CheckThread {
             }
             Some(LOOK_EVERY)
         })
+    }
+
+    /// Closes the root spans of adopted models' calls, so that a flush delivers their traces whole.
+    pub fn end_calls(&self, deadline: Deadline) {
+        if self.adopted.get().is_some_and(|adopted| !adopted.call_spans.is_empty()) {
+            self.is_flushing.store(true, Ordering::Relaxed);
+            self.thread.run_once_more(deadline.within(LOOK_EVERY));
+        }
     }
 
     /// Looks one last time.

@@ -9,8 +9,8 @@ use super::set_up_check::{CheckThread, SetUpCheck};
 use crate::aggregator::{Aggregator, Outputs, SpanJoin, Status, register_gauges};
 use crate::base::{Deadline, Error, LostMetric, Notices, lock};
 use crate::consumers::{
-    ActiveTimeConsumer, Callback, CallbackConsumer, GpuTimeMetrics, SummaryConsumer, TimerMetrics,
-    VerdictConsumer,
+    ActiveTimeConsumer, Callback, CallbackConsumer, GpuTimeMetrics, MemoryConsumer,
+    SummaryConsumer, TimerMetrics, VerdictConsumer,
 };
 use crate::device::{Origin, Polling, Timeout};
 use crate::export::{ExportedSpans, Lost};
@@ -92,6 +92,7 @@ impl Timing {
             Arc::new(SummaryConsumer(statistics.clone())),
             Arc::new(VerdictConsumer(statistics.clone())),
             Arc::new(ActiveTimeConsumer(statistics.clone())),
+            Arc::new(MemoryConsumer::default()),
             Arc::new(TimerMetrics::new(rows.clone(), notices.clone())),
             Arc::new(GpuTimeMetrics::new(rows.clone(), labels.clone(), notices.clone())),
         ];
@@ -137,13 +138,16 @@ impl Timing {
             self.outputs().delivery.start()?;
         }
         self.callback.iter().try_for_each(CallbackConsumer::start)?;
-        if self.set_up != SetUp::Init {
+        let adopted = self.shared.selection.adopted();
+        if self.set_up != SetUp::Init || !adopted.is_empty() {
             self.check.start(SetUpCheck {
                 evidence: self.shared.selection.evidence.clone(),
+                adopted: adopted.clone(),
                 statistics: self.statistics().clone(),
                 notices: self.notices().clone(),
                 expects_their_layer: self.set_up == SetUp::Parts
                     && self.spans != ExportedSpans::None,
+                is_their_subscriber: self.set_up != SetUp::Init,
                 expects_subscriber: self.set_up == SetUp::Layer,
             })?;
         }
@@ -209,6 +213,7 @@ impl Timing {
         let Outputs { delivery, consumers, notices, .. } = self.outputs();
         let lost = || delivery.lost().total() + self.callback.as_ref().map_or(0, |own| own.lost());
         let lost_before = lost();
+        self.check.end_calls(deadline);
         let mut is_done = self.shared.aggregator.settle(deadline)
             & self.polling.await_releases(deadline)
             & delivery.flush(deadline);

@@ -1,15 +1,21 @@
 //! The live totals of each timer name.
 
-use std::sync::{Arc, Mutex, RwLock};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, RwLock};
 use std::time::Instant;
 
 use foldhash::HashMap;
 
-use crate::analysis::{InFlight, NameId, OTHER_NAMES, TimerTotals, has_room};
+use super::growth::GrowthWatch;
+use super::layers::Layers;
+use crate::analysis::{InFlight, LeftOut, NameId, OTHER_NAMES, TimerTotals, has_room};
 use crate::base::{Untimed, lock, read, write};
 
 #[derive(Default)]
-pub struct Rows(RwLock<Table>);
+pub struct Rows {
+    table: RwLock<Table>,
+    pub layers: Layers,
+}
 
 #[derive(Default)]
 struct Table {
@@ -40,13 +46,13 @@ pub struct RowReading {
 impl Rows {
     /// The row of `name`, or of [`OTHER_NAMES`] if there is no room for it.
     pub fn named(&self, name: &str) -> Arc<Row> {
-        if let Some(row) = read(&self.0).find(name) {
+        if let Some(row) = read(&self.table).find(name) {
             return row;
         }
-        let mut table = write(&self.0);
+        let mut table = write(&self.table);
         table.find(name).unwrap_or_else(|| {
             let (name, id) = (table.fitting(name).into(), NameId::new(table.by_id.len()));
-            let row = Arc::new(Row { name, id, figures: Mutex::default() });
+            let row = Arc::new(Row { name, id, figures: Mutex::default(), left_out: 0.into() });
             table.by_name.insert(row.name.clone(), row.clone());
             table.by_id.push(row.clone());
             row
@@ -55,21 +61,21 @@ impl Rows {
 
     /// Every name so far, in the order of their ids.
     pub fn names(&self) -> Vec<Arc<str>> {
-        read(&self.0).by_id.iter().map(|row| row.name.clone()).collect()
+        read(&self.table).by_id.iter().map(|row| row.name.clone()).collect()
     }
 
     pub fn name(&self, id: NameId) -> Arc<str> {
-        read(&self.0).by_id[id.index()].name.clone()
+        read(&self.table).by_id[id.index()].name.clone()
     }
 
     pub fn all(&self) -> Vec<Arc<Row>> {
-        read(&self.0).by_id.clone()
+        read(&self.table).by_id.clone()
     }
 
     /// Since it was last taken. With `take_at`, the next reading starts from then.
     pub(super) fn read(&self, name: &str, take_at: Option<f64>) -> Option<RowReading> {
-        let row = read(&self.0).by_name.get(name)?.clone();
-        let figures = &mut *lock(&row.figures);
+        let row = read(&self.table).by_name.get(name)?.clone();
+        let figures = &mut *row.up_to_date();
         let reading = RowReading {
             id: row.id,
             totals: figures.fresh.clone(),
@@ -85,10 +91,12 @@ impl Rows {
 
     pub(super) fn reset(&self) {
         for row in self.all() {
-            let figures = &mut *lock(&row.figures);
+            let figures = &mut *row.up_to_date();
             (figures.fresh, figures.taken, figures.taken_at, figures.pending) = Default::default();
+            figures.growth.clear();
             figures.generation.0 += 1;
         }
+        self.layers.reset();
     }
 }
 
@@ -96,6 +104,8 @@ pub struct Row {
     pub name: Arc<str>,
     pub id: NameId,
     figures: Mutex<Figures>,
+    /// Adopted entries that were not timed, and that `figures` lacks. Such an entry takes no lock.
+    left_out: AtomicU64,
 }
 
 /// How often a row had been reset when a span closed. After one more, its GPU time is unwanted.
@@ -115,6 +125,8 @@ struct Figures {
     open: OpenStarts,
     /// The bytes sent and received, which no pause or reset touches, for `timer.io`.
     bytes_since_start: [u64; 2],
+    /// By `hw.id`.
+    growth: HashMap<Option<Arc<str>>, GrowthWatch>,
 }
 
 impl Figures {
@@ -133,17 +145,29 @@ impl Row {
         lock(&self.figures).open.remove(created);
     }
 
-    /// Counts a span's host time. With `expects_gpu`, it is pending until [`Self::add_gpu`].
-    pub fn close(&self, created: Instant, seconds: f64, expects_gpu: bool) -> Generation {
+    /// Counts a span's host time and its self time. With `expects_gpu`, it is pending until [`Self::add_gpu`].
+    pub fn close(
+        &self,
+        created: Instant,
+        [seconds, own]: [f64; 2],
+        expects_gpu: bool,
+    ) -> Generation {
         let mut figures = lock(&self.figures);
         figures.open.remove(created);
         figures.fresh.host.add(seconds);
+        figures.fresh.host_self.add(own);
         figures.pending += u64::from(expects_gpu);
         figures.generation
     }
 
-    /// `surplus` is the part of the seconds that is not in its share.
-    pub fn add_gpu(&self, closed_in: Generation, seconds: Result<f64, Untimed>, surplus: f64) {
+    /// `surplus` is the part of the seconds that is not in its share, and `own` its self time.
+    pub fn add_gpu(
+        &self,
+        closed_in: Generation,
+        seconds: Result<f64, Untimed>,
+        surplus: f64,
+        own: f64,
+    ) {
         let mut figures = lock(&self.figures);
         if figures.generation == closed_in {
             figures.pending = figures.pending.saturating_sub(1);
@@ -151,11 +175,34 @@ impl Row {
                 Ok(seconds) => {
                     figures.fresh.gpu.add(seconds);
                     figures.fresh.surplus += surplus;
+                    figures.fresh.gpu_self.add(own);
                 }
                 Err(Untimed::Skipped) => figures.fresh.skipped += 1,
                 Err(_) => figures.fresh.untimed += 1,
             }
         }
+    }
+
+    /// Whether the row has not been reset since then.
+    pub fn is_current(&self, closed_in: Generation) -> bool {
+        lock(&self.figures).generation == closed_in
+    }
+
+    pub fn add_left_out(&self) {
+        self.left_out.fetch_add(1, Ordering::Relaxed);
+    }
+
+    /// Takes what a timed entry would have taken if it had been left out.
+    pub fn add_sample(&self, weight: f64, host: f64, gpu: f64) {
+        let sample = LeftOut { count: 0, weight, host: weight * host, gpu: weight * gpu };
+        lock(&self.figures).fresh.left_out.merge(&sample);
+    }
+
+    /// Takes the bytes that a span left allocated, and all that were allocated `after` it.
+    pub fn add_memory(&self, device: Option<&Arc<str>>, change: i64, after: i64) {
+        let mut figures = lock(&self.figures);
+        figures.fresh.add_memory_change(change);
+        figures.growth.entry(device.cloned()).or_default().add(change, after);
     }
 
     pub fn mark_as_sample(&self, one_in: u64) {
@@ -179,10 +226,19 @@ impl Row {
 
     /// Its totals since the last reset, whether taken or not.
     pub(super) fn whole(&self) -> (TimerTotals, InFlight) {
-        let figures = lock(&self.figures);
+        let figures = self.up_to_date();
         let mut totals = figures.taken.clone();
         totals.merge(&figures.fresh);
         (totals, figures.in_flight())
+    }
+
+    fn up_to_date(&self) -> MutexGuard<'_, Figures> {
+        let mut figures = lock(&self.figures);
+        figures.fresh.left_out.count += self.left_out.swap(0, Ordering::Relaxed);
+        let growths = figures.growth.values().filter_map(GrowthWatch::growth);
+        figures.fresh.memory_growth = growths.max_by_key(|growth| growth.bytes);
+        figures.taken.memory_growth = None;
+        figures
     }
 }
 
@@ -244,11 +300,11 @@ fn every_host_time_is_counted_once_however_far_behind_the_gpu_times_are() {
         for _ in 0..10 {
             for _ in 0..random.usize(1..600) {
                 let seconds = f64::from(random.u8(..));
-                row.close(now, seconds, random.bool());
+                row.close(now, [seconds; 2], random.bool());
                 (count, total) = (count + 1, total + seconds);
             }
             for _ in 0..random.u64(..=row.whole().1.pending) {
-                row.add_gpu(Generation::default(), Ok(1.0), 0.0);
+                row.add_gpu(Generation::default(), Ok(1.0), 0.0, 1.0);
             }
             let host = row.whole().0.host.distribution().unwrap();
             assert_eq!((host.count, host.total), (count, total), "seed {seed}");

@@ -233,6 +233,7 @@ impl Statistics {
             own.timers.insert(row.name.to_string(), totals);
             in_flight.insert(row.name.clone(), spans);
         }
+        own.layers = self.rows.layers.totals();
         own.run_time = self.clock.since_reset();
         let pace = lock(&self.pace);
         (own.work, own.step_times) = (pace.work, pace.step_times.clone());

@@ -58,7 +58,11 @@ impl fmt::Display for Comparison {
             [] => "No timer has changed beyond its noise.".into(),
             _ => format!(
                 "Time for each {unit}, where it changed beyond its noise:\n{}",
-                table(["clock", "old", "new", "change", whole], self.timers.iter().map(row))
+                table(
+                    "timer",
+                    ["clock", "old", "new", "change", whole],
+                    self.timers.iter().map(row)
+                )
             ),
         };
         let figures = [

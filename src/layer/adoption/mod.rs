@@ -1,35 +1,84 @@
 //! Times spans that a library makes once, stores, and enters on every call.
 //!
 //! `tracing-opentelemetry` would export such a span once, when it is dropped, and file its children
-//! under whichever trace was current at load. So a *stored* span is hidden from that layer, and
-//! each sampled entry gets a *stand-in*: an ordinary span with the same callsite and fields, which
+//! under whichever trace was current at load. So a `stored` span is hidden from that layer, and
+//! each timed entry gets a *stand-in*: an ordinary span with the same callsite and fields, which
 //! lives for that entry alone. Timing, export, events and children then need no special case.
+//!
+//! Entries are grouped into `calls` of the model, and the `budget` says which of those are timed.
 
+mod budget;
+mod calls;
 mod stored;
 mod targets;
 
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
+use opentelemetry::Context;
+use opentelemetry::trace::TraceContextExt;
 use tracing::Dispatch;
 use tracing::span::{Attributes, Id, Record};
 
+pub use budget::NOTICEABLE;
+pub use calls::is_call_span;
 pub use stored::Stored;
 pub use targets::Adopted;
 
-/// An entry of a stored span. It has no stand-in if its tree is not sampled.
+use crate::base::UniqueId;
+use crate::stats::{AdoptedEntry, Place, Row, Statistics};
+use calls::{CallSpan, Treatment};
+
+/// An entry of a stored span.
 struct StoredEntry {
+    span: Id,
     stored: Arc<Stored>,
+    treatment: Treatment,
+    is_outermost: bool,
+    /// It has the rest only if it is timed.
     stand_in: Option<Id>,
+    place: Option<Arc<Place>>,
+    call_span: Option<Arc<CallSpan>>,
+    /// When it began, and what timing had cost this thread by then.
+    began: Option<(Instant, TimingCost)>,
+}
+
+/// The time that a thread has spent on stand-ins, which its spans are longer by.
+#[derive(Clone, Copy, Default)]
+pub struct TimingCost {
+    pub all: Duration,
+    /// The part in calls that are timed only rarely, because it slows them.
+    pub noticeable: Duration,
 }
 
 thread_local! {
     static ENTRIES: RefCell<Vec<StoredEntry>> = const { RefCell::new(Vec::new()) };
     static MAKES_STAND_IN: Cell<bool> = const { Cell::new(false) };
+    static COST: Cell<TimingCost> =
+        const { Cell::new(TimingCost { all: Duration::ZERO, noticeable: Duration::ZERO }) };
 }
 
-fn with_entries<T>(access: impl FnOnce(&mut Vec<StoredEntry>) -> T) -> Option<T> {
-    ENTRIES.try_with(|entries| Some(access(&mut *entries.try_borrow_mut().ok()?))).ok()?
+impl TimingCost {
+    /// This thread's, since it began.
+    pub fn so_far() -> Self {
+        COST.get()
+    }
+
+    /// Adds what has been spent since `earlier` was read.
+    pub fn add_since(&mut self, earlier: Self) {
+        self.all += COST.get().all - earlier.all;
+        self.noticeable += COST.get().noticeable - earlier.noticeable;
+    }
+
+    fn spend(time: Duration, is_noticeable: bool) {
+        let Self { all, noticeable } = COST.get();
+        COST.set(Self { all: all + time, noticeable: noticeable + time * is_noticeable.into() });
+    }
+}
+
+fn with_entries<T>(access: impl FnOnce(&mut Vec<StoredEntry>) -> Option<T>) -> Option<T> {
+    ENTRIES.try_with(|entries| access(&mut *entries.try_borrow_mut().ok()?)).ok()?
 }
 
 /// Tells a stand-in from its stored span, while it is being filtered and created.
@@ -37,25 +86,73 @@ pub fn is_making_stand_in() -> bool {
     MAKES_STAND_IN.get()
 }
 
-/// Begins an entry, and returns whether it should get a [`stand_in`]: as the entry around it did,
-/// or else as `begin_tree` says.
-pub fn enter(stored: &Arc<Stored>, begin_tree: impl FnOnce() -> bool) -> bool {
-    let push = |entries: &mut Vec<StoredEntry>| {
-        let outer = entries.iter().rfind(|entry| entry.stored.layer == stored.layer);
-        let is_sampled = outer.map_or_else(begin_tree, |outer| outer.stand_in.is_some());
-        entries.push(StoredEntry { stored: stored.clone(), stand_in: None });
-        is_sampled
-    };
-    with_entries(push).unwrap_or(false)
+/// What an entry needs of the layer that it is made in.
+pub trait Surroundings {
+    fn adopted(&self) -> &Adopted;
+    fn statistics(&self) -> &Statistics;
+    fn subscriber(&self) -> Option<Dispatch>;
+    /// The timed span that this thread is inside.
+    fn innermost(&self) -> Option<(UniqueId, Id)>;
 }
 
-/// Makes and enters a stand-in, as a child of `parent`: the timed span that this thread is inside. A
+/// Begins an entry. If it is an outermost one, this returns how many of those the span has had.
+///
+/// It calls the whole subscriber, so no lock of ours may be held.
+pub fn enter(span: &Id, stored: Arc<Stored>, layer: &impl Surroundings) -> Option<u64> {
+    let (adopted, statistics) = (layer.adopted(), layer.statistics());
+    stored.note_entry();
+    let inherited = with_entries(|entries| {
+        Some(entries.iter().rfind(|outer| outer.stored.layer == stored.layer)?.treatment.clone())
+    });
+    let number = inherited.is_none().then(|| stored.count_outermost_entry());
+    let treatment = inherited.or_else(|| {
+        let begin = || match adopted.begin_call(&stored, number.unwrap_or_default()) {
+            Some(call) => Treatment::Timed(call),
+            None => Treatment::LeftOut { is_counted: !statistics.clock.is_paused() },
+        };
+        let (treatment, ended) = calls::join(&stored, layer.innermost().map(|own| own.0), begin)?;
+        ended.inspect(|span| adopted.call_spans.close(span));
+        Some(treatment)
+    })?;
+    let timed = match &treatment {
+        Treatment::Timed(call) => Some((stored.clone(), call.is_noticeable)),
+        Treatment::LeftOut { is_counted } => {
+            is_counted.then(|| stored.row(&statistics.rows).add_left_out());
+            None
+        }
+    };
+    let began = timed.is_some().then(|| (Instant::now(), TimingCost::so_far()));
+    let (span, is_outermost) = (span.clone(), number.is_some());
+    let (stand_in, place, call_span) = Default::default();
+    let entry =
+        StoredEntry { span, stored, treatment, is_outermost, stand_in, place, call_span, began };
+    with_entries(|entries| Some(entries.push(entry)))?;
+    if let Some(((stored, is_noticeable), (began, _))) = timed.zip(began) {
+        enter_stand_in(&stored, is_outermost, layer);
+        TimingCost::spend(began.elapsed(), is_noticeable);
+    }
+    number
+}
+
+/// Makes and enters a stand-in, as a child of the timed span that this thread is inside. A
 /// contextual parent would be the stored span, whose ancestors are those of load time. With no timed span
 /// around it, though, only a contextual one continues an attached OpenTelemetry context.
-///
-/// This calls the whole subscriber, so no lock of ours may be held.
-pub fn stand_in(stored: &Arc<Stored>, parent: Option<Id>, subscriber: &Dispatch) {
-    let metadata = stored.metadata;
+fn enter_stand_in(
+    stored: &Arc<Stored>,
+    is_outermost: bool,
+    layer: &impl Surroundings,
+) -> Option<()> {
+    let (subscriber, metadata) = (layer.subscriber()?, stored.metadata);
+    let mut parent = layer.innermost().map(|own| own.1);
+    if parent.is_none()
+        && is_outermost
+        && !Context::map_current(|context| context.has_active_span())
+        && let Some(span) = layer.adopted().call_spans.current(stored, &subscriber)
+    {
+        let id = parent.insert(span.id.clone());
+        with_entries(|entries| entries.last_mut().map(|own| own.call_span = Some(span)))?;
+        subscriber.enter(id);
+    }
     let stand_in = stored.with_values(|values| {
         let attributes = match parent {
             Some(parent) => Attributes::child_of(parent, metadata, values),
@@ -63,14 +160,29 @@ pub fn stand_in(stored: &Arc<Stored>, parent: Option<Id>, subscriber: &Dispatch)
         };
         let _making = MakingStandIn(MAKES_STAND_IN.replace(true));
         subscriber.enabled(metadata).then(|| subscriber.new_span(&attributes))
-    });
-    let Some(stand_in) = stand_in else { return };
-    with_entries(|all| {
-        all.iter_mut()
-            .rfind(|e| Arc::ptr_eq(&e.stored, stored))
-            .map(|e| e.stand_in = Some(stand_in.clone()))
-    });
+    })?;
+    with_entries(|entries| entries.last_mut().map(|own| own.stand_in = Some(stand_in.clone())));
     subscriber.enter(&stand_in);
+    Some(())
+}
+
+/// Finds the call and the place of the stand-in that is being made, if it is one of this `layer`.
+pub fn describe_stand_in(
+    layer: UniqueId,
+    row: &Row,
+    statistics: &Statistics,
+) -> Option<AdoptedEntry> {
+    with_entries(|entries| {
+        let (own, outer) = entries.split_last_mut().filter(|(own, _)| own.stored.layer == layer)?;
+        let Treatment::Timed(call) = &own.treatment else { return None };
+        let find = |parent| statistics.rows.layers.place(parent, &row.name, own.stored.occupant());
+        own.place = match outer.iter().rfind(|outer| outer.stored.layer == layer) {
+            Some(outer) => outer.place.as_ref().and_then(|parent| find(Some(parent))),
+            None => find(None),
+        };
+        let (call, place) = (call.clone(), own.place.clone());
+        Some(AdoptedEntry { call, place, is_outermost: own.is_outermost })
+    })
 }
 
 /// The address of the stored span, if `span` is the stand-in of this thread's innermost entry of one.
@@ -78,7 +190,7 @@ pub fn stored_behind(span: &Id) -> Option<usize> {
     with_entries(|entries| {
         let own = entries.last().filter(|entry| entry.stand_in.as_ref() == Some(span))?;
         Some(Arc::as_ptr(&own.stored).addr())
-    })?
+    })
 }
 
 /// Puts the flag back, also if another layer panics.
@@ -90,19 +202,28 @@ impl Drop for MakingStandIn {
     }
 }
 
-/// Ends the span's innermost entry on this thread.
-pub fn exit(stored: &Arc<Stored>, subscriber: impl FnOnce() -> Option<Dispatch>) {
-    let stand_in = with_entries(|entries| {
-        entries
-            .remove(entries.iter().rposition(|entry| Arc::ptr_eq(&entry.stored, stored))?)
-            .stand_in
+/// Ends the span's innermost entry on this thread. Returns false if it is no stored span, or has none.
+pub fn exit(span: &Id, layer: UniqueId, subscriber: impl FnOnce() -> Option<Dispatch>) -> bool {
+    let entry = with_entries(|entries| {
+        let at = entries.iter().rposition(|own| own.span == *span && own.stored.layer == layer)?;
+        Some(entries.remove(at))
     });
-    if let Some(stand_in) = stand_in.flatten()
+    let Some(entry) = entry else { return false };
+    if let (Treatment::Timed(call), Some((began, cost_before))) = (&entry.treatment, entry.began)
         && let Some(subscriber) = subscriber()
     {
-        subscriber.exit(&stand_in);
-        subscriber.try_close(stand_in);
+        let left = Instant::now();
+        if let Some(stand_in) = entry.stand_in {
+            subscriber.exit(&stand_in);
+            subscriber.try_close(stand_in);
+        }
+        entry.call_span.inspect(|span| subscriber.exit(&span.id));
+        TimingCost::spend(left.elapsed(), call.is_noticeable);
+        if entry.is_outermost {
+            call.add_host_time(began.elapsed(), TimingCost::so_far().all - cost_before.all);
+        }
     }
+    true
 }
 
 /// Keeps what was recorded on a stored span, and passes it to the entry that this thread is inside.
@@ -111,7 +232,7 @@ pub fn record(stored: &Arc<Stored>, values: &Record<'_>, subscriber: Option<Disp
     let stand_in = with_entries(|entries| {
         entries.iter().rfind(|entry| Arc::ptr_eq(&entry.stored, stored))?.stand_in.clone()
     });
-    if let Some((stand_in, subscriber)) = stand_in.flatten().zip(subscriber) {
+    if let Some((stand_in, subscriber)) = stand_in.zip(subscriber) {
         subscriber.record(&stand_in, values);
     }
 }

@@ -1,32 +1,76 @@
 //! What is kept of a stored span, to make its stand-ins from.
 
+use std::cell::Cell;
 use std::fmt;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, RwLock};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, RwLock};
 
 use tracing::Metadata;
 use tracing::field::{Field, Value, ValueSet, Visit};
 use tracing::span::Attributes;
 
-use crate::base::{UniqueId, debug_text, read, write};
+use super::budget::Budget;
+use crate::base::{UniqueId, debug_text, lock, read, write};
+use crate::stats::{Occupant, Row, Rows};
+
+/// Past so many live spans of one callsite that begin calls, the further ones share a budget.
+const MAX_BUDGETS: usize = 256;
 
 type Kept = Arc<dyn Value + Send + Sync>;
 
+/// What the spans of one callsite share. Each holds a clone, so the clones tell how many are alive.
+///
+/// A span takes over the budget of one that has been dropped, or else a span that is made for
+/// each call would be in its first calls for ever.
+#[derive(Debug, Default)]
+pub struct Callsite {
+    budgets: Mutex<Vec<Arc<Mutex<Budget>>>>,
+}
+
+thread_local! {
+    /// The adopted span that this thread made last, until it enters any.
+    static JUST_MADE: Cell<Option<UniqueId>> = const { Cell::new(None) };
+}
+
 pub struct Stored {
+    pub id: UniqueId,
     /// The id of the layer that keeps it.
     pub layer: UniqueId,
     pub metadata: &'static Metadata<'static>,
+    callsite: Arc<Callsite>,
     values: RwLock<Vec<Option<Kept>>>,
+    /// Its first `otel.name`, and the row of that or of its own name.
+    name: OnceLock<String>,
+    row: OnceLock<Arc<Row>>,
+    budget: OnceLock<Arc<Mutex<Budget>>>,
     /// How many of its entries were outside any other adopted one.
-    trees: AtomicU64,
+    outermost_entries: AtomicU64,
+    /// It was entered as soon as it was made, so it is no numbered layer of a loaded model.
+    was_made_for_entry: AtomicBool,
+    /// It has begun a call that went on after it.
+    has_followers: AtomicBool,
+    life: Arc<()>,
 }
 
 impl Stored {
-    pub fn new(attributes: &Attributes<'_>, layer: UniqueId) -> Arc<Self> {
+    pub fn new(attributes: &Attributes<'_>, layer: UniqueId, callsite: Arc<Callsite>) -> Arc<Self> {
         let metadata = attributes.metadata();
-        let values = RwLock::new(vec![None; metadata.fields().len()]);
-        let stored = Self { layer, metadata, values, trees: AtomicU64::new(0) };
+        let stored = Self {
+            id: UniqueId::next(),
+            layer,
+            metadata,
+            callsite,
+            values: RwLock::new(vec![None; metadata.fields().len()]),
+            name: OnceLock::new(),
+            row: OnceLock::new(),
+            budget: OnceLock::new(),
+            outermost_entries: 0.into(),
+            was_made_for_entry: false.into(),
+            has_followers: false.into(),
+            life: Arc::default(),
+        };
         attributes.record(&mut stored.visitor());
+        JUST_MADE.set(Some(stored.id));
         Arc::new(stored)
     }
 
@@ -40,10 +84,47 @@ impl Stored {
         borrow(&self.metadata.fields().value_set_all(&values))
     }
 
-    /// Returns the number, from 1, of the tree that begins with this entry. Each span counts its
-    /// own, so that a model with no span around all its layers is still sampled in whole calls.
-    pub fn count_tree(&self) -> u64 {
-        self.trees.fetch_add(1, Ordering::Relaxed) + 1
+    pub fn note_entry(&self) {
+        if JUST_MADE.take() == Some(self.id) {
+            self.was_made_for_entry.store(true, Ordering::Relaxed);
+        }
+    }
+
+    /// Returns the number of this one, from 1.
+    pub fn count_outermost_entry(&self) -> u64 {
+        self.outermost_entries.fetch_add(1, Ordering::Relaxed) + 1
+    }
+
+    pub fn note_followers(&self) {
+        self.has_followers.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether a call that it begins is likely to go on after it, as it does after one of many blocks.
+    pub fn may_have_followers(&self) -> bool {
+        // The table of callsites holds one clone.
+        let has_twins = Arc::strong_count(&self.callsite) > 2;
+        self.has_followers.load(Ordering::Relaxed) || has_twins && self.occupant().is_some()
+    }
+
+    pub fn occupant(&self) -> Option<Occupant> {
+        let is_a_layer = !self.was_made_for_entry.load(Ordering::Relaxed);
+        is_a_layer.then(|| Occupant { id: self.id, life: Arc::downgrade(&self.life) })
+    }
+
+    pub fn row(&self, rows: &Rows) -> &Row {
+        self.row.get_or_init(|| rows.named(self.name.get().map_or(self.metadata.name(), |own| own)))
+    }
+
+    /// That of the calls which it begins.
+    pub fn budget(&self) -> &Mutex<Budget> {
+        self.budget.get_or_init(|| {
+            let mut all = lock(&self.callsite.budgets);
+            let free = all.iter().position(|budget| Arc::strong_count(budget) == 1);
+            if free.is_none() && all.len() < MAX_BUDGETS {
+                all.push(Arc::default());
+            }
+            all[free.unwrap_or(all.len() - 1)].clone()
+        })
     }
 }
 
@@ -53,6 +134,12 @@ impl Keep<'_> {
     fn keep(&self, field: &Field, value: impl Value + Send + Sync + 'static) {
         if let Some(slot) = write(&self.0.values).get_mut(field.index()) {
             *slot = Some(Arc::new(value));
+        }
+    }
+
+    fn keep_if_name(&self, field: &Field, text: &str) {
+        if field.name() == "otel.name" {
+            self.0.name.get_or_init(|| text.to_owned());
         }
     }
 }
@@ -70,10 +157,13 @@ impl Visit for Keep<'_> {
     keep_as_it_is!(record_i128: i128, record_u128: u128, record_bool: bool);
 
     fn record_str(&mut self, field: &Field, value: &str) {
+        self.keep_if_name(field, value);
         self.keep(field, value.to_owned());
     }
 
     fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
-        self.keep(field, tracing::field::display(debug_text(value)));
+        let text = debug_text(value);
+        self.keep_if_name(field, &text);
+        self.keep(field, tracing::field::display(text));
     }
 }

@@ -1,16 +1,25 @@
-//! Which callsites are adopted.
+//! Which callsites are adopted, and which calls of them are timed.
 
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 
+use foldhash::HashMap;
+use tracing::callsite::Identifier;
 use tracing::{Level, Metadata};
 
-use crate::base::{Notices, random_fraction};
+use super::calls::CallSpans;
+use super::stored::{Callsite, Stored};
+use crate::base::{Notices, lock, random_fraction};
+use crate::stats::TimedCall;
 
 #[derive(Debug)]
 pub struct Adopted {
     /// Each target, with whether it has had a span.
     targets: Vec<(String, AtomicBool)>,
-    pub one_in: u64,
+    /// This is `None` if the cost of timing decides.
+    pub one_in: Option<u64>,
+    pub call_spans: CallSpans,
+    callsites: Mutex<HashMap<Identifier, Arc<Callsite>>>,
 }
 
 /// A package's name works too, though its targets have `_` where it has `-`.
@@ -22,11 +31,10 @@ fn covers(adopted: &str, target: &str) -> bool {
 
 impl Adopted {
     pub fn new(targets: &[String], one_in: Option<u64>) -> Self {
-        let one_in = one_in.unwrap_or(1);
-        Self { targets: targets.iter().map(|name| (name.clone(), false.into())).collect(), one_in }
+        let targets = targets.iter().map(|name| (name.clone(), false.into())).collect();
+        Self { targets, one_in, call_spans: CallSpans::default(), callsites: Mutex::default() }
     }
 
-    #[cfg(feature = "_otlp")]
     pub fn is_empty(&self) -> bool {
         self.targets.is_empty()
     }
@@ -39,22 +47,27 @@ impl Adopted {
         self.targets.iter().any(|(adopted, _)| covers(adopted, target))
     }
 
-    /// Whether to sample a stored span's tree of this number. A span that is made anew for each call
-    /// has only a first tree, which is therefore left to chance.
-    pub fn samples(&self, tree: u64) -> bool {
-        if tree == 1 {
-            random_fraction() * (self.one_in as f64) < 1.0
+    /// Returns the call that begins with the span's outermost entry of this `number`, if it is to be timed.
+    pub fn begin_call(&self, first: &Stored, number: u64) -> Option<Arc<TimedCall>> {
+        let Some(one_in) = self.one_in else { return lock(first.budget()).begin_call() };
+        let calls = one_in as f64;
+        // A span that is made anew for each call has only a first entry, which is therefore left to chance.
+        let is_timed = if number == 1 {
+            random_fraction() * calls < 1.0
         } else {
-            tree.is_multiple_of(self.one_in)
-        }
+            number.is_multiple_of(one_in)
+        };
+        is_timed.then(|| Arc::new(TimedCall::new(1.0, calls, false)))
     }
 
-    pub fn note_match(&self, metadata: &Metadata<'_>) {
+    /// Notes that a span has been adopted, and returns its callsite.
+    pub fn note_match(&self, metadata: &Metadata<'_>) -> Arc<Callsite> {
         for (adopted, has_matched) in &self.targets {
             if !has_matched.load(Ordering::Relaxed) && covers(adopted, metadata.target()) {
                 has_matched.store(true, Ordering::Relaxed);
             }
         }
+        lock(&self.callsites).entry(metadata.callsite()).or_default().clone()
     }
 
     pub fn report_unmatched(&self, notices: &Notices) {

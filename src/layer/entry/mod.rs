@@ -70,14 +70,32 @@ pub fn exit(timed: &Arc<TimedSpan>) {
         let step = if is_on_host { None } else { stack.step_work(&timed.core) };
         let frame = stack.0.remove(at);
         let runs_on = timed.state().tracks_memory().then(|| frame.runs_on.clone());
-        Some((end_frame(frame, step), runs_on))
+        let (entered, cost_before, inside) =
+            (frame.entered, frame.cost_before, frame.seconds_inside);
+        let exited = end_frame(frame, step);
+
+        let (seconds, around) = ((exited - entered).as_secs_f64(), &mut stack.0[..at]);
+        if let Some(outer) = around.iter_mut().rfind(|outer| outer.timed.core.id == timed.core.id) {
+            outer.seconds_inside += seconds;
+        }
+        let mut state = timed.state();
+        if around.iter().any(|outer| outer.is_of(timed)) {
+            // The outer frame of the same span takes all of this one for another timer's.
+            state.seconds_inside += inside - seconds;
+        } else {
+            state.seconds_inside += inside;
+            state.timing_cost.add_since(cost_before);
+        }
+        Some((exited, runs_on))
     });
     // There is no frame if the span was entered on another thread, or this one is ending.
     let (exited, tracked_on) = ended.unwrap_or_else(|| (Instant::now(), None));
     timed.state().last_exit = Some(exited);
     if let Some(runs_on) = tracked_on {
         let bytes = allocated_bytes(timed, &runs_on);
-        timed.state().extras().memory[1] = bytes;
+        let device = runs_on.stream().and_then(|stream| Some(stream.label.device()?.id().clone()));
+        let mut state = timed.state();
+        (state.extras().memory[1], state.extras().memory_device) = (bytes, device);
     }
     exported_ids::find_at_exit(timed);
 }

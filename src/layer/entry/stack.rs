@@ -11,7 +11,7 @@ use tracing::span::Id;
 
 use super::marks::OpenEntry;
 use crate::base::{Untimed, thread_number};
-use crate::layer::adoption::stored_behind;
+use crate::layer::adoption::{TimingCost, stored_behind};
 use crate::layer::cards::{Site, card_among_several};
 use crate::layer::core::LayerCore;
 use crate::layer::fields::RunsOn;
@@ -35,6 +35,10 @@ pub struct Frame {
     pub step: Option<Arc<InStep>>,
     pub is_a_step: bool,
     pub entered: Instant,
+    /// What timing adopted spans had cost its thread by then.
+    pub cost_before: TimingCost,
+    /// The seconds so far of the entries directly inside it.
+    pub seconds_inside: f64,
     pub marks: Marks,
     #[cfg(feature = "nvtx")]
     _range: crate::sys::nvtx::Range,
@@ -74,7 +78,9 @@ impl Frame {
                 state.step.as_ref().map(|step| step.number)
             },
             has_own_stream: state.runs_on.is_some(),
-            sampled_one_in: state.sampled_one_in,
+            sampled_one_in: (state.adopted.as_ref())
+                .map(|entry| entry.call.stands_for.round() as u32)
+                .filter(|&one_in| one_in > 1),
             ..around
         };
         if position.is_in_loop
@@ -96,6 +102,8 @@ impl Frame {
             step: state.step.clone(),
             is_a_step,
             entered: Instant::now(),
+            cost_before: TimingCost::so_far(),
+            seconds_inside: 0.0,
             marks: Marks::NotNeeded,
             #[cfg(feature = "nvtx")]
             _range: {
