@@ -4,7 +4,7 @@
 //! `-- --brief` it only shows that it still runs.
 //!
 //! A whole run takes about 40 minutes. The groups are `exported`, `trace_ids`, `timer`, `adopted`,
-//! `steps`, `reclaim`, `threads`, `burst`, `receiver`, `idle`, `long`, `reference` and
+//! `steps`, `tokens`, `reclaim`, `threads`, `burst`, `receiver`, `idle`, `long`, `reference` and
 //! `embed-service`, which downloads its model.
 //!
 //! The *Floor* rows show what is spent before any work of ours.
@@ -14,7 +14,7 @@
 //!   the burst, where it has its default of 2,048. The other peers are tracing-timing 0.7 and
 //!   fastrace 0.7.
 //! - Each measurement is a process of its own. A round runs every side once, in rotating order.
-//!   There are 7 rounds: 3 for reclaim, the slow receiver, idling and the long runs, and 13
+//!   There are 7 rounds: 5 for tokens, 3 for reclaim, the slow receiver, idling and the long runs, and 13
 //!   for the service, which has 16 clients. A ratio is the median of the rounds' own ratios,
 //!   with the least and the greatest.
 //! - Spans have two fields and come in bursts of 1,000 with pauses between. The cost on a span's

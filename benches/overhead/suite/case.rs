@@ -19,6 +19,7 @@ use super::subjects::{QUEUE, Running, Subject};
 
 pub const VARIABLE: &str = "OVERHEAD_CASE";
 pub const SPANS_IN_A_STEP: u64 = 20;
+pub const SETTLING_TOKENS: u64 = 32;
 /// Spans come in bursts with pauses between, as in a program that also does something else. On two
 /// hardware threads of one core, export that overlaps a burst would be charged to it.
 pub const BURST: u64 = 1000;
@@ -45,6 +46,11 @@ pub enum Work {
     Steps {
         host: u64,
         gpu: u64,
+    },
+    /// Host-bound tokens of 10 ms with 400 stored spans, on a simulator whose events take so many
+    /// microseconds. [`SETTLING_TOKENS`] come first, and are not measured.
+    Tokens {
+        event: u64,
     },
     /// Steps of 2 ms on the host, beside a fragmented heap of so many bytes.
     StepsBesideHeap(usize),
@@ -138,6 +144,11 @@ impl Case {
                 stream.synchronize()?;
                 figures.wall = began.elapsed().as_nanos() as f64;
             }
+            (Work::Tokens { .. }, Some((spin, stream))) => {
+                stream.context().bind_to_thread()?;
+                figures.wall =
+                    self.tokens(&streams[0], || spin.launch(stream, Duration::from_micros(100)))?;
+            }
             _ => [figures.thread, figures.allocations] = self.on_threads(&running, &streams)?,
         }
         if !matches!(self.work, Work::Overflow | Work::Idle) {
@@ -158,6 +169,25 @@ impl Case {
             lost,
             ..figures
         })
+    }
+
+    /// Returns their nanoseconds. As in candle's llama, no stored span is around the 25 blocks.
+    fn tokens(self, stream: &Stream, launch: impl Fn() -> Result) -> Result<f64> {
+        let linears = || Vec::from_iter((0..15).map(|_| trace_span!(target: "model", "linear")));
+        let block = |_| (linears(), trace_span!(target: "model", "block"));
+        let (blocks, mut began) = (Vec::from_iter((0..25).map(block)), Instant::now());
+        for token in 0..SETTLING_TOKENS + self.count {
+            if token == SETTLING_TOKENS {
+                began = Instant::now();
+            }
+            let _token = info_span!("work", gpu.stream = stream.id()).entered();
+            for (linears, block) in &blocks {
+                let _block = block.enter();
+                linears.iter().for_each(|own| own.in_scope(|| busy(Duration::from_nanos(26_500))));
+                launch()?;
+            }
+        }
+        Ok(began.elapsed().as_nanos() as f64)
     }
 
     /// The CPU time and allocations of a span, on the thread that makes it, in the median burst.

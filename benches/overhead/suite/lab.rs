@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 
 use example_support::{Result, simulator};
 
-use super::case::{Case, Figures, SPANS_IN_A_STEP, VARIABLE, Work};
+use super::case::{Case, Figures, SETTLING_TOKENS, SPANS_IN_A_STEP, VARIABLE, Work};
 use super::receiver::Receiver;
 use super::subjects::{ADOPTS_ONE_IN, QUEUE, Subject};
 
@@ -64,13 +64,15 @@ impl Trial {
             // What it loses is the figure.
             (Subject::Stock { queue }, _) if queue < QUEUE => 1..=made,
             (_, Work::Steps { .. }) => made * SPANS_IN_A_STEP..=made * SPANS_IN_A_STEP,
+            (_, Work::Tokens { .. }) => made + SETTLING_TOKENS..=made + SETTLING_TOKENS,
             _ => made..=made,
         };
         let is_peer =
             matches!(subject, Subject::Stock { .. } | Subject::FloorBesideStock | Subject::Sdk);
-        let is_timed =
-            matches!(work, Work::GpuSpans | Work::DeliveredGpuSpans | Work::Steps { .. })
-                && !is_peer;
+        let is_timed = matches!(
+            work,
+            Work::GpuSpans | Work::DeliveredGpuSpans | Work::Steps { .. } | Work::Tokens { .. }
+        ) && !is_peer;
         (is_peer || expected.contains(&counted))
             && (self.export.is_none()
                 || expected.contains(&arrived) && (!is_timed || timed * 100 >= arrived * 99))
@@ -112,7 +114,7 @@ impl Lab {
         }
         let needs_a_device = matches!(
             trial.case.work,
-            Work::Steps { .. } | Work::Flood { on_gpu: true } | Work::Idle
+            Work::Steps { .. } | Work::Tokens { .. } | Work::Flood { on_gpu: true } | Work::Idle
         );
         let (device, libraries) = match &self.drivers {
             Drivers::Found(ordinal) => (Some(*ordinal), None),
@@ -121,9 +123,10 @@ impl Lab {
         };
         trial.case.device = device;
         if let Some(folder) = libraries {
+            let event = if let Work::Tokens { event } = trial.case.work { event } else { 2 };
             command
                 .env("LD_LIBRARY_PATH", simulator::library_path(folder)?)
-                .env("CUDA_SIM", "record_ns=2000");
+                .env("CUDA_SIM", format!("record_ns={event}000"));
         }
         command.envs(
             trial.export.map(|path| ("OTEL_EXPORTER_OTLP_ENDPOINT", self.receiver.url(path))),

@@ -13,12 +13,13 @@ const ROUNDS: usize = 7;
 
 type Group = fn(&Lab) -> Result;
 
-const GROUPS: [(&str, Group); 12] = [
+const GROUPS: [(&str, Group); 13] = [
     ("exported", exported),
     ("trace_ids", beside_stock),
     ("timer", timer),
     ("adopted", adopted),
     ("steps", steps),
+    ("tokens", tokens),
     ("reclaim", reclaim),
     ("threads", threads),
     ("burst", burst),
@@ -138,6 +139,29 @@ fn steps(lab: &Lab) -> Result {
         print_row(&title, " ms", "untimed", &ours, target);
         print_row("The same with a synchronising timer", " ms", "untimed", &synchronising, "");
         print_row("Floor: stock, with no GPU time", " ms", "untimed", &stock, "");
+    }
+    Ok(())
+}
+
+fn tokens(lab: &Lab) -> Result {
+    // A thousand tokens have about four that are timed.
+    let (many, few) = if lab.is_brief { (10, 2) } else { (1000, 50) };
+    let is_simulated = matches!(lab.drivers, Drivers::Made { .. });
+    for event in [5, 20].into_iter().take(if is_simulated { 2 } else { 1 }) {
+        let [ours, synchronising] =
+            [false, true].map(|synchronises| Subject::OursAdopting { synchronises });
+        let trials = [(ours, many), (synchronising, few), (Subject::Nothing, many)];
+        let trial = |(subject, count)| Trial::new(subject, Work::Tokens { event }, count);
+        let rounds = lab.interleave(5, trials.map(trial))?;
+        let driver = if is_simulated {
+            format!("simulated, {event} µs an event")
+        } else {
+            labels(lab)[1].into()
+        };
+        let title = format!("Host-bound token with 400 adopted spans ({driver})");
+        let [ours, synchronising] = [0, 1].map(|at| pairs(&rounds, [at, 2], |f| f.wall / 1e6));
+        print_row(&title, " ms", "no telemetry", &ours, "≤ 1.03");
+        print_row("The same with a synchronising timer", " ms", "no telemetry", &synchronising, "");
     }
     Ok(())
 }

@@ -29,6 +29,10 @@ pub enum Subject {
     Nothing,
     Ours,
     OursSynchronising,
+    /// With the default budget, or timing every call and synchronising at each span.
+    OursAdopting {
+        synchronises: bool,
+    },
     OursReclaimingEvery(u64),
     /// With one more layer, which wants TRACE spans and does nothing.
     OursBesideTrace {
@@ -151,6 +155,10 @@ impl Subject {
             Self::Ours => ours(builder),
             Self::OursReclaimingEvery(steps) => ours(builder.reclaim_every(steps)),
             Self::OursSynchronising => ours(builder.synchronize_spans(true)),
+            Self::OursAdopting { synchronises: false } => ours(builder.adopt("model")),
+            Self::OursAdopting { synchronises: true } => {
+                ours(builder.adopt("model").adopt_one_in(1).synchronize_spans(true))
+            }
             Self::OursBesideTrace { adopts } => {
                 let builder = builder.layer(idle());
                 ours(if adopts {

@@ -38,10 +38,12 @@ fn main() -> ExitCode {
 }
 
 fn run(options: &Options) -> Result {
-    let builder = tracing_gpu::builder()
+    let mut builder = tracing_gpu::builder()
         .adopt("candle_transformers")
-        .adopt_one_in(options.layers_one_in)
         .reclaim_interval(options.reclaim_interval);
+    if let Some(calls) = options.layers_one_in {
+        builder = builder.adopt_one_in(calls);
+    }
     let (telemetry, layer) =
         options.has_telemetry.then(|| builder.build_layer()).transpose()?.unzip();
     // On the whole subscriber, this filter would hide the model's TRACE spans from the layer.

@@ -14,7 +14,8 @@ usage: embed-service [OPTION]...
   --model NAME|FOLDER    a BERT on Hugging Face, or a folder with its config.json, tokenizer.json
                          and model.safetensors; default sentence-transformers/all-MiniLM-L6-v2
   --batch-wait MS        how long a request waits for others to share its batch; default 5
-  --layers-one-in N      trace the model's layers in one batch in N; default 1
+  --layers-one-in N      trace the model's layers in one batch in N; by default the first 16, and
+                         then as many as cost 1% of its time
   --reclaim-every S      seconds between reclaims, or 0 for none; default 60
   --no-telemetry         install no subscriber at all
 
@@ -27,7 +28,7 @@ pub struct Options {
     pub listen: SocketAddr,
     pub model: String,
     pub batch_wait: Duration,
-    pub layers_one_in: u64,
+    pub layers_one_in: Option<u64>,
     pub reclaim_interval: Duration,
     pub has_telemetry: bool,
 }
@@ -38,7 +39,7 @@ impl Options {
             listen: (Ipv4Addr::LOCALHOST, 8080).into(),
             model: "sentence-transformers/all-MiniLM-L6-v2".into(),
             batch_wait: Duration::from_millis(5),
-            layers_one_in: 1,
+            layers_one_in: None,
             reclaim_interval: Duration::from_secs(60),
             has_telemetry: true,
         };
@@ -59,7 +60,8 @@ impl Options {
                 self.batch_wait = Duration::from_millis(arguments.value()?.parse::<u16>()?.into());
             }
             "layers-one-in" => {
-                self.layers_one_in = arguments.value()?.parse::<std::num::NonZeroU64>()?.get();
+                self.layers_one_in =
+                    Some(arguments.value()?.parse::<std::num::NonZeroU64>()?.get());
             }
             "reclaim-every" => {
                 self.reclaim_interval = Duration::from_secs(arguments.value()?.parse()?)

@@ -134,8 +134,8 @@ impl CallSpans {
         if is_alone || lock(&self.0).len() >= MAX_CALL_SPANS || !subscriber.enabled(&METADATA) {
             return None;
         }
-        let id =
-            subscriber.new_span(&Attributes::new_root(&METADATA, &METADATA.fields().value_set_all(&[])));
+        let id = subscriber
+            .new_span(&Attributes::new_root(&METADATA, &METADATA.fields().value_set_all(&[])));
         let span = Arc::new(CallSpan { id, subscriber: subscriber.clone(), was_used: true.into() });
         lock(&self.0).push(span.clone());
         with_call(|call| call.as_mut().map(|call| call.span = Some(Arc::downgrade(&span))));

@@ -265,7 +265,7 @@ fn a_bad_file_is_refused_by_cause_and_changes_nothing() {
             (b"[1, 2, 3]".to_vec(), "not a state file"),
             (b"\x80\x04\x95pickle".to_vec(), "not a state file"),
             (changed("tracing-gpu-state", "other"), "not a state file"),
-            (changed("\"version\":1", "\"version\":6"), "version 6, which is newer"),
+            (changed("\"version\":1", "\"version\":7"), "version 7, which is newer"),
             (br#"{"totals": 5, "format": "tracing-gpu-state", "version": 9}"#.to_vec(), "version 9, which is newer"),
             ([text.as_bytes(), &vec![b' '; 64 << 20]].concat(), "limit of 64 MiB"),
             (changed("\"run_time\":", "\"run_time\":-"), "damaged"),

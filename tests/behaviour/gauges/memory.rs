@@ -102,3 +102,38 @@ fn an_added_allocator_counts_beside_the_pool() {
     );
     outcome.assert_one_warning("allocator \"broken\" panicked");
 }
+
+#[test]
+fn a_span_that_leaks_is_named_by_the_summary_and_a_metric_and_a_forward_pass_is_not() {
+    let outcome = Program::new().run(|| {
+        let (telemetry, gpu, mut leaked) = (init(), Gpu::new(), Vec::new());
+        let tracked = |name| {
+            info_span!("tracked", otel.name = name, gpu.stream = gpu.id(), gpu.memory.track = true)
+        };
+        for _ in 0..40 {
+            let activations = tracked("forward").in_scope(|| gpu.allocate(64));
+            tracked("sample").in_scope(|| leaked.push(gpu.allocate(1)));
+            tracked("backward").in_scope(|| drop(activations));
+            gpu.timed("untracked", ms(0));
+        }
+        let state = scratch().join("state.json");
+        telemetry.save_state(&state).unwrap();
+        for summary in [telemetry.summary(), tracing_gpu::Summary::read(state).unwrap()] {
+            let timers = ["forward", "sample", "backward", "untracked"].map(|n| summary.timer(n).unwrap());
+            let changes = timers.map(|timer| timer.memory_change.map(|bytes| bytes >> 20));
+            assert_eq!(changes, [Some(2560), Some(40), Some(-2560), None]);
+            assert_eq!(timers.map(|own| own.memory_growth.is_some()), [false, true, false, false]);
+            let text = summary.to_string();
+            let line = "sample: memory keeps growing; its last 20 spans left 20.0 MiB allocated, 1.00 MiB each";
+            let is_row = |row: &str| row.starts_with("sample ") && row.ends_with(" +40.0 MiB");
+            assert!(text.contains(line) && text.lines().any(is_row), "{text}");
+            assert!(text.lines().all(|line| line.chars().count() <= 100), "{text}");
+        }
+    });
+    let change = |name| {
+        outcome.value("timer.memory.change", &[("timer.name", name), ("hw.id", &sim::uuid(0))])
+    };
+    let expected = [Some(40.0 * MIB), Some(-2560.0 * MIB), None];
+    assert_eq!(["sample", "backward", "untracked"].map(change), expected);
+    assert_eq!(outcome.metric("timer.memory.change").unwrap().unit, "By");
+}

@@ -97,7 +97,8 @@ fn children<'a>(trace: &'a [Value], parent: &Value, name: &str) -> Vec<&'a Value
 #[ignore = "builds candle, downloads the model and starts the real Jaeger; .ci/run runs it"]
 fn each_request_leads_in_jaeger_to_its_batch_and_six_encoder_layers() {
     let backends = Backends::start();
-    let service = Service::start(&backends.url("OTLP_HTTP_PORT"), &["--batch-wait", "300"]);
+    let service =
+        Service::start(&backends.url("OTLP_HTTP_PORT"), &["--batch-wait=300", "--layers-one-in=1"]);
     let traces: Vec<String> = (1..=48).map(|n| format!("{:032x}", (7u128 << 120) + n)).collect();
     let concurrent: Vec<_> = std::thread::scope(|threads| {
         let send = |(trace, text): (&String, &'static &str)| {
@@ -188,7 +189,11 @@ fn it_reclaims_on_a_timer_and_on_sigterm_finishes_its_requests_and_flushes() {
     let mut answer = String::new();
     client.read_to_string(&mut answer).unwrap();
     assert!(answer.starts_with("HTTP/1.1 200") && answer.contains("embeddings"), "{answer}");
-    assert!(service.finish().contains("\nlayer "));
+    let summary = service.finish();
+    println!("{summary}");
+    let layers =
+        summary.lines().filter_map(|row| row.trim().strip_prefix("layer.")?.chars().next());
+    assert!(summary.contains("\nlayer ") && layers.eq('0'..='5'), "{summary}");
 
     let received = receiver.take();
     assert_eq!(received.span("POST /embed").int("http.response.status_code"), 200);

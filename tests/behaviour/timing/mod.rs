@@ -7,6 +7,7 @@ mod backlog;
 mod batches;
 mod busy_queues;
 mod costs;
+mod layers;
 mod other_clocks;
 mod properties;
 mod sampling;
