@@ -70,7 +70,7 @@ pub fn compare(lab: &Lab, binary: &Path) -> Result {
     let (turns, requests) = if lab.is_brief { (1, 1) } else { (6, 10) };
     let mut rounds = Vec::new();
     for _ in 0..lab.rounds(13) {
-        let traced = Service::start(binary, &lab.receiver.url(""), &[])?;
+        let traced = Service::start(binary, &lab.receiver.url(""), &["--layers-one-in=1"])?;
         let services = [traced, Service::start(binary, "", &["--no-telemetry"])?];
         let mut rates = [Vec::new(), Vec::new()];
         // The first turn warms up.

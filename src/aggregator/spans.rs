@@ -259,6 +259,7 @@ mod tests {
                 self_seconds: 0.0,
                 timing_cost: 0.0,
                 adopted: None,
+                calls: Default::default(),
                 memory: None,
                 step: None,
                 labels: None,

@@ -159,7 +159,8 @@ fn count_left_out(timer: &mut TimerTotals) {
     if let Some((one_in, host)) = timer.sampled_one_in.zip(timer.host.distribution()) {
         let count = host.count.saturating_mul(one_in.saturating_sub(1));
         let held = timer.gpu.distribution().map_or(0.0, |gpu| (gpu.total - timer.surplus).max(0.0));
-        timer.left_out = LeftOut { count, weight: host.count as f64, host: host.total, gpu: held };
+        let (weight, host) = (host.count as f64, host.total);
+        timer.left_out = LeftOut { count, weight, host, gpu: held, delay: 0.0 };
     }
 }
 

@@ -14,7 +14,8 @@ use super::totals::{DeviceTotals, MemoryGrowth, SelfTime, ThrottleCounts, TimerT
 use super::verdict::Verdict;
 use crate::base::{Error, printable};
 
-/// Statistics of the run, at one moment. `Display` prints them in at most 100 columns.
+/// Statistics of the run, at one moment. `Display` prints them in at most 100 columns, and leaves
+/// out `p95` and then `sd` where the names need the room.
 ///
 /// It counts every timer, whether or not its trace was sampled or exported. Times are in seconds and sizes
 /// in bytes.

@@ -16,8 +16,10 @@ const HEADINGS: [&str; 14] = [
     "clock", "count", "total", "self", "share", "active", "mean", "sd", "min", "median", "p95",
     "p99", "max", "memory",
 ];
-const SD: usize = 7;
 const MEMORY: usize = 13;
+/// These columns go, in this order, until names of up to `NAME_WIDTH` fit on their rows.
+const DISPENSABLE: [&str; 2] = ["p95", "sd"];
+const NAME_WIDTH: usize = 18;
 
 type Cells = [String; HEADINGS.len()];
 
@@ -42,7 +44,7 @@ impl fmt::Display for Summary {
         let mut parts = vec![self.timer_table()];
         if !self.layers.is_empty() {
             let (headings, rows) = tree(&self.layers);
-            parts.push(table("layer", headings, rows.into_iter()));
+            parts.push(table("layer", &headings, rows.into_iter()));
         }
         parts.push(wrapped(&notes.join("\n")));
         parts.extend(self.verdict.as_ref().map(|verdict| wrapped(&verdict.to_string())));
@@ -51,14 +53,26 @@ impl fmt::Display for Summary {
 }
 
 impl Summary {
-    /// There is no room for both the memory and the standard deviation.
     fn timer_table(&self) -> String {
+        let rows = Vec::from_iter(self.timers.iter().flat_map(|timer| self.rows(timer)));
         let has_memory = self.timers.iter().any(|timer| timer.memory_change.is_some());
-        let left_out = if has_memory { SD } else { MEMORY };
-        let shown: [usize; MEMORY] = std::array::from_fn(|at| at + usize::from(at >= left_out));
-        let rows = self.timers.iter().flat_map(|timer| self.rows(timer));
-        let rows = rows.map(|(name, cells)| (name, shown.map(|at| cells[at].clone())));
-        table("timer", shown.map(|at| HEADINGS[at]), rows)
+        let mut shown =
+            Vec::from_iter((0..HEADINGS.len()).filter(|&at| at != MEMORY || has_memory));
+        let width = |&at: &usize| {
+            1 + rows
+                .iter()
+                .map(|row| display_width(&row.1[at]))
+                .fold(HEADINGS[at].len(), usize::max)
+        };
+        let names = rows.iter().map(|row| display_width(&row.0)).max().unwrap_or(0).min(NAME_WIDTH);
+        for heading in DISPENSABLE {
+            if names + shown.iter().map(width).sum::<usize>() > WIDTH {
+                shown.retain(|&at| HEADINGS[at] != heading);
+            }
+        }
+        let cells = |all: &Cells| Vec::from_iter(shown.iter().map(|&at| all[at].clone()));
+        let headings = Vec::from_iter(shown.iter().map(|&at| HEADINGS[at]));
+        table("timer", &headings, rows.iter().map(|(name, all)| (name.clone(), cells(all))))
     }
 
     fn list(
@@ -141,24 +155,25 @@ pub fn by_clock<T>(mut name: String, clocks: [Option<T>; 2]) -> impl Iterator<It
     clocks.into_iter().flatten().map(move |cells| (std::mem::take(&mut name), cells))
 }
 
-pub fn table<const N: usize>(
+pub fn table(
     first_heading: &str,
-    headings: [&str; N],
-    rows: impl Iterator<Item = (String, [String; N])>,
+    headings: &[&str],
+    rows: impl Iterator<Item = (String, impl Into<Vec<String>>)>,
 ) -> String {
-    let rows: Vec<_> =
-        [(first_heading.to_owned(), headings.map(String::from))].into_iter().chain(rows).collect();
+    let headings = Vec::from_iter(headings.iter().map(|&heading| heading.to_owned()));
+    let (columns, rows) = (headings.len(), rows.map(|(name, cells)| (name, cells.into())));
+    let rows: Vec<_> = [(first_heading.to_owned(), headings)].into_iter().chain(rows).collect();
     if rows.len() == 1 {
         return "no span has closed yet".into();
     }
     let widest = |column: usize| rows.iter().map(|row| display_width(&row.1[column])).max();
-    let widths: Vec<usize> = (0..N).filter_map(widest).collect();
+    let widths: Vec<usize> = (0..columns).filter_map(widest).collect();
     let longest_name = rows.iter().map(|row| display_width(&row.0)).max().unwrap_or(0);
     let figures = widths.iter().sum::<usize>();
     let gap = if longest_name + figures + 2 * widths.len() <= WIDTH { 2 } else { 1 };
     let name_width = longest_name.min(WIDTH.saturating_sub(figures + gap * widths.len()));
 
-    let line = |(name, cells): &(String, [String; N])| {
+    let line = |(name, cells): &(String, Vec<String>)| {
         // A name that does not fit gets lines of its own, since cut short it might match another.
         let start = match name_width.checked_sub(display_width(name)) {
             Some(padding) => format!("{name}{:padding$}", ""),

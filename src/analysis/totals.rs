@@ -73,6 +73,9 @@ pub struct LeftOut {
     pub weight: f64,
     pub host: f64,
     pub gpu: f64,
+    /// The part of `gpu` that may yet turn out to be the cost of timing. Only a live row has any.
+    #[serde(skip)]
+    pub delay: f64,
 }
 
 /// What a timer's latest spans have left allocated, while the device's allocated memory rose with it.
@@ -206,6 +209,7 @@ impl LeftOut {
         self.weight += other.weight;
         self.host += other.host;
         self.gpu += other.gpu;
+        self.delay += other.delay;
     }
 
     /// What they took on the clock that has this `sum`, unless no timed entry can stand for them.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::base::lock;
 use crate::records::{Consumer, FinishedEntry, FinishedSpan, Outcome};
 use crate::stats::{AdoptedEntry, Statistics};
 
@@ -18,29 +19,40 @@ impl Consumer for SummaryConsumer {
         if let Some((generation, outcome)) = span.generation.zip(span.gpu_outcome()) {
             span.row.add_gpu(generation, outcome, span.gpu.surplus_seconds, span.gpu.own_seconds);
         }
-        span.adopted.iter().for_each(|entry| add_adopted(span, entry));
+        span.adopted.iter().for_each(|entry| self.add_adopted(span, entry));
+        if span.calls.all > 0 && span.gpu_seconds().is_some() && is_counted(span) {
+            lock(&self.0.rows.calibration).add_span_around(span.calls, span.gpu.own_seconds);
+        }
         if let Some(step) = &span.step {
             step.add(&span.row.name, span.host_seconds, span.gpu_outcome());
         }
     }
 }
 
-fn add_adopted(span: &FinishedSpan, AdoptedEntry { call, place, is_outermost }: &AdoptedEntry) {
-    let (gpu, cost) = (span.gpu_seconds(), span.timing_cost);
-    gpu.filter(|_| *is_outermost).inspect(|&seconds| call.add_gpu_time(seconds));
-    if !span.generation.is_some_and(|generation| span.row.is_current(generation)) {
-        return;
-    }
-    if let Some(place) = place {
-        place.add((span.host_seconds, span.self_seconds), gpu.zip(Some(span.gpu.own_seconds)));
-    }
-    if gpu.is_some() == span.is_on_a_stream {
-        // A call that is left out does not pay for its timing, which delays a stream only where that
-        // has no backlog.
-        let held = gpu.map_or(0.0, |seconds| {
-            let delay = cost.min(seconds - span.gpu.queued_seconds);
-            (seconds - span.gpu.surplus_seconds - delay).max(0.0)
-        });
-        span.row.add_sample(call.weight, (span.host_seconds - cost).max(0.0), held);
+fn is_counted(span: &FinishedSpan) -> bool {
+    span.generation.is_some_and(|generation| span.row.is_current(generation))
+}
+
+impl SummaryConsumer {
+    fn add_adopted(&self, span: &FinishedSpan, entry: &AdoptedEntry) {
+        let (AdoptedEntry { call, place, is_outermost }, gpu) = (entry, span.gpu_seconds());
+        gpu.filter(|_| *is_outermost).inspect(|&seconds| call.add_gpu_time(seconds));
+        if !is_counted(span) {
+            return;
+        }
+        if let Some(place) = place {
+            place.add((span.host_seconds, span.self_seconds), gpu.zip(Some(span.gpu.own_seconds)));
+        }
+        if gpu.is_some() != span.is_on_a_stream {
+            return;
+        }
+        // A call that is left out does not pay for timing, which cannot delay a stream that has a backlog.
+        let host = (span.host_seconds - span.timing_cost).max(0.0);
+        let held = gpu.map_or(0.0, |seconds| (seconds - span.gpu.surplus_seconds).max(0.0));
+        let delay = span.timing_cost.min(held - span.gpu.queued_seconds).max(0.0);
+        span.row.add_sample(call.weight, [host, held, delay]);
+        if *is_outermost {
+            lock(&self.0.rows.calibration).add_outermost_entry(call.weight, held, delay);
+        }
     }
 }

@@ -82,6 +82,7 @@ pub fn describe(timed: &TimedSpan, state: &SpanState, end: Instant) -> ClosedSpa
         is_slowed: state.timing_cost.noticeable.as_secs_f64() > host_seconds * NOTICEABLE / 2.0,
         timing_cost: state.timing_cost.all.as_secs_f64(),
         adopted: state.adopted.clone(),
+        calls: state.extras.as_ref().map(|extras| extras.calls).unwrap_or_default(),
         memory: state.extras.as_deref().and_then(memory_change),
         step: None,
         labels: state.labels.clone(),

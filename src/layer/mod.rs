@@ -44,7 +44,7 @@ pub use unfinished::{close_aggregator, end_open_spans};
 
 use crate::base::{UniqueId, Values};
 use crate::compat::is_being_prolonged;
-use crate::stats::Statistics;
+use crate::stats::{Statistics, TimedCall};
 use adoption::Stored;
 use ancestry::Ancestry;
 use entry::SpanStack;
@@ -188,5 +188,16 @@ impl adoption::Surroundings for TimingLayer {
         SpanStack::with(|stack| {
             stack.innermost(&self.core).map(|frame| (frame.timed.id, frame.timed.span.clone()))
         })
+    }
+
+    fn note_call(&self, timed: Option<&TimedCall>) {
+        SpanStack::with(|stack| {
+            let mut state = stack.innermost(&self.core)?.timed.state();
+            let calls = &mut state.extras().calls;
+            calls.all += 1;
+            calls.left_out += u64::from(timed.is_none());
+            calls.weight += timed.map_or(0.0, |call| call.weight);
+            Some(())
+        });
     }
 }

@@ -18,7 +18,7 @@ use crate::base::{UniqueId, Untimed, Values};
 use crate::compat::UnsignedFields;
 use crate::device::StreamLabel;
 use crate::export::spans::{Annotations, Corrections};
-use crate::stats::{AdoptedEntry, Row, StepRecord, StepWork};
+use crate::stats::{AdoptedEntry, CallsInside, Row, StepRecord, StepWork};
 use crate::usage::{Account, Batching, LabelScope, LabelValues, RequestCost};
 
 pub struct SpanState {
@@ -101,6 +101,7 @@ pub struct Extras {
     pub suspended: Option<(Instant, u16)>,
     has_own_labels: bool,
     pub batching: Batching,
+    pub calls: CallsInside,
     /// What it had cost by then, if it is a request that was open at shutdown.
     pub cost_at_shutdown: Option<RequestCost>,
     /// The name to export it under, if OpenTelemetry or its row has another.

@@ -7,7 +7,7 @@ use opentelemetry::trace::{SpanId, TraceId};
 
 use super::gpu_time::GpuTime;
 use crate::base::Untimed;
-use crate::stats::{AdoptedEntry, Generation, Row, StepRecord};
+use crate::stats::{AdoptedEntry, CallsInside, Generation, Row, StepRecord};
 use crate::usage::{LabelScope, RequestCost};
 
 /// Consumers get this three times for each span: closed, timed and complete. If it has nothing to wait
@@ -29,6 +29,7 @@ pub struct FinishedSpan {
     /// The seconds of its host time that went into timing adopted spans.
     pub timing_cost: f64,
     pub adopted: Option<AdoptedEntry>,
+    pub calls: CallsInside,
     pub memory: Option<MemoryChange>,
     /// The step lacks its totals for as long as this is held, which is until the span is timed.
     pub step: Option<Arc<StepRecord>>,

@@ -192,16 +192,20 @@ impl Handle {
     /// # Format
     ///
     /// A BOM, CRLF, UTF-16 or reformatting changes nothing. Every release reads every earlier
-    /// version. Version 5 is JSON:
+    /// version. Version 6 is JSON:
     ///
     /// | Key | Value |
     /// |---|---|
-    /// | `format`, `version` | `"tracing-gpu-state"`, `5` |
+    /// | `format`, `version` | `"tracing-gpu-state"`, `6` |
     /// | `run`, `host_name` | A random id of the process that saved it, and its machine |
     /// | `rank` | If it has one: `rank`, `local_rank` and `world_size` |
     /// | `totals.run_time`, `.peak_host_memory` | Seconds, and bytes or `null` |
     /// | `totals.work` | `steps`, `items`, `epoch`, and `after_warm_up` with its `steps`, `items` and `seconds` |
-    /// | `totals.timers.NAME` | The series `host` and `gpu`; `untimed`, `bytes_sent`, `bytes_received`; `skipped` if any were, and `sampled_one_in` if it is a sample; `surplus`, the seconds of `gpu` that are not in its share; and `devices.ID`, its card time on each |
+    /// | `totals.timers.NAME` | The series `host` and `gpu`; `untimed`, `bytes_sent`, `bytes_received`; `skipped` if any were, and `sampled_one_in` if that was chosen; `surplus`, the seconds of `gpu` that are not in its share; and `devices.ID`, its card time on each |
+    /// | Its `host_self`, `gpu_self` | The `total` self time of `count` spans |
+    /// | Its `left_out` | The `count` of adopted entries that were not timed. Each is taken to last `host` or `gpu`, divided by `weight` |
+    /// | Its `memory_change`, `memory_growth` | If it tracks memory, the bytes left allocated; and if those keep growing, the `bytes` of its latest `spans` |
+    /// | `totals.layers` | A list of the outermost adopted spans, in the order in which they were made. Each has its timer's `name`, the `layers` inside it, and for `host` and `gpu` the `count`, `total`, `self_time`, `min`, `max` and `self_time_of_max` |
     /// | `totals.devices.ID` | `name`, `ordinal`, the series `temperature`, `peak_used`, `peak_allocated`, `peak_reserved`, and `throttle`: how many `readings`, and how many had each of the `reasons`; and `time`, the card time of the whole card |
     /// | `totals.step_times` | If there are any, the series of times from one step's completion to the next |
     /// | `totals.verdict` | If there is one, its sums in seconds: how many `steps` were judged, left out and unfinished; the `seconds` judged and left out, and `is_partial` if `time_one_in` was a cause; `busy` and `idle`; `queue_delay` and, from older files, `utilization`, each a `count` and a `sum`; the time `watched` and `throttled`, and `throttle_reasons`; `has_stream` if there was one; and the last [`shift`](crate::Shift), if any |
@@ -211,7 +215,8 @@ impl Handle {
     /// | A card time | The seconds `held`, and those of them that are known to have been `active` and `idle` |
     /// | A series | `count`, `total`, `sum_of_squares` (about the mean), `min`, `max`, and the `counts` of the buckets from `first_bucket` on. Bucket k is from γᵏ up to γᵏ⁺¹, with γ = 1.009 / 0.991. Samples in no bucket were 0 |
     ///
-    /// Version 4 has no `surplus` or card times, and its verdict no `cards`, `has_stream`, `shift`,
+    /// Version 5 has no `layers`, and its timers no self time, `left_out` or memory.
+    /// Version 4 also has no `surplus` or card times, and its verdict no `cards`, `has_stream`, `shift`,
     /// `hidden` or `paced_on`.
     /// Version 3 also has no `resumed`. Version 2 also has no `skipped`, `step_times` or `verdict`.
     /// Version 1 also has no `rank` or `throttle`, and its series have `buckets`, a list of

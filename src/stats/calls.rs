@@ -1,6 +1,6 @@
-//! What is known of a call of an adopted model that is being timed.
+//! What is known of the calls of an adopted model that are timed, and what follows for the others.
 //!
-//! The layer adds its host time and the summary's consumer its GPU time. From the two,
+//! The layer adds a call's host time and the summary's consumer its GPU time. From the two,
 //! `layer/adoption/budget.rs` learns what timing costs.
 
 use std::sync::{Arc, Mutex};
@@ -58,5 +58,73 @@ impl TimedCall {
     pub fn slowdown(&self) -> Option<f64> {
         let Seconds { host, gpu, cost } = *lock(&self.seconds);
         (host > 0.0).then(|| cost / (host.max(gpu) - cost).max(1e-9))
+    }
+}
+
+/// The calls of adopted models that began directly inside a span.
+#[derive(Clone, Copy, Default)]
+pub struct CallsInside {
+    pub all: u64,
+    pub left_out: u64,
+    /// That of the timed ones.
+    pub weight: f64,
+}
+
+/// Finds how much of the cost of timing is in the GPU times of timed calls.
+///
+/// That is all of it if the GPU waits for the host anyway, and none if its kernels hide the cost. A
+/// timed call cannot show which, but the span around it is timed in every call.
+#[derive(Default)]
+pub struct Calibration {
+    /// Weighted sums over the timed calls: their GPU time, and the most that timing may have added.
+    weight: f64,
+    held: f64,
+    delay: f64,
+    /// The least GPU time that a span around timed calls has had of its own, for each call.
+    beside_call: Option<f64>,
+    /// The self time of the spans around calls that were left out, and the calls in those spans.
+    around_left_out: f64,
+    calls: CallsInside,
+}
+
+impl Calibration {
+    pub fn add_outermost_entry(&mut self, weight: f64, held: f64, delay: f64) {
+        self.held += weight * held;
+        self.delay += weight * delay;
+    }
+
+    pub fn add_span_around(&mut self, calls: CallsInside, self_time: f64) {
+        self.weight += calls.weight;
+        if calls.left_out == 0 {
+            let each = self_time / calls.all as f64;
+            self.beside_call = Some(self.beside_call.map_or(each, |least| least.min(each)));
+        } else {
+            self.around_left_out += self_time;
+            self.calls.all += calls.all;
+            self.calls.left_out += calls.left_out;
+        }
+    }
+
+    /// The fraction of that delay which was real.
+    pub fn delayed(&self) -> f64 {
+        let beside = self.beside_call.unwrap_or(0.0) * self.calls.all as f64;
+        let untimed_call = (self.around_left_out - beside) / self.calls.left_out as f64;
+        let fraction = (self.held - untimed_call * self.weight) / self.delay;
+        if fraction.is_finite() { fraction.clamp(0.0, 1.0) } else { 1.0 }
+    }
+}
+
+#[test]
+fn the_span_around_the_calls_shows_how_much_timing_delayed_them() {
+    // A timed call holds the stream for 18, of which timing may be 8, and the span has 3 of its own.
+    for (untimed_call, delayed) in [(10.0, 1.0), (14.0, 0.5), (18.0, 0.0), (2.0, 1.0), (30.0, 0.0)]
+    {
+        let mut calibration = Calibration::default();
+        calibration.add_outermost_entry(250.0, 18.0, 8.0);
+        calibration.add_span_around(CallsInside { all: 1, left_out: 0, weight: 250.0 }, 3.0);
+        assert_eq!(calibration.delayed(), 1.0);
+        let left_out = CallsInside { all: 1, left_out: 1, weight: 0.0 };
+        (0..9).for_each(|_| calibration.add_span_around(left_out, 3.0 + untimed_call));
+        assert_eq!(calibration.delayed(), delayed);
     }
 }

@@ -18,7 +18,7 @@ mod step_work;
 mod steps;
 
 pub use active::{HeldTime, Timers};
-pub use calls::{AdoptedEntry, TimedCall};
+pub use calls::{AdoptedEntry, CallsInside, TimedCall};
 pub use conditions::DeviceReading;
 pub use layers::{Occupant, Place};
 pub use rows::{Generation, Row, Rows};

@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use foldhash::HashMap;
 
+use super::calls::Calibration;
 use super::growth::GrowthWatch;
 use super::layers::Layers;
 use crate::analysis::{InFlight, LeftOut, NameId, OTHER_NAMES, TimerTotals, has_room};
@@ -15,6 +16,7 @@ use crate::base::{Untimed, lock, read, write};
 pub struct Rows {
     table: RwLock<Table>,
     pub layers: Layers,
+    pub calibration: Arc<Mutex<Calibration>>,
 }
 
 #[derive(Default)]
@@ -52,7 +54,9 @@ impl Rows {
         let mut table = write(&self.table);
         table.find(name).unwrap_or_else(|| {
             let (name, id) = (table.fitting(name).into(), NameId::new(table.by_id.len()));
-            let row = Arc::new(Row { name, id, figures: Mutex::default(), left_out: 0.into() });
+            let (figures, left_out, calibration) =
+                (Mutex::default(), 0.into(), self.calibration.clone());
+            let row = Arc::new(Row { name, id, figures, left_out, calibration });
             table.by_name.insert(row.name.clone(), row.clone());
             table.by_id.push(row.clone());
             row
@@ -78,7 +82,7 @@ impl Rows {
         let figures = &mut *row.up_to_date();
         let reading = RowReading {
             id: row.id,
-            totals: figures.fresh.clone(),
+            totals: row.calibrated(figures.fresh.clone()),
             in_flight: figures.in_flight(),
             since: figures.taken_at,
         };
@@ -97,6 +101,7 @@ impl Rows {
             figures.generation.0 += 1;
         }
         self.layers.reset();
+        *lock(&self.calibration) = Calibration::default();
     }
 }
 
@@ -106,6 +111,7 @@ pub struct Row {
     figures: Mutex<Figures>,
     /// Adopted entries that were not timed, and that `figures` lacks. Such an entry takes no lock.
     left_out: AtomicU64,
+    calibration: Arc<Mutex<Calibration>>,
 }
 
 /// How often a row had been reset when a span closed. After one more, its GPU time is unwanted.
@@ -192,9 +198,10 @@ impl Row {
         self.left_out.fetch_add(1, Ordering::Relaxed);
     }
 
-    /// Takes what a timed entry would have taken if it had been left out.
-    pub fn add_sample(&self, weight: f64, host: f64, gpu: f64) {
-        let sample = LeftOut { count: 0, weight, host: weight * host, gpu: weight * gpu };
+    /// Takes a timed entry's seconds, for those that are left out. Timing may have added the `delay` to `gpu`.
+    pub fn add_sample(&self, weight: f64, seconds: [f64; 3]) {
+        let [host, gpu, delay] = seconds.map(|seconds| weight * seconds);
+        let sample = LeftOut { count: 0, weight, host, gpu, delay };
         lock(&self.figures).fresh.left_out.merge(&sample);
     }
 
@@ -229,7 +236,14 @@ impl Row {
         let figures = self.up_to_date();
         let mut totals = figures.taken.clone();
         totals.merge(&figures.fresh);
-        (totals, figures.in_flight())
+        (self.calibrated(totals), figures.in_flight())
+    }
+
+    /// Takes the cost of timing out of the GPU time at which left-out entries are counted.
+    fn calibrated(&self, mut totals: TimerTotals) -> TimerTotals {
+        let delay = std::mem::take(&mut totals.left_out.delay) * lock(&self.calibration).delayed();
+        totals.left_out.gpu = (totals.left_out.gpu - delay).max(0.0);
+        totals
     }
 
     fn up_to_date(&self) -> MutexGuard<'_, Figures> {

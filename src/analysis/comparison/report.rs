@@ -60,7 +60,7 @@ impl fmt::Display for Comparison {
                 "Time for each {unit}, where it changed beyond its noise:\n{}",
                 table(
                     "timer",
-                    ["clock", "old", "new", "change", whole],
+                    &["clock", "old", "new", "change", whole],
                     self.timers.iter().map(row)
                 )
             ),

@@ -62,7 +62,7 @@ impl fmt::Display for Job {
         write!(
             f,
             "{}\n\n{}\n\n{}",
-            table("timer", HEADINGS, rows),
+            table("timer", &HEADINGS, rows),
             wrapped(&notes.join("\n")),
             wrapped(&verdict)
         )

@@ -70,8 +70,8 @@ const SMALLEST_LISTED: f64 = 0.02;
 /// | A card has more utilisation than its spans explain, so the host may be waiting for work in no span | A `gpu.stream` on each span that launches work |
 ///
 /// Kernels that keep up with their launches delay nothing, however full the card is. So paced time
-/// counts as a wait for the GPU only if nearly all of it was work. With
-/// [`adopt_one_in`](crate::Builder::adopt_one_in), a sampled span's share is scaled up at the expense
+/// counts as a wait for the GPU only if nearly all of it was work. If only some
+/// [adopted](crate::Builder::adopt) calls are timed, a sampled span's share is scaled up at the expense
 /// of the span around it.
 ///
 /// The run is also judged in up to 32 periods. A [`Shift`] is reported when one lasting bottleneck gave

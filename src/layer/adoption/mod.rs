@@ -27,7 +27,7 @@ pub use stored::Stored;
 pub use targets::Adopted;
 
 use crate::base::UniqueId;
-use crate::stats::{AdoptedEntry, Place, Row, Statistics};
+use crate::stats::{AdoptedEntry, Place, Row, Statistics, TimedCall};
 use calls::{CallSpan, Treatment};
 
 /// An entry of a stored span.
@@ -93,6 +93,8 @@ pub trait Surroundings {
     fn subscriber(&self) -> Option<Dispatch>;
     /// The timed span that this thread is inside.
     fn innermost(&self) -> Option<(UniqueId, Id)>;
+    /// Tells that span of a call that begins inside it, and that is `timed` or left out.
+    fn note_call(&self, timed: Option<&TimedCall>);
 }
 
 /// Begins an entry. If it is an outermost one, this returns how many of those the span has had.
@@ -106,9 +108,11 @@ pub fn enter(span: &Id, stored: Arc<Stored>, layer: &impl Surroundings) -> Optio
     });
     let number = inherited.is_none().then(|| stored.count_outermost_entry());
     let treatment = inherited.or_else(|| {
-        let begin = || match adopted.begin_call(&stored, number.unwrap_or_default()) {
-            Some(call) => Treatment::Timed(call),
-            None => Treatment::LeftOut { is_counted: !statistics.clock.is_paused() },
+        let begin = || {
+            let call = adopted.begin_call(&stored, number.unwrap_or_default());
+            layer.note_call(call.as_deref());
+            let left_out = || Treatment::LeftOut { is_counted: !statistics.clock.is_paused() };
+            call.map_or_else(left_out, Treatment::Timed)
         };
         let (treatment, ended) = calls::join(&stored, layer.innermost().map(|own| own.0), begin)?;
         ended.inspect(|span| adopted.call_spans.close(span));

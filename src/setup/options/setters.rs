@@ -126,11 +126,29 @@ impl Builder {
     /// stream. Load the model after telemetry has started, and outside any span. It is for
     /// synchronous code: a future would get a span for each poll. Call it once for each target.
     ///
+    /// # Which calls are timed
+    ///
+    /// A *call* of the model is its outermost spans on one thread, until one of them comes again or
+    /// the span around them changes. It is timed whole or not at all. Unless you choose
+    /// [`adopt_one_in`](Self::adopt_one_in), the first 16 calls are timed, and after them as many as cost
+    /// about 1% of the model's time, by what timing has cost in the latest eight. That is at least one in
+    /// 10,000 on average. If a timed call is over 5% slower than the others, fewer than one in 200 are timed, and
+    /// the spans that they lengthen are never exemplars.
+    ///
+    /// The others cost no CUDA events, and are in no trace or metric, since the span around them has
+    /// their time. The summary marks those timers with `*`. Their counts and totals are those of the timed
+    /// calls, and only their shares and the verdict are scaled up, less the cost of timing.
+    ///
+    /// [`Summary::layers`](crate::Summary::layers) tells apart the spans that share a name.
+    ///
+    /// # Special cases
+    ///
     /// `TRACING_GPU_FILTER=candle_transformers::models::with_tracing=off` leaves one module out.
     ///
     /// | If | Then |
     /// |---|---|
-    /// | The model was loaded before the subscriber was set, or a filter on the whole subscriber hides TRACE | Its spans are dead. Shutdown warns of a target that never matched |
+    /// | The model was loaded before the subscriber was set, or a filter on the whole subscriber hides TRACE | Its spans are dead. A target that has not matched gets a warning, about 30 s after the first span with a `gpu.stream` or at shutdown |
+    /// | No span is around a call, and the model has none around its layers | We give the call a root, `model_call`, so that it is one trace. That is exported when the next call begins, or after two idle seconds |
     /// | The model was loaded inside a span | `tracing` keeps that span open until the model is dropped. You get one warning. No trace, stream or step is inherited from it, but console lines may name it |
     /// | Threads share the model, or a span is entered inside itself | Each entry has its own span |
     /// | The model hands work to other threads | Entries there are under what those threads are inside |
@@ -155,12 +173,10 @@ impl Builder {
         self
     }
 
-    /// Times only one call in `calls` of what is [adopted](Self::adopt), each with all the adopted
-    /// spans inside it. The others cost no CUDA events, and are in no trace, metric or statistic.
-    /// The default is 1, which times them all.
+    /// Times one call in `calls` of what is [adopted](Self::adopt), whatever that costs; 1 times them all.
+    /// By default the [cost of timing](Self::adopt#which-calls-are-timed) decides.
     ///
-    /// The summary marks those rows with `*` and `sampled_one_in`, and scales up only their shares. A
-    /// stored span's first call is chosen at random.
+    /// A model's first call is then chosen at random.
     pub fn adopt_one_in(mut self, calls: u64) -> Self {
         self.options.timing.adopts_one_in = Some(calls);
         self

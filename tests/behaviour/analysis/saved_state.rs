@@ -35,6 +35,12 @@ fn version_5() -> PathBuf {
     repository().join("tests/fixtures/state-v5.json")
 }
 
+/// Likewise. Each of its 10 tokens leaks 1 MiB, and has 3 blocks of 1 ms and a `linear`, which takes 7 ms
+/// in the second and 1 ms in the others. Six of those calls were timed.
+fn version_6() -> PathBuf {
+    repository().join("tests/fixtures/state-v6.json")
+}
+
 /// Paused and with no sampler's figures, so that two summaries can be compared.
 fn still() -> tracing_gpu::Telemetry {
     let telemetry = init();
@@ -175,6 +181,42 @@ fn a_version_5_file_opens_whole_with_each_cards_active_time() {
     assert_eq!((verdict.bound, verdict.span.as_deref()), (Bound::Host, Some("load")));
     assert_near(verdict.gpu_idle.unwrap(), 1.0 - 1.38 / verdict.seconds, 0.05);
     assert_near(verdict.shift.unwrap().step.unwrap() as f64, 101.0, 4.0);
+}
+
+#[test]
+fn a_version_6_file_opens_whole_with_its_layers_and_memory_which_carry_on() {
+    Program::new().without_export().run(|| {
+        let telemetry = tracing_gpu::builder().adopt("llama").init().unwrap();
+        telemetry.load_state(version_6()).unwrap();
+        let blocks = Vec::from_iter((0..4).map(|_| tracing::trace_span!(target: "llama", "block")));
+        blocks.iter().for_each(|block| drop(block.enter()));
+        let carried_on = telemetry.summary();
+        assert_eq!(carried_on.layers.len(), 4);
+
+        for summary in [Summary::read(version_6()).unwrap(), carried_on] {
+            let [token, linear] = ["token", "linear"].map(|name| summary.timer(name).unwrap());
+            assert_near(summary.layers[1].slowdown.unwrap(), 4.0, 0.01);
+            assert_near(summary.layers[1].layers[0].mean, 0.007, 1e-5);
+            assert_near(token.gpu_self_time.unwrap(), 0.048, 1e-4);
+            assert_near(linear.gpu_share.unwrap() * summary.run_time, 0.09, 1e-4);
+            assert_eq!((token.memory_change, linear.left_out), (Some(10 << 20), 12));
+            assert_eq!(token.memory_growth.map(|own| (own.spans, own.bytes)), Some((5, 5 << 20)));
+        }
+    });
+}
+
+#[test]
+fn a_sampled_timer_of_an_older_file_keeps_its_share_and_gets_no_self_time() {
+    let json = fs::read_to_string(version_5()).unwrap();
+    let mut state: serde_json::Value = serde_json::from_str(&json).unwrap();
+    state["totals"]["timers"]["head"]["sampled_one_in"] = 10.into();
+    let path = scratch().join("state.json");
+    fs::write(&path, state.to_string()).unwrap();
+    let [whole, sampled] = [version_5(), path]
+        .map(|path| Summary::read(path).unwrap().timer("head").cloned().unwrap());
+    assert_near(sampled.gpu_share.unwrap(), 10.0 * whole.gpu_share.unwrap(), 1e-9);
+    assert_near(sampled.host_share.unwrap(), 10.0 * whole.host_share.unwrap(), 1e-9);
+    assert_eq!((sampled.left_out, sampled.gpu_self_time), (9 * 140, None));
 }
 
 #[test]

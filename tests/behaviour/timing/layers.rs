@@ -222,31 +222,48 @@ fn self_time_leaves_out_the_timers_inside_on_both_clocks() {
 }
 
 #[test]
-fn calls_that_timing_would_slow_are_rarely_timed_and_their_shares_are_still_right() {
-    let outcome = Program::new().sim("record_ns=20000").run(|| {
+fn calls_that_timing_would_slow_are_timed_at_first_and_then_rarely() {
+    let outcome = Program::new().sim("record_ns=10000").run(|| {
         let (telemetry, gpu) = (adopting(), Gpu::new());
-        let (model, length) = (Llama::load(3), Duration::from_micros(50));
+        let model = Llama::load(3);
         for token in 1..=1000 {
             let _token = info_span!("token", token, gpu.stream = gpu.id()).entered();
-            // One launch stands for all of a block's, so that the GPU is the limit.
-            model.forward(|_, linear| _ = (linear == 0).then(|| gpu.launch(length * 7)));
+            model.forward(|block, linear| _ = (block + linear == 0).then(|| sleep(ms(4))));
         }
-        assert!(telemetry.flush(AMPLE));
-        let summary = telemetry.summary();
+        let summary = telemetry.shutdown(AMPLE).summary;
         let [token, block] = ["token", "block"].map(|name| summary.timer(name).unwrap());
         assert_eq!(block.host.unwrap().count + block.left_out, 3000);
         assert!(block.sampled_one_in.unwrap() > 40 && token.sampled_one_in.is_none());
-        // Its timed calls are twice as long as the others, and the simulator's events take GPU time.
-        let part = block.gpu_share.unwrap() / token.gpu_share.unwrap();
-        assert!(part > 0.5, "{summary}");
+        let verdict = summary.verdict.as_ref().unwrap();
+        let of = |name| verdict.shares.iter().find(|share| share.span.as_deref() == Some(name));
+        assert!(of("linear").is_some_and(|own| own.gpu + own.host + own.paced > 0.3), "{summary}");
     });
     let tokens = outcome.named("token").into_iter();
     let timed = tokens.filter(|token| !outcome.children_named(token, "block").is_empty());
     let timed = Vec::from_iter(timed.map(|token| token.int("token")));
-    assert!(timed.iter().copied().take(16).eq(1..=16) && timed.len() > 17, "{timed:?}");
+    assert!(timed.iter().copied().take(16).eq(1..=16) && timed.len() > 16, "{timed:?}");
     assert!(timed[15..].windows(2).all(|pair| pair[1] - pair[0] > 200), "{timed:?}");
     assert_eq!(outcome.named("linear").len(), timed.len() * 22);
     assert_eq!(outcome.histogram("block", "gpu").unwrap().count, timed.len() as u64 * 3);
+}
+
+#[test]
+fn shares_are_those_of_all_calls_though_timing_makes_the_timed_ones_host_bound() {
+    Program::new().without_export().sim("record_ns=100000").run(|| {
+        let (telemetry, gpu) = (adopting(), Gpu::new());
+        let model = Llama::load(3);
+        for _ in 0..300 {
+            // A block's kernel takes half as long as its twenty events.
+            gpu.span("token").in_scope(|| {
+                model.forward(|_, linear| _ = (linear == 0).then(|| gpu.launch(ms(1))));
+            });
+            gpu.cuda.synchronize().unwrap();
+        }
+        let summary = telemetry.shutdown(AMPLE).summary;
+        let seconds = |name| summary.timer(name).unwrap().gpu_share.unwrap() * summary.run_time;
+        assert!(summary.timer("block").unwrap().left_out > 800, "{summary}");
+        assert_between(seconds("block"), [0.9, seconds("token")], 0.05);
+    });
 }
 
 #[test]
@@ -281,7 +298,8 @@ fn spans_that_are_made_for_each_call_are_within_the_budget_too() {
 fn warns_of_a_hidden_model(filter: Targets) {
     let outcome = Program::new().patience(AMPLE * 4).run(|| {
         let (_telemetry, layer) = tracing_gpu::builder().adopt("llama").build_layer().unwrap();
-        let console = tracing_subscriber::fmt::layer().with_writer(std::io::stderr);
+        let console =
+            tracing_subscriber::fmt::layer().with_ansi(false).with_writer(std::io::stderr);
         tracing_subscriber::registry().with(console).with(layer).with(filter).init();
         let (model, gpu) = (Llama::load(2), Gpu::new());
         gpu.span("token").in_scope(|| model.forward(|_, _| {}));
