@@ -236,7 +236,7 @@ fn calls_that_timing_would_slow_are_timed_at_first_and_then_rarely() {
         assert!(block.sampled_one_in.unwrap() > 40 && token.sampled_one_in.is_none());
         let verdict = summary.verdict.as_ref().unwrap();
         let of = |name| verdict.shares.iter().find(|share| share.span.as_deref() == Some(name));
-        assert!(of("linear").is_some_and(|own| own.gpu + own.host + own.paced > 0.3), "{summary}");
+        assert!(of("linear").is_some_and(|own| own.gpu + own.host + own.either > 0.3), "{summary}");
     });
     let tokens = outcome.named("token").into_iter();
     let timed = tokens.filter(|token| !outcome.children_named(token, "block").is_empty());
