@@ -5,7 +5,6 @@
 
 use std::time::Instant;
 
-use super::adoption::NOTICEABLE;
 use super::core::{ExportMode, Shared};
 use super::exported_ids;
 use super::state::{ExportedIds, Extras, SpanState};
@@ -72,6 +71,7 @@ fn count(timed: &TimedSpan, state: &mut SpanState) -> Box<ClosedSpan> {
 /// The span as it would be if it had ended at `end`. This counts nothing.
 pub fn describe(timed: &TimedSpan, state: &SpanState, end: Instant) -> ClosedSpan {
     let host_seconds = (end - state.created).as_secs_f64();
+    let noticeable_cost = &timed.core.shared.selection.adopted().noticeable_cost;
     let record = FinishedSpan {
         row: state.row.clone(),
         generation: None,
@@ -79,8 +79,8 @@ pub fn describe(timed: &TimedSpan, state: &SpanState, end: Instant) -> ClosedSpa
         host_seconds,
         self_seconds: (host_seconds - state.seconds_inside).clamp(0.0, host_seconds),
         ids: state.sampled_ids,
-        is_slowed: state.timing_cost.noticeable.as_secs_f64() > host_seconds * NOTICEABLE / 2.0,
-        timing_cost: state.timing_cost.all.as_secs_f64(),
+        is_slowed: noticeable_cost.has_slowed(state.noticeable_cost_before, host_seconds),
+        timing_cost: state.timing_cost.as_secs_f64(),
         adopted: state.adopted.clone(),
         calls: state.extras.as_ref().map(|extras| extras.calls).unwrap_or_default(),
         memory: state.extras.as_deref().and_then(memory_change),

@@ -136,7 +136,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
         if self.core.shared.origin.is_inherited() || is_being_prolonged() {
             return;
         }
-        if adoption::exit(id, self.core.id, || self.core.subscriber()) {
+        if adoption::exit(id, self) {
             return;
         }
         // A panic that is unwinding through the span may have poisoned its extensions.
@@ -172,6 +172,10 @@ impl TimingLayer {
 }
 
 impl adoption::Surroundings for TimingLayer {
+    fn id(&self) -> UniqueId {
+        self.core.id
+    }
+
     fn adopted(&self) -> &Adopted {
         self.core.shared.selection.adopted()
     }

@@ -1,12 +1,12 @@
 //! What is kept of an open span: a small core, and parts that only some spans have.
 
 use std::sync::{Arc, Weak};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use opentelemetry::trace::SpanContext;
 use tracing::{Metadata, Span};
 
-use super::adoption::{TimingCost, is_call_span};
+use super::adoption::is_call_span;
 use super::core::Shared;
 use super::fields::{Fields, RunsOn};
 use super::role::Role;
@@ -31,7 +31,9 @@ pub struct SpanState {
     pub adopted: Option<AdoptedEntry>,
     /// The parts of its entries that were in other timers, and that went into timing adopted spans.
     pub seconds_inside: f64,
-    pub timing_cost: TimingCost,
+    pub timing_cost: Duration,
+    /// What slow timed calls had cost all threads when it was created.
+    pub noticeable_cost_before: Duration,
     pub was_entered: bool,
     pub last_exit: Option<Instant>,
     /// Its own `gpu.stream`. Without one, each entry inherits from the spans around it.
@@ -129,7 +131,8 @@ impl SpanState {
             created: Instant::now(),
             adopted: None,
             seconds_inside: 0.0,
-            timing_cost: TimingCost::default(),
+            timing_cost: Duration::ZERO,
+            noticeable_cost_before: shared.selection.adopted().noticeable_cost.so_far(),
             was_entered: false,
             last_exit: None,
             runs_on: None,

@@ -24,7 +24,7 @@ pub struct FinishedSpan {
     pub self_seconds: f64,
     /// It has these only if it is sampled, so that they lead to a span in the backend.
     pub ids: Option<(TraceId, SpanId)>,
-    /// Timing the adopted spans in it made it noticeably longer than it would have been.
+    /// Timing an adopted model may have made it noticeably longer than it would have been.
     pub is_slowed: bool,
     /// The seconds of its host time that went into timing adopted spans.
     pub timing_cost: f64,

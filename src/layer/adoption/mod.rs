@@ -21,7 +21,6 @@ use opentelemetry::trace::TraceContextExt;
 use tracing::Dispatch;
 use tracing::span::{Attributes, Id, Record};
 
-pub use budget::NOTICEABLE;
 pub use calls::is_call_span;
 pub use stored::Stored;
 pub use targets::Adopted;
@@ -41,39 +40,24 @@ struct StoredEntry {
     place: Option<Arc<Place>>,
     call_span: Option<Arc<CallSpan>>,
     /// When it began, and what timing had cost this thread by then.
-    began: Option<(Instant, TimingCost)>,
-}
-
-/// The time that a thread has spent on stand-ins, which its spans are longer by.
-#[derive(Clone, Copy, Default)]
-pub struct TimingCost {
-    pub all: Duration,
-    /// The part in calls that are timed only rarely, because it slows them.
-    pub noticeable: Duration,
+    began: Option<(Instant, Duration)>,
 }
 
 thread_local! {
     static ENTRIES: RefCell<Vec<StoredEntry>> = const { RefCell::new(Vec::new()) };
     static MAKES_STAND_IN: Cell<bool> = const { Cell::new(false) };
-    static COST: Cell<TimingCost> =
-        const { Cell::new(TimingCost { all: Duration::ZERO, noticeable: Duration::ZERO }) };
+    static COST: Cell<Duration> = const { Cell::new(Duration::ZERO) };
 }
 
-impl TimingCost {
-    /// This thread's, since it began.
-    pub fn so_far() -> Self {
-        COST.get()
-    }
+/// The time that this thread has spent on stand-ins, which the spans that it was inside are longer by.
+pub fn thread_cost() -> Duration {
+    COST.get()
+}
 
-    /// Adds what has been spent since `earlier` was read.
-    pub fn add_since(&mut self, earlier: Self) {
-        self.all += COST.get().all - earlier.all;
-        self.noticeable += COST.get().noticeable - earlier.noticeable;
-    }
-
-    fn spend(time: Duration, is_noticeable: bool) {
-        let Self { all, noticeable } = COST.get();
-        COST.set(Self { all: all + time, noticeable: noticeable + time * is_noticeable.into() });
+fn spend(time: Duration, call: &TimedCall, adopted: &Adopted) {
+    COST.set(COST.get() + time);
+    if call.is_noticeable {
+        adopted.noticeable_cost.add(time);
     }
 }
 
@@ -88,6 +72,7 @@ pub fn is_making_stand_in() -> bool {
 
 /// What an entry needs of the layer that it is made in.
 pub trait Surroundings {
+    fn id(&self) -> UniqueId;
     fn adopted(&self) -> &Adopted;
     fn statistics(&self) -> &Statistics;
     fn subscriber(&self) -> Option<Dispatch>;
@@ -119,21 +104,21 @@ pub fn enter(span: &Id, stored: Arc<Stored>, layer: &impl Surroundings) -> Optio
         Some(treatment)
     })?;
     let timed = match &treatment {
-        Treatment::Timed(call) => Some((stored.clone(), call.is_noticeable)),
+        Treatment::Timed(call) => Some((stored.clone(), call.clone())),
         Treatment::LeftOut { is_counted } => {
             is_counted.then(|| stored.row(&statistics.rows).add_left_out());
             None
         }
     };
-    let began = timed.is_some().then(|| (Instant::now(), TimingCost::so_far()));
+    let began = timed.is_some().then(|| (Instant::now(), thread_cost()));
     let (span, is_outermost) = (span.clone(), number.is_some());
     let (stand_in, place, call_span) = Default::default();
     let entry =
         StoredEntry { span, stored, treatment, is_outermost, stand_in, place, call_span, began };
     with_entries(|entries| Some(entries.push(entry)))?;
-    if let Some(((stored, is_noticeable), (began, _))) = timed.zip(began) {
+    if let Some(((stored, call), (began, _))) = timed.zip(began) {
         enter_stand_in(&stored, is_outermost, layer);
-        TimingCost::spend(began.elapsed(), is_noticeable);
+        spend(began.elapsed(), &call, adopted);
     }
     number
 }
@@ -207,14 +192,15 @@ impl Drop for MakingStandIn {
 }
 
 /// Ends the span's innermost entry on this thread. Returns false if it is no stored span, or has none.
-pub fn exit(span: &Id, layer: UniqueId, subscriber: impl FnOnce() -> Option<Dispatch>) -> bool {
+pub fn exit(span: &Id, layer: &impl Surroundings) -> bool {
     let entry = with_entries(|entries| {
-        let at = entries.iter().rposition(|own| own.span == *span && own.stored.layer == layer)?;
+        let at =
+            entries.iter().rposition(|own| own.span == *span && own.stored.layer == layer.id())?;
         Some(entries.remove(at))
     });
     let Some(entry) = entry else { return false };
     if let (Treatment::Timed(call), Some((began, cost_before))) = (&entry.treatment, entry.began)
-        && let Some(subscriber) = subscriber()
+        && let Some(subscriber) = layer.subscriber()
     {
         let left = Instant::now();
         if let Some(stand_in) = entry.stand_in {
@@ -222,9 +208,9 @@ pub fn exit(span: &Id, layer: UniqueId, subscriber: impl FnOnce() -> Option<Disp
             subscriber.try_close(stand_in);
         }
         entry.call_span.inspect(|span| subscriber.exit(&span.id));
-        TimingCost::spend(left.elapsed(), call.is_noticeable);
+        spend(left.elapsed(), call, layer.adopted());
         if entry.is_outermost {
-            call.add_host_time(began.elapsed(), TimingCost::so_far().all - cost_before.all);
+            call.add_host_time(began.elapsed(), thread_cost() - cost_before);
         }
     }
     true

@@ -7,6 +7,7 @@ use foldhash::HashMap;
 use tracing::callsite::Identifier;
 use tracing::{Level, Metadata};
 
+use super::budget::NoticeableCost;
 use super::calls::CallSpans;
 use super::stored::{Callsite, Stored};
 use crate::base::{Notices, lock, random_fraction};
@@ -19,6 +20,7 @@ pub struct Adopted {
     /// This is `None` if the cost of timing decides.
     pub one_in: Option<u64>,
     pub call_spans: CallSpans,
+    pub noticeable_cost: NoticeableCost,
     callsites: Mutex<HashMap<Identifier, Arc<Callsite>>>,
 }
 
@@ -32,7 +34,8 @@ fn covers(adopted: &str, target: &str) -> bool {
 impl Adopted {
     pub fn new(targets: &[String], one_in: Option<u64>) -> Self {
         let targets = targets.iter().map(|name| (name.clone(), false.into())).collect();
-        Self { targets, one_in, call_spans: CallSpans::default(), callsites: Mutex::default() }
+        let (call_spans, noticeable_cost, callsites) = Default::default();
+        Self { targets, one_in, call_spans, noticeable_cost, callsites }
     }
 
     pub fn is_empty(&self) -> bool {

@@ -11,6 +11,7 @@ use std::time::Instant;
 
 pub use stack::SpanStack;
 
+use super::adoption::thread_cost;
 use super::cards::Site;
 use super::core::Shared;
 use super::exported_ids;
@@ -84,7 +85,7 @@ pub fn exit(timed: &Arc<TimedSpan>) {
             state.seconds_inside += inside - seconds;
         } else {
             state.seconds_inside += inside;
-            state.timing_cost.add_since(cost_before);
+            state.timing_cost += thread_cost() - cost_before;
         }
         Some((exited, runs_on))
     });

@@ -5,13 +5,13 @@
 
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tracing::span::Id;
 
 use super::marks::OpenEntry;
 use crate::base::{Untimed, thread_number};
-use crate::layer::adoption::{TimingCost, stored_behind};
+use crate::layer::adoption::{stored_behind, thread_cost};
 use crate::layer::cards::{Site, card_among_several};
 use crate::layer::core::LayerCore;
 use crate::layer::fields::RunsOn;
@@ -36,7 +36,7 @@ pub struct Frame {
     pub is_a_step: bool,
     pub entered: Instant,
     /// What timing adopted spans had cost its thread by then.
-    pub cost_before: TimingCost,
+    pub cost_before: Duration,
     /// The seconds so far of the entries directly inside it.
     pub seconds_inside: f64,
     pub marks: Marks,
@@ -102,7 +102,7 @@ impl Frame {
             step: state.step.clone(),
             is_a_step,
             entered: Instant::now(),
-            cost_before: TimingCost::so_far(),
+            cost_before: thread_cost(),
             seconds_inside: 0.0,
             marks: Marks::NotNeeded,
             #[cfg(feature = "nvtx")]

@@ -133,7 +133,7 @@ impl Builder {
     /// [`adopt_one_in`](Self::adopt_one_in), the first 16 calls are timed, and after them as many as cost
     /// about 1% of the model's time, by what timing has cost in the latest eight. That is at least one in
     /// 10,000 on average. If a timed call is over 5% slower than the others, fewer than one in 200 are timed, and
-    /// the spans that they lengthen are never exemplars.
+    /// no span that they may have lengthened by 5%, on any thread, is an exemplar.
     ///
     /// The others cost no CUDA events, and are in no trace or metric, since the span around them has
     /// their time. The summary marks those timers with `*`. Their counts and totals are those of the timed
