@@ -44,7 +44,7 @@ pub struct Moment {
 impl Moment {
     /// The wall time is read afresh, and the best of a few readings, since the thread may be
     /// descheduled between the two clocks.
-    pub(crate) fn at(instant: Instant) -> Option<Self> {
+    pub fn at(instant: Instant) -> Option<Self> {
         let reading = |_| {
             let now = Self { instant: Instant::now(), wall: SystemTime::now() };
             (now.instant.elapsed(), now)

@@ -11,7 +11,7 @@ use super::outputs::Outputs;
 use crate::base::{UniqueId, Untimed};
 use crate::device::{DeviceStream, Distances, LaneKey, Measurement};
 use crate::records::{DeviceTime, FinishedEntry, Outcome, Position};
-use crate::usage::{Ledger, Segment};
+use crate::usage::{Account, Ledger, Segment};
 
 pub type Entries = HashMap<UniqueId, PendingEntry>;
 
@@ -30,14 +30,14 @@ impl PendingEntry {
         self.exit.as_ref().map(|&(at, _)| at)
     }
 
-    /// Makes its record from the device's answer, and returns that with the id of its span.
+    /// Makes its record from the device's answer, and returns that with its span's account.
     pub fn finish(
         self,
         id: UniqueId,
         answer: Result<(Measurement, Option<Distances>), Untimed>,
         ledger: &mut Ledger,
         outputs: &Outputs,
-    ) -> Option<(UniqueId, FinishedEntry)> {
+    ) -> Option<(Arc<Account>, FinishedEntry)> {
         let Self { stream, lane, position, entered, exit } = self;
         let (exited, Exit { account, step, labels, details, .. }) = exit?;
         account.unanswered.fetch_sub(1, Ordering::Relaxed);
@@ -58,6 +58,6 @@ impl PendingEntry {
         }
         let (host, outcome) =
             (entered..exited, time.map_or_else(Outcome::Unanswered, Outcome::Measured));
-        Some((account.span, FinishedEntry { position, host, step, labels, details, outcome }))
+        Some((account, FinishedEntry { position, host, step, labels, details, outcome }))
     }
 }

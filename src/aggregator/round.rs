@@ -195,11 +195,12 @@ impl Rounds {
             self.progress.insert(entry.lane, now);
         }
         let finished = entry.finish(id, answer, &mut self.ledger, &self.outputs);
-        let Some((span, record)) = finished else { return };
+        let Some((account, record)) = finished else { return };
         self.awaited -= 1;
         self.inbox.entries.give_back(1);
         self.outputs.publish_entry(&record);
-        self.spans.add_entry(span, &record.outcome);
+        self.spans.add_work(&account, &record);
+        self.spans.add_entry(account.span, &record.outcome);
     }
 
     fn exited_by(&self, moment: Instant) -> impl Iterator<Item = (UniqueId, &PendingEntry)> {

@@ -5,21 +5,23 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 
 use super::inbox::{ClosedSpan, Inbox};
 use super::outputs::Outputs;
 use crate::base::{UniqueId, Untimed};
-use crate::records::{GpuTime, Outcome};
-use crate::usage::{Request, RequestCost, Settled};
+use crate::records::{FinishedEntry, GpuTime, Outcome};
+use crate::usage::{Account, Holds, Location, Request, RequestCost, Settled, Work};
 
 #[derive(Default)]
 struct WaitingSpan {
     gpu: GpuTime,
     closed: Option<(Box<ClosedSpan>, Instant)>,
     is_timed: bool,
+    /// When the first of its holds ended, and the last.
+    holds_ended: Option<(Instant, Instant)>,
     request: Option<Box<Request>>,
 }
 
@@ -31,14 +33,37 @@ pub struct WaitingSpans {
     /// how many names had been when they were last looked at.
     unestimated: BTreeSet<(Instant, UniqueId)>,
     names_estimated: usize,
+    holds: Holds,
     inbox: Arc<Inbox>,
     outputs: Arc<Outputs>,
 }
 
 impl WaitingSpans {
     pub fn new(inbox: Arc<Inbox>, outputs: Arc<Outputs>) -> Self {
-        let (spans, requests, unestimated) = Default::default();
-        Self { spans, requests, unestimated, names_estimated: 0, inbox, outputs }
+        let (spans, requests, unestimated, holds) = Default::default();
+        Self { spans, requests, unestimated, names_estimated: 0, holds, inbox, outputs }
+    }
+
+    /// Notes when an entry had the GPU, for the waits of its own request and of others.
+    pub fn add_work(&mut self, account: &Account, entry: &FinishedEntry) {
+        let Outcome::Measured(time) = &entry.outcome else { return };
+        if time.parts.is_enclosed && account.leave_work_to_parent() {
+            return;
+        }
+        let (timer, location) =
+            ((account.span, entry.position.name), Location::of(&time.device, time.lane));
+        if let Some(end) = self.holds.add(timer, location, &time.measurement) {
+            let span = self.spans.entry(account.span).or_default();
+            let (first, last) = span.holds_ended.unwrap_or((end, end));
+            span.holds_ended = Some((first.min(end), last.max(end)));
+        }
+        account.add_work(&Work::of_entry(location, &time.measurement));
+        // Work between a request's batches must join them before their gaps are compacted.
+        if let Some(id) = account.request()
+            && let Some(request) = self.spans.get_mut(&id).and_then(|span| span.request.as_mut())
+        {
+            account.take_work_up_to(id, |work| request.add_work(work));
+        }
     }
 
     pub fn add_entry(&mut self, id: UniqueId, outcome: &Outcome) {
@@ -59,13 +84,14 @@ impl WaitingSpans {
     pub fn add_settled(&mut self, sums: Vec<Settled>) {
         for sum in sums {
             match sum {
-                Settled::Request(id, cost) => {
-                    self.request(id).add_own_cost(cost);
+                Settled::Request(sum) => {
+                    let id = sum.span;
+                    self.request(id).add_own(sum);
                     self.advance(id);
                 }
-                Settled::Batch(requests, cost, ran) => {
+                Settled::Batch(requests, sum) => {
                     for (id, fraction) in requests.fractions() {
-                        self.request(id).add_share(&cost, fraction, ran);
+                        self.request(id).add_share(&sum, fraction);
                         self.advance(id);
                     }
                 }
@@ -85,6 +111,9 @@ impl WaitingSpans {
             let record = &mut closed.record;
             record.gpu = span.gpu.or_untimed(record.gpu.seconds().err()).clone();
             self.outputs.publish_timed(record);
+            if let Some(((first, last), ids)) = span.holds_ended.zip(record.ids) {
+                self.holds.set_ids(id, first..=last, ids);
+            }
             let has_account = closed.awaits_own_cost();
             if has_account || closed.batching.is_in_a_batch() {
                 span.request.get_or_insert_default().close(closed.batching, has_account);
@@ -152,6 +181,12 @@ impl WaitingSpans {
             request.as_ref().and_then(|own| own.cost(estimates, &statistics.rows));
         if let Some(export) = closed.export.take() {
             self.inbox.release(&export);
+            let record = &mut closed.record;
+            if let Some((cost, request)) = record.request.as_mut().zip(request.as_ref()) {
+                let closed_at = record.created + Duration::from_secs_f64(record.host_seconds);
+                cost.waits =
+                    request.waits(record.created..closed_at, &self.holds, &statistics.rows);
+            }
             let (outgoing, to) = export.finish(&closed.record.gpu, closed.record.request.as_ref());
             self.outputs.delivery.send_without_blocking(outgoing, to);
         }
@@ -212,7 +247,6 @@ impl WaitingSpans {
 #[cfg(test)]
 mod tests {
     use std::sync::Mutex;
-    use std::time::Duration;
 
     use opentelemetry::trace::SpanContext;
 
@@ -220,7 +254,7 @@ mod tests {
     use crate::export::spans::{Annotations, Outgoing, PendingExport, SpanQueue};
     use crate::records::{Consumer, FinishedSpan};
     use crate::stats::Statistics;
-    use crate::usage::{Account, Batching};
+    use crate::usage::Batching;
 
     /// The names of the finished spans with their entries and whether they had a cost, and how many
     /// spans were exported.

@@ -28,9 +28,13 @@ pub const GPU_TIME: &str = "gpu.time";
 pub const HW_ID: &str = "hw.id";
 
 pub const BATCH_REQUESTS: &str = "batch.requests";
+pub const BATCH_COUNT: &str = "batch.count";
 pub const BATCH_WEIGHT: &str = "batch.weight";
 pub const REQUEST_GPU_TIME: &str = "request.gpu_time";
 pub const REQUEST_ESTIMATED: &str = "request.estimated";
+pub const REQUEST_WAIT: &str = "request.wait";
+pub const REQUEST_LONGEST_WAIT: &str = "request.longest_wait";
+pub const REQUEST_BEHIND: &str = "request.longest_wait.behind";
 
 pub const STEP: &str = "step";
 pub const JOB_STEP: &str = "job step";

@@ -22,6 +22,14 @@ const CALL_EVERY: Duration = Duration::from_millis(100);
 pub struct ResolvedSpan {
     /// Its timer's name.
     pub name: String,
+    /// The id of its trace, if it is sampled and so can be found in your backend.
+    ///
+    /// `TraceId::from_bytes` takes this in any release of OpenTelemetry, and
+    /// `format!("{:032x}", u128::from_be_bytes(id))` is how backends spell it. With
+    /// [`trace_ids`](crate::Builder::trace_ids), only a span that has a `[gpu]` child has its ids.
+    pub trace_id: Option<[u8; 16]>,
+    /// Its own id in that trace, likewise.
+    pub span_id: Option<[u8; 8]>,
     /// The name and value of each [label](crate::Builder::label) that it or an ancestor has. No
     /// value is pooled here.
     pub labels: Vec<(String, String)>,
@@ -150,6 +158,8 @@ impl Consumer for CallbackConsumer {
         }
         let span = ResolvedSpan {
             name: String::new(),
+            trace_id: finished.ids.map(|(trace, _)| trace.to_bytes()),
+            span_id: finished.ids.map(|(_, span)| span.to_bytes()),
             labels: Vec::new(),
             host: finished.host_seconds,
             gpu: finished.gpu_seconds(),

@@ -32,6 +32,9 @@ use crate::usage::MAX_LISTED_REQUESTS;
 /// The share goes into its [cost](crate::ResolvedSpan::request_gpu_time), `request.gpu_time`, and it
 /// lasts until its last handle is dropped.
 ///
+/// Its trace gets a child for each run of consecutive batches, such as `decode [batches]`, and for
+/// each long wait, such as `wait behind prefill`, whether or not those batches are sampled.
+///
 /// Call it before the batch's work, so that `gpu.time` goes to the requests'
 /// [labels](crate::Builder::label), and after any `set_parent` on these spans. A span keeps 128
 /// links by default, so a larger batch links only to its first sampled requests; each request still
@@ -119,6 +122,9 @@ fn add_request(batch: &TimedSpan, request: Option<&TimedSpan>, weight: u64) {
 
     let Some(request) = request else { return };
     exported_ids::register_for_join(request);
+    if !request.state().batching().is_in_a_batch() {
+        tell_ancestors(request);
+    }
     let mut state = request.state();
     state.role.join_batch();
     state.account.iter().for_each(|account| account.become_request());
@@ -131,6 +137,15 @@ fn add_request(batch: &TimedSpan, request: Option<&TimedSpan>, weight: u64) {
              {MAX_LISTED_REQUESTS} of them"
         );
         shared.notices().once("batches", "listed", message);
+    }
+}
+
+/// Tells the spans around a request that it has joined a batch.
+fn tell_ancestors(request: &TimedSpan) {
+    for ancestor in std::iter::successors(request.parent.upgrade(), |own| own.parent.upgrade()) {
+        if std::mem::replace(&mut ancestor.state().extras().batching.encloses_a_member, true) {
+            break;
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 //! Every span with GPU work in it has an account, which points to its parent's. A span may join a
 //! batch, and so become a request, after its prefill has closed. So each sum goes up one span at a
 //! time, once that span and all those inside it are timed, until it reaches a request or a batch.
+//! The times of the work go up with it.
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex};
@@ -10,6 +11,7 @@ use std::time::SystemTime;
 
 use super::batch::Requests;
 use super::cost::{Cost, Estimates, Missing};
+use super::work::Work;
 use crate::analysis::NameId;
 use crate::base::{UniqueId, lock};
 
@@ -27,6 +29,9 @@ pub struct Account {
 #[derive(Default)]
 struct State {
     cost: Cost,
+    work: Work,
+    /// Some of its work was given straight to a span further out, before it could pay for itself.
+    lacks_work: bool,
     is_request: bool,
     /// Only a batch has these.
     requests: Option<Box<Requests>>,
@@ -52,8 +57,15 @@ pub struct OwnTime {
 
 /// A sum that has reached those who pay it.
 pub enum Settled {
-    Request(UniqueId, Cost),
-    Batch(Box<Requests>, Cost, Option<(SystemTime, SystemTime)>),
+    Request(Sum),
+    Batch(Box<Requests>, Sum),
+}
+
+pub struct Sum {
+    pub span: UniqueId,
+    pub cost: Cost,
+    pub work: Work,
+    pub ran: Option<(SystemTime, SystemTime)>,
 }
 
 impl Account {
@@ -92,6 +104,42 @@ impl Account {
         lock(&self.state).cost.add_seconds(name, seconds);
     }
 
+    pub fn add_work(&self, work: &Work) {
+        lock(&self.state).work.add(work);
+    }
+
+    pub(super) fn mark_work_incomplete(&self) {
+        lock(&self.state).work.is_incomplete = true;
+    }
+
+    /// For an entry that is inside one of its parent's. Returns false if it needs the work itself.
+    pub fn leave_work_to_parent(&self) -> bool {
+        let mut state = lock(&self.state);
+        let is_left = !state.is_request && state.requests.is_none();
+        state.lacks_work |= is_left;
+        is_left
+    }
+
+    /// The request that pays for it as things stand, unless a batch is nearer.
+    pub fn request(&self) -> Option<UniqueId> {
+        self.outwards()
+            .find(|own| own.is_a_payer())
+            .filter(|own| own.is_request())
+            .map(|own| own.span)
+    }
+
+    /// Takes the work that is on its way from here to the span `outer`, before those between close.
+    pub fn take_work_up_to(&self, outer: UniqueId, mut take: impl FnMut(&Work)) {
+        for own in self.outwards() {
+            let mut state = lock(&own.state);
+            take(&std::mem::take(&mut state.work));
+            if own.span == outer {
+                break;
+            }
+            state.lacks_work = true;
+        }
+    }
+
     /// This account and then its ancestors'.
     pub(super) fn outwards(&self) -> impl Iterator<Item = &Self> + Clone {
         std::iter::successors(Some(self), |own| own.parent.as_deref()).take(ANCESTORS_SEARCHED)
@@ -101,6 +149,10 @@ impl Account {
     pub fn is_a_payer(&self) -> bool {
         let state = lock(&self.state);
         state.is_request || state.requests.is_some()
+    }
+
+    pub(super) fn is_child_of(&self, other: &Self) -> bool {
+        self.parent.as_ref().is_some_and(|parent| parent.span == other.span)
     }
 
     /// The nearest request or batch, as things stand.
@@ -126,18 +178,28 @@ impl Account {
         state.own = Some(own);
         while let Some(own) = state.own.filter(|_| state.unsettled_children == 0) {
             let mut cost = state.take_cost(own, estimates);
+            let mut work = state.take_work(&cost);
+            let mut sum = |work| Sum {
+                span: account.span,
+                cost: std::mem::take(&mut cost),
+                work,
+                ran: own.ran,
+            };
             match state.requests.take() {
                 Some(_) if own.is_unfinished => cost = Cost::default(),
-                Some(all) => settled.push(Settled::Batch(all, std::mem::take(&mut cost), own.ran)),
-                None if state.is_request => {
-                    settled.push(Settled::Request(account.span, std::mem::take(&mut cost)))
+                Some(all) => {
+                    let work = std::mem::take(&mut work).into_batch(own.name);
+                    settled.push(Settled::Batch(all, sum(work)))
                 }
+                // A request around this one does not pay for this work, but is not waiting during it.
+                None if state.is_request => settled.push(Settled::Request(sum(work.clone()))),
                 None => {}
             }
             drop(state);
             let Some(parent) = &account.parent else { break };
             (account, state) = (parent, lock(&parent.state));
             state.cost.add_fraction(&cost, 1.0);
+            state.work.add(&work);
             state.unsettled_children -= 1;
         }
         settled
@@ -145,6 +207,12 @@ impl Account {
 }
 
 impl State {
+    fn take_work(&mut self, cost: &Cost) -> Work {
+        let is_a_payer = self.is_request || self.requests.is_some();
+        self.work.is_incomplete |= cost.total().is_none() || is_a_payer && self.lacks_work;
+        std::mem::take(&mut self.work)
+    }
+
     /// A batch or a GPU span is one part of a request's cost, whatever is inside it.
     fn take_cost(&mut self, own: OwnTime, estimates: &Estimates) -> Cost {
         let (mut cost, is_batch) = (std::mem::take(&mut self.cost), self.requests.is_some());
@@ -203,7 +271,8 @@ fn each_second_reaches_the_nearest_request_whichever_span_is_timed_last() {
                 &Estimates::default(),
             )
         });
-        let [Settled::Request(_, inner), Settled::Request(_, outer)] = &Vec::from_iter(settled)[..]
+        let [Settled::Request(Sum { cost: inner, .. }), Settled::Request(Sum { cost: outer, .. })] =
+            &Vec::from_iter(settled)[..]
         else {
             panic!("seed {seed}")
         };

@@ -12,6 +12,8 @@ pub struct Batching {
     pub shares: u64,
     /// It is in a batch that has no record of it, so the sum of its shares would be short.
     pub lacks_a_share: bool,
+    /// A span inside it is in a batch, of which it never hears. So its own waits are unknown.
+    pub encloses_a_member: bool,
 }
 
 impl Batching {

@@ -64,6 +64,8 @@ pub struct EntryTime {
     pub surplus: f64,
     /// What it added to the time for which the streams of its name had work unfinished.
     pub busy: f64,
+    /// It was inside an entry of its parent on this lane.
+    pub is_enclosed: bool,
     /// The part that segments have covered so far.
     covered: f64,
 }
@@ -122,7 +124,14 @@ impl Ledger {
 
     /// Removes an entry that will get no answer. Returns what it has had so far, which it keeps.
     pub fn abandon(&mut self, lane: LaneKey, entry: UniqueId) -> Option<(Holder, f64)> {
-        let (holder, time) = self.remove(lane, entry).filter(|(_, time)| time.own > 0.0)?;
+        let (holder, time) = self.remove(lane, entry)?;
+        // The entries inside it have left their work to it.
+        if time.covered > 0.0 {
+            holder.account.mark_work_incomplete();
+        }
+        if time.own <= 0.0 {
+            return None;
+        }
         holder.account.add_seconds(Some(holder.name), time.own);
         Some((holder, time.own))
     }
@@ -169,9 +178,13 @@ impl Ledger {
 
         let (holder, time) = self.remove(key, entry)?;
         holder.account.add_seconds(Some(holder.name), time.own);
+        let mut open = self.lanes.get(&key).into_iter().flat_map(|lane| &lane.open);
+        let is_enclosed = open.any(|outer| {
+            outer.entered <= holder.entered && holder.account.is_child_of(&outer.account)
+        });
         self.added_since_compacting += 1;
         let busy = self.busy.entry((device.card(), stream.name())).or_default();
-        Some(EntryTime { queued, busy: busy.add(host.start..ended), ..time })
+        Some(EntryTime { queued, is_enclosed, busy: busy.add(host.start..ended), ..time })
     }
 
     /// Forgets the busy time that no entry still to come can overlap.

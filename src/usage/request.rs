@@ -1,10 +1,16 @@
-//! What the aggregator adds up for a request: its shares of batches, and its whole cost.
+//! What the aggregator adds up for a request: its shares of batches, its whole cost and its work.
 
+use std::ops::Range;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Instant, SystemTime};
 
+use super::account::Sum;
 use super::batch::Batching;
 use super::cost::{Cost, Estimates, Missing};
+use super::holds::Holds;
+use super::waits::Waits;
+use super::work::Work;
+use crate::base::UniqueId;
 use crate::stats::Rows;
 
 #[derive(Default)]
@@ -18,6 +24,9 @@ pub struct Request {
     has_account: bool,
     /// From the start of its first batch on the device to the end of its last.
     ran: Option<(SystemTime, SystemTime)>,
+    work: Work,
+    /// A batch may list it several times, and is still one batch.
+    last_batch: Option<UniqueId>,
 }
 
 /// What a request has cost, in GPU seconds. A sum that lacks a part is `None`.
@@ -33,28 +42,37 @@ pub struct RequestCost {
     pub is_estimate: bool,
     /// From the start of its first batch on the device to the end of its last.
     pub ran: Option<(SystemTime, SystemTime)>,
+    /// These are found only for a request that has closed, and is exported.
+    pub waits: Waits,
 }
 
 impl Request {
-    pub fn add_share(
-        &mut self,
-        batch: &Cost,
-        fraction: f64,
-        ran: Option<(SystemTime, SystemTime)>,
-    ) {
+    pub fn add_share(&mut self, batch: &Sum, fraction: f64) {
         self.shares += 1;
-        self.share.add_fraction(batch, fraction);
-        self.ran = self.ran.into_iter().chain(ran).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
+        self.share.add_fraction(&batch.cost, fraction);
+        self.ran =
+            self.ran.into_iter().chain(batch.ran).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
+        if self.last_batch.replace(batch.span) != Some(batch.span) {
+            self.work.add(&batch.work);
+        }
     }
 
-    pub fn add_own_cost(&mut self, cost: Cost) {
-        self.own = Some(cost);
+    pub fn add_own(&mut self, sum: Sum) {
+        self.own = Some(sum.cost);
+        self.work.add(&sum.work);
+    }
+
+    pub fn add_work(&mut self, work: &Work) {
+        self.work.add(work);
     }
 
     /// With `has_account`, it is still to get its own cost.
     pub fn close(&mut self, batching: Batching, has_account: bool) {
         (self.batching, self.has_account) = (Some(batching), has_account);
         self.share.mark_incomplete(batching.lacks_a_share.then_some(Missing::Untimed));
+        // If it is a batch too, its own work has gone to that batch's requests.
+        self.work.is_incomplete |=
+            batching.lacks_a_share || batching.encloses_a_member || batching.requests.is_some();
     }
 
     /// For one that is open at shutdown, whose cost is what it has had so far.
@@ -100,6 +118,15 @@ impl Request {
             parts: parts.map(|&(name, seconds)| (rows.name(name), seconds)).collect(),
             is_estimate: sum.has_skipped_spans(),
             ran: self.ran,
+            waits: Waits::default(),
         })
+    }
+
+    /// Its waits, given when it was `open`.
+    pub fn waits(&self, open: Range<Instant>, holds: &Holds, rows: &Rows) -> Waits {
+        match self.is_complete() {
+            true => Waits::of(self.work.clone(), open, holds, rows),
+            false => Waits::default(),
+        }
     }
 }

@@ -7,7 +7,7 @@ use opentelemetry::{Array, KeyValue, Value};
 use crate::base::names::*;
 use crate::device::StreamLabel;
 use crate::records::GpuTime;
-use crate::usage::RequestCost;
+use crate::usage::{RequestCost, Wait};
 
 /// What the layer knows about a span. The aggregator knows the rest.
 #[derive(Clone, Default)]
@@ -68,9 +68,14 @@ impl Annotations {
             }
             Err(reason) => all.push(KeyValue::new(GPU_UNTIMED, reason.as_str())),
         }
-        let Some(RequestCost { share, whole, parts, is_estimate, .. }) = request else {
+        let Some(RequestCost { share, whole, parts, is_estimate, waits, .. }) = request else {
             return all;
         };
+        all.extend(waits.total.map(|seconds| KeyValue::new(REQUEST_WAIT, seconds)));
+        if let Some(Wait { time, behind, .. }) = &waits.longest {
+            all.push(KeyValue::new(REQUEST_LONGEST_WAIT, (time.end - time.start).as_secs_f64()));
+            all.extend(behind.clone().map(|timer| KeyValue::new(REQUEST_BEHIND, timer)));
+        }
         all.extend(share.map(|share| KeyValue::new(GPU_SHARE, share)));
         if *is_estimate && share.or(*whole).is_some() {
             all.push(KeyValue::new(REQUEST_ESTIMATED, true));

@@ -1,8 +1,8 @@
 //! A span's last steps before it is exported, whoever exports it.
 //!
 //! It gets its `corrections` as it ends, and waits for the device as a [`PendingExport`]. It then
-//! gets its `annotations` and its `[gpu]` child, and goes by `delivery` to our export queue or to the
-//! application's span processor.
+//! gets its `annotations` and its `[gpu]` child, and a request its `waits`. They go by `delivery` to our
+//! export queue or to the application's span processor.
 
 mod annotations;
 mod corrections;
@@ -10,13 +10,14 @@ mod delivery;
 mod outgoing;
 mod step_root;
 mod trace_ids;
+mod waits;
 
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use opentelemetry::trace::SpanContext;
 use opentelemetry::{InstrumentationScope, KeyValue};
-use opentelemetry_sdk::trace::{IdGenerator, RandomIdGenerator, SpanData};
+use opentelemetry_sdk::trace::SpanData;
 
 pub use annotations::Annotations;
 pub use corrections::Corrections;
@@ -65,11 +66,15 @@ impl PendingExport {
         Self { form: Form::ExternalSpan { ids, name }, annotations, to, weight }
     }
 
-    /// Returns the span with its attributes and its child, and where they are to go.
+    /// Returns the span with its attributes and its children, and where they are to go.
     pub fn finish(self, gpu: &GpuTime, request: Option<&RequestCost>) -> (Outgoing, SpanSink) {
         let mut shared = self.annotations.shared_with_child(gpu);
         let unshared = self.annotations.unshared(gpu, request);
-        let outgoing = match self.form {
+        let waits = request.map(|request| &request.waits);
+        let explain = |ids: &SpanContext, open, scope: &InstrumentationScope| {
+            waits.map(|waits| waits::children_of(waits, ids, open, scope)).unwrap_or_default()
+        };
+        let mut outgoing = match self.form {
             Form::Whole(span) if shared.is_empty() && unshared.is_empty() => Outgoing::of(span),
             Form::Whole(mut span) => {
                 let is_not_ours = |own: &KeyValue| shared.iter().all(|ours| ours.key != own.key);
@@ -83,16 +88,22 @@ impl PendingExport {
                     let scope = span.instrumentation_scope.clone();
                     device_child(&span.span_context, &span.name, scope, ran, shared)
                 });
-                Outgoing { span, child: child.map(Box::new) }
+                let mut children = Vec::with_capacity(child.iter().len());
+                children.extend(child);
+                let open = Some((span.start_time, span.end_time));
+                children.extend(explain(&span.span_context, open, &span.instrumentation_scope));
+                Outgoing { span, children }
             }
             Form::ExternalSpan { ids, name } => {
                 // A request's child covers its batches. One that cannot be placed has no length.
                 let ran = gpu.wall_times().or(request.and_then(|request| request.ran));
                 let ran = ran.unwrap_or_else(|| [SystemTime::now(); 2].into());
                 shared.extend(unshared);
-                Outgoing::of(device_child(&ids, &name, scope(), ran, shared))
+                let span = device_child(&ids, &name, scope(), ran, shared);
+                Outgoing { children: explain(&ids, None, &span.instrumentation_scope), span }
             }
         };
+        outgoing.span.links.links.extend(waits.and_then(waits::link_of));
         (outgoing, self.to)
     }
 }
@@ -104,9 +115,7 @@ fn device_child(
     ran: (SystemTime, SystemTime),
     attributes: Vec<KeyValue>,
 ) -> SpanData {
-    let (id, state) = (RandomIdGenerator::default().new_span_id(), parent.trace_state().clone());
-    let own = SpanContext::new(parent.trace_id(), id, parent.trace_flags(), false, state);
-    plain_span(own, parent.span_id(), [name, CHILD_SUFFIX].concat(), scope, ran, attributes)
+    outgoing::child_span(parent, [name, CHILD_SUFFIX].concat(), scope, ran, attributes)
 }
 
 /// A device child is encoded straight after its parent, and the two must be sent or lost together.

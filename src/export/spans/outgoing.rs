@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use opentelemetry::trace::{SpanContext, SpanId, SpanKind, Status};
 use opentelemetry::{Array, InstrumentationScope, KeyValue, Value};
-use opentelemetry_sdk::trace::SpanData;
+use opentelemetry_sdk::trace::{IdGenerator, RandomIdGenerator, SpanData};
 
 use crate::base::Weigh;
 
@@ -13,29 +13,30 @@ use crate::base::Weigh;
 const ORDINARY_TEXT: usize = 768;
 const ORDINARY_LISTS: usize = 2048;
 
-/// A span, and its `[gpu]` child if it has one. The two are queued, sent and lost together.
+/// A span and the children that we have made for it, which are queued together.
 pub struct Outgoing {
     pub span: SpanData,
-    pub child: Option<Box<SpanData>>,
+    /// A `[gpu]` child comes first, which keeps it with its parent when a batch is split.
+    pub children: Vec<SpanData>,
 }
 
 impl Outgoing {
     pub fn of(span: SpanData) -> Self {
-        Self { span, child: None }
+        Self { span, children: Vec::new() }
     }
 
     pub fn into_spans(self) -> impl Iterator<Item = SpanData> {
-        [self.span].into_iter().chain(self.child.map(|child| *child))
+        [self.span].into_iter().chain(self.children)
     }
 }
 
 impl Weigh for Outgoing {
     fn count(&self) -> usize {
-        1 + usize::from(self.child.is_some())
+        1 + self.children.len()
     }
 
     fn weight(&self) -> usize {
-        weight(&self.span) + self.child.as_deref().map_or(0, weight)
+        weight(&self.span) + self.children.iter().map(weight).sum::<usize>()
     }
 }
 
@@ -65,6 +66,19 @@ fn text_bytes(pair: &KeyValue) -> usize {
         Value::Array(Array::F64(numbers)) => size_of_val(&numbers[..]),
         _ => 0,
     }
+}
+
+/// Returns a plain span under `parent`, with a new id.
+pub fn child_span(
+    parent: &SpanContext,
+    name: String,
+    scope: InstrumentationScope,
+    times: (SystemTime, SystemTime),
+    attributes: Vec<KeyValue>,
+) -> SpanData {
+    let (id, state) = (RandomIdGenerator::default().new_span_id(), parent.trace_state().clone());
+    let own = SpanContext::new(parent.trace_id(), id, parent.trace_flags(), false, state);
+    plain_span(own, parent.span_id(), name, scope, times, attributes)
 }
 
 /// Returns an internal span that has no events, links or status. We build such spans by hand, since

@@ -4,6 +4,7 @@ mod active_time;
 mod cards;
 mod long_waits;
 mod properties;
+mod request_traces;
 mod requests;
 mod shared_streams;
 
