@@ -47,15 +47,18 @@ impl WaitingSpans {
     /// Notes when an entry had the GPU, for the waits of its own request and of others.
     pub fn add_work(&mut self, account: &Account, entry: &FinishedEntry) {
         let Outcome::Measured(time) = &entry.outcome else { return };
-        if time.parts.is_enclosed && account.leave_work_to_parent() {
-            return;
-        }
-        let (timer, location) =
-            ((account.span, entry.position.name), Location::of(&time.device, time.lane));
-        if let Some(end) = self.holds.add(timer, location, &time.measurement) {
+        let is_left = time.parts.is_enclosed && account.leave_work_to_parent();
+        let timer = (account.span, entry.position.name, entry.position.depth);
+        let location = Location::of(&time.device, time.lane);
+        if (!is_left || account.is_child_of_a_request())
+            && let Some(end) = self.holds.add(timer, location, &time.measurement)
+        {
             let span = self.spans.entry(account.span).or_default();
             let (first, last) = span.holds_ended.unwrap_or((end, end));
             span.holds_ended = Some((first.min(end), last.max(end)));
+        }
+        if is_left {
+            return;
         }
         account.add_work(&Work::of_entry(location, &time.measurement));
         // Work between a request's batches must join them before their gaps are compacted.

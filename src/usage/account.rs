@@ -151,6 +151,10 @@ impl Account {
         state.is_request || state.requests.is_some()
     }
 
+    pub fn is_child_of_a_request(&self) -> bool {
+        self.parent.as_ref().is_some_and(|parent| parent.is_request())
+    }
+
     pub(super) fn is_child_of(&self, other: &Self) -> bool {
         self.parent.as_ref().is_some_and(|parent| parent.span == other.span)
     }

@@ -1,7 +1,9 @@
 //! Which spans have held each GPU lately, so that a request can be told what it waited behind.
 //!
 //! A *hold* is an entry that is not just a part of its parent's, so it is a prefill and not each of
-//! its layers. A timer is named only if the holds that we still know of cover most of a wait. So
+//! its layers. Those directly inside a request are holds too, since their names say more than its.
+//!
+//! A timer is named only if the holds that we still know of cover most of a wait. So
 //! forgetting one can leave a wait unexplained, but never explained wrongly.
 
 use std::ops::{Range, RangeInclusive};
@@ -39,6 +41,8 @@ struct Hold {
     time: Range<Instant>,
     location: Location,
     name: NameId,
+    /// How many spans its thread was inside.
+    depth: u16,
     span: UniqueId,
     /// It has these once its span has closed, if that is sampled.
     ids: Option<(TraceId, SpanId)>,
@@ -52,7 +56,7 @@ impl Holds {
     /// Returns when the hold ended, by which [`Self::set_ids`] finds it again.
     pub fn add(
         &mut self,
-        (span, name): (UniqueId, NameId),
+        (span, name, depth): (UniqueId, NameId, u16),
         location: Location,
         measurement: &Measurement,
     ) -> Option<Instant> {
@@ -67,7 +71,7 @@ impl Holds {
             self.forget_some(end);
         }
         let at = self.0.partition_point(|other| other.time.end <= end);
-        self.0.insert(at, Hold { time: start..end, location, name, span, ids: None });
+        self.0.insert(at, Hold { time: start..end, location, name, depth, span, ids: None });
         Some(end)
     }
 
@@ -113,18 +117,17 @@ fn holder_among<'a>(
 ) -> Option<(NameId, Option<(TraceId, SpanId)>)> {
     // Going back in time, each name keeps the part of the wait that is still ahead, so that holds
     // which overlap count once.
-    let mut timers = HashMap::<NameId, (Range<Instant>, f64)>::default();
+    let mut timers = HashMap::<NameId, (Range<Instant>, f64, u16)>::default();
     for hold in holds.clone().rev() {
-        let (ahead, held) = timers.entry(hold.name).or_insert_with(|| (wait.clone(), 0.0));
+        let (ahead, held, _) =
+            timers.entry(hold.name).or_insert_with(|| (wait.clone(), 0.0, hold.depth));
         *held += seconds(&overlap(&hold.time, ahead));
         ahead.end = ahead.end.min(hold.time.start);
     }
-    // If several held it for most of the wait, the longer ones are around the one that did the work,
-    // as a scheduler's turn is around a prefill.
-    let majorities = timers.iter().filter(|(_, (_, held))| *held > seconds(wait) / 2.0);
-    let (&name, _) = majorities.min_by(|(_, (a_ahead, a)), (_, (b_ahead, b))| {
-        a.total_cmp(b).then(b_ahead.end.cmp(&a_ahead.end))
-    })?;
+    // If several held it for most of the wait, the innermost did the work, as a prefill does inside
+    // a scheduler's turn.
+    let majorities = timers.into_iter().filter(|(_, (_, held, _))| *held > seconds(wait) / 2.0);
+    let (name, _) = majorities.max_by_key(|&(_, (_, held, depth))| (depth, (held * 1e9) as u64))?;
 
     // A sampled span stands for others of about its length, but not for a far longer one.
     let parts = holds.filter(|hold| hold.name == name);
@@ -149,11 +152,17 @@ mod tests {
     }
 
     /// The span's id is the time of its start, which must not be 0 if it is sampled.
-    fn hold(holds: &mut Holds, name: u32, location: Location, time: Range<u64>, is_sampled: bool) {
+    fn hold(
+        holds: &mut Holds,
+        name: usize,
+        location: Location,
+        time: Range<u64>,
+        is_sampled: bool,
+    ) {
         let moment = |millis| Moment { instant: at(millis), wall: std::time::UNIX_EPOCH };
         let (span, ran) = (UniqueId::next(), Some((moment(time.start), moment(time.end))));
         let measurement = Measurement { seconds: 0.0, entered: at(0), ran, placement_error: None };
-        let end = holds.add((span, NameId::new(name as _)), location, &measurement).unwrap();
+        let end = holds.add((span, NameId::new(name), 0), location, &measurement).unwrap();
         if is_sampled {
             holds.set_ids(span, end..=end, (TraceId::INVALID, time.start.into()));
         }

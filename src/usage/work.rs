@@ -15,7 +15,8 @@ use crate::analysis::NameId;
 use crate::device::Measurement;
 
 const MAX_STRETCHES: usize = 64;
-/// Compacting keeps so many of the latest gaps, and as many of the longest before them.
+/// Compacting keeps so many of the latest gaps, and as many of the longest before them. It also
+/// keeps the first, since a request that joins a running batch has work from before it opened.
 const GAPS_KEPT: usize = 16;
 /// Batches of further names are in no run.
 const MAX_RUN_NAMES: usize = 4;
@@ -118,11 +119,11 @@ impl Work {
 
     fn compact(&mut self) {
         let mut older = Vec::from_iter(self.gaps());
-        let latest_from = older[older.len() - GAPS_KEPT].start;
+        let middle = older[1].start..older[older.len() - GAPS_KEPT].start;
         older.truncate(older.len() - GAPS_KEPT);
         older.select_nth_unstable_by_key(GAPS_KEPT, |gap| Reverse(gap.end - gap.start));
         let is_kept = |start: Instant| {
-            start >= latest_from || older[..GAPS_KEPT].iter().any(|gap| gap.start == start)
+            !middle.contains(&start) || older[..GAPS_KEPT].iter().any(|gap| gap.start == start)
         };
         self.stretches.dedup_by(|later, earlier| {
             let is_joined = !is_kept(earlier.time.end);

@@ -94,6 +94,7 @@ fn a_request_shows_its_runs_of_unsampled_batches_and_the_prefill_that_it_waited_
     assert_near(request.double(LONGEST), 0.424, PLACING);
     assert_eq!(request.text(BEHIND), "prefill");
     assert!(links_to(request, prefill));
+    assert_eq!(outcome.named("decode").len(), 0);
 
     let children = explanation(&outcome, request);
     let (run, wait) = ("decode [batches]", "wait behind prefill");
@@ -121,7 +122,7 @@ fn an_application_with_its_own_provider_or_its_own_export_gets_the_same_children
             wait_behind_a_prefill(&gpu);
             drop(telemetry);
             provider.shutdown().unwrap();
-            assert_eq!([kept.having(BEHIND), kept.having("batch.count")], [1, 4]);
+            assert_eq!([kept.having(WAIT), kept.having("batch.count")], [2, 4]);
         } else {
             let builder = builder().trace_ids(|span| {
                 let ids = span.context().span().span_context().clone();
@@ -222,7 +223,7 @@ fn the_waits_in_random_schedules_are_the_kernels_of_others_and_the_children_are_
 #[test]
 fn a_wait_is_behind_what_held_its_stream_or_else_its_card_and_never_another_card() {
     for (case, behind) in [("stream", Some("prefill")), ("card", Some("copy")), ("other", None)] {
-        let outcome = Program::new().sim("gpus=2").run_case(case, |case| {
+        let outcome = Program::new().sim("devices=2").run_case(case, |case| {
             let (telemetry, gpu) = (init(), Gpu::new());
             let beside = Gpu::on_device(usize::from(case == "other"));
             serve(&gpu, |[_]| {
