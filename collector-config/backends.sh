@@ -242,7 +242,7 @@ start() {
     # Prometheus looks for its page in the working directory.
     if [[ -d $prometheus_page ]]; then cd "$prometheus_page"; fi
     launch prometheus "$PROMETHEUS_PORT" --config.file "$run/prometheus.yaml" \
-        --enable-feature created-timestamp-zero-ingestion --web.enable-otlp-receiver \
+        --enable-feature created-timestamp-zero-ingestion,exemplar-storage --web.enable-otlp-receiver \
         --storage.tsdb.path "$run/prometheus-data" --web.listen-address "127.0.0.1:$PROMETHEUS_PORT"
     cat <<TEXT
 Logs:        $run

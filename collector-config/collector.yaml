@@ -39,6 +39,8 @@ exporters:
     # every 10 s; keep this above twice OTEL_METRIC_EXPORT_INTERVAL if you raise that. Keep it above
     # a dozen scrapes too: `increase` extrapolates, and with fewer it is over 5% high for a short run.
     metric_expiration: 30s
+    # For a scraper that asks for text, which otherwise has no exemplars.
+    enable_open_metrics: true
     # Makes the host and process labels of every series.
     resource_to_telemetry_conversion:
       enabled: true

@@ -25,7 +25,7 @@ services:
     command:
       - --config.file=/etc/prometheus/prometheus.yml
       - --storage.tsdb.path=/prometheus
-      - --enable-feature=created-timestamp-zero-ingestion
+      - --enable-feature=created-timestamp-zero-ingestion,exemplar-storage
       - --web.enable-otlp-receiver
     volumes:
       - ./prometheus.yaml:/etc/prometheus/prometheus.yml:ro

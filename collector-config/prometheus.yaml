@@ -1,9 +1,15 @@
 # For Prometheus 3, started with `--enable-feature=created-timestamp-zero-ingestion`. A scrape sees
 # only a series' latest value, and that flag stores a zero at its start time. Without it, `increase`
 # and `rate` miss whatever a series counted before its first scrape, such as a tenant's one burst.
+# Exemplars need the feature `exemplar-storage` too.
 global:
+  # Keep it below OTEL_METRIC_EXPORT_INTERVAL: the Collector has only the last export's exemplars.
   scrape_interval: 2s
   evaluation_interval: 2s
+  # These are for programs with exponential histograms. The first keeps their buckets, and the
+  # second the `_count` and `_sum` series that the rules use.
+  scrape_native_histograms: true
+  always_scrape_classic_histograms: true
 
 rule_files: [rules.yaml]
 

@@ -42,7 +42,7 @@
 //!
 //! # Features
 //!
-//! All but `zstd`, `nvtx` and `mpi` are on by default, and none needs CUDA to build.
+//! All but `prometheus`, `zstd`, `nvtx` and `mpi` are on by default, and none needs CUDA to build.
 //!
 //! | Feature | Adds |
 //! |---|---|
@@ -51,6 +51,7 @@
 //! | `host` | CPU and memory gauges of the process, its cgroup and the machine |
 //! | `http`, `grpc` | Export over OTLP/HTTP and OTLP/gRPC |
 //! | `tls` | `https` endpoints, through rustls. [`Builder::endpoint`] says with which provider |
+//! | `prometheus` | `Handle::prometheus_text`, for a `/metrics` route of your own |
 //! | `zstd` | That compression, for OTLP. It needs a C compiler to build |
 //! | `nvtx` | An NVTX range for each entry of a timer. It needs libclang to build, and has not been seen in Nsight itself |
 //! | `mpi` | `MpiGather`, which merges the ranks through MPI. It needs an MPI and libclang to build |

@@ -14,6 +14,7 @@ use axum::extract::{Query, Request, State};
 use axum::http::StatusCode;
 use axum::routing::post;
 use example_support::{Result, open_device, simulator};
+use futures_util::StreamExt;
 use lexopt::prelude::*;
 use serde::Deserialize;
 use tower_http::trace::TraceLayer;
@@ -29,6 +30,7 @@ usage: streaming [--sim] [--port N] [--otlp-endpoint URL]
   curl -X POST -H 'x-tenant: acme' 'http://127.0.0.1:8080/generate?prompt=20&tokens=50'
 
 Each line of the answer is a token, with the size of the batch that made it. Ctrl-C stops it.
+Built with `--features prometheus`, it also serves /metrics.
 
   --sim                runs on the simulated driver, and not on CUDA's device 0
   --port N             default 8080; 0 takes any that is free
@@ -62,28 +64,41 @@ fn main() -> Result {
         .endpoint(&endpoint)
         .label("tenant")
         .sample_named("decode", 0.01)
+        .sample_named("next_token", 0.0)
         .build_layer()?;
     let console = tracing_subscriber::fmt::layer().with_writer(std::io::stderr);
     tracing_subscriber::registry().with(console.with_filter(LevelFilter::INFO)).with(layer).init();
 
     let (queue, jobs) = mpsc::sync_channel(MAX_WAITING);
     let stream = open_device(0)?.new_stream()?;
+    let handle = telemetry.handle();
     let scheduler = std::thread::spawn(move || {
-        let outcome = Scheduler::new(stream).and_then(|scheduler| scheduler.run(&jobs));
+        let outcome = Scheduler::new(stream, handle).and_then(|scheduler| scheduler.run(&jobs));
         outcome.inspect_err(|error| tracing::error!(%error, "the scheduler has stopped"))
     });
-    tokio::runtime::Runtime::new()?.block_on(serve(port, queue))?;
+    let router = routes(queue);
+    #[cfg(feature = "prometheus")]
+    let router = router.route("/metrics", metrics(telemetry.handle()));
+    tokio::runtime::Runtime::new()?.block_on(serve(port, router))?;
     scheduler.join().map_err(|_| "the scheduler panicked")??;
     println!("{}", telemetry.shutdown(Duration::from_secs(5)).summary);
     Ok(())
 }
 
-async fn serve(port: u16, queue: SyncSender<Job>) -> Result {
+fn routes(queue: SyncSender<Job>) -> Router {
     let trace = TraceLayer::new_for_http().make_span_with(|request: &Request| {
         let tenant = request.headers().get("x-tenant").and_then(|name| name.to_str().ok());
         info_span!("request", otel.kind = "server", tenant)
     });
-    let router = Router::new().route("/generate", post(generate)).layer(trace).with_state(queue);
+    Router::new().route("/generate", post(generate)).layer(trace).with_state(queue)
+}
+
+#[cfg(feature = "prometheus")]
+fn metrics(telemetry: tracing_gpu::Handle) -> axum::routing::MethodRouter {
+    axum::routing::get(async move || telemetry.prometheus_text())
+}
+
+async fn serve(port: u16, router: Router) -> Result {
     let listener = tokio::net::TcpListener::bind(("127.0.0.1", port)).await?;
     let stop = stop_signal()?;
     println!("Listening on http://{}", listener.local_addr()?);
@@ -127,7 +142,14 @@ async fn generate(
     };
     let busy = |_| (StatusCode::SERVICE_UNAVAILABLE, "the model cannot take more; retry\n".into());
     queue.try_send(job).map_err(busy)?;
-    Ok(Body::from_stream(futures_util::stream::poll_fn(move |context| {
-        lines.poll_recv(context).map(|line| line.map(Ok::<String, Infallible>))
+
+    let (request, mut left, mut wait) = (Span::current(), tokens, None);
+    let lines = futures_util::stream::poll_fn(move |context| lines.poll_recv(context));
+    Ok(Body::from_stream(lines.map(move |line| {
+        // Each token ends one wait and begins the next.
+        left -= 1;
+        drop(wait.take());
+        wait = (left > 0).then(|| info_span!(parent: &request, "next_token"));
+        Ok::<String, Infallible>(line)
     })))
 }

@@ -9,7 +9,7 @@ use cudarc::driver::{CudaEvent, CudaGraph, CudaStream};
 use example_support::{Result, Spin};
 use tokio::sync::mpsc::UnboundedSender;
 use tracing::{Span, info_span};
-use tracing_gpu::{Stream, share_batch};
+use tracing_gpu::{Handle, Stream, share_batch};
 
 const PREFILL_FOR_EACH_TOKEN: Duration = Duration::from_millis(2);
 const DECODE: Duration = Duration::from_millis(40);
@@ -36,16 +36,17 @@ pub struct Scheduler {
     gpu: Stream,
     model: Spin,
     decode: CudaGraph,
+    telemetry: Handle,
 }
 
 impl Scheduler {
-    pub fn new(stream: Arc<CudaStream>) -> Result<Self> {
+    pub fn new(stream: Arc<CudaStream>, telemetry: Handle) -> Result<Self> {
         let (gpu, model) = (Stream::new(&stream).named("model"), Spin::new(stream.context())?);
         stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
         model.launch(&stream, DECODE)?;
         let decode =
             stream.end_capture(CUgraphInstantiate_flags(0))?.ok_or("the graph is empty")?;
-        Ok(Self { stream, gpu, model, decode })
+        Ok(Self { stream, gpu, model, decode, telemetry })
     }
 
     /// It returns once every sender has been dropped.
@@ -68,6 +69,7 @@ impl Scheduler {
             if let Some(Launched { done, replies }) = std::mem::replace(&mut in_flight, next) {
                 done.synchronize()?;
                 let size = replies.len();
+                self.telemetry.add_items(size as u64);
                 for (reply, first_token) in replies {
                     // The client may have gone.
                     _ = reply.send(format!("token from a batch of {size}\n"));

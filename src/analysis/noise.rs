@@ -50,7 +50,7 @@ impl Estimate {
 }
 
 pub fn steps(run: &Summary) -> f64 {
-    run.throughput.map_or(1.0, |throughput| throughput.steps as f64)
+    run.throughput.map_or(1.0, |throughput| throughput.steps.max(1) as f64)
 }
 
 /// The seconds of one step, or of the whole run if it has none.

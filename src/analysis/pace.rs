@@ -14,20 +14,26 @@ const RECENT_STEPS: usize = 50;
 const SHORTEST_SECONDS: f64 = 1e-3;
 /// With no step for this long, and for as long as the recent steps took, their rate is stale.
 const STALE_AFTER_SECONDS: f64 = 30.0;
+/// With no steps, the recent rate is over this many whole seconds and the current one.
+const RECENT_SECONDS: u64 = 10;
 
-/// How fast the steps go.
+/// How fast the steps go, or the items in a program with no steps.
 ///
 /// The rates count the steps whose work the GPU has finished, over wall time with the gaps between
 /// steps and without the [warm-up](crate::Builder::warm_up). Each is absent until there is
 /// something to divide.
 ///
 /// A step with a span that timed out or overflowed counts once a later step does.
+///
+/// Until a step begins, items count as they are added. Their rates are then over the
+/// [run's time](crate::Summary::run_time), with its start-up and its idle times.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Throughput {
     /// How many steps have ended, those of the warm-up included.
     pub steps: u64,
-    /// The items of those steps, from [`Handle::add_items`](crate::Handle::add_items).
+    /// The items of those steps, or all items if there is no step; from
+    /// [`Handle::add_items`](crate::Handle::add_items).
     pub items: u64,
     /// That of the last step, from [`Handle::set_epoch`](crate::Handle::set_epoch).
     pub epoch: Option<u64>,
@@ -36,22 +42,26 @@ pub struct Throughput {
     /// Over the whole run.
     pub items_per_second: Option<f64>,
     /// Over the last 50 steps. It is absent once steps have stopped for longer than those took,
-    /// and for 30 s.
+    /// and for 30 s. With no steps it is over the last 10 s, and 0 while the program is idle.
     pub recent_items_per_second: Option<f64>,
 }
 
 impl Throughput {
-    pub(crate) fn of(work: &Work, recent: Stretch) -> Option<Self> {
+    pub(crate) fn of(work: &Work, run_time: f64, recent: Stretch) -> Option<Self> {
         let per_second = |count: u64, over: Stretch| {
             (over.seconds >= SHORTEST_SECONDS).then(|| count as f64 / over.seconds)
         };
         let item_rate = |over: Stretch| per_second(over.items, over).filter(|_| work.items > 0);
-        (work.steps > 0).then(|| Self {
+        let whole = match work.steps {
+            0 => Stretch { steps: 0, items: work.items, seconds: run_time },
+            _ => work.after_warm_up,
+        };
+        (work.steps > 0 || work.items > 0).then(|| Self {
             steps: work.steps,
             items: work.items,
             epoch: work.epoch,
             steps_per_second: per_second(work.after_warm_up.steps, work.after_warm_up),
-            items_per_second: item_rate(work.after_warm_up),
+            items_per_second: item_rate(whole),
             recent_items_per_second: item_rate(recent),
         })
     }
@@ -79,6 +89,8 @@ pub struct Pace {
     recent: VecDeque<Stretch>,
     /// The steps that the GPU was not seen to finish, and when the last of them began.
     unconfirmed: (Stretch, f64),
+    /// The latest seconds of the run that had items, with their counts. The first step ends this.
+    stepless: Option<VecDeque<(u64, u64)>>,
 }
 
 impl Pace {
@@ -93,14 +105,33 @@ impl Pace {
             last_counted_at: None,
             recent: VecDeque::new(),
             unconfirmed: Default::default(),
+            stepless: Some(VecDeque::new()),
         }
     }
 
     /// Returns whether the step that begins now is past the warm-up.
     pub fn begin_step(&mut self) -> bool {
+        if self.stepless.take().is_some() {
+            // The items so far will be counted with the first step that ends.
+            self.work.items = 0;
+        }
         let is_warm = self.warm_up_left == 0;
         self.warm_up_left = self.warm_up_left.saturating_sub(1);
         is_warm
+    }
+
+    /// Counts items that were added outside any step, unless there are steps to count them with.
+    pub fn add_loose_items(&mut self, count: u64, run_time: f64) {
+        let Some(seconds) = &mut self.stepless else { return };
+        self.work.items = self.work.items.saturating_add(count);
+        let now = run_time as u64;
+        match seconds.back_mut() {
+            Some((second, items)) if *second == now => *items = items.saturating_add(count),
+            _ => {
+                seconds.retain(|&(second, _)| second + RECENT_SECONDS >= now);
+                seconds.push_back((now, count));
+            }
+        }
     }
 
     /// Counts a step that has ended on the host. It is in the rates once it is complete.
@@ -153,7 +184,14 @@ impl Pace {
         }
     }
 
-    pub fn recent(&self, now: f64) -> Stretch {
+    /// `now` is on the run's clock, and `run_time` is since the last reset.
+    pub fn recent(&self, now: f64, run_time: f64) -> Stretch {
+        if let Some(seconds) = self.stepless.as_ref().filter(|seconds| !seconds.is_empty()) {
+            let first = (run_time as u64).saturating_sub(RECENT_SECONDS);
+            let recent = seconds.iter().filter(|&&(second, _)| second >= first);
+            let items = recent.fold(0, |sum: u64, &(_, items)| sum.saturating_add(items));
+            return Stretch { steps: 0, items, seconds: run_time - first as f64 };
+        }
         let recent = self.recent.iter().copied().fold(Stretch::default(), Stretch::and);
         let patience = recent.seconds.max(STALE_AFTER_SECONDS);
         if self.last_counted_at.is_some_and(|end| now - end <= patience) {
@@ -163,10 +201,11 @@ impl Pace {
         }
     }
 
-    /// A program that has warmed up stays warm.
+    /// A program that has warmed up stays warm, and one that has steps goes on counting by them.
     pub fn reset(&mut self, now: f64) {
         let last_completed = self.last_completed;
-        *self = Self { reset_at: now, last_completed, ..Self::new(self.warm_up_left) };
+        let stepless = self.stepless.is_some().then(VecDeque::new);
+        *self = Self { reset_at: now, last_completed, stepless, ..Self::new(self.warm_up_left) };
     }
 }
 
@@ -180,4 +219,22 @@ fn steps_that_were_queued_at_once_take_the_time_between_their_completions() {
     assert_eq!(complete(4.0, 5.0, 12.0).pop(), Some(8.0..12.0));
     assert_eq!(complete(5.0, 6.0, 6.0), []);
     assert_eq!(complete(50.0, 51.0, 53.0).pop(), Some(50.0..53.0));
+}
+
+#[test]
+fn with_no_steps_the_recent_rate_follows_the_load_down_to_nothing_and_back() {
+    let mut pace = Pace::new(2);
+    let mut rates_after = |tenths: std::ops::Range<u32>, items| {
+        let now = f64::from(tenths.end) / 10.0;
+        for tenth in tenths.filter(|_| items > 0) {
+            pace.add_loose_items(items, f64::from(tenth) / 10.0);
+        }
+        let throughput = Throughput::of(&pace.work, now, pace.recent(now, now)).unwrap();
+        [throughput.items_per_second, throughput.recent_items_per_second].map(Option::unwrap)
+    };
+    assert_eq!(rates_after(0..50, 10), [100.0, 100.0]);
+    assert_eq!(rates_after(50..200, 10), [100.0, 100.0]);
+    assert_eq!(rates_after(200..250, 0), [80.0, 50.0]);
+    assert_eq!(rates_after(250..1000, 0), [20.0, 0.0]);
+    assert_eq!(rates_after(1000..1250, 2), [20.0, 20.0]);
 }

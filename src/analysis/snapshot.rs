@@ -36,7 +36,7 @@ pub struct Summary {
     pub devices: Vec<DeviceSummary>,
     /// The most resident memory that this process was seen to have, in samples a second apart.
     pub peak_host_memory: Option<u64>,
-    /// Absent until a step has ended.
+    /// Absent until a step has ended or, with no steps, until there are items.
     pub throughput: Option<Throughput>,
     /// The time from one step's completion to the next one's, after the warm-up. Unlike the `step`
     /// timer, it has the gaps between steps and the work that the GPU finishes later. It leaves out
@@ -62,7 +62,7 @@ impl Summary {
         timers.sort_by_cached_key(|timer| std::cmp::Reverse(timer.longest_total().to_bits()));
         let mut devices: Vec<_> = totals.devices.iter().map(DeviceSummary::of).collect();
         devices.sort_by_key(|device| device.ordinal);
-        let throughput = Throughput::of(&totals.work, Default::default());
+        let throughput = Throughput::of(&totals.work, run_time, Default::default());
         let (step_time, verdict) = (totals.step_times.distribution(), Verdict::of(&totals.verdict));
         Self {
             host_name,

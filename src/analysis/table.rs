@@ -255,7 +255,10 @@ fn device(device: &DeviceSummary, run_time: f64) -> String {
 }
 
 fn throughput(throughput: &Throughput) -> String {
-    let mut parts = vec![format!("{} steps", throughput.steps)];
+    let mut parts = vec![match throughput.steps {
+        0 => format!("{} items", throughput.items),
+        steps => format!("{steps} steps"),
+    }];
     parts.extend(throughput.epoch.map(|epoch| format!("epoch {epoch}")));
     parts.extend(throughput.steps_per_second.map(|steps| format!("{} steps/s", rate(steps))));
     parts.extend(throughput.items_per_second.map(|items| format!("{} items/s", rate(items))));

@@ -44,8 +44,11 @@ pub const STEP_ITEMS: &str = "step.items";
 pub const STEP_TAGS: &str = "step.tags";
 pub const GARBAGE_COLLECTION: &str = "garbage_collection";
 
+pub const TIMER_DURATION: &str = "timer.duration";
 pub const TIMER_NAME: &str = "timer.name";
 pub const TIMER_CLOCK: &str = "timer.clock";
+pub const HOST_CLOCK: &str = "host";
+pub const GPU_CLOCK: &str = "gpu";
 pub const TIMER_UNFINISHED: &str = "timer.unfinished";
 pub const IO_SENT: &str = "io.sent";
 pub const IO_RECEIVED: &str = "io.received";

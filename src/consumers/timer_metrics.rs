@@ -4,15 +4,18 @@
 //! A histogram is the application's code if the meter provider is. So times wait in a queue for a
 //! thread of their own, or for the next collection.
 
+use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use opentelemetry::KeyValue;
 use opentelemetry::metrics::{Histogram, Meter};
 
-use crate::base::names::{ERROR_TYPE, IO_DIRECTION, TIMER_CLOCK, TIMER_NAME};
-use crate::base::{Deadline, Notices, Queue, Untimed, Weigh};
+use crate::base::names::{
+    ERROR_TYPE, GPU_CLOCK, HOST_CLOCK, IO_DIRECTION, TIMER_CLOCK, TIMER_DURATION, TIMER_NAME,
+};
+use crate::base::{Deadline, Notices, PerProvider, Queue, Untimed, Weigh};
 use crate::records::{Consumer, FinishedSpan};
 use crate::stats::Rows;
 
@@ -26,7 +29,7 @@ const RECORD_EVERY: Duration = Duration::from_secs(2);
 
 pub struct TimerMetrics {
     queue: Queue<Times>,
-    histograms: OnceLock<Histograms>,
+    histograms: PerProvider<Histograms>,
     untimed: [AtomicU64; Untimed::ALL.len()],
     rows: Arc<Rows>,
     notices: Arc<Notices>,
@@ -49,33 +52,51 @@ struct Histograms {
     queue_delay: Histogram<f64>,
 }
 
+/// 1, 2, 5 × 10ⁿ from 1 µs to 500 s. The SDK's default bounds are meant for milliseconds.
+fn coarse_microseconds() -> impl Iterator<Item = u32> {
+    (0..9).flat_map(|power| [1, 2, 5].map(|digit| digit * 10u32.pow(power)))
+}
+
+fn in_seconds(microseconds: impl IntoIterator<Item = u32>) -> Vec<f64> {
+    microseconds.into_iter().map(|bound| f64::from(bound) / 1e6).collect()
+}
+
+/// The coarse bounds, and ten a decade from 1 ms to a minute, where a service's latencies are.
+pub fn duration_bounds() -> Vec<f64> {
+    const FIRST_DECADE: [u32; 10] = [1000, 1250, 1600, 2000, 2500, 3200, 4000, 5000, 6300, 8000];
+    let fine = (0..5).flat_map(|power| FIRST_DECADE.map(|bound| bound * 10u32.pow(power)));
+    let fine = fine.filter(|&bound| bound <= 63_000_000);
+    in_seconds(BTreeSet::from_iter(coarse_microseconds().chain(fine)))
+}
+
 impl Histograms {
     fn new(meter: &Meter) -> Self {
-        // 1, 2, 5 × 10ⁿ from 1 µs to 500 s. The SDK's default bounds are meant for milliseconds.
-        let microseconds = (0..9).flat_map(|power| [1, 2, 5].map(|digit| digit * 10u32.pow(power)));
-        let bounds = Vec::from_iter(microseconds.map(|bound| f64::from(bound) / 1e6));
-        let histogram = |name, description| {
+        let histogram = |name, description, bounds| {
             let builder = meter.f64_histogram(name).with_unit("s").with_description(description);
-            builder.with_boundaries(bounds.clone()).build()
+            builder.with_boundaries(bounds).build()
         };
         Self {
             duration: histogram(
-                "timer.duration",
+                TIMER_DURATION,
                 "Duration of spans, on the host or on their GPU stream",
+                duration_bounds(),
             ),
             queue_delay: histogram(
                 "timer.queue_delay",
                 "From the host entering a span to its GPU stream reaching it",
+                in_seconds(coarse_microseconds()),
             ),
         }
     }
 
-    fn record(&self, times: Times) {
-        let (name, clock, seconds, queue_delay) = match times {
-            Times::Host { name, seconds } => (name, "host", seconds, None),
-            Times::Gpu { name, seconds, queue_delay } => (name, "gpu", seconds, queue_delay),
+    fn record(&self, times: &Times) {
+        let (name, clock, seconds, queue_delay) = match *times {
+            Times::Host { ref name, seconds } => (name, HOST_CLOCK, seconds, None),
+            Times::Gpu { ref name, seconds, queue_delay } => {
+                (name, GPU_CLOCK, seconds, queue_delay)
+            }
         };
-        let name = KeyValue::new(TIMER_NAME, name);
+        let name = KeyValue::new(TIMER_NAME, name.clone());
         self.duration.record(seconds, &[KeyValue::new(TIMER_CLOCK, clock), name.clone()]);
         if let Some(seconds) = queue_delay {
             self.queue_delay.record(seconds, &[name]);
@@ -90,10 +111,12 @@ impl TimerMetrics {
         Self { queue, histograms, untimed, rows, notices }
     }
 
+    fn record(&self, times: &Times) {
+        self.histograms.iter().for_each(|histograms| histograms.record(times));
+    }
+
     fn record_waiting(&self) {
-        if let Some(histograms) = self.histograms.get() {
-            self.queue.take_all(|times| histograms.record(times));
-        }
+        self.queue.take_all(|times| self.record(&times));
     }
 
     fn register_untimed(self: Arc<Self>, meter: &Meter) {
@@ -133,11 +156,13 @@ impl TimerMetrics {
 
 impl Consumer for TimerMetrics {
     fn take_closed_span(&self, span: &FinishedSpan) {
-        let Some(histograms) = self.histograms.get() else { return };
+        if self.histograms.is_empty() {
+            return;
+        }
         let times = Times::Host { name: span.row.name.clone(), seconds: span.host_seconds };
         // With no room, the span's own thread does the work, which is backpressure and loses nothing.
         if let Err((_, times)) = self.queue.try_push(times) {
-            histograms.record(times);
+            self.record(&times);
         }
     }
 
@@ -149,7 +174,7 @@ impl Consumer for TimerMetrics {
         if let Some(reason) = untimed {
             self.untimed[reason as usize].fetch_add(1, Ordering::Relaxed);
         }
-        let Some(seconds) = span.gpu_seconds().filter(|_| self.histograms.get().is_some()) else {
+        let Some(seconds) = span.gpu_seconds().filter(|_| !self.histograms.is_empty()) else {
             return;
         };
         let queue_delay = span.gpu.placement().map(|placement| placement.queue_delay);
@@ -159,9 +184,13 @@ impl Consumer for TimerMetrics {
     }
 
     fn register_metrics(self: Arc<Self>, meter: &Meter) {
-        self.histograms.get_or_init(|| Histograms::new(meter));
+        let has_thread = !self.histograms.is_empty();
+        self.histograms.add(Histograms::new(meter));
         self.register_io(meter);
         self.clone().register_untimed(meter);
+        if has_thread {
+            return;
+        }
         let own = self.clone();
         // Without this thread, each collection still empties the queue.
         _ = self.queue.start("tgpu-metrics", move || {

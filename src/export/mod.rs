@@ -1,9 +1,11 @@
-//! The ways out: a span's last steps, the OTLP pipeline behind `init` and `build_layer`, and the
-//! timeline file.
+//! The ways out: a span's last steps, the OTLP pipeline behind `init` and `build_layer`, the text
+//! for Prometheus, and the timeline file.
 //!
 //! The pipeline has its own queues and runtime in place of the SDK's batch processors. Those drop
 //! what a second's outage leaves over, ignore shutdown's timeout and do not say how much was lost.
 
+#[cfg(any(feature = "_otlp", feature = "prometheus"))]
+mod cardinality;
 mod options;
 pub mod propagators;
 pub mod sampler;
@@ -25,6 +27,11 @@ pub use pipeline::{ExportLayers, OwnExporter, Pipeline};
 mod unavailable;
 #[cfg(not(feature = "_otlp"))]
 pub use unavailable::{ExportLayers, OwnExporter, Pipeline};
+
+#[cfg(feature = "prometheus")]
+mod prometheus;
+#[cfg(feature = "prometheus")]
+pub use prometheus::PrometheusText;
 
 /// What was never acknowledged.
 #[derive(Clone, Copy, Default)]

@@ -8,6 +8,7 @@ use super::signal::{Signal, is_sdk_disabled};
 use super::spans::SpanSink;
 use super::{ExportOptions, ExportedSpans, Lost};
 use crate::base::{Deadline, Error, Notices, Rank};
+use crate::consumers::Exemplars;
 
 pub enum OwnExporter {}
 
@@ -21,6 +22,7 @@ impl Pipeline {
         _: Option<OwnExporter>,
         _: Option<Rank>,
         _: ExportedSpans,
+        _: &Arc<Exemplars>,
         notices: &Arc<Notices>,
         _: impl FnOnce(SpanSink) -> P,
     ) -> Result<Option<Self>, Error> {
@@ -43,6 +45,10 @@ impl Pipeline {
     }
 
     pub fn meter(&self) -> Option<Meter> {
+        match *self {}
+    }
+
+    pub fn register_metrics(&self, _: &Meter) {
         match *self {}
     }
 

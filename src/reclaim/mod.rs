@@ -6,7 +6,7 @@ mod trim;
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, RwLock};
+use std::sync::{Arc, Mutex, RwLock};
 use std::time::{Duration, Instant};
 
 use opentelemetry::metrics::{Counter, Meter};
@@ -18,7 +18,7 @@ use tracing_opentelemetry::OpenTelemetrySpanExt;
 pub use schedule::Schedule;
 
 use crate::base::names::{GARBAGE_COLLECTION, STEP_TAGS, TARGET};
-use crate::base::{Notices, lock, read, write};
+use crate::base::{Notices, PerProvider, lock, read, write};
 use crate::device::{
     DeviceStream, HOST_STREAM_ID, Trim, any_stream, contexts_in_use, drop_device_resources,
     relax_capture_mode,
@@ -101,7 +101,7 @@ pub type Hook = Arc<dyn Fn() -> Option<u64> + Send + Sync>;
 pub struct Reclaimer {
     pub options: Options,
     hooks: RwLock<Vec<(Arc<str>, Hook)>>,
-    freed: OnceLock<Counter<u64>>,
+    freed: PerProvider<Counter<u64>>,
     budget: Mutex<TrimBudget>,
     regrowth: Mutex<Regrowth>,
     is_process_ending: AtomicBool,
@@ -130,8 +130,7 @@ impl Reclaimer {
 
     pub fn register_metrics(&self, meter: &Meter) {
         let counter = meter.u64_counter("reclaim.freed").with_unit("By");
-        self.freed
-            .get_or_init(|| counter.with_description("Memory given back by reclaims").build());
+        self.freed.add(counter.with_description("Memory given back by reclaims").build());
     }
 
     pub fn add_hook(&self, name: &str, mut hook: Hook) {
@@ -247,8 +246,9 @@ impl Reclaimer {
     }
 
     fn count(&self, source: Arc<str>, freed: Option<u64>) {
-        if let (Some(counter), Some(bytes)) = (self.freed.get(), freed) {
-            counter.add(bytes, &[KeyValue::new("reclaim.source", source)]);
+        if let Some(bytes) = freed {
+            let source = [KeyValue::new("reclaim.source", source)];
+            self.freed.iter().for_each(|counter| counter.add(bytes, &source));
         }
     }
 

@@ -48,6 +48,7 @@ pub trait Consumer: Send + Sync {
         false
     }
 
+    /// This comes once for each meter provider, so keep a synchronous instrument in a `PerProvider`.
     fn register_metrics(self: Arc<Self>, _: &Meter) {}
 
     /// Waits until it has dealt with every record so far. Returns whether that was in time.

@@ -237,7 +237,16 @@ impl Builder {
         let processor = |to| timing.processors.sending_to(to);
         // The SDK starts a thread of its own for metrics.
         let pipeline = with_signals_blocked(|| {
-            Pipeline::start(&self.export, exporter, rank, timing.spans, timing.notices(), processor)
+            let (exemplars, notices) = (&timing.exemplars, timing.notices());
+            Pipeline::start(
+                &self.export,
+                exporter,
+                rank,
+                timing.spans,
+                exemplars,
+                notices,
+                processor,
+            )
         })?;
         let layer = GpuLayer::new(
             timing,

@@ -64,7 +64,8 @@ impl Handle {
     }
 
     /// Counts `count` items (samples, tokens, requests) towards throughput. They belong to the step
-    /// that this thread is inside, or else to the next step that ends.
+    /// that this thread is inside, or else to the next step that ends. A program with no steps, such as
+    /// a service, gets their total and their [rates](crate::Throughput) too.
     pub fn add_items(&self, count: u64) {
         self.running().progress.add_items(count);
     }
@@ -145,6 +146,25 @@ impl Handle {
     /// [`build_parts`](crate::Builder::build_parts), flush your own providers afterwards.
     pub fn flush(&self, deadline: Duration) -> bool {
         self.running().flush(Deadline::after(deadline))
+    }
+
+    /// Our metrics in Prometheus's text format, for a `/metrics` route of your own. Serve it as
+    /// `text/plain; version=0.0.4`.
+    ///
+    /// It needs no endpoint, and no `OTEL_*` variable changes it. The names are those of the shipped
+    /// Collector, and every series has `host_name` and, in a job, the rank. This format has no
+    /// exemplars. It waits for neither the GPU nor NVML, and is empty in a forked child.
+    ///
+    /// ```
+    /// let telemetry = tracing_gpu::init()?;
+    /// drop(tracing_gpu::tracing::info_span!("request"));
+    ///
+    /// assert!(telemetry.prometheus_text().contains("timer_duration_seconds_count{"));
+    /// # Ok::<(), tracing_gpu::Error>(())
+    /// ```
+    #[cfg(feature = "prometheus")]
+    pub fn prometheus_text(&self) -> String {
+        self.running().prometheus.collect()
     }
 
     /// Runs the [hooks](Self::on_reclaim), then returns the CUDA pools' spare memory to their

@@ -11,6 +11,8 @@ use super::options::Options;
 use super::timing::{Ending, SetUp, Timing};
 use crate::base::{Deadline, Error};
 use crate::device::Origin;
+#[cfg(feature = "prometheus")]
+use crate::export::PrometheusText;
 use crate::export::timeline::Timeline;
 use crate::export::{ExportedSpans, Pipeline};
 use crate::gauges::{Gauges, Sources};
@@ -25,6 +27,8 @@ const EXPORT_RESERVE: Duration = Duration::from_secs(4);
 pub struct Running {
     pub timing: Arc<Timing>,
     pub pipeline: Option<Pipeline>,
+    #[cfg(feature = "prometheus")]
+    pub prometheus: PrometheusText,
     pub gauges: Arc<Gauges>,
     pub progress: Arc<Progress>,
     /// Whether this rank logs throughput and timers.
@@ -78,6 +82,8 @@ impl Running {
         if let Some(meter) = running.pipeline.as_ref().and_then(Pipeline::meter) {
             running.register_metrics(&meter);
         }
+        #[cfg(feature = "prometheus")]
+        running.report_to(&running.prometheus.meter());
         let exports = running.pipeline.is_some()
             || running.timeline.is_some()
             || options.timing.on_resolved.is_some();
@@ -89,6 +95,8 @@ impl Running {
 
     fn bare(timing: Arc<Timing>, gauges: Arc<Gauges>, progress: Arc<Progress>) -> Self {
         Self {
+            #[cfg(feature = "prometheus")]
+            prometheus: PrometheusText::new(timing.statistics().rank),
             timing,
             pipeline: None,
             gauges,
@@ -141,13 +149,17 @@ impl Running {
         })
     }
 
+    /// Takes the meter of our pipeline or of the application, whichever comes first.
     pub fn register_metrics(&self, meter: &Meter) {
-        self.metrics.call_once(|| {
-            self.gauges.register_metrics(meter);
-            self.timing.register_metrics(meter);
-            self.progress.register_metrics(meter);
-            self.progress.reclaimer.register_metrics(meter);
-        });
+        self.metrics.call_once(|| self.report_to(meter));
+    }
+
+    fn report_to(&self, meter: &Meter) {
+        self.pipeline.iter().for_each(|pipeline| pipeline.register_metrics(meter));
+        self.gauges.register_metrics(meter);
+        self.timing.register_metrics(meter);
+        self.progress.register_metrics(meter);
+        self.progress.reclaimer.register_metrics(meter);
     }
 
     pub fn flush(&self, deadline: Deadline) -> bool {

@@ -9,8 +9,8 @@ use super::set_up_check::{CheckThread, SetUpCheck};
 use crate::aggregator::{Aggregator, Outputs, SpanJoin, Status, register_gauges};
 use crate::base::{Deadline, Error, LostMetric, Notices, lock};
 use crate::consumers::{
-    ActiveTimeConsumer, Callback, CallbackConsumer, GpuTimeMetrics, MemoryConsumer,
-    SummaryConsumer, TimerMetrics, VerdictConsumer,
+    ActiveTimeConsumer, Callback, CallbackConsumer, Exemplars, GpuTimeMetrics, MemoryConsumer,
+    SummaryConsumer, TimerMetrics, VerdictConsumer, duration_bounds,
 };
 use crate::device::{Origin, Polling, Timeout};
 use crate::export::{ExportedSpans, Lost};
@@ -63,6 +63,7 @@ pub struct Timing {
     pub shared: Arc<Shared>,
     pub processors: Arc<Processors>,
     pub spans: ExportedSpans,
+    pub exemplars: Arc<Exemplars>,
     set_up: SetUp,
     callback: Option<Arc<CallbackConsumer>>,
     /// The layer whose spans our own pipeline exports, if there is one.
@@ -88,12 +89,14 @@ impl Timing {
         let callback = (options.on_resolved.clone()).map(|callback| {
             Arc::new(CallbackConsumer::new(callback, labels.clone(), notices.clone()))
         });
+        let exemplars = Arc::new(Exemplars::new(duration_bounds()));
         let mut consumers: Vec<Arc<dyn Consumer>> = vec![
             Arc::new(SummaryConsumer(statistics.clone())),
             Arc::new(VerdictConsumer(statistics.clone())),
             Arc::new(ActiveTimeConsumer(statistics.clone())),
             Arc::new(MemoryConsumer::default()),
             Arc::new(TimerMetrics::new(rows.clone(), notices.clone())),
+            exemplars.clone(),
             Arc::new(GpuTimeMetrics::new(rows.clone(), labels.clone(), notices.clone())),
         ];
         consumers.extend(timeline);
@@ -119,6 +122,7 @@ impl Timing {
             processors: Processors::new(shared.clone(), spans == ExportedSpans::WithStepRoots),
             shared,
             spans,
+            exemplars,
             set_up,
             callback,
             own_layer: Mutex::default(),

@@ -92,6 +92,13 @@ impl Statistics {
         Some(windows)
     }
 
+    pub fn add_loose_items(&self, count: u64) {
+        if !self.clock.is_paused() {
+            let mut pace = lock(&self.pace);
+            pace.add_loose_items(count, self.clock.since_reset());
+        }
+    }
+
     /// Lists a device even if no sampler gets to see it.
     pub fn note_device(&self, device: &Device) {
         if !read(&self.conditions).knows(device.card()) {
@@ -159,10 +166,12 @@ impl Statistics {
     }
 
     pub fn throughput(&self) -> Option<Throughput> {
-        let mut work = lock(&self.loaded).as_ref().map(|l| l.totals.work).unwrap_or_default();
+        let loaded = lock(&self.loaded).as_ref().map(|l| (l.totals.work, l.totals.run_time));
+        let (mut work, loaded_time) = loaded.unwrap_or_default();
         let pace = lock(&self.pace);
+        let own_time = self.clock.since_reset();
         work.append(&pace.work);
-        Throughput::of(&work, pace.recent(self.clock.now()))
+        Throughput::of(&work, loaded_time + own_time, pace.recent(self.clock.now(), own_time))
     }
 
     /// With `is_gpu_quiet`, here and below, no GPU span is known to be unfinished.

@@ -1,15 +1,15 @@
 //! What the steps of one program share: the epoch, the items, and their metrics and log line.
 
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 
 use opentelemetry::metrics::{Counter, Meter};
 
 use super::SharedSteps;
 use super::cadence::Cadence;
 use crate::analysis::{Throughput, rate};
-use crate::base::lock;
 use crate::base::names::{STEP_ITEMS, TARGET};
+use crate::base::{PerProvider, lock};
 use crate::device::Origin;
 use crate::gauges::Gauges;
 use crate::reclaim::Reclaimer;
@@ -23,8 +23,8 @@ pub struct Progress {
     gauges: Arc<Gauges>,
     state: Mutex<LoopState>,
     /// Added outside any step, for the next one that ends.
-    pub(super) loose_items: AtomicU64,
-    items: OnceLock<Counter<u64>>,
+    loose_items: AtomicU64,
+    items: PerProvider<Counter<u64>>,
 }
 
 struct LoopState {
@@ -74,13 +74,12 @@ impl Progress {
 
     pub fn register_metrics(&self, meter: &Meter) {
         let counter = meter.u64_counter(STEP_ITEMS).with_unit("{item}");
-        self.items
-            .get_or_init(|| counter.with_description("Items of the steps that have ended").build());
+        self.items.add(counter.with_description("Items that the program has counted").build());
         let statistics = Arc::downgrade(&self.statistics);
         meter
             .f64_observable_gauge("step.throughput")
             .with_unit("{item}/s")
-            .with_description("Items per second over the last 50 steps")
+            .with_description("Items per second over the last 50 steps, or 10 s with no steps")
             .with_callback(move |gauge| {
                 let recent = || statistics.upgrade()?.throughput()?.recent_items_per_second;
                 if let Some(items) = recent() {
@@ -106,6 +105,19 @@ impl Progress {
         StepPlan { epoch: state.epoch, reclaims, follows_reclaim, logs }
     }
 
+    /// The metric has these at once, since no step may ever come.
+    pub(super) fn add_loose_items(&self, count: u64) {
+        add_saturating(&self.loose_items, count);
+        self.count_in_metric(count);
+        self.statistics.add_loose_items(count);
+    }
+
+    fn count_in_metric(&self, items: u64) {
+        if items > 0 {
+            self.items.iter().for_each(|counter| counter.add(items, &[]));
+        }
+    }
+
     /// Returns the step's items. A step that began during a pause has no `work`.
     pub(super) fn end(
         &self,
@@ -115,11 +127,7 @@ impl Progress {
         own_items: u64,
     ) -> u64 {
         let items = own_items.saturating_add(self.loose_items.swap(0, Ordering::Relaxed));
-        if items > 0
-            && let Some(counter) = self.items.get()
-        {
-            counter.add(items, &[]);
-        }
+        self.count_in_metric(own_items);
         if let Some(work) = work {
             work.end(items, plan.epoch);
             // A step with nothing left on the GPU is now complete, and so in the line below.
@@ -149,4 +157,9 @@ impl Progress {
         );
         tracing::info!(target: TARGET, "{}", parts.join(", "));
     }
+}
+
+pub(super) fn add_saturating(items: &AtomicU64, count: u64) {
+    let add = |items: u64| Some(items.saturating_add(count));
+    _ = items.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add);
 }

@@ -10,7 +10,7 @@ use tracing::Span;
 use tracing::field::Empty;
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
-use super::progress::{Progress, StepPlan};
+use super::progress::{Progress, StepPlan, add_saturating};
 use crate::base::lock;
 use crate::base::names::{STEP, STEP_ITEMS, TARGET};
 use crate::compat::unless_thread_is_ending;
@@ -121,9 +121,9 @@ impl Progress {
     }
 
     pub fn add_items(&self, count: u64) {
-        let step = self.current_step();
-        let items = step.as_ref().map_or(&self.loose_items, |step| &step.items);
-        let add = |items: u64| Some(items.saturating_add(count));
-        _ = items.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add);
+        match self.current_step() {
+            Some(step) => add_saturating(&step.items, count),
+            None => self.add_loose_items(count),
+        }
     }
 }

@@ -127,7 +127,7 @@ impl Summary {
         };
         let step_of = |run: &Self| Some(run.throughput?.steps_per_second?.recip());
         let step = both(&step_of);
-        let is_per_step = runs.iter().all(|run| run.throughput.is_some());
+        let is_per_step = runs.iter().all(|run| run.throughput.is_some_and(|work| work.steps > 0));
         let timers = changed_timers(runs, is_per_step);
         Comparison {
             is_step_beyond_noise: step.is_some_and(|step| is_beyond_noise(step, runs, &timers)),

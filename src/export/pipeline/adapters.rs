@@ -12,10 +12,12 @@ use opentelemetry_sdk::metrics::data::ResourceMetrics;
 use opentelemetry_sdk::metrics::exporter::PushMetricExporter;
 
 use super::counters::Counters;
+use super::exemplars;
 use super::items::{Collection, Log};
 use super::new_series::NewSeries;
 use super::queue::ExportQueue;
 use crate::base::lock;
+use crate::consumers::Exemplars;
 use crate::export::spans::{Outgoing, SpanQueue};
 
 /// Only enqueues. The pipeline flushes and closes the queues itself, under one deadline.
@@ -62,6 +64,7 @@ pub struct EnqueueMetrics {
     pub temporality: Temporality,
     pub new_series: Mutex<NewSeries>,
     pub counters: Mutex<Counters>,
+    pub exemplars: Arc<Exemplars>,
 }
 
 impl PushMetricExporter for EnqueueMetrics {
@@ -69,6 +72,7 @@ impl PushMetricExporter for EnqueueMetrics {
         let mut collection = metrics.into();
         let zeros = lock(&self.new_series).start(&mut collection);
         lock(&self.counters).correct(&mut collection);
+        exemplars::attach(&self.exemplars, &mut collection);
         collection.resource_metrics.splice(..0, zeros);
         self.queue.push(Collection(collection));
         Ok(())

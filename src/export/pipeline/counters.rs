@@ -27,6 +27,13 @@ pub fn series(owner: &str, name: &str, attributes: &[KeyValue]) -> Series {
     (owner.to_owned(), name.to_owned(), attributes)
 }
 
+pub fn text_of<'a>(attributes: &'a [KeyValue], key: &str) -> Option<&'a str> {
+    match attributes.iter().find(|pair| pair.key == key)?.value.as_ref()?.value.as_ref()? {
+        any_value::Value::StringValue(text) => Some(text),
+        _ => None,
+    }
+}
+
 struct Reading {
     start: u64,
     time: u64,
@@ -96,12 +103,7 @@ impl Counters {
 
     /// It is 0, which OTLP reads as unknown, for a counter whose start we cannot tell.
     fn true_start(&self, name: &str, point: &NumberDataPoint) -> Option<u64> {
-        let error_type = point.attributes.iter().find(|pair| pair.key == ERROR_TYPE);
-        let error_type = error_type.and_then(|pair| match pair.value.as_ref()?.value.as_ref()? {
-            any_value::Value::StringValue(text) => Some(text.as_str()),
-            _ => None,
-        });
-        let start = self.starts.of(name, error_type)?;
+        let start = self.starts.of(name, text_of(&point.attributes, ERROR_TYPE))?;
         Some(start.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_nanos() as u64))
     }
 }

@@ -9,6 +9,7 @@ mod non_finite;
 mod runtime;
 
 mod attributes;
+mod exemplars;
 mod new_series;
 mod queue;
 
@@ -30,6 +31,7 @@ use opentelemetry_sdk::trace::{SdkTracerProvider, SpanData, SpanProcessor};
 pub use layers::ExportLayers;
 pub use own_exporter::OwnExporter;
 
+use super::cardinality::gpu_time_view;
 use super::otlp::{Destination, Encoder, Sender};
 use super::sampler::Sampling;
 use super::signal::{Signal, is_sdk_disabled};
@@ -38,6 +40,7 @@ use super::{ExportOptions, ExportedSpans, Lost};
 use crate::base::names::scope;
 use crate::base::{Deadline, Error, Notices, Rank, Worker, finish_by, lock};
 use crate::compat::{UnsignedEventFields, globals};
+use crate::consumers::Exemplars;
 use crate::gauges::CounterStarts;
 use adapters::{Enqueue, EnqueueMetrics};
 use counters::Counters;
@@ -72,6 +75,7 @@ impl Pipeline {
         own: Option<OwnExporter>,
         rank: Option<Rank>,
         spans: ExportedSpans,
+        exemplars: &Arc<Exemplars>,
         notices: &Arc<Notices>,
         processor: impl FnOnce(spans::SpanSink) -> P,
     ) -> Result<Option<Self>, Error> {
@@ -102,7 +106,9 @@ impl Pipeline {
             let thread = own.start(queue, resource.clone(), finish, notices.clone())?;
             pipeline.own_exporter = Mutex::new(Some(thread));
         }
-        let tasks = destinations.into_iter().map(|to| pipeline.add_signal(to, &resource, notices));
+        let tasks = destinations
+            .into_iter()
+            .map(|to| pipeline.add_signal(to, &resource, exemplars, notices));
         let tasks = Vec::from_iter(tasks);
         if let Some(queue) = pipeline.span_queue.clone().filter(|_| options.trace_ids.is_none()) {
             let provider = SdkTracerProvider::builder()
@@ -112,16 +118,17 @@ impl Pipeline {
             pipeline.traces = Some(provider.with_resource(resource).build());
         }
         pipeline.runtime = (!tasks.is_empty()).then(|| Runtime::start(tasks)).transpose()?;
-        if let Some(meter) = pipeline.meter() {
-            for (signal, queue) in &pipeline.queues {
-                queue.lost().register(&meter, signal.lost_metric());
-            }
-        }
         Ok(Some(pipeline))
     }
 
     /// Adds the signal's provider and queue, and returns the task that empties that queue.
-    fn add_signal(&mut self, to: Destination, resource: &Resource, notices: &Arc<Notices>) -> Task {
+    fn add_signal(
+        &mut self,
+        to: Destination,
+        resource: &Resource,
+        exemplars: &Arc<Exemplars>,
+        notices: &Arc<Notices>,
+    ) -> Task {
         let signal = to.signal;
         let (encoder, sender) = (Encoder::new(&to, resource), Sender::new(to, notices.clone()));
         match signal {
@@ -135,17 +142,19 @@ impl Pipeline {
                 let as_deltas = temporality == Temporality::Delta;
                 let new_series = NewSeries::new(as_deltas);
                 let observed_view = new_series.view(CounterStarts::find());
+                exemplars.start();
                 let exporter = EnqueueMetrics {
                     queue: queue.clone(),
                     temporality,
                     new_series: new_series.into(),
                     counters: Counters::new(as_deltas, CounterStarts::find()).into(),
+                    exemplars: exemplars.clone(),
                 };
                 let reader = PeriodicReader::builder(exporter)
                     .with_interval(settings::metric_interval(notices));
                 let provider = SdkMeterProvider::builder()
                     .with_view(settings::histogram_view(notices))
-                    .with_view(settings::gpu_time_view)
+                    .with_view(gpu_time_view)
                     .with_view(observed_view)
                     .with_reader(reader.build());
                 self.metrics = Some(provider.with_resource(resource.clone()).build());
@@ -216,6 +225,13 @@ impl Pipeline {
 
     pub fn meter(&self) -> Option<Meter> {
         self.metrics.as_ref().map(|provider| provider.meter_with_scope(scope()))
+    }
+
+    /// Reports what each signal has lost.
+    pub fn register_metrics(&self, meter: &Meter) {
+        for (signal, queue) in &self.queues {
+            queue.lost().register(meter, signal.lost_metric());
+        }
     }
 
     /// Lets the application's own OpenTelemetry calls use this pipeline, unless it has providers.

@@ -9,11 +9,10 @@ use opentelemetry_sdk::resource::TelemetryResourceDetector;
 use percent_encoding::percent_decode_str;
 
 use super::queue::Limits;
-use crate::base::names::{GPU_ACTIVE_TIME, GPU_TIME, GPU_UNKNOWN_TIME, SCHEMA_URL};
+use crate::base::names::{SCHEMA_URL, SCOPE};
 use crate::base::{Error, Notices, Rank, Setting};
 use crate::export::options::ExportOptions;
 use crate::export::signal::Signal;
-use crate::usage::MAX_GPU_TIME_SERIES;
 
 fn milliseconds(setting: &Setting) -> Result<Duration, Error> {
     Ok(Duration::from_millis(setting.positive("milliseconds")?.into()))
@@ -36,20 +35,15 @@ pub fn histogram_view(notices: &Notices) -> impl Fn(&Instrument) -> Option<Strea
     let name = "OTEL_EXPORTER_OTLP_METRICS_DEFAULT_HISTOGRAM_AGGREGATION";
     let is_exponential = Setting::shared(name, notices, |s| s.one_of(&choices)) == Some(true);
     move |instrument: &Instrument| {
-        let buckets = Aggregation::Base2ExponentialHistogram {
-            max_size: 160,
-            max_scale: 20,
-            record_min_max: true,
-        };
+        // The specification's 160 buckets grow wider than 5% once a timer's spans differ a
+        // thousandfold. Ours stay 4.4% wide from a microsecond to days.
+        let (max_size, max_scale) =
+            if instrument.scope().name() == SCOPE { (640, 4) } else { (160, 20) };
+        let buckets =
+            Aggregation::Base2ExponentialHistogram { max_size, max_scale, record_min_max: true };
         let stream = || Stream::builder().with_aggregation(buckets).build().ok();
         (is_exponential && instrument.kind() == InstrumentKind::Histogram).then(stream)?
     }
-}
-
-/// The SDK would pool all but 2,000 series, and lose their timers and devices with the labels.
-pub fn gpu_time_view(instrument: &Instrument) -> Option<Stream> {
-    let stream = || Stream::builder().with_cardinality_limit(2 * MAX_GPU_TIME_SERIES).build().ok();
-    [GPU_TIME, GPU_ACTIVE_TIME, GPU_UNKNOWN_TIME].contains(&instrument.name()).then(stream)?
 }
 
 /// The specification's minute would miss most of what a GPU's memory does.

@@ -103,3 +103,67 @@ fn the_line_comes_on_its_cadence_with_the_epoch_that_spans_have() {
         assert_eq!(outcome.value("step.throughput", &[]).is_some(), case != "no items");
     }
 }
+
+#[test]
+fn items_with_no_step_are_counted_and_their_rates_fall_while_the_program_is_idle() {
+    let outcome = Program::new().run(|| {
+        let before = Instant::now();
+        let (telemetry, after) = (init(), Instant::now());
+        assert_eq!(telemetry.summary().throughput, None);
+        (0..100).for_each(|_| telemetry.add_items(3));
+        for _ in 0..2 {
+            sleep(ms(300));
+            let fastest = 300.0 / after.elapsed().as_secs_f64();
+            let throughput = telemetry.summary().throughput.unwrap();
+            let seconds = before.elapsed().as_secs_f64();
+            assert_eq!((throughput.steps, throughput.items), (0, 300));
+            assert_eq!(throughput.steps_per_second, None);
+            assert_between(throughput.items_per_second.unwrap(), [300.0 / seconds, fastest], 0.0);
+            let slowest = if seconds < 10.0 { 300.0 / seconds } else { 0.0 };
+            assert_between(throughput.recent_items_per_second.unwrap(), [slowest, fastest], 0.0);
+        }
+        println!("{}", telemetry.summary());
+    });
+    assert!(outcome.stdout.contains("300 items, "), "{}", outcome.stdout);
+    assert_eq!(outcome.value("step.items", &[]), Some(300.0));
+    assert_between(outcome.value("step.throughput", &[]).unwrap(), [0.0, 500.0], 0.0);
+}
+
+#[test]
+fn items_before_the_first_step_are_that_steps_and_count_once() {
+    let outcome = Program::new().run(|| {
+        let telemetry = init();
+        telemetry.add_items(5);
+        let step = telemetry.step(1);
+        assert_eq!(telemetry.summary().throughput, None);
+        telemetry.add_items(2);
+        drop(step);
+        assert_eq!(telemetry.summary().throughput.map(|t| (t.steps, t.items)), Some((1, 7)));
+    });
+    assert_eq!(outcome.span("step").int("step.items"), 7);
+    assert_eq!(outcome.value("step.items", &[]), Some(7.0));
+}
+
+#[test]
+fn items_with_no_step_follow_a_pause_a_reset_and_a_saved_state() {
+    Program::new().without_export().run(|| {
+        let (telemetry, path) = (init(), scratch().join("state.json"));
+        let items = || telemetry.summary().throughput.map(|throughput| throughput.items);
+        info_span!("request").in_scope(|| (telemetry.add_items(5), sleep(ms(2))));
+        telemetry.pause();
+        telemetry.add_items(100);
+        telemetry.resume();
+        telemetry.save_state(&path).unwrap();
+        telemetry.reset();
+        assert_eq!(items(), None);
+        telemetry.load_state(&path).unwrap();
+        telemetry.add_items(2);
+        assert_eq!(items(), Some(7));
+
+        let saved = tracing_gpu::Summary::read(&path).unwrap();
+        assert_eq!(saved.throughput.unwrap().items_per_second, Some(5.0 / saved.run_time));
+        let comparison = saved.compare(&saved);
+        assert!(!comparison.is_per_step, "{comparison}");
+        assert_eq!(comparison.slowdown(), Some(0.0));
+    });
+}

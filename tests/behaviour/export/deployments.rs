@@ -446,7 +446,8 @@ fn the_manual_promotes_every_resource_attribute_that_the_rules_and_dashboard_use
     let outcome =
         Program::new().env("RANK", "0").env("LOCAL_RANK", "0").env("WORLD_SIZE", "1").run(one_span);
     let read = |path: &str| std::fs::read_to_string(repository().join(path)).unwrap();
-    let queries = read("collector-config/rules.yaml") + &read("collector-config/dashboard.json");
+    let files = ["rules.yaml", "dashboard-serving.json", "dashboard-training.json"];
+    let queries = files.map(|name| read(&format!("collector-config/{name}"))).concat();
     let manual = read("docs/backends.md");
     let promoted =
         manual.lines().find(|line| line.trim().starts_with("promote_resource_attributes:"));

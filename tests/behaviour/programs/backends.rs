@@ -51,7 +51,7 @@ fn check_prometheus(backends: &Backends, service: &str) {
 }
 
 /// Gives every metric a value, bar those of a cgroup with a limit, which the caller arranges.
-fn report_everything() {
+fn report_everything(at_the_end: impl FnOnce(&tracing_gpu::Handle)) {
     // An idle machine has no active CPUs to give a mean of. The thread ends with the program.
     std::thread::spawn(|| {
         loop {
@@ -66,12 +66,15 @@ fn report_everything() {
     sim::set("xid.0", 79);
     let step = telemetry.step(1);
     gpu.timed("work", ms(1));
+    info_span!("allocate", gpu.stream = gpu.id(), gpu.memory.track = true)
+        .in_scope(|| gpu.allocate(1));
     telemetry.add_items(1);
     telemetry.add_bytes("work", 1, 1);
     eventually("CPU figures", || gauge(&telemetry, "system.cpu.active.utilization"));
     drop(step);
     gpu.span("stuck").in_scope(|| gpu.hold());
     eventually("a stall", || telemetry.status().streams.first()?.is_stalled.then_some(()));
+    at_the_end(&telemetry);
     drop(telemetry);
 }
 
@@ -80,7 +83,7 @@ fn check_reference(backends: &Backends, service: &str) {
     backends.series(&format!("gpu_xid{{job={service:?}}}"));
     // The stall raises an alert, whose series are Prometheus's own although they have our `job`.
     backends.series(&format!(r#"ALERTS{{job={service:?},alertname="GpuStalled"}}"#));
-    let query = [("match[]", &*format!(r#"{{job={service:?},alertname=""}}"#))];
+    let query = [("match[]", &*format!(r#"{{job={service:?},alertname="",host_name!=""}}"#))];
     let names = backends.get("PROMETHEUS_PORT", "/api/v1/label/__name__/values", &query).unwrap();
     let names = names["data"].as_array().unwrap().iter().map(|name| name.as_str().unwrap());
     let histograms = ["timer_duration_seconds", "timer_queue_delay_seconds"];
@@ -109,14 +112,63 @@ fn check_reference(backends: &Backends, service: &str) {
 #[ignore = "builds and starts the real Collector and Prometheus; .ci/run runs it"]
 fn the_reference_spells_every_metric_as_prometheus_does() {
     if is_the_program() {
-        Program::new().run(report_everything);
+        Program::new().run(|| report_everything(|_| ()));
     }
     let backends = Backends::start();
     (in_cgroup(2, "536870912").sim("licensed.0=1"))
         .env("OTEL_EXPORTER_OTLP_ENDPOINT", backends.url("OTLP_HTTP_PORT"))
         .env("OTEL_SERVICE_NAME", "everything")
-        .run(report_everything);
+        .run(|| ());
     check_reference(&backends, "everything");
+}
+
+/// Writes the file `TEXT`.
+#[cfg(feature = "prometheus")]
+fn write_prometheus_text(telemetry: &tracing_gpu::Handle) {
+    telemetry.add_bytes(AWKWARD_NAME, 7, 0);
+    telemetry.reclaim().unwrap();
+    // The slowest gauges are read every 10 s.
+    let has_all = |text: &String| {
+        ["gpu_memory_pool_reserved_bytes", "gpu_memory_process_bytes", "gpu_xid", "gpu_active_time"]
+            .iter()
+            .all(|name| text.contains(name))
+    };
+    let text = eventually("every gauge", || Some(telemetry.prometheus_text()).filter(has_all));
+    std::fs::write(std::env::var_os("TEXT").unwrap(), text).unwrap();
+}
+
+#[cfg(feature = "prometheus")]
+const AWKWARD_NAME: &str = "a \"b\" \\ \t\n e\u{301}";
+
+#[cfg(feature = "prometheus")]
+#[test]
+#[ignore = "builds and starts the real Prometheus; .ci/run runs it, with `prometheus`"]
+fn prometheus_text_passes_promtool_and_a_scrape_of_it_has_the_references_names() {
+    if is_the_program() {
+        Program::new().run(|| report_everything(write_prometheus_text));
+    }
+    let (backends, file) = (Backends::start(), scratch().join("metrics.txt"));
+    in_cgroup(2, "536870912").sim("licensed.0=1").env("TEXT", &file).run(|| ());
+
+    let mut promtool = Backends::installed("promtool");
+    promtool.args(["check", "metrics"]).stdin(std::fs::File::open(&file).unwrap());
+    let remarks = String::from_utf8(promtool.output().unwrap().stderr).unwrap();
+    // Names such as `process.thread.count` are those of OpenTelemetry's conventions.
+    let is_about_count = |line: &str| line.ends_with(r#"should not have "_count" suffix"#);
+    assert!(remarks.lines().all(is_about_count), "{remarks}");
+
+    // The text is served in the Collector's place, so it has the Collector's `job`.
+    backends.kill_collector();
+    let text = std::fs::read_to_string(file).unwrap();
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let address = ("127.0.0.1", backends.ports["SCRAPE_PORT"]);
+    let listener = runtime.block_on(tokio::net::TcpListener::bind(address)).unwrap();
+    let router = axum::Router::new().route("/metrics", axum::routing::get(text));
+    runtime.spawn(axum::serve(listener, router).into_future());
+
+    check_reference(&backends, "collector");
+    let sent = backends.query("timer_io_bytes_total == 7");
+    assert_eq!(sent[0]["metric"]["timer_name"], AWKWARD_NAME);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Jobs under the real `mpirun`, and the shipped rules and dashboard on the real Prometheus.
+//! Jobs under the real `mpirun`, and the shipped rules on the real Prometheus.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -132,37 +132,6 @@ fn a_gather_goes_on_without_a_hung_rank_and_the_next_has_it_once() {
         reports.split_once("timer clock").unwrap().1.split_once("timer clock").unwrap();
     assert!(first.contains("totals of 3 ranks") && first.contains("there is no state of rank 1"));
     assert!(second.contains("totals of 4 ranks") && !second.contains("left out"));
-}
-
-#[test]
-#[ignore = "builds and starts the real Collector and Prometheus; .ci/run runs it"]
-fn every_query_of_the_dashboard_has_an_answer_on_trains_data() {
-    let backends = Backends::start();
-    let flags = ["--device=sim", "--input-bound", "--steps=900"];
-    sending_to(&backends, "train").env("RANK", "0").run_binary(example("train"), &flags);
-
-    let dashboard = fs::read(repository().join("collector-config/dashboard.json")).unwrap();
-    let dashboard: Value = serde_json::from_slice(&dashboard).unwrap();
-    let panels = dashboard["panels"].as_array().unwrap();
-    let targets: Vec<_> =
-        panels.iter().flat_map(|panel| panel["targets"].as_array().unwrap()).collect();
-    assert!(targets.len() >= panels.len() && !panels.is_empty());
-    for target in targets {
-        let query = target["expr"].as_str().unwrap().replace("$job", "train");
-        let query = query.replace("$label", "timer_name").replace("$__rate_interval", "1m");
-        let answer = backends.query(&query);
-        for label in target["legendFormat"].as_str().unwrap().split("{{").skip(1) {
-            assert!(answer[0]["metric"][label.split("}}").next().unwrap()].is_string(), "{target}");
-        }
-    }
-    let manual = fs::read_to_string(repository().join("docs/gpu-time.md")).unwrap();
-    let active =
-        backends.query(manual.split("```promql").nth(1).unwrap().split("```").next().unwrap());
-    let fraction: f64 = active[0]["value"][1].as_str().unwrap().parse().unwrap();
-    assert!(fraction > 0.0 && fraction < 1.5, "{active:?}");
-    let variable = dashboard["templating"]["list"][1]["query"].as_str().unwrap();
-    let metric = variable.strip_prefix("label_values(").unwrap().strip_suffix(", job)").unwrap();
-    assert_eq!(backends.query(metric)[0]["metric"]["job"], "train");
 }
 
 /// The figure that docs/ranks.md gives in this row and column must be within a tenth of `measured`.

@@ -7,5 +7,6 @@ mod consumers;
 mod doctor;
 mod examples;
 mod nvidia;
+mod on_call;
 mod outside;
 mod service;

@@ -40,6 +40,15 @@ impl Backends {
         backends
     }
 
+    /// One of the programs that `backends.sh` installs.
+    pub fn installed(name: &str) -> Command {
+        let folder = |name| std::env::var_os(name).map(PathBuf::from);
+        let cache =
+            folder("XDG_CACHE_HOME").unwrap_or_else(|| folder("HOME").unwrap().join(".cache"));
+        let home = folder("BACKENDS_HOME").unwrap_or(cache.join("tracing-gpu/backends"));
+        Command::new(home.join("bin").join(name))
+    }
+
     pub fn script(&self, verb: &str) -> bool {
         self.command(verb).status().unwrap().success()
     }
@@ -154,11 +163,7 @@ impl Collector {
     }
 
     pub fn start(&mut self) {
-        let folder = |name| std::env::var_os(name).map(PathBuf::from);
-        let cache =
-            folder("XDG_CACHE_HOME").unwrap_or_else(|| folder("HOME").unwrap().join(".cache"));
-        let home = folder("BACKENDS_HOME").unwrap_or(cache.join("tracing-gpu/backends"));
-        let mut command = Command::new(home.join("bin/otelcol"));
+        let mut command = Backends::installed("otelcol");
         command.current_dir(repository().join("collector-config")).env_clear();
         command.args(self.files.iter().flat_map(|file| ["--config", file]));
         command.envs(self.ports.iter().map(|(name, port)| (name, port.to_string())));

@@ -6,7 +6,7 @@ use opentelemetry_proto::tonic::common::v1::any_value::Value;
 use opentelemetry_proto::tonic::logs::v1::LogRecord;
 use opentelemetry_proto::tonic::metrics::v1::metric::Data;
 use opentelemetry_proto::tonic::metrics::v1::{
-    HistogramDataPoint, Metric, NumberDataPoint, number_data_point,
+    ExponentialHistogramDataPoint, HistogramDataPoint, Metric, NumberDataPoint, number_data_point,
 };
 use opentelemetry_proto::tonic::resource::v1::Resource;
 use opentelemetry_proto::tonic::trace::v1::Span;
@@ -213,6 +213,7 @@ macro_rules! have_attributes {
 }
 
 have_attributes!(Span, Event, Link, LogRecord, Resource, NumberDataPoint, HistogramDataPoint);
+have_attributes!(ExponentialHistogramDataPoint);
 
 pub trait SpanTimes {
     fn seconds(&self) -> f64;

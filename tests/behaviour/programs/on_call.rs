@@ -1,0 +1,188 @@
+//! What whoever is on call sees in the real Prometheus and Jaeger: quantiles, exemplars and dashboards.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use example_support::simulator;
+use serde_json::Value;
+
+use crate::support::*;
+
+fn read(path: &str) -> String {
+    std::fs::read_to_string(repository().join(path)).unwrap()
+}
+
+/// The line of a page that starts with `start`.
+fn documented(page: &str, start: &str) -> String {
+    read(page).lines().find(|line| line.starts_with(start)).expect(start).to_owned()
+}
+
+fn number(text: &Value) -> f64 {
+    text.as_str().unwrap().parse().unwrap()
+}
+
+/// The values and labels of the exemplars of a query, the slowest first.
+fn exemplars(backends: &Backends, query: &str) -> Vec<(f64, Value)> {
+    let answer = backends.get("PROMETHEUS_PORT", "/api/v1/query_exemplars", &[("query", query)]);
+    let series = answer.unwrap()["data"].as_array().unwrap().clone();
+    let all = series.iter().flat_map(|series| series["exemplars"].as_array().unwrap());
+    let mut all = Vec::from_iter(all.map(|one| (number(&one["value"]), one["labels"].clone())));
+    all.sort_by(|a, b| b.0.total_cmp(&a.0));
+    all
+}
+
+/// Nearly every decode takes 11.0 ms. The others make the histogram cover six decades.
+fn decodes() {
+    let (telemetry, gpu) = (init(), Gpu::new());
+    gpu.hold();
+    gpu.timed("decode", Duration::from_micros(2));
+    (0..300).for_each(|_| gpu.timed("decode", ms(11)));
+    gpu.timed("decode", ms(2100));
+    sim::release();
+    gpu.cuda.synchronize().unwrap();
+    drop(telemetry);
+}
+
+#[test]
+#[ignore = "builds and starts the real Collector, Jaeger and Prometheus; .ci/run runs it"]
+fn both_kinds_of_histogram_give_true_quantiles_and_lead_to_the_slowest_trace() {
+    if is_the_program() {
+        Program::new().run(decodes);
+    }
+    let backends = Backends::start();
+    for (kind, start, tolerance) in [
+        ("explicit_bucket_histogram", "histogram_quantile(0.5, sum by (le) (", 0.15),
+        ("base2_exponential_bucket_histogram", "histogram_quantile(0.5, sum(", 0.05),
+    ] {
+        (Program::new().env("OTEL_EXPORTER_OTLP_ENDPOINT", backends.url("OTLP_HTTP_PORT")))
+            .env("OTEL_EXPORTER_OTLP_METRICS_DEFAULT_HISTOGRAM_AGGREGATION", kind)
+            .env("OTEL_SERVICE_NAME", kind)
+            .run(decodes);
+        // The alerts need this series with either kind.
+        let labels = format!(r#"job={kind:?},timer_name="decode",timer_clock="gpu""#);
+        backends.series(&format!("timer_duration_seconds_count{{{labels}}} == 302"));
+
+        let median = documented("docs/backends.md", start).replace("\"llm\"", &format!("{kind:?}"));
+        for query in [median.clone(), median.replace("(0.5,", "(0.99,")] {
+            let seconds = backends.series(&query);
+            println!("{query}: {seconds}");
+            assert_near(seconds, 0.011, 0.011 * tolerance);
+        }
+        let (seconds, labels) = exemplars(&backends, &median).remove(0);
+        assert_true_duration(seconds, ms(2100));
+        let (_, span) = backends.trace_with(labels["trace_id"].as_str().unwrap(), "decode");
+        assert_eq!(span["spanID"], labels["span_id"]);
+        assert_eq!(tag(&span, "gpu.duration").as_f64(), Some(seconds));
+    }
+}
+
+/// The `streaming` example on the simulator, until it is dropped.
+struct Streaming {
+    process: Child,
+    url: String,
+}
+
+impl Streaming {
+    fn start(backends: &Backends) -> Self {
+        let mut command = Command::new(example("streaming"));
+        command.args(["--port=0", "--otlp-endpoint", &backends.url("OTLP_HTTP_PORT")]).env_clear();
+        command.env("LD_LIBRARY_PATH", simulator::build(None).unwrap());
+        let mut process = command.stdout(Stdio::piped()).spawn().unwrap();
+        let greeting = BufReader::new(process.stdout.as_mut().unwrap()).lines().next();
+        let url = greeting.unwrap().unwrap().strip_prefix("Listening on ").unwrap().to_owned();
+        Self { process, url }
+    }
+
+    /// Sends a request, and returns its tokens as they come.
+    fn generate(&self, tenant: &str, prompt: u32, tokens: u32) -> impl Iterator<Item = String> {
+        let request = ureq::post(format!("{}/generate?prompt={prompt}&tokens={tokens}", self.url));
+        let request = request.config().proxy(None).build().header("x-tenant", tenant);
+        let answer = request.send_empty().unwrap().into_body().into_reader();
+        BufReader::new(answer).lines().map(Result::unwrap)
+    }
+}
+
+impl Drop for Streaming {
+    fn drop(&mut self) {
+        _ = self.process.kill().and_then(|()| self.process.wait());
+    }
+}
+
+/// A panel's title, and for each of its queries whether Prometheus has a number to draw.
+fn panels(backends: &Backends, dashboard: &str, job: &str) -> Vec<(String, Vec<bool>)> {
+    let dashboard = read(&format!("collector-config/dashboard-{dashboard}.json"));
+    let dashboard: Value = serde_json::from_str(&dashboard).unwrap();
+    let variables = dashboard["templating"]["list"].as_array().unwrap();
+    let jobs = variables[1]["query"].as_str().unwrap();
+    let metric = jobs.strip_prefix("label_values(").unwrap().strip_suffix(", job)").unwrap();
+    backends.query(&format!("{metric}{{job={job:?}}}"));
+
+    let has_data = |target: &Value| {
+        let mut query = target["expr"].as_str().unwrap().replace("$job", job);
+        for variable in variables.iter().filter(|variable| variable["type"] == "textbox") {
+            let [name, default] = ["name", "query"].map(|key| variable[key].as_str().unwrap());
+            query = query.replace(&format!("${name}"), default);
+        }
+        let query = query.replace("$__rate_interval", "1m");
+        let answer = backends.get("PROMETHEUS_PORT", "/api/v1/query", &[("query", &query)]);
+        let legend = target["legendFormat"].as_str().unwrap().split("{{").skip(1);
+        let legend = Vec::from_iter(legend.map(|label| label.split("}}").next().unwrap()));
+        let is_drawn = |series: &Value| {
+            number(&series["value"][1]).is_finite()
+                && legend.iter().all(|&label| series["metric"][label].is_string())
+        };
+        answer.expect(&query)["data"]["result"].as_array().unwrap().iter().any(is_drawn)
+    };
+    let panel = |panel: &Value| {
+        let targets = panel["targets"].as_array().unwrap();
+        (panel["title"].as_str().unwrap().to_owned(), targets.iter().map(has_data).collect())
+    };
+    dashboard["panels"].as_array().unwrap().iter().map(panel).collect()
+}
+
+/// Waits until the only queries with nothing to draw are those of `empty`, by title and place.
+fn assert_drawn(backends: &Backends, dashboard: &str, job: &str, empty: &[(&str, usize)]) {
+    eventually(&format!("every panel for {job}"), || {
+        let panels = panels(backends, dashboard, job);
+        assert!(panels.len() > 10);
+        let found = Vec::from_iter(panels.iter().flat_map(|(title, queries)| {
+            (0..queries.len()).filter(|&at| !queries[at]).map(|at| (title.as_str(), at))
+        }));
+        println!("{job} has no data for {found:?}");
+        (found == empty).then_some(())
+    });
+}
+
+#[test]
+#[ignore = "builds and starts the real Collector and Prometheus; .ci/run runs it"]
+fn every_panel_for_serving_has_data_when_streaming_runs() {
+    let backends = Backends::start();
+    let service = Streaming::start(&backends);
+    for tenant in ["acme", "beta", "zeta"] {
+        assert_eq!(service.generate(tenant, 20, 30).count(), 30);
+    }
+    backends.series("step_items_total == 90");
+    backends.series(r#"timer_duration_seconds_count{timer_name="next_token"} == 87"#);
+    assert_drawn(&backends, "serving", "streaming", &[]);
+}
+
+#[test]
+#[ignore = "builds and starts the real Collector and Prometheus; .ci/run runs it"]
+fn every_panel_for_training_has_data_when_train_runs_alone_or_as_a_rank() {
+    let backends = Backends::start();
+    // The panel of stragglers has one query for a job, and one for a process that is in none.
+    for (job, program, unused) in
+        [("alone", Program::new(), 0), ("rank", Program::new().env("RANK", "0"), 1)]
+    {
+        (program.env("OTEL_EXPORTER_OTLP_ENDPOINT", backends.url("OTLP_HTTP_PORT")))
+            .env("OTEL_SERVICE_NAME", job)
+            .run_binary(example("train"), &["--device=sim", "--input-bound", "--steps=400"]);
+        assert_drawn(&backends, "training", job, &[("Straggler score, worst 10", unused)]);
+    }
+    let manual = read("docs/gpu-time.md");
+    let active =
+        backends.query(manual.split("```promql").nth(1).unwrap().split("```").next().unwrap());
+    let fraction = number(&active[0]["value"][1]);
+    assert!(fraction > 0.0 && fraction < 1.5, "{active:?}");
+}
