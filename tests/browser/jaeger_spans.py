@@ -1,4 +1,4 @@
-"""Opens the first trace of a search in Jaeger's page, and prints its spans' names as JSON.
+"""Opens a trace, or a search's first, in Jaeger's page, and prints its spans' names as JSON.
 
 usage: jaeger_spans.py ADDRESS [SCREENSHOT]
 """
@@ -11,7 +11,8 @@ from local_page import local_page
 
 def main(address: str, screenshot: str | None = None) -> None:
     with local_page(address) as page:
-        page.locator("a.ResultItemTitle--item").first.click()
+        if "/trace/" not in address:
+            page.locator("a.ResultItemTitle--item").first.click()
         names = page.locator(".span-name .endpoint-name")
         names.first.wait_for()
         if screenshot:

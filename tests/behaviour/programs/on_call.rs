@@ -109,6 +109,57 @@ impl Drop for Streaming {
     }
 }
 
+/// Serves four requests at once, and runs `meanwhile` once each has its first token.
+fn serve_short_prompts(service: &Streaming, meanwhile: impl FnOnce()) {
+    let mut answers = [(); 4].map(|()| service.generate("acme", 10, 40));
+    answers.iter_mut().for_each(|tokens| drop(tokens.next()));
+    meanwhile();
+    assert_eq!(answers.map(Iterator::count), [39; 4]);
+}
+
+/// With `SCREENSHOT=$PWD/docs/images/slow-request.png`, this takes the manual's picture.
+#[test]
+#[ignore = "needs the real backends and Chromium; .ci/run runs it"]
+fn the_manuals_p99_leads_by_its_exemplar_to_a_request_that_waited_behind_a_long_prompt() {
+    let backends = Backends::start();
+    let service = Streaming::start(&backends);
+    (0..2).for_each(|_| serve_short_prompts(&service, || ()));
+    serve_short_prompts(&service, || assert_eq!(service.generate("zeta", 1000, 1).count(), 1));
+    backends.series(r#"timer_duration_seconds_count{timer_name="request"} == 13"#);
+
+    // A short request has 40 decodes of 40 ms, and the long prompt's prefill takes 2 s.
+    let query = documented("docs/services.md", "histogram_quantile(0.99");
+    let p99 = backends.series(&query);
+    let (seconds, labels) = exemplars(&backends, &query).remove(0);
+    println!("the p99 is {p99} s, and its slowest exemplar {seconds} s");
+    assert!(seconds > 3.6, "{seconds}");
+    assert_near(p99, seconds, seconds * 0.28);
+
+    let trace = labels["trace_id"].as_str().unwrap();
+    let (_, request) = backends.trace_with(trace, "request");
+    assert_eq!(request["spanID"], labels["span_id"]);
+    assert_eq!(tag(&request, "tenant"), "acme");
+    assert_eq!(tag(&request, "request.longest_wait.behind"), "prefill");
+    assert_between(tag(&request, "request.longest_wait").as_f64().unwrap(), [2.0, seconds], 1e-3);
+
+    let (spans, _) = backends.trace_with(trace, "wait behind prefill");
+    let waits = spans.iter().filter(|span| span["operationName"] == "wait behind prefill");
+    let wait = waits.max_by_key(|span| span["duration"].as_u64()).unwrap();
+    let references = wait["references"].as_array().unwrap();
+    let link = references.iter().find(|other| other["traceID"] != trace).unwrap();
+    let culprits_trace = link["traceID"].as_str().unwrap();
+    assert_eq!(tag(&backends.trace_with(culprits_trace, "request").1, "tenant"), "zeta");
+    assert_eq!(backends.trace_with(culprits_trace, "prefill").1["spanID"], link["spanID"]);
+
+    let address = format!("{}/trace/{trace}", backends.url("JAEGER_PORT"));
+    let screenshot = std::env::var("SCREENSHOT").ok();
+    let arguments = Vec::from_iter([&*address].into_iter().chain(screenshot.as_deref()));
+    let shown = in_browser("jaeger_spans.py", &arguments);
+    for name in ["request", "decode [batches]", "wait behind prefill"] {
+        assert!(shown.as_array().unwrap().contains(&name.into()), "{name} is not in {shown}");
+    }
+}
+
 /// A panel's title, and for each of its queries whether Prometheus has a number to draw.
 fn panels(backends: &Backends, dashboard: &str, job: &str) -> Vec<(String, Vec<bool>)> {
     let dashboard = read(&format!("collector-config/dashboard-{dashboard}.json"));
