@@ -27,6 +27,7 @@
 //!
 //! - [`init`] and [`builder`] start everything, and return the [`Telemetry`] guard.
 //! - [`Stream`] names the CUDA stream that a span runs on, and [`DeviceClock`] times any other device.
+//!   [`Stream::cpu`] is for unit tests and for models on the CPU.
 //! - [`Handle`] has steps, reclaim, memory figures, saved state, flushing and the [`Summary`],
 //!   whose [`Verdict`] says why steps are slow.
 //! - [`ActiveTime`] explains how long a span *held* its stream, and for how much of that the GPU worked.
@@ -70,7 +71,7 @@
 //!    arrives, with the reason in `gpu.untimed`. A verdict or a straggler report that the evidence
 //!    does not support says that it is unclear, and why.
 //! 3. **Everything is bounded, and every loss is counted.** Acknowledged spans plus `spans_lost`
-//!    equal the sampled spans that ended or were open at shutdown, device children included.
+//!    equal the sampled spans that ended or were open at shutdown, our children of them included.
 //! 4. **Shutdown keeps its deadline**, whatever the device, NVML, the receiver, your span processor
 //!    or standard error do. Only the release of a [raw stream](Stream::from_raw) can add 250 ms.
 //!    A process that [ends without a shutdown](Telemetry#endings) delivers within 3 s.
@@ -182,10 +183,12 @@
 //! | Limit | Default | Past it | To change it |
 //! |---|---|---|---|
 //! | Entries open or waiting for the device | 65,536 | New spans get `gpu.untimed = "overflow"` | `Builder::max_pending` |
-//! | Those of one stream with another clock | Half of that; a sixteenth while one reading has taken over 250 ms | The same | The same |
+//! | Those of one stream with another clock, or of one `Stream::cpu()` | Half of that; a sixteenth while one reading has taken over 250 ms | The same | The same |
 //! | Wait for the device after a span's exit | 30 s in which its stream makes no progress | The span is exported with `gpu.untimed = "timeout"` | `Builder::pending_timeout` |
 //! | Requests waiting for their cost | The same two | They are exported without it; after the wait, silently | The same two |
 //! | Requests in all unfinished batches | 1,048,576 | Further ones get no share | |
+//! | A request's children for its waits and batches | Its 8 longest waits, and between them a run for each of 4 names of batch | Shorter waits lie inside a run, and further names have none, silently. `request.wait` counts all | |
+//! | Spans that are remembered as having held a GPU | 16,384 | Those that are shortest for their age go, silently. A wait behind them names no timer | |
 //! | Ended spans that wait for the device or a batch | `max_pending` + 65,536, with 24 MiB of excess | New ones are exported at once, with `gpu.untimed = "overflow"` or no share. The summary still gets their GPU time | Shorten fields, or sample |
 //! | Spans waiting for your own span processor | 131,072, with 24 MiB of excess | New ones are lost, as `queue_full` | A faster exporter, or sample |
 //! | Timer names | 500 | The rest are counted as `(other)` | Put ids in fields |
@@ -212,7 +215,8 @@
 //! | Attributes; events and links of a span | 128 | 128 | Dropped silently, and counted on the item. Ours are added on top. A field that is recorded again counts once; any other attribute that is set again counts each time | `OTEL_*_COUNT_LIMIT` |
 //! | Characters of an attribute | None | None | Cut short, silently | `OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT` |
 //!
-//! A span and its `[gpu]` child are queued, sent and lost together.
+//! A span and its `[gpu]` child are queued, sent and lost together. A request's other children are
+//! queued with it, and count as spans too.
 //!
 //! Metrics keep 8 collections, in 4 MiB. Later ones are dropped, and counted, until the receiver is
 //! back. That loses no totals unless you have asked for deltas. Any other instrument than
@@ -309,4 +313,6 @@ mod manual {
     struct Training;
     #[doc = include_str!("../docs/migrating.md")]
     struct Migrating;
+    #[doc = include_str!("../docs/testing.md")]
+    struct Testing;
 }

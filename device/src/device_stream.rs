@@ -95,8 +95,13 @@ impl DeviceStream {
         self.cuda()?.poller()?.context.other_current_device()
     }
 
+    pub fn is_cuda(&self) -> bool {
+        self.cuda().is_some()
+    }
+
+    /// Whether a clock of the application's times it.
     pub fn has_another_clock(&self) -> bool {
-        self.cuda().is_none()
+        !self.is_cuda() && !self.label.device().is_some_and(|device| device.is_cpu())
     }
 
     /// The lane of the marks that `thread` records on this stream.

@@ -94,8 +94,29 @@ impl Stream {
         Self(Some(Handle::new(register_clock(ClockStream::new(clock), device))))
     }
 
+    /// A stream whose device is the calling thread. Its spans get all that a GPU's do, so bills and
+    /// batches work in a unit test and for a model on the CPU. It needs no CUDA.
+    ///
+    /// ```
+    /// let cpu = tracing_gpu_device::Stream::cpu();
+    /// tracing::info_span!("forward", gpu.stream = cpu.id()).in_scope(|| { /* compute */ });
+    /// ```
+    ///
+    /// A span's GPU time is that for which its thread was inside it, and the timers inside it inherit
+    /// the stream. Each thread is a device of its own, so threads never share time. Whether a thread
+    /// computed or slept is not known, so all of that time is `gpu.active_time.unknown`, and the verdict
+    /// takes it for the host's. Its `hw.id` is `cpu`, and where a device needs a number it has 900.
+    ///
+    /// Each call makes a new stream, which has a thread of its own once telemetry runs. So make one,
+    /// and clone it.
+    pub fn cpu() -> Self {
+        guard_global_locks();
+        Self(Some(Handle::new(register_clock(ClockStream::cpu(), Device::cpu()))))
+    }
+
     /// No stream: a span with this id is a host timer only, even inside a GPU span, and so are the
-    /// timers inside it. It lets one code path serve machines with and without a GPU.
+    /// timers inside it. It lets one code path serve machines with and without a GPU. For
+    /// bills and batches without one, use [`Stream::cpu`].
     pub fn host() -> Self {
         Self(None)
     }

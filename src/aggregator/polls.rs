@@ -49,7 +49,7 @@ impl Polls {
     pub fn add_exit(&self, ended: EndedEntry) -> bool {
         let waiting = ended.exit.account.unanswered.fetch_add(1, Ordering::Relaxed);
         let (lane, thread) = (ended.lane(), ended.position.thread);
-        if waiting < MERGED_FROM || ended.stream.has_another_clock() {
+        if waiting < MERGED_FROM || !ended.stream.is_cuda() {
             self.send_held(|other| other.lane() == lane);
             return self.send(ended);
         }

@@ -225,9 +225,9 @@ impl Rounds {
                 }
                 continue;
             }
-            let silent = match entry.stream.has_another_clock() {
-                true => "their stream's clock has not answered",
-                false => "the CUDA driver has not answered for their context",
+            let silent = match entry.stream.is_cuda() {
+                true => "the CUDA driver has not answered for their context",
+                false => "their stream's clock has not answered",
             };
             let detail = format_args!("{silent} in {after:?}");
             self.outputs.explain_as(silent, Untimed::Timeout, detail);

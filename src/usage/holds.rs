@@ -32,8 +32,9 @@ impl Location {
         Self { card: device.card(), lane }
     }
 
+    /// On the CPU, each thread is a device of its own.
     fn is_on_the_device_of(&self, other: &Self) -> bool {
-        self.card == other.card
+        self.card == other.card && (self.card != Device::CPU || self.lane.1 == other.lane.1)
     }
 }
 

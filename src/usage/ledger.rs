@@ -158,6 +158,7 @@ impl Ledger {
         let earliest = host.start + seconds(measurement.seconds);
         let ended = measurement.ran.map_or(host.end, |(_, end)| end.instant).max(earliest);
 
+        let distances = distances.or_else(|| device.is_cpu().then(|| lane.on_host(entry, ended)));
         let (mut left, starts) =
             lane.marks_until(entry, &host, ended, measurement.seconds, distances);
         for (other, before_end) in starts {
@@ -203,6 +204,17 @@ impl Ledger {
 impl Lane {
     fn place_of(&self, entry: UniqueId) -> Option<usize> {
         self.times.iter().position(|&(other, _)| other == entry)
+    }
+
+    /// The distances on a lane that reaches each mark as the host records it.
+    fn on_host(&self, entry: UniqueId, ended: Instant) -> Distances {
+        let since = |moment: Instant| (ended - moment).as_secs_f64();
+        let begun = self.ahead.iter().take_while(|(_, other)| other.entered < ended);
+        let others = begun.filter(|&(&id, _)| id != entry);
+        Distances {
+            since_last_end: self.given_out_until.map(since),
+            since_starts: others.map(|(&id, other)| (id, since(other.entered))).collect(),
+        }
     }
 
     /// How long it is from the last end to that of `entry`, and the starts in between, in order. Each

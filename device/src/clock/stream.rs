@@ -9,6 +9,7 @@ use std::time::Instant;
 
 use foldhash::HashMap;
 
+use super::cpu::CallingThread;
 use super::device_clock::{ClockError, DeviceClock};
 use super::read_pacing::ReadPacing;
 use super::window_places::{HostTimes, WindowPlaces};
@@ -33,6 +34,7 @@ pub struct ClockStream {
 
 struct Shared {
     windows: Box<dyn AnyWindows>,
+    is_cpu: bool,
     busy_since: Mutex<Option<Instant>>,
     /// The first words that the clock had for each reason.
     explanations: Mutex<HashMap<&'static str, String>>,
@@ -44,11 +46,19 @@ enum ClockTask {
 }
 
 impl ClockStream {
-    pub fn new<C: DeviceClock>(clock: C) -> Self {
+    pub fn new(clock: impl DeviceClock) -> Self {
+        Self::of(clock, false)
+    }
+
+    pub fn cpu() -> Self {
+        Self::of(CallingThread, true)
+    }
+
+    fn of<C: DeviceClock>(clock: C, is_cpu: bool) -> Self {
         let (read_spins, (busy_since, explanations)) = (clock.read_spins(), Default::default());
         let windows = Box::new(Windows::new(clock));
         Self {
-            shared: Arc::new(Shared { windows, busy_since, explanations }),
+            shared: Arc::new(Shared { windows, is_cpu, busy_since, explanations }),
             jobs: OnceLock::new(),
             origin: Origin::here(),
             read_spins,
@@ -182,6 +192,9 @@ impl Shared {
         let window = end.window().ok_or(Fault::Released)?;
         let reading = self.windows.read(window).map_err(|error| self.fault_of(error))?;
         let (entered, exited, seen) = (start.recorded(), end.recorded(), Instant::now());
+        if self.is_cpu {
+            return Ok(CallingThread::measure(entered, exited));
+        }
         if let (Some(pacing), Some(finished)) = (pacing, reading.finished_by) {
             pacing.note(exited, finished.min(seen));
         }

@@ -10,7 +10,7 @@ use crate::fault::Fault;
 pub struct Device {
     /// CUDA's number for it in this process, or the one that came with another clock.
     pub(crate) ordinal: c_int,
-    is_cuda: bool,
+    kind: Kind,
     pub name: String,
     /// By this NVML finds the card without initialising any other.
     pub pci_bus_id: Option<String>,
@@ -18,15 +18,35 @@ pub struct Device {
     id_from_nvml: OnceLock<Arc<str>>,
 }
 
+#[derive(Debug, PartialEq)]
+enum Kind {
+    Cuda,
+    OfAnotherClock,
+    Cpu,
+}
+
 impl Device {
     /// The [`card`](Self::card) of another clock's device 0.
     pub const FIRST_OF_OTHER_CLOCKS: usize = 1000;
+
+    /// The number of the CPU, and its [`card`](Self::card). No CUDA card has it, so nothing that goes
+    /// by number can take the one for the other.
+    pub const CPU: usize = 900;
+    pub const CPU_ID: &str = "cpu";
+
+    pub(crate) fn cpu() -> Self {
+        Self { id: Self::CPU_ID.into(), kind: Kind::Cpu, ..Self::named(Self::CPU, "CPU") }
+    }
+
+    pub fn is_cpu(&self) -> bool {
+        self.kind == Kind::Cpu
+    }
 
     /// The device of another clock, which has no UUID.
     pub(crate) fn named(number: usize, name: &str) -> Self {
         Self {
             ordinal: number.try_into().unwrap_or(c_int::MAX),
-            is_cuda: false,
+            kind: Kind::OfAnotherClock,
             name: name.into(),
             pci_bus_id: None,
             id: format!("{name}-{number}").into(),
@@ -58,7 +78,7 @@ impl Device {
         let groups = [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]];
         Ok(Self {
             ordinal,
-            is_cuda: true,
+            kind: Kind::Cuda,
             name: text_of(&name),
             pci_bus_id,
             id: format!("GPU-{}", groups.join("-")).into(),
@@ -73,7 +93,8 @@ impl Device {
     /// The number to add up its time under. Another clock numbers its devices from 0 as CUDA does, and
     /// must not get a CUDA card's time or utilisation.
     pub fn card(&self) -> usize {
-        self.number() + if self.is_cuda { 0 } else { Self::FIRST_OF_OTHER_CLOCKS }
+        self.number()
+            + if self.kind == Kind::OfAnotherClock { Self::FIRST_OF_OTHER_CLOCKS } else { 0 }
     }
 
     /// Its UUID as NVML spells it. NVML's indices need not match CUDA's, so this joins the two.

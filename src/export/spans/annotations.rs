@@ -30,7 +30,8 @@ impl Annotations {
             all.push(KeyValue::new(GPU_STREAM, stream.id()));
             all.extend(stream.name().map(|name| KeyValue::new(GPU_STREAM_NAME, name)));
             if let Some(device) = stream.device() {
-                all.push(KeyValue::new(GPU_DEVICE, device.number() as i64));
+                let number = KeyValue::new(GPU_DEVICE, device.number() as i64);
+                all.extend((!device.is_cpu()).then_some(number));
                 all.push(KeyValue::new(HW_ID, device.id().clone()));
             }
         }

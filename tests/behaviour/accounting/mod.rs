@@ -2,6 +2,7 @@
 
 mod active_time;
 mod cards;
+mod cpu_streams;
 mod long_waits;
 mod properties;
 mod request_traces;
