@@ -8,6 +8,7 @@ use super::layers::tree;
 use super::text::{bytes, duration, percent, rate, temperatures};
 use super::{ActiveTime, DeviceSummary, Distribution, Summary, Throughput, TimerSummary};
 use crate::base::printable;
+use crate::device::Device;
 
 const WIDTH: usize = 100;
 /// If less than this much of the held time is unknown, active time is one figure and no range.
@@ -88,6 +89,7 @@ impl Summary {
     /// With several cards, each GPU row says which it is about, and a timer gets a row for each.
     fn rows(&self, timer: &TimerSummary) -> Vec<(String, Cells)> {
         let clock = |id: &String| match self.devices.iter().find(|device| device.id == *id) {
+            Some(_) if self.devices.len() > 1 && id == Device::CPU_ID => "cpu".into(),
             Some(device) if self.devices.len() > 1 => format!("gpu{}", device.ordinal),
             _ => "gpu".into(),
         };
@@ -233,12 +235,9 @@ fn growth(timer: &TimerSummary) -> Option<String> {
 
 fn device(device: &DeviceSummary, run_time: f64) -> String {
     let heat = device.temperature.map(|t| format!(": {}", temperatures(t)));
-    let mut name = format!(
-        "{} (device {}){}",
-        printable(&device.name),
-        device.ordinal,
-        heat.unwrap_or_default()
-    );
+    let number = (device.id != Device::CPU_ID).then(|| format!(" (device {})", device.ordinal));
+    let mut name =
+        printable(&device.name) + &number.unwrap_or_default() + &heat.unwrap_or_default();
     if let Some(time) = device.active.filter(|_| run_time > 0.0) {
         let share = (time.held / run_time).min(1.0);
         let (held, active) = (percent(share), active_share(time, share));

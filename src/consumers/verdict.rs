@@ -21,6 +21,12 @@ impl Consumer for VerdictConsumer {
                     activity.add_entry(self.on_host(entry));
                 }
             }
+            // A thread that is its own device does the host's work, and says nothing about a GPU.
+            Outcome::Measured(ref time) if time.device.is_cpu() => {
+                if activity.had_steps_at(entry.host.start) {
+                    activity.add_entry(self.on_host(entry));
+                }
+            }
             Outcome::Suspended => {
                 let poll = self.on_host(entry);
                 activity.add_entry(Entry { depth: poll.depth - 1, ..poll });

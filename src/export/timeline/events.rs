@@ -129,7 +129,8 @@ fn name_track(text: &mut String, slice: &Slice, group: usize, track: usize) {
     let mut name = slice.details.thread.name().unwrap_or("thread").to_owned();
     if let Some(stream) = &slice.on_stream {
         let device = &stream.device;
-        push_group(text, group, &format!("GPU {}: {}", device.number(), device.name));
+        let of_gpu = format!("GPU {}: {}", device.number(), device.name);
+        push_group(text, group, if device.is_cpu() { &device.name } else { &of_gpu });
         let own =
             stream.name.as_deref().map_or_else(|| format!("stream {}", stream.id), Into::into);
         name = format!("{own}, from {name}");
