@@ -75,7 +75,7 @@ fn time_that_utilisation_cannot_settle_is_unknown_and_never_idle() {
         assert!(active < 0.1 && unknown > held - 0.1, "{nvml}: {active} and {unknown} of {held}");
         let row =
             outcome.stdout.lines().find(|line| line.trim_start().starts_with("gpu ")).unwrap();
-        assert!(row.split_whitespace().nth(4).unwrap().starts_with("0-"), "{row}");
+        assert!(row.split_whitespace().nth(5).unwrap().starts_with("0-"), "{row}");
     });
 }
 

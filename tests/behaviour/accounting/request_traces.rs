@@ -7,7 +7,7 @@ use tracing::Span;
 use tracing_gpu::opentelemetry::trace::{TraceContextExt, TracerProvider};
 use tracing_gpu::tracing_opentelemetry::{self, OpenTelemetrySpanExt};
 use tracing_gpu::tracing_subscriber::{prelude::*, registry};
-use tracing_gpu::{builder, share_batch};
+use tracing_gpu::{ClockError, ClockReading, DeviceClock, builder, share_batch};
 
 use super::Resolved;
 use crate::support::*;
@@ -336,6 +336,69 @@ fn a_request_with_any_work_that_we_cannot_place_has_no_waits() {
         assert_eq!(names(&explanation(&outcome, request)), [""; 0], "{case}");
         assert_eq!(request.has("request.gpu_time"), ["skipped", "inside"].contains(&case));
     }
+}
+
+#[test]
+fn work_from_before_a_span_became_a_request_is_never_taken_for_a_wait() {
+    for (case, is_known) in [("in a child", true), ("left to its parent", false)] {
+        let outcome = Program::new().run_case(case, |case| {
+            let (telemetry, gpu) = (init(), Gpu::new());
+            let around = if case == "in a child" { Stream::host().id() } else { gpu.id() };
+            let _around = info_span!("around", gpu.stream = around).entered();
+            let before_opening = wall_seconds();
+            let generate = info_span!("generate");
+            generate.in_scope(|| gpu.timed("prefill", ms(200)));
+            assert!(telemetry.flush(AMPLE));
+            decode(&gpu, &generate, 1, ms(10));
+            gpu.cuda.synchronize().unwrap();
+            drop(generate);
+            println!("at most {}", wall_seconds() - before_opening - 0.21);
+        });
+        let request = outcome.span("generate");
+        assert_eq!(
+            (request.has("request.gpu_time"), request.has(WAIT)),
+            (true, is_known),
+            "{case}"
+        );
+        if is_known {
+            assert_between(request.double(WAIT), [0.0, outcome.printed("at most ")], PLACING);
+        }
+    }
+}
+
+/// Its readings come so late that a window could have run anywhere in half a second.
+struct LateClock;
+
+impl DeviceClock for LateClock {
+    type Begun = ();
+    type Ended = ();
+
+    fn begin(&self) -> Result<(), ClockError> {
+        Ok(())
+    }
+
+    fn end(&self, (): ()) -> Result<(), ClockError> {
+        Ok(())
+    }
+
+    fn read(&self, (): ()) -> Result<ClockReading, ClockError> {
+        sleep(ms(500));
+        Ok(ClockReading::lasting(ms(20)))
+    }
+}
+
+#[test]
+fn work_that_is_placed_only_roughly_gives_a_run_but_no_wait() {
+    let outcome = Program::new().without_driver().run(|| {
+        let (_telemetry, npu) = (init(), Stream::from_clock(LateClock, 0, "NPU"));
+        let (request, batch) = (info_span!("request"), info_span!("infer", gpu.stream = npu.id()));
+        share_batch(&batch, [(&request, 1)]);
+        sleep(ms(30));
+        batch.in_scope(|| ());
+    });
+    let request = outcome.span("request");
+    assert_eq!([WAIT, LONGEST].map(|key| request.has(key)), [false; 2]);
+    assert_eq!(names(&outcome.children(request)), ["infer [batches]"]);
 }
 
 #[test]
