@@ -6,10 +6,6 @@ global:
   # Keep it below OTEL_METRIC_EXPORT_INTERVAL: the Collector has only the last export's exemplars.
   scrape_interval: 2s
   evaluation_interval: 2s
-  # These are for programs with exponential histograms. The first keeps their buckets, and the
-  # second the `_count` and `_sum` series that the rules use.
-  scrape_native_histograms: true
-  always_scrape_classic_histograms: true
 
 rule_files: [rules.yaml]
 
@@ -23,4 +19,15 @@ scrape_configs:
     honor_labels: true
     static_configs:
       # The compose service. backends.sh puts a loopback address here.
+      - targets: ["collector:8889"]
+
+  # This gets the buckets of exponential histograms. Remove it if no program has them, since it
+  # doubles the Collector's work. The job above cannot do both: it would lose their `_count` and `_sum`
+  # series, which the rules use.
+  - job_name: collector-native-histograms
+    honor_labels: true
+    scrape_native_histograms: true
+    metric_relabel_configs:
+      - {source_labels: [__name__], regex: "timer_(duration|queue_delay)_seconds", action: keep}
+    static_configs:
       - targets: ["collector:8889"]

@@ -28,7 +28,8 @@ pub fn bytes(count: f64) -> String {
 }
 
 pub fn rate(per_second: f64) -> String {
-    if per_second < 0.1 { format!("{per_second:.4}") } else { three_digits(per_second) }
+    let is_small = 0.0 < per_second && per_second < 0.1;
+    if is_small { format!("{per_second:.4}") } else { three_digits(per_second) }
 }
 
 pub fn temperatures(celsius: Distribution) -> String {

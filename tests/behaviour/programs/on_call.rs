@@ -44,36 +44,53 @@ fn decodes() {
     drop(telemetry);
 }
 
+/// Runs `decodes` as the job `llm`, and returns the manual's query once it has checked its answers.
+fn assert_true_quantiles(backends: &Backends, program: Program, is_exponential: bool) -> String {
+    let (kind, start, tolerance) = match is_exponential {
+        false => ("explicit_bucket_histogram", "histogram_quantile(0.5, sum by (le) (", 0.15),
+        true => ("base2_exponential_bucket_histogram", "histogram_quantile(0.5, sum(", 0.05),
+    };
+    (program.env("OTEL_EXPORTER_OTLP_ENDPOINT", backends.url("OTLP_HTTP_PORT")))
+        .env("OTEL_EXPORTER_OTLP_METRICS_DEFAULT_HISTOGRAM_AGGREGATION", kind)
+        .env("OTEL_METRIC_EXPORT_INTERVAL", "3600000")
+        .env("OTEL_SERVICE_NAME", "llm")
+        .run(decodes);
+    let median = documented("docs/backends.md", start);
+    for query in [median.clone(), median.replace("(0.5,", "(0.99,")] {
+        let seconds = backends.series(&query);
+        println!("{query}: {seconds}");
+        assert_near(seconds, 0.011, 0.011 * tolerance);
+    }
+    median
+}
+
 #[test]
 #[ignore = "builds and starts the real Collector, Jaeger and Prometheus; .ci/run runs it"]
 fn both_kinds_of_histogram_give_true_quantiles_and_lead_to_the_slowest_trace() {
     if is_the_program() {
         Program::new().run(decodes);
     }
-    let backends = Backends::start();
-    for (kind, start, tolerance) in [
-        ("explicit_bucket_histogram", "histogram_quantile(0.5, sum by (le) (", 0.15),
-        ("base2_exponential_bucket_histogram", "histogram_quantile(0.5, sum(", 0.05),
-    ] {
-        (Program::new().env("OTEL_EXPORTER_OTLP_ENDPOINT", backends.url("OTLP_HTTP_PORT")))
-            .env("OTEL_EXPORTER_OTLP_METRICS_DEFAULT_HISTOGRAM_AGGREGATION", kind)
-            .env("OTEL_SERVICE_NAME", kind)
-            .run(decodes);
-        // The alerts need this series with either kind.
-        let labels = format!(r#"job={kind:?},timer_name="decode",timer_clock="gpu""#);
-        backends.series(&format!("timer_duration_seconds_count{{{labels}}} == 302"));
-
-        let median = documented("docs/backends.md", start).replace("\"llm\"", &format!("{kind:?}"));
-        for query in [median.clone(), median.replace("(0.5,", "(0.99,")] {
-            let seconds = backends.series(&query);
-            println!("{query}: {seconds}");
-            assert_near(seconds, 0.011, 0.011 * tolerance);
+    for (is_exponential, is_scraped) in [(false, true), (true, true), (false, false), (true, false)]
+    {
+        let (backends, mut program) = (Backends::start(), Program::new());
+        if !is_scraped {
+            let own_receiver = backends.url("PROMETHEUS_PORT") + "/api/v1/otlp/v1/metrics";
+            program = program.env("OTEL_EXPORTER_OTLP_METRICS_ENDPOINT", own_receiver);
         }
-        let (seconds, labels) = exemplars(&backends, &median).remove(0);
+        let query = assert_true_quantiles(&backends, program, is_exponential);
+        if is_exponential && is_scraped {
+            // The alerts need these series. Such a scrape loses exemplars, as the manual says.
+            backends.series(r#"timer_duration_seconds_count{timer_clock="host"} == 302"#);
+            let total = backends.series(r#"timer_duration_seconds_sum{timer_clock="gpu"}"#);
+            assert_near(total, 5.4, 1e-3);
+            continue;
+        }
+        let (seconds, labels) = exemplars(&backends, &query).remove(0);
         assert_true_duration(seconds, ms(2100));
         let (_, span) = backends.trace_with(labels["trace_id"].as_str().unwrap(), "decode");
         assert_eq!(span["spanID"], labels["span_id"]);
         assert_eq!(tag(&span, "gpu.duration").as_f64(), Some(seconds));
+        assert_ne!(exemplars(&backends, &query.replace("gpu", "host")).len(), 0);
     }
 }
 
