@@ -115,7 +115,10 @@ pub fn enter(span: &Id, stored: Arc<Stored>, layer: &impl Surroundings) -> Optio
     let (stand_in, place, call_span) = Default::default();
     let entry =
         StoredEntry { span, stored, treatment, is_outermost, stand_in, place, call_span, began };
-    with_entries(|entries| Some(entries.push(entry)))?;
+    with_entries(|entries| {
+        entries.push(entry);
+        Some(())
+    })?;
     if let Some(((stored, call), (began, _))) = timed.zip(began) {
         enter_stand_in(&stored, is_outermost, layer);
         spend(began.elapsed(), &call, adopted);

@@ -196,9 +196,11 @@ fn self_time_leaves_out_the_timers_inside_on_both_clocks() {
         gpu.hold();
         let outer = gpu.span("outer");
         outer.in_scope(|| {
-            (gpu.launch(ms(3)), sleep(ms(20)));
+            gpu.launch(ms(3));
+            sleep(ms(20));
             info_span!("inner").in_scope(|| {
-                (gpu.launch(ms(5)), sleep(ms(30)));
+                gpu.launch(ms(5));
+                sleep(ms(30));
                 outer.in_scope(|| sleep(ms(10)));
             });
         });
