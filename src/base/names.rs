@@ -9,6 +9,8 @@ pub const SCOPE: &str = "tracing-gpu";
 /// The release of the semantic conventions that our names follow.
 pub const SCHEMA_URL: &str = "https://opentelemetry.io/schemas/1.37.0";
 
+/// The field by which `tracing-opentelemetry` lets a span have another name.
+pub const OTEL_NAME: &str = "otel.name";
 pub const GPU_STREAM: &str = "gpu.stream";
 pub const GPU_STREAM_NAME: &str = "gpu.stream.name";
 pub const GPU_ENTRIES: &str = "gpu.entries";

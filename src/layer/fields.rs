@@ -14,7 +14,6 @@ use crate::device::{DeviceStream, HOST_STREAM_ID, find_stream};
 use crate::usage::LabelValues;
 
 /// `tracing-opentelemetry` exports a span under this field's value.
-const NAME: &str = "otel.name";
 #[cfg(feature = "nvtx")]
 const NVTX_COLOR: &str = "nvtx.color";
 
@@ -145,7 +144,7 @@ impl Visit for Fields {
         let text = || String::from(debug_text(value));
         match field.name() {
             GPU_STREAM => self.runs_on = Some(RunsOn::UnknownStream),
-            NAME => self.name = Some(text()),
+            OTEL_NAME => self.name = Some(text()),
             "otel.kind" => {
                 let kind = debug_text(value);
                 self.is_server =

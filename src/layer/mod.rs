@@ -120,10 +120,13 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
 
     fn on_enter(&self, id: &Id, context: Context<'_, S>) {
         let Some(span) = self.span(id, &context).filter(|_| !is_being_prolonged()) else { return };
+        if adoption::enter_if_left_out(id, span.metadata(), self) {
+            return;
+        }
         match Tracked::find(&span, &self.core) {
             Some(Tracked::Timed(timed)) => entry::enter(&timed),
             Some(Tracked::Stored(stored)) => {
-                let number = adoption::enter(id, stored, self);
+                let number = adoption::enter(id, &stored, self);
                 if number.is_some_and(|number| number > 1 && number.is_power_of_two()) {
                     self.ancestry().warn_if_holding_open(&span);
                 }

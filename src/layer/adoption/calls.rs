@@ -22,6 +22,8 @@ use crate::stats::TimedCall;
 
 /// This is more than the threads that call models within two seconds.
 const MAX_CALL_SPANS: usize = 4096;
+/// A call ends after so many, since spans that are made for each entry never come again.
+const MAX_OUTERMOST_ENTRIES: usize = 4096;
 
 /// What becomes of the entries of one call.
 #[derive(Clone)]
@@ -39,7 +41,7 @@ struct Call {
     layer: UniqueId,
     around: Option<UniqueId>,
     first: Weak<Stored>,
-    entered: HashSet<UniqueId>,
+    entered: HashSet<Id>,
     treatment: Treatment,
     span: Option<Weak<CallSpan>>,
 }
@@ -53,34 +55,47 @@ fn with_call<T>(access: impl FnOnce(&mut Option<Call>) -> Option<T>) -> Option<T
 }
 
 impl Call {
-    fn includes(&mut self, stored: &Stored, around: Option<UniqueId>) -> bool {
-        (self.layer, self.around) == (stored.layer, around)
-            && stored.id < self.id
+    /// Returns whether the span's entry is a part of it.
+    fn add(&mut self, span: &Id, layer: UniqueId, around: Option<UniqueId>) -> bool {
+        let is_added = (self.layer, self.around) == (layer, around)
             && self.span.as_ref().is_none_or(|span| span.strong_count() > 0)
-            && self.entered.insert(stored.id)
+            && self.entered.len() < MAX_OUTERMOST_ENTRIES
+            && self.entered.insert(span.clone());
+        if is_added && self.entered.len() == 2 {
+            self.first.upgrade().inspect(|first| first.note_followers());
+        }
+        is_added
     }
+}
+
+/// Adds an outermost entry to this thread's call, if that is left out. Returns whether it is counted.
+pub fn join_if_left_out(span: &Id, layer: UniqueId, around: Option<UniqueId>) -> Option<bool> {
+    with_call(|call| {
+        let call = call.as_mut()?;
+        let Treatment::LeftOut { is_counted } = call.treatment else { return None };
+        call.add(span, layer, around).then_some(is_counted)
+    })
 }
 
 /// Adds an outermost entry to this thread's call, or begins one that gets the `treatment`. `around` is
 /// the timed span that the thread is inside. It also returns the span of a call that has just ended.
 pub fn join(
+    span: &Id,
     stored: &Arc<Stored>,
     around: Option<UniqueId>,
     treatment: impl FnOnce() -> Treatment,
 ) -> Option<(Treatment, Option<Weak<CallSpan>>)> {
     with_call(|current| {
         if let Some(call) = current
-            && call.includes(stored, around)
+            && stored.id < call.id
+            && call.add(span, stored.layer, around)
         {
-            if call.entered.len() == 2 {
-                call.first.upgrade().inspect(|first| first.note_followers());
-            }
             return Some((call.treatment.clone(), None));
         }
         let (mut entered, ended) =
             current.take().map(|call| (call.entered, call.span)).unwrap_or_default();
         entered.clear();
-        entered.insert(stored.id);
+        entered.insert(span.clone());
         let (id, first, treatment) = (UniqueId::next(), Arc::downgrade(stored), treatment());
         let call = Call { id, layer: stored.layer, around, first, entered, treatment, span: None };
         Some((current.insert(call).treatment.clone(), ended))

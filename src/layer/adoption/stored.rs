@@ -10,8 +10,9 @@ use tracing::field::{Field, Value, ValueSet, Visit};
 use tracing::span::Attributes;
 
 use super::budget::Budget;
+use crate::base::names::OTEL_NAME;
 use crate::base::{UniqueId, debug_text, lock, read, write};
-use crate::stats::{Occupant, Row, Rows};
+use crate::stats::Occupant;
 
 /// Past so many live spans of one callsite that begin calls, the further ones share a budget.
 const MAX_BUDGETS: usize = 256;
@@ -32,6 +33,10 @@ thread_local! {
     static JUST_MADE: Cell<Option<UniqueId>> = const { Cell::new(None) };
 }
 
+pub fn has_just_made_one() -> bool {
+    JUST_MADE.get().is_some()
+}
+
 pub struct Stored {
     pub id: UniqueId,
     /// The id of the layer that keeps it.
@@ -39,9 +44,8 @@ pub struct Stored {
     pub metadata: &'static Metadata<'static>,
     callsite: Arc<Callsite>,
     values: RwLock<Vec<Option<Kept>>>,
-    /// Its first `otel.name`, and the row of that or of its own name.
+    /// Its first `otel.name`.
     name: OnceLock<String>,
-    row: OnceLock<Arc<Row>>,
     budget: OnceLock<Arc<Mutex<Budget>>>,
     /// How many of its entries were outside any other adopted one.
     outermost_entries: AtomicU64,
@@ -62,7 +66,6 @@ impl Stored {
             callsite,
             values: RwLock::new(vec![None; metadata.fields().len()]),
             name: OnceLock::new(),
-            row: OnceLock::new(),
             budget: OnceLock::new(),
             outermost_entries: 0.into(),
             was_made_for_entry: false.into(),
@@ -111,8 +114,8 @@ impl Stored {
         is_a_layer.then(|| Occupant { id: self.id, life: Arc::downgrade(&self.life) })
     }
 
-    pub fn row(&self, rows: &Rows) -> &Row {
-        self.row.get_or_init(|| rows.named(self.name.get().map_or(self.metadata.name(), |own| own)))
+    pub fn name(&self) -> &str {
+        self.name.get().map_or(self.metadata.name(), |own| own)
     }
 
     /// That of the calls which it begins.
@@ -138,7 +141,7 @@ impl Keep<'_> {
     }
 
     fn keep_if_name(&self, field: &Field, text: &str) {
-        if field.name() == "otel.name" {
+        if field.name() == OTEL_NAME {
             self.0.name.get_or_init(|| text.to_owned());
         }
     }
