@@ -174,7 +174,7 @@ impl Builder {
     }
 
     /// Times one call in `calls` of what is [adopted](Self::adopt), whatever that costs; 1 times them all.
-    /// By default the [cost of timing](Self::adopt#which-calls-are-timed) decides.
+    /// By default the [cost of timing](Self::adopt) decides.
     ///
     /// A model's first call is then chosen at random.
     pub fn adopt_one_in(mut self, calls: u64) -> Self {
