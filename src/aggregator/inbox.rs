@@ -76,7 +76,8 @@ pub struct ClosedSpan {
     pub is_sampled: bool,
     /// Each of its entries was inside its parent's on the same stream, which gets what it is not timed for.
     pub is_covered: bool,
-    pub export: Option<PendingExport>,
+    /// It is boxed, since many spans wait without one.
+    pub export: Option<Box<PendingExport>>,
 }
 
 impl ClosedSpan {

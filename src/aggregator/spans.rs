@@ -181,7 +181,7 @@ impl WaitingSpans {
         self.requests.remove(&(*since, id));
         let Outputs { estimates, statistics, .. } = &*self.outputs;
         closed.record.request =
-            request.as_ref().and_then(|own| own.cost(estimates, &statistics.rows));
+            request.as_ref().and_then(|own| own.cost(estimates, &statistics.rows)).map(Box::new);
         if let Some(export) = closed.export.take() {
             self.inbox.release(&export);
             let record = &mut closed.record;
@@ -190,7 +190,8 @@ impl WaitingSpans {
                 cost.waits =
                     request.waits(record.created..closed_at, &self.holds, &statistics.rows);
             }
-            let (outgoing, to) = export.finish(&closed.record.gpu, closed.record.request.as_ref());
+            let (outgoing, to) =
+                export.finish(&closed.record.gpu, closed.record.request.as_deref());
             self.outputs.delivery.send_without_blocking(outgoing, to);
         }
     }
@@ -226,7 +227,7 @@ impl WaitingSpans {
             };
             request.cut_short(batching);
             if let Some(cost) = request.cost(&outputs.estimates, &outputs.statistics.rows) {
-                record.request = Some(cost.clone());
+                record.request = Some(Box::new(cost.clone()));
                 outputs.publish_complete(&record);
                 costs.insert(id, cost);
             }

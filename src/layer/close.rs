@@ -83,7 +83,7 @@ pub fn describe(timed: &TimedSpan, state: &SpanState, end: Instant) -> ClosedSpa
         timing_cost: state.timing_cost.as_secs_f64(),
         adopted: state.adopted.clone(),
         calls: state.extras.as_ref().map(|extras| extras.calls).unwrap_or_default(),
-        memory: state.extras.as_deref().and_then(memory_change),
+        memory: state.extras.as_deref().and_then(memory_change).map(Box::new),
         step: None,
         labels: state.labels.clone(),
         is_on_a_stream: state.entries.begun > 0,

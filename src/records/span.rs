@@ -30,14 +30,14 @@ pub struct FinishedSpan {
     pub timing_cost: f64,
     pub adopted: Option<AdoptedEntry>,
     pub calls: CallsInside,
-    pub memory: Option<MemoryChange>,
+    pub memory: Option<Box<MemoryChange>>,
     /// The step lacks its totals for as long as this is held, which is until the span is timed.
     pub step: Option<Arc<StepRecord>>,
     pub labels: Option<Arc<LabelScope>>,
     pub is_on_a_stream: bool,
     pub gpu: GpuTime,
     /// Only a request has this.
-    pub request: Option<RequestCost>,
+    pub request: Option<Box<RequestCost>>,
     /// It is a request that is still open at shutdown, and comes only as complete.
     pub is_unfinished: bool,
     /// There was no room for its exported form to wait, so that went without the GPU time.

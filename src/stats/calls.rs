@@ -105,26 +105,34 @@ impl Calibration {
         }
     }
 
-    /// The fraction of that delay which was real.
-    pub fn delayed(&self) -> f64 {
+    /// What timed entries that `held` a stream would have held untimed, if timing may have added `delay`.
+    pub fn untimed(&self, held: f64, delay: f64) -> f64 {
+        if self.calls.left_out == 0 || self.weight == 0.0 {
+            return (held - delay).max(0.0);
+        }
+        // These are scaled to the weight of the timed calls, to compare with their sums.
+        let scale = self.weight / self.calls.left_out as f64;
         let beside = self.beside_call.unwrap_or(0.0) * self.calls.all as f64;
-        let untimed_call = (self.around_left_out - beside) / self.calls.left_out as f64;
-        let fraction = (self.held - untimed_call * self.weight) / self.delay;
-        if fraction.is_finite() { fraction.clamp(0.0, 1.0) } else { 1.0 }
+        let [calls, whole] = [beside, 0.0].map(|part| (self.around_left_out - part) * scale);
+        let delayed = ((self.held - calls) / self.delay.max(f64::MIN_POSITIVE)).clamp(0.0, 1.0);
+        // The timed calls may have been long ones, but no call outlasts the span around it.
+        let fitting = (whole / (self.held - delayed * self.delay)).min(1.0);
+        (fitting * (held - delayed * delay)).max(0.0)
     }
 }
 
 #[test]
 fn the_span_around_the_calls_shows_how_much_timing_delayed_them() {
     // A timed call holds the stream for 18, of which timing may be 8, and the span has 3 of its own.
-    for (untimed_call, delayed) in [(10.0, 1.0), (14.0, 0.5), (18.0, 0.0), (2.0, 1.0), (30.0, 0.0)]
+    for (untimed_call, found) in
+        [(10.0, 10.0), (14.0, 14.0), (18.0, 18.0), (2.0, 5.0), (30.0, 18.0)]
     {
         let mut calibration = Calibration::default();
         calibration.add_outermost_entry(250.0, 18.0, 8.0);
         calibration.add_span_around(CallsInside { all: 1, left_out: 0, weight: 250.0 }, 3.0);
-        assert_eq!(calibration.delayed(), 1.0);
+        assert_eq!(calibration.untimed(18.0, 8.0), 10.0);
         let left_out = CallsInside { all: 1, left_out: 1, weight: 0.0 };
         (0..9).for_each(|_| calibration.add_span_around(left_out, 3.0 + untimed_call));
-        assert_eq!(calibration.delayed(), delayed);
+        assert!((calibration.untimed(18.0, 8.0) - found).abs() < 1e-9, "{untimed_call}");
     }
 }

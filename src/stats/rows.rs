@@ -241,8 +241,8 @@ impl Row {
 
     /// Takes the cost of timing out of the GPU time at which left-out entries are counted.
     fn calibrated(&self, mut totals: TimerTotals) -> TimerTotals {
-        let delay = std::mem::take(&mut totals.left_out.delay) * lock(&self.calibration).delayed();
-        totals.left_out.gpu = (totals.left_out.gpu - delay).max(0.0);
+        let LeftOut { gpu, delay, .. } = &mut totals.left_out;
+        *gpu = lock(&self.calibration).untimed(*gpu, std::mem::take(delay));
         totals
     }
 

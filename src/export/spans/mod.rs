@@ -52,8 +52,8 @@ enum Form {
 }
 
 impl PendingExport {
-    pub fn of_span(span: SpanData, annotations: Annotations, to: SpanSink) -> Self {
-        Self { weight: outgoing::weight(&span), form: Form::Whole(span), annotations, to }
+    pub fn of_span(span: SpanData, annotations: Annotations, to: SpanSink) -> Box<Self> {
+        Box::new(Self { weight: outgoing::weight(&span), form: Form::Whole(span), annotations, to })
     }
 
     pub fn of_child(
@@ -61,9 +61,9 @@ impl PendingExport {
         name: Arc<str>,
         annotations: Annotations,
         queue: Arc<dyn SpanQueue>,
-    ) -> Self {
+    ) -> Box<Self> {
         let (weight, to) = (outgoing::weight_of_text(name.len()), SpanSink::Queue(queue));
-        Self { form: Form::ExternalSpan { ids, name }, annotations, to, weight }
+        Box::new(Self { form: Form::ExternalSpan { ids, name }, annotations, to, weight })
     }
 
     /// Returns the span with its attributes and its children, and where they are to go.
