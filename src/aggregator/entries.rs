@@ -13,7 +13,7 @@ use crate::device::{DeviceStream, Distances, LaneKey, Measurement};
 use crate::records::{DeviceTime, FinishedEntry, Outcome, Position};
 use crate::usage::{Account, Ledger, Segment};
 
-pub type Entries = HashMap<UniqueId, PendingEntry>;
+pub type Entries = HashMap<UniqueId, Box<PendingEntry>>;
 
 pub struct PendingEntry {
     /// This keeps the stream and its context alive until the entry is settled.

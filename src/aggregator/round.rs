@@ -121,8 +121,10 @@ impl Rounds {
                 self.command(&stream, Command::Begin { entry, lane, telemetry: self.id, start });
                 let holder = Holder { thread, entered, name, labels, account, is_counted };
                 self.ledger.enter(lane, entry, holder);
-                self.entries
-                    .insert(entry, PendingEntry { stream, lane, position, entered, exit: None });
+                self.entries.insert(
+                    entry,
+                    Box::new(PendingEntry { stream, lane, position, entered, exit: None }),
+                );
             }
             Message::Exited { entry, end, exit } => {
                 let Some(pending) = self.entries.get_mut(&entry) else { return };
@@ -169,7 +171,7 @@ impl Rounds {
 
     fn explain(&self, fault: Fault, entry: UniqueId) -> Untimed {
         // An entry that has been given up has had its warning.
-        let Some(PendingEntry { stream, .. }) = self.entries.get(&entry) else {
+        let Some(PendingEntry { stream, .. }) = self.entries.get(&entry).map(Box::as_ref) else {
             return fault.reason();
         };
         if !fault.is_sticky() {
@@ -204,7 +206,7 @@ impl Rounds {
     }
 
     fn exited_by(&self, moment: Instant) -> impl Iterator<Item = (UniqueId, &PendingEntry)> {
-        let all = self.entries.iter().map(|(&id, entry)| (id, entry));
+        let all = self.entries.iter().map(|(&id, entry)| (id, &**entry));
         all.filter(move |(_, entry)| entry.exited().is_some_and(|at| at <= moment))
     }
 

@@ -26,7 +26,8 @@ struct WaitingSpan {
 }
 
 pub struct WaitingSpans {
-    spans: HashMap<UniqueId, WaitingSpan>,
+    /// They are boxed, since a table that has just grown is mostly empty.
+    spans: HashMap<UniqueId, Box<WaitingSpan>>,
     /// The requests whose export waits only for their cost, by when they closed.
     requests: BTreeSet<(Instant, UniqueId)>,
     /// Those that have all their parts, but a skipped one of a name that has never been timed, and
@@ -153,7 +154,7 @@ impl WaitingSpans {
     /// The request stays until its cost is complete, but its export waits only within limits.
     fn wait_for_cost(&mut self, id: UniqueId) {
         let Some(WaitingSpan { closed: Some((closed, since)), request: Some(request), .. }) =
-            self.spans.get(&id)
+            self.spans.get(&id).map(Box::as_ref)
         else {
             return;
         };
@@ -174,7 +175,7 @@ impl WaitingSpans {
     /// Brings the span's record up to date, and sends its exported form on if that is still here.
     fn export(&mut self, id: UniqueId) {
         let Some(WaitingSpan { closed: Some((closed, since)), request, .. }) =
-            self.spans.get_mut(&id)
+            self.spans.get_mut(&id).map(Box::as_mut)
         else {
             return;
         };
