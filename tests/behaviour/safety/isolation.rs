@@ -133,7 +133,10 @@ fn a_processor_that_panics_costs_one_warning_and_at_most_that_span() {
             let report = telemetry.shutdown(AMPLE);
             assert_eq!(report.summary.timer("work").unwrap().gpu.unwrap().count, 800);
             assert_eq!(report.spans_lost, u64::from(method.starts_with("on_end")));
-            assert_eq!(kept.0.lock().unwrap().len() as u64 + report.spans_lost, 2400);
+            // A `host` span whose thread was preempted also has a child for its wait.
+            let arrived =
+                kept.0.lock().unwrap().iter().filter(|span| !span.name.starts_with("wait")).count();
+            assert_eq!(arrived as u64 + report.spans_lost, 2400);
         });
         outcome.assert_one_warning("span processor panicked");
     }
