@@ -23,6 +23,10 @@ pub struct Buckets {
     counts: Vec<u64>,
 }
 
+fn value_of(key: i32) -> f64 {
+    (f64::from(key) * LOG_WIDTH).exp() * (1.0 + ACCURACY)
+}
+
 impl Buckets {
     /// Of `count` samples, those in no bucket were zero.
     pub fn load(count: u64, first_key: i32, counts: Vec<u64>) -> Result<Self, &'static str> {
@@ -78,12 +82,36 @@ impl Buckets {
         }
     }
 
+    /// `part` is some of its own samples.
+    pub fn remove(&mut self, part: &Self) {
+        self.zeros = self.zeros.saturating_sub(part.zeros);
+        if !part.counts.is_empty() {
+            let ours = self.cover(part.first_key, part.counts.len());
+            ours.iter_mut().zip(&part.counts).for_each(|(a, b)| *a = a.saturating_sub(*b));
+        }
+    }
+
+    /// Keeps only the `count` smallest samples.
+    pub fn truncate(&mut self, mut count: u64) {
+        for bucket in [&mut self.zeros].into_iter().chain(&mut self.counts) {
+            *bucket = count.min(*bucket);
+            count -= *bucket;
+        }
+    }
+
+    /// Each value, to within the accuracy, with how many samples have it. The smallest comes first.
+    pub fn values(&self) -> impl Iterator<Item = (f64, u64)> {
+        let counts = (self.first_key..).zip(self.counts.iter().copied());
+        let above_zero = counts.filter(|&(_, count)| count > 0).map(|(key, n)| (value_of(key), n));
+        (self.zeros > 0).then_some((0.0, self.zeros)).into_iter().chain(above_zero)
+    }
+
     /// The sample that has `rank` samples below it, to within the accuracy.
     pub fn at(&self, rank: u64) -> Option<f64> {
         let Some(mut left) = rank.checked_sub(self.zeros) else { return Some(0.0) };
         for (key, &count) in (self.first_key..).zip(&self.counts) {
             if left < count {
-                return Some((f64::from(key) * LOG_WIDTH).exp() * (1.0 + ACCURACY));
+                return Some(value_of(key));
             }
             left -= count;
         }

@@ -20,6 +20,7 @@ mod layers;
 mod names;
 mod noise;
 mod pace;
+mod rate_noise;
 mod samples;
 mod saved;
 mod size_check;
@@ -32,7 +33,7 @@ mod verdict;
 
 pub use active_time::{ActiveTime, CardTime};
 pub use collectives::WaitHint;
-pub use comparison::{Change, Comparison, TimerChange};
+pub use comparison::{Change, Comparison, GateOutcome, Slowdown, TimerChange};
 pub use job::{Gap, Job, JobTimer, Merger, RankSummary, Spread, Straggler, Waiting};
 pub use layers::{LayerSummary, LayerTimes, LayerTotals, MAX_LAYER_DEPTH, MAX_LAYERS};
 pub use names::{MAX_NAMES, NameId, OTHER_NAMES, has_room};

@@ -16,8 +16,8 @@ pub struct Estimate {
 }
 
 impl Estimate {
-    /// The mean without the longest span, which is often a warm-up, and whose error would hide a real
-    /// change. Any other single stall adds as much error as time, so it never counts.
+    /// The mean without the longest span, which may be a stall whose error would hide a real change. Any
+    /// other single stall adds as much error as time, so it never counts.
     pub fn of_mean(spans: Distribution) -> Self {
         let Some(std_dev) = spans.std_dev.filter(|_| spans.count > 2) else {
             return Self { seconds: spans.min, error: spans.max };
@@ -30,18 +30,17 @@ impl Estimate {
         Self { seconds, error: error.max(least) }
     }
 
-    /// The timer's time on one clock for each of the run's steps, or in all if it has none.
+    /// The timer's time on one clock for each of the run's [`steps`], or in all if it has none.
     pub fn per_step(run: &Summary, timer: &TimerSummary, is_gpu_time: bool) -> Option<Self> {
-        let mean = Self::of_mean(timer.on_clock(is_gpu_time)?);
-        // GPU times that are missing count as the mean, unless those spans were on no stream.
-        let on_gpu = timer.gpu.map(|gpu| {
-            [timer.untimed, timer.skipped, timer.pending]
-                .into_iter()
-                .fold(gpu.count, u64::saturating_add)
-        });
-        let spans = if is_gpu_time { on_gpu? } else { timer.host?.count };
-        let left_out = timer.left_out as f64 / timer.host.map_or(1, |host| host.count) as f64;
-        Some(mean.times(spans as f64 * (1.0 + left_out) / steps(run)))
+        let calls = timer.calls(is_gpu_time);
+        match timer.on_clock(is_gpu_time) {
+            Some(spans) => Some(Self::of_mean(spans).times(calls / steps(run))),
+            // It has this clock, and ran only in the warm-up.
+            None if calls == 0.0 => {
+                (if is_gpu_time { timer.gpu } else { timer.host }).map(|_| Self::default())
+            }
+            None => None,
+        }
     }
 
     pub fn times(self, factor: f64) -> Self {
@@ -49,8 +48,28 @@ impl Estimate {
     }
 }
 
+impl TimerSummary {
+    /// Its spans that are judged: those after the warm-up, if the run got that far.
+    pub(super) fn on_clock(&self, is_gpu_time: bool) -> Option<Distribution> {
+        let [host, gpu] = self.after_warm_up.as_deref().copied().unwrap_or([self.host, self.gpu]);
+        if is_gpu_time { gpu } else { host }
+    }
+
+    /// How many calls those spans stand for, with the ones that were not timed on that clock.
+    pub(super) fn calls(&self, is_gpu_time: bool) -> f64 {
+        let count = |spans: Option<Distribution>| spans.map_or(0.0, |spans| spans.count as f64);
+        let all = count(self.host).max(1.0);
+        // GPU times that are missing count as the mean, unless those spans were on no stream.
+        let missing = self.untimed as f64 + self.skipped as f64 + self.pending as f64;
+        let missing = if is_gpu_time { missing * count(self.on_clock(false)) / all } else { 0.0 };
+        (count(self.on_clock(is_gpu_time)) + missing) * (1.0 + self.left_out as f64 / all)
+    }
+}
+
+/// How many steps the spans that are judged belong to.
 pub fn steps(run: &Summary) -> f64 {
-    run.throughput.map_or(1.0, |throughput| throughput.steps.max(1) as f64)
+    let all = run.throughput.map_or(1, |throughput| throughput.steps);
+    all.saturating_sub(run.warm_up_steps).max(1) as f64
 }
 
 /// The seconds of one step, or of the whole run if it has none.

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
+use super::rate_noise::Stretches;
 use super::samples::Samples;
 use super::totals::{Stretch, Work};
 use super::verdict::{Interval, Union};
@@ -77,8 +78,9 @@ pub struct StepTimes {
 
 pub struct Pace {
     pub work: Work,
-    /// Each step's time from the completion before it, which says how noisy the rate is.
+    /// Each step's time from the completion before it.
     pub step_times: Samples,
+    pub stretches: Stretches,
     /// While only some steps are timed on the GPU, those seem to take the time of all the others.
     pub keeps_step_times: bool,
     warm_up_left: u64,
@@ -98,6 +100,7 @@ impl Pace {
         Self {
             work: Work::default(),
             step_times: Samples::default(),
+            stretches: Stretches::default(),
             keeps_step_times: true,
             warm_up_left: warm_up,
             reset_at: 0.0,
@@ -135,8 +138,9 @@ impl Pace {
     }
 
     /// Counts a step that has ended on the host. It is in the rates once it is complete.
-    pub fn end_step(&mut self, items: u64, epoch: Option<u64>) {
-        self.work.append(&Work { steps: 1, items, epoch, after_warm_up: Stretch::default() });
+    pub fn end_step(&mut self, items: u64, epoch: Option<u64>, is_warm: bool) {
+        let warm_up_steps = u64::from(!is_warm);
+        self.work.append(&Work { steps: 1, items, epoch, warm_up_steps, ..Work::default() });
     }
 
     /// Returns the step's time: that since the last completion, less the `pauses` since a moment.
@@ -179,6 +183,7 @@ impl Pace {
         }
         self.recent.push_back(steps);
         self.work.after_warm_up = self.work.after_warm_up.and(steps);
+        self.stretches.add(steps);
         if self.keeps_step_times {
             self.step_times.add(steps.seconds / steps.steps as f64);
         }

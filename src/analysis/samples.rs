@@ -1,6 +1,6 @@
 //! Statistics of a series of numbers, in constant memory.
 
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
 
 use super::buckets::{Buckets, SMALLEST};
 
@@ -48,26 +48,21 @@ impl Moments {
         self.total / self.count as f64
     }
 
-    /// This is `merge` for one value, with one division in place of three.
-    fn add(&mut self, value: f64) {
-        if self.count == 0 {
-            (self.min, self.max) = (value, value);
-        } else {
-            let count = self.count as f64;
-            self.sum_of_squares += (value * count - self.total).powi(2) / (count * (count + 1.0));
-            (self.min, self.max) = (self.min.min(value), self.max.max(value));
-        }
-        self.count = self.count.saturating_add(1);
-        self.total += value;
+    fn of_equal(value: f64, count: u64) -> Self {
+        Self { count, total: value * count as f64, sum_of_squares: 0.0, min: value, max: value }
+    }
+
+    /// What merging the two adds to their sums of squares.
+    fn squares_between(&self, other: &Self) -> f64 {
+        let (ours, theirs) = (self.count as f64, other.count as f64);
+        (other.mean() - self.mean()).powi(2) * ours * theirs / (ours + theirs)
     }
 
     fn merge(&mut self, other: &Self) {
         if self.count == 0 {
             *self = *other;
         } else if other.count > 0 {
-            let (ours, theirs) = (self.count as f64, other.count as f64);
-            let between = (other.mean() - self.mean()).powi(2) * ours * theirs / (ours + theirs);
-            self.sum_of_squares += other.sum_of_squares + between;
+            self.sum_of_squares += other.sum_of_squares + self.squares_between(other);
             self.count = self.count.saturating_add(other.count);
             self.total += other.total;
             (self.min, self.max) = (self.min.min(other.min), self.max.max(other.max));
@@ -88,15 +83,60 @@ impl Samples {
         self.moments.count == 0
     }
 
+    pub fn count(&self) -> u64 {
+        self.moments.count
+    }
+
     pub fn add(&mut self, value: f64) {
         let value = value.max(0.0);
-        self.moments.add(value);
+        self.moments.merge(&Moments::of_equal(value, 1));
         self.buckets.add(value);
     }
 
     pub fn merge(&mut self, other: &Self) {
         self.moments.merge(&other.moments);
         self.buckets.merge(&other.buckets);
+    }
+
+    /// The rest, once `part` of its samples is taken out. An extreme that was in the part is replaced
+    /// from the buckets.
+    pub fn without(&self, part: &Self) -> Self {
+        let (all, removed, mut buckets) = (self.moments, part.moments, self.buckets.clone());
+        if part.is_empty() {
+            return self.clone();
+        } else if removed.count >= all.count {
+            return Self::default();
+        }
+        buckets.remove(&part.buckets);
+        let (count, total) = (all.count - removed.count, (all.total - removed.total).max(0.0));
+        let mut rest = Moments { count, total, ..all };
+        let removed_squares = removed.sum_of_squares + rest.squares_between(&removed);
+        rest.sum_of_squares = (all.sum_of_squares - removed_squares).max(0.0);
+        let mean = rest.mean().clamp(all.min, all.max);
+        if removed.min <= all.min {
+            rest.min = buckets.at(0).unwrap_or(mean).clamp(all.min, mean);
+        }
+        if removed.max >= all.max {
+            rest.max = buckets.at(count - 1).unwrap_or(mean).clamp(mean, all.max);
+        }
+        Self { moments: rest, buckets }
+    }
+
+    /// Its `count` largest samples. They are found as what the others leave, so that the buckets' error
+    /// is a fraction of those others, however large these are.
+    pub fn largest(&self, count: u64) -> Self {
+        if count == 0 {
+            return Self::default();
+        }
+        let mut others = Self { moments: Moments::default(), buckets: self.buckets.clone() };
+        others.buckets.truncate(self.count().saturating_sub(count));
+        for (value, count) in others.buckets.values() {
+            let value = value.clamp(self.moments.min, self.moments.max);
+            others.moments.merge(&Moments::of_equal(value, count));
+        }
+        // The smallest sample is among the others, and the largest is not.
+        (others.moments.min, others.moments.max) = (self.moments.min, f64::NEG_INFINITY);
+        self.without(&others)
     }
 
     pub fn distribution(&self) -> Option<Distribution> {
@@ -138,17 +178,11 @@ struct Saved {
     max: f64,
     #[serde(default)]
     first_bucket: i32,
-    #[serde(default, deserialize_with = "roomy")]
+    #[serde(default)]
     counts: Vec<u64>,
     /// What version 1 has in place of those two.
     #[serde(default, skip_serializing)]
     buckets: Vec<(i32, u64)>,
-}
-
-/// Growing each list from nothing would be a tenth of the time of a merge.
-fn roomy<'de, D: Deserializer<'de>>(list: D) -> Result<Vec<u64>, D::Error> {
-    let mut counts = Vec::with_capacity(64);
-    Vec::deserialize_in_place(list, &mut counts).map(|()| counts)
 }
 
 impl From<Samples> for Saved {
@@ -177,5 +211,28 @@ impl TryFrom<Saved> for Samples {
             return Err("the buckets hold less than the count");
         }
         Ok(Self { moments: Moments { count, total, sum_of_squares, min, max }, buckets })
+    }
+}
+
+#[test]
+fn taking_out_the_warm_up_or_the_largest_leaves_the_figures_of_the_rest() {
+    for seed in 0..20 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let [mut warm_up, mut rest] = [Samples::default(), Samples::default()];
+        (0..3).for_each(|_| warm_up.add(1.0 + random.f64()));
+        (0..100).for_each(|_| rest.add(0.02 + 0.01 * random.f64()));
+        let mut all = warm_up.clone();
+        all.merge(&rest);
+        let figures = |samples: Samples| {
+            let Distribution { count, mean, std_dev, min, median, max, .. } =
+                samples.distribution().unwrap();
+            [count as f64, mean, std_dev.unwrap(), min, median, max]
+        };
+        for (part, tolerance) in [(warm_up, 0.01), (all.largest(3), 0.02)] {
+            let (found, truth) = (figures(all.without(&part)), figures(rest.clone()));
+            for (found, truth) in found.into_iter().zip(truth) {
+                assert!((found / truth - 1.0).abs() < tolerance, "seed {seed}: {found}, {truth}");
+            }
+        }
     }
 }

@@ -10,12 +10,13 @@ use serde::{Deserialize, Serialize};
 
 use super::layers::LayerTotals;
 use super::names::MAX_NAMES;
+use super::samples::Samples;
 use super::size_check::oversized_part;
 use super::totals::{LeftOut, TimerTotals, Totals};
 use crate::base::{Rank, printable};
 
 const FORMAT: &str = "tracing-gpu-state";
-const VERSION: u64 = 6;
+const VERSION: u64 = 7;
 /// 500 timers with every bucket in use take less than half of this.
 const MAX_BYTES: u64 = 64 << 20;
 
@@ -145,10 +146,14 @@ impl State {
         check_header(Some(&state.format), Some(state.version))?;
         check_totals(&state.totals)?;
         state.resumed.iter().try_for_each(|resumed| check_totals(&resumed.own_totals))?;
-        if state.version < 6 {
-            let own = state.resumed.as_mut().map(|resumed| &mut resumed.own_totals);
-            let all = own.into_iter().chain([&mut state.totals]);
-            all.flat_map(|totals| totals.timers.values_mut()).for_each(count_left_out);
+        let own = state.resumed.as_mut().map(|resumed| &mut resumed.own_totals);
+        for totals in own.into_iter().chain([&mut state.totals]) {
+            if state.version < 6 {
+                totals.timers.values_mut().for_each(count_left_out);
+            }
+            if state.version < 7 {
+                estimate_warm_up(totals);
+            }
         }
         Ok(state)
     }
@@ -164,18 +169,37 @@ fn count_left_out(timer: &mut TimerTotals) {
     }
 }
 
+/// Before version 7, timers did not keep their warm-up apart. Their longest spans stand in for it, in
+/// proportion to its steps.
+fn estimate_warm_up(Totals { work, timers, .. }: &mut Totals) {
+    work.warm_up_steps = work.steps.saturating_sub(work.after_warm_up.steps);
+    let fraction = work.warm_up_steps as f64 / work.steps.max(1) as f64;
+    let longest = |all: &Samples| all.largest((all.count() as f64 * fraction).round() as u64);
+    for timer in timers.values_mut() {
+        (timer.warm_up_host, timer.warm_up_gpu) = (longest(&timer.host), longest(&timer.gpu));
+    }
+}
+
 fn check_totals(
-    Totals { run_time, work, timers, devices, verdict, layers, .. }: &Totals,
+    Totals { run_time, work, timers, devices, verdict, layers, stretches, .. }: &Totals,
 ) -> io::Result<()> {
     let sums = timers.values().flat_map(|timer| {
         let LeftOut { weight, host, gpu, .. } = timer.left_out;
         [timer.surplus, timer.host_self.total, timer.gpu_self.total, weight, host, gpu]
     });
-    let mut times = [*run_time, work.after_warm_up.seconds].into_iter().chain(sums);
+    let mut times =
+        [*run_time, work.after_warm_up.seconds].into_iter().chain(sums).chain(stretches.seconds());
     let of_timers = timers.values().flat_map(|timer| timer.devices.values());
     let mut on_cards = devices.values().map(|device| &device.time).chain(of_timers);
     if times.any(|time| !(0.0..1e100).contains(&time)) || on_cards.any(|time| !time.is_sound()) {
         return Err(invalid("it is damaged: a time is out of range"));
+    }
+    let has_too_long_a_warm_up = |timer: &TimerTotals| {
+        timer.warm_up_host.count() > timer.host.count()
+            || timer.warm_up_gpu.count() > timer.gpu.count()
+    };
+    if timers.values().any(has_too_long_a_warm_up) {
+        return Err(invalid("it is damaged: a timer has more spans in its warm-up than in all"));
     }
     if !LayerTotals::are_sound(layers) {
         return Err(invalid("it is damaged: its layers are too many, or have a time out of range"));
@@ -261,6 +285,7 @@ mod tests {
             timer.host.add(seconds);
             timer.gpu.add(seconds);
         }
+        (timer.warm_up_host, timer.warm_up_gpu) = (timer.host.clone(), timer.gpu.clone());
         totals.timers.extend((0..=MAX_NAMES).map(|name| (name.to_string(), timer.clone())));
         let json = State::new(String::new(), String::new(), None, totals).to_json();
         assert!(json.len() > 4_000_000);

@@ -12,7 +12,7 @@ use serde::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visi
 const HARMLESS_BYTES: usize = 128 << 10;
 /// A timer has at most this many buckets, and a state far fewer timers or devices.
 const MAX_ITEMS: usize = 2048;
-/// 500 timers have about 18,000 keys, and 2,000 more for each card that they run on. 2,000 layers
+/// 500 timers have about 26,000 keys, and 2,000 more for each card that they run on. 2,000 layers
 /// have 32,000, and a rank that has resumed has it all twice.
 const MAX_KEYS_IN_ALL: usize = 200_000;
 const MAX_TEXT_BYTES: usize = 1 << 20;

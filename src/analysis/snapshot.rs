@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::active_time::{ActiveTime, CardTime};
 use super::layers::LayerSummary;
 use super::pace::Throughput;
+use super::rate_noise::RateNoise;
 use super::samples::Distribution;
 use super::saved::State;
 use super::totals::{DeviceTotals, MemoryGrowth, SelfTime, ThrottleCounts, TimerTotals, Totals};
@@ -45,6 +46,11 @@ pub struct Summary {
     pub step_time: Option<Distribution>,
     /// Absent until a step after the warm-up is complete or, with no steps, a GPU span is.
     pub verdict: Option<Verdict>,
+    /// The steps that are not in the timers' `after_warm_up`.
+    #[serde(default)]
+    pub(super) warm_up_steps: u64,
+    #[serde(default)]
+    pub(super) rate_noise: Option<RateNoise>,
 }
 
 impl Summary {
@@ -54,9 +60,14 @@ impl Summary {
         totals: &Totals,
         in_flight: impl Fn(&str) -> InFlight,
     ) -> Self {
-        let Totals { run_time, peak_host_memory, .. } = *totals;
-        let row =
-            |(name, timer): (&String, _)| TimerSummary::of(name, timer, in_flight(name), run_time);
+        let Totals { run_time, peak_host_memory, work, .. } = *totals;
+        // A run that never got past its warm-up has nothing else to go by.
+        let is_past_warm_up = work.steps > work.warm_up_steps;
+        let row = |(name, timer): (&String, &TimerTotals)| {
+            let row = TimerSummary::of(name, timer, in_flight(name), run_time)?;
+            let after_warm_up = is_past_warm_up.then(|| timer.after_warm_up()).flatten();
+            Some(TimerSummary { after_warm_up: after_warm_up.map(Box::new), ..row })
+        };
         let mut timers = Vec::with_capacity(totals.timers.len());
         timers.extend(totals.timers.iter().filter_map(row));
         timers.sort_by_cached_key(|timer| std::cmp::Reverse(timer.longest_total().to_bits()));
@@ -74,6 +85,8 @@ impl Summary {
             throughput,
             step_time,
             verdict,
+            warm_up_steps: if is_past_warm_up { work.warm_up_steps } else { 0 },
+            rate_noise: totals.stretches.noise(work.after_warm_up.steps),
         }
     }
 
@@ -187,6 +200,9 @@ pub struct TimerSummary {
     /// Present if that memory keeps growing, as in a leak.
     #[serde(default)]
     pub memory_growth: Option<MemoryGrowth>,
+    /// `host` and `gpu` without the spans of the warm-up, if it had any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) after_warm_up: Option<Box<[Option<Distribution>; 2]>>,
 }
 
 impl TimerSummary {
@@ -241,11 +257,8 @@ impl TimerSummary {
             left_out: left_out.count,
             memory_change: totals.memory_change,
             memory_growth: totals.memory_growth,
+            after_warm_up: None,
         })
-    }
-
-    pub(super) fn on_clock(&self, is_gpu_time: bool) -> Option<Distribution> {
-        if is_gpu_time { self.gpu } else { self.host }
     }
 
     /// How many of its spans the GPU figures cover, as in `3 of 30`, if any were skipped.

@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use super::active_time::CardTime;
 use super::layers::LayerTotals;
 use super::names::row_in;
-use super::samples::Samples;
+use super::rate_noise::Stretches;
+use super::samples::{Distribution, Samples};
 use super::verdict::Evidence;
 use crate::base::is_zero;
 
@@ -23,6 +24,8 @@ pub struct Totals {
     /// The time from each step's completion to the next one's, after the warm-up.
     #[serde(default, skip_serializing_if = "Samples::is_empty")]
     pub step_times: Samples,
+    #[serde(default, skip_serializing_if = "Stretches::is_empty")]
+    pub stretches: Stretches,
     #[serde(default, skip_serializing_if = "Evidence::is_empty")]
     pub verdict: Evidence,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -33,6 +36,11 @@ pub struct Totals {
 pub struct TimerTotals {
     pub host: Samples,
     pub gpu: Samples,
+    /// The parts of those two that began before the first step after the warm-up.
+    #[serde(default, skip_serializing_if = "Samples::is_empty")]
+    pub warm_up_host: Samples,
+    #[serde(default, skip_serializing_if = "Samples::is_empty")]
+    pub warm_up_gpu: Samples,
     pub untimed: u64,
     #[serde(default, skip_serializing_if = "is_zero")]
     pub skipped: u64,
@@ -117,6 +125,9 @@ pub struct Work {
     pub steps: u64,
     pub items: u64,
     pub epoch: Option<u64>,
+    /// How many of the steps were of a warm-up. The others are in `after_warm_up` once they are complete.
+    #[serde(default)]
+    pub warm_up_steps: u64,
     pub after_warm_up: Stretch,
 }
 
@@ -135,6 +146,7 @@ impl Totals {
         self.peak_host_memory = self.peak_host_memory.max(later.peak_host_memory);
         self.work.append(&later.work);
         self.step_times.merge(&later.step_times);
+        self.stretches.append(&later.stretches);
         self.verdict.append(&later.verdict);
         LayerTotals::merge_trees(&mut self.layers, &later.layers);
         for (name, timer) in &later.timers {
@@ -150,6 +162,13 @@ impl TimerTotals {
     pub fn is_empty(&self) -> bool {
         let counts = [self.untimed, self.skipped, self.bytes_sent, self.bytes_received];
         self.host.is_empty() && self.gpu.is_empty() && counts == [0; 4]
+    }
+
+    /// The host's and the GPU's times without the warm-up, if that had any.
+    pub fn after_warm_up(&self) -> Option<[Option<Distribution>; 2]> {
+        let clocks = [(&self.host, &self.warm_up_host), (&self.gpu, &self.warm_up_gpu)];
+        let has_any = clocks.iter().any(|(_, warm_up)| !warm_up.is_empty());
+        has_any.then(|| clocks.map(|(all, warm_up)| all.without(warm_up).distribution()))
     }
 
     pub fn add_bytes(&mut self, sent: u64, received: u64) {
@@ -173,6 +192,8 @@ impl TimerTotals {
         self.memory_growth = other.memory_growth.or(self.memory_growth);
         self.host.merge(&other.host);
         self.gpu.merge(&other.gpu);
+        self.warm_up_host.merge(&other.warm_up_host);
+        self.warm_up_gpu.merge(&other.warm_up_gpu);
         self.untimed = self.untimed.saturating_add(other.untimed);
         self.skipped = self.skipped.saturating_add(other.skipped);
         self.sampled_one_in = self.sampled_one_in.max(other.sampled_one_in);
@@ -241,6 +262,7 @@ impl Work {
     pub fn append(&mut self, later: &Self) {
         self.steps = self.steps.saturating_add(later.steps);
         self.items = self.items.saturating_add(later.items);
+        self.warm_up_steps = self.warm_up_steps.saturating_add(later.warm_up_steps);
         self.epoch = later.epoch.or(self.epoch);
         self.after_warm_up = self.after_warm_up.and(later.after_warm_up);
     }

@@ -17,7 +17,8 @@ impl Consumer for SummaryConsumer {
 
     fn take_timed_span(&self, span: &FinishedSpan) {
         if let Some((generation, outcome)) = span.generation.zip(span.gpu_outcome()) {
-            span.row.add_gpu(generation, outcome, span.gpu.surplus_seconds, span.gpu.own_seconds);
+            let (surplus, own) = (span.gpu.surplus_seconds, span.gpu.own_seconds);
+            span.row.add_gpu(span.created, generation, outcome, surplus, own);
         }
         span.adopted.iter().for_each(|entry| self.add_adopted(span, entry));
         if span.calls.all > 0 && span.gpu_seconds().is_some() && is_counted(span) {

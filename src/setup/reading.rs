@@ -192,16 +192,18 @@ impl Handle {
     /// # Format
     ///
     /// A BOM, CRLF, UTF-16 or reformatting changes nothing. Every release reads every earlier
-    /// version. Version 6 is JSON:
+    /// version. Version 7 is JSON:
     ///
     /// | Key | Value |
     /// |---|---|
-    /// | `format`, `version` | `"tracing-gpu-state"`, `6` |
+    /// | `format`, `version` | `"tracing-gpu-state"`, `7` |
     /// | `run`, `host_name` | A random id of the process that saved it, and its machine |
     /// | `rank` | If it has one: `rank`, `local_rank` and `world_size` |
     /// | `totals.run_time`, `.peak_host_memory` | Seconds, and bytes or `null` |
-    /// | `totals.work` | `steps`, `items`, `epoch`, and `after_warm_up` with its `steps`, `items` and `seconds` |
+    /// | `totals.work` | `steps`, `items`, `epoch`, `warm_up_steps`, and `after_warm_up` with its `steps`, `items` and `seconds` |
+    /// | `totals.stretches` | If there are any, those same steps in up to 32 consecutive parts, each with its `steps`, `items` and `seconds` |
     /// | `totals.timers.NAME` | The series `host` and `gpu`; `untimed`, `bytes_sent`, `bytes_received`; `skipped` if any were, and `sampled_one_in` if that was chosen; `surplus`, the seconds of `gpu` that are not in its share; and `devices.ID`, its card time on each |
+    /// | Its `warm_up_host`, `warm_up_gpu` | In a run with steps, the series of those spans that began before the first step after the warm-up, if any did |
     /// | Its `host_self`, `gpu_self` | The `total` self time of `count` spans |
     /// | Its `left_out` | The `count` of adopted entries that were not timed. Each is taken to last `host` or `gpu`, divided by `weight` |
     /// | Its `memory_change`, `memory_growth` | If it tracks memory, the bytes left allocated; and if those keep growing, the `bytes` of its latest `spans` |
@@ -215,7 +217,8 @@ impl Handle {
     /// | A card time | The seconds `held`, and those of them that are known to have been `active` and `idle` |
     /// | A series | `count`, `total`, `sum_of_squares` (about the mean), `min`, `max`, and the `counts` of the buckets from `first_bucket` on. Bucket k is from γᵏ up to γᵏ⁺¹, with γ = 1.009 / 0.991. Samples in no bucket were 0 |
     ///
-    /// Version 5 has no `layers`, and its timers no self time, `left_out` or memory.
+    /// Version 6 has no `stretches`, `warm_up_steps`, `warm_up_host` or `warm_up_gpu`.
+    /// Version 5 also has no `layers`, and its timers no self time, `left_out` or memory.
     /// Version 4 also has no `surplus` or card times, and its verdict no `cards`, `has_stream`, `shift`,
     /// `hidden` or `paced_on`.
     /// Version 3 also has no `resumed`. Version 2 also has no `skipped`, `step_times` or `verdict`.

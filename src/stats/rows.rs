@@ -1,7 +1,7 @@
 //! The live totals of each timer name.
 
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, RwLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, RwLock};
 use std::time::Instant;
 
 use foldhash::HashMap;
@@ -17,6 +17,8 @@ pub struct Rows {
     table: RwLock<Table>,
     pub layers: Layers,
     pub calibration: Arc<Mutex<Calibration>>,
+    /// When the first step after the warm-up began.
+    pub warm_up_ended: Arc<OnceLock<Instant>>,
 }
 
 #[derive(Default)]
@@ -54,9 +56,14 @@ impl Rows {
         let mut table = write(&self.table);
         table.find(name).unwrap_or_else(|| {
             let (name, id) = (table.fitting(name).into(), NameId::new(table.by_id.len()));
-            let (figures, left_out, calibration) =
-                (Mutex::default(), 0.into(), self.calibration.clone());
-            let row = Arc::new(Row { name, id, figures, left_out, calibration });
+            let row = Arc::new(Row {
+                name,
+                id,
+                figures: Mutex::default(),
+                left_out: AtomicU64::new(0),
+                calibration: self.calibration.clone(),
+                warm_up_ended: self.warm_up_ended.clone(),
+            });
             table.by_name.insert(row.name.clone(), row.clone());
             table.by_id.push(row.clone());
             row
@@ -109,9 +116,10 @@ pub struct Row {
     pub name: Arc<str>,
     pub id: NameId,
     figures: Mutex<Figures>,
-    /// Adopted entries that were not timed, and that `figures` lacks. Such an entry takes no lock.
+    /// Adopted entries that were not timed, and that `figures` lacks. Counting one does not lock those.
     left_out: AtomicU64,
     calibration: Arc<Mutex<Calibration>>,
+    warm_up_ended: Arc<OnceLock<Instant>>,
 }
 
 /// How often a row had been reset when a span closed. After one more, its GPU time is unwanted.
@@ -161,6 +169,9 @@ impl Row {
         let mut figures = lock(&self.figures);
         figures.open.remove(created);
         figures.fresh.host.add(seconds);
+        if self.is_in_warm_up(created) {
+            figures.fresh.warm_up_host.add(seconds);
+        }
         figures.fresh.host_self.add(own);
         figures.pending += u64::from(expects_gpu);
         figures.generation
@@ -169,6 +180,7 @@ impl Row {
     /// `surplus` is the part of the seconds that is not in its share, and `own` its self time.
     pub fn add_gpu(
         &self,
+        created: Instant,
         closed_in: Generation,
         seconds: Result<f64, Untimed>,
         surplus: f64,
@@ -180,6 +192,9 @@ impl Row {
             match seconds {
                 Ok(seconds) => {
                     figures.fresh.gpu.add(seconds);
+                    if self.is_in_warm_up(created) {
+                        figures.fresh.warm_up_gpu.add(seconds);
+                    }
                     figures.fresh.surplus += surplus;
                     figures.fresh.gpu_self.add(own);
                 }
@@ -187,6 +202,10 @@ impl Row {
                 Err(_) => figures.fresh.untimed += 1,
             }
         }
+    }
+
+    fn is_in_warm_up(&self, created: Instant) -> bool {
+        self.warm_up_ended.get().is_none_or(|&ended| created < ended)
     }
 
     /// Whether the row has not been reset since then.
@@ -318,7 +337,7 @@ fn every_host_time_is_counted_once_however_far_behind_the_gpu_times_are() {
                 (count, total) = (count + 1, total + seconds);
             }
             for _ in 0..random.u64(..=row.whole().1.pending) {
-                row.add_gpu(Generation::default(), Ok(1.0), 0.0, 1.0);
+                row.add_gpu(now, Generation::default(), Ok(1.0), 0.0, 1.0);
             }
             let host = row.whole().0.host.distribution().unwrap();
             assert_eq!((host.count, host.total), (count, total), "seed {seed}");

@@ -16,7 +16,7 @@ use super::rows::{RowReading, Rows};
 use super::steps::Steps;
 use crate::analysis::{
     InFlight, Interval, Pace, Resumed, State, StepTimes, Stretch, Summary, Throttle, Throughput,
-    TimerSummary, Totals, line_of_timers, random_id,
+    TimerSummary, Totals, Utilization, line_of_timers, random_id,
 };
 use crate::base::{Error, Rank, lock, read, write};
 use crate::device::Device;
@@ -31,6 +31,8 @@ pub struct Statistics {
     pace: Mutex<Pace>,
     open_steps: AtomicUsize,
     conditions: RwLock<Conditions>,
+    /// NVML's latest sample of each card, by [`Device::card`].
+    utilization: Mutex<HashMap<usize, Utilization>>,
     /// Kept apart from this process's own figures, so that loading twice does not count twice.
     loaded: Mutex<Option<Loaded>>,
     run: String,
@@ -55,6 +57,7 @@ impl Statistics {
             rank,
             pace: Mutex::new(Pace::new(warm_up)),
             conditions: RwLock::default(),
+            utilization: Mutex::default(),
             loaded: Mutex::default(),
             run: random_id(),
             host_name: gethostname::gethostname().to_string_lossy().into_owned(),
@@ -63,15 +66,20 @@ impl Statistics {
 
     /// Returns whether the step is past the warm-up, and whether another step is open.
     pub(super) fn begin_step(&self) -> (bool, bool) {
-        (lock(&self.pace).begin_step(), self.open_steps.fetch_add(1, Ordering::Relaxed) > 0)
+        let is_warm = lock(&self.pace).begin_step();
+        if is_warm {
+            self.rows.warm_up_ended.get_or_init(Instant::now);
+        }
+        (is_warm, self.open_steps.fetch_add(1, Ordering::Relaxed) > 0)
     }
 
-    /// Takes the step's items and epoch, unless it was cancelled.
-    pub(super) fn end_step(&self, counted: Option<(u64, Option<u64>)>) {
+    pub(super) fn end_step(&self, items: u64, epoch: Option<u64>, is_warm: bool) {
         self.open_steps.fetch_sub(1, Ordering::Relaxed);
-        if let Some((items, epoch)) = counted {
-            lock(&self.pace).end_step(items, epoch);
-        }
+        lock(&self.pace).end_step(items, epoch, is_warm);
+    }
+
+    pub(super) fn cancel_step(&self) {
+        self.open_steps.fetch_sub(1, Ordering::Relaxed);
     }
 
     /// Returns the step's time. It goes into the rates only if the step has `counted_items`.
@@ -118,9 +126,14 @@ impl Statistics {
     }
 
     #[cfg(feature = "nvml")]
-    pub fn add_utilization(&self, sample: crate::analysis::Utilization) {
+    pub fn add_utilization(&self, sample: Utilization) {
+        lock(&self.utilization).insert(sample.ordinal, sample.clone());
         self.active.add_sample(sample.clone());
         self.activity.add(crate::analysis::Record::Utilization(sample));
+    }
+
+    pub fn latest_utilization(&self, device: &Device) -> Option<Utilization> {
+        lock(&self.utilization).get(&device.card()).cloned()
     }
 
     #[cfg(feature = "host")]
@@ -179,10 +192,9 @@ impl Statistics {
         let (own, in_flight) = self.own_totals(is_gpu_quiet);
         let totals = self.with_loaded(&own);
         let in_flight = |name: &str| in_flight.get(name).copied().unwrap_or_default();
-        Summary {
-            throughput: self.throughput(),
-            ..Summary::of(self.host_name.clone(), &totals, in_flight)
-        }
+        let mut summary = Summary::of(self.host_name.clone(), &totals, in_flight);
+        summary.throughput = self.throughput();
+        summary
     }
 
     pub fn save(&self, path: &Path, is_gpu_quiet: bool) -> Result<(), Error> {
@@ -238,7 +250,11 @@ impl Statistics {
     fn own_totals(&self, is_gpu_quiet: bool) -> (Totals, HashMap<Arc<str>, InFlight>) {
         let (mut own, mut in_flight) = (Totals::default(), HashMap::new());
         for row in self.rows.all() {
-            let (totals, spans) = row.whole();
+            let (mut totals, spans) = row.whole();
+            if !self.activity.has_steps() {
+                // A program with no steps has no warm-up.
+                (totals.warm_up_host, totals.warm_up_gpu) = Default::default();
+            }
             own.timers.insert(row.name.to_string(), totals);
             in_flight.insert(row.name.clone(), spans);
         }
@@ -246,6 +262,7 @@ impl Statistics {
         own.run_time = self.clock.since_reset();
         let pace = lock(&self.pace);
         (own.work, own.step_times) = (pace.work, pace.step_times.clone());
+        own.stretches = pace.stretches.clone();
         drop(pace);
         own.verdict = self.activity.evidence(is_gpu_quiet);
         let conditions = read(&self.conditions);

@@ -78,7 +78,7 @@ impl StepWork {
         let (name, now) = (rows.named(STEP).id, clock.wall_time());
         activity.add_entry(Entry::on_host(name, Lane::Loop, 0, self.began..now));
         lock(&self.state).ended = Some((now, items));
-        self.statistics.end_step(Some((items, epoch)));
+        self.statistics.end_step(items, epoch, self.is_warm);
     }
 
     /// One of its entries ended on `lane`, at this time since telemetry started.
@@ -102,7 +102,7 @@ impl Drop for StepWork {
         }
         let State { ended, last_on_device, is_unfinished } =
             std::mem::take(&mut *lock(&self.state));
-        let Some((ended, items)) = ended else { return self.statistics.end_step(None) };
+        let Some((ended, items)) = ended else { return self.statistics.cancel_step() };
         let last = last_on_device.filter(|&(at, _)| at > ended);
         let (completed, last_lane) = last.unwrap_or((ended, Lane::Loop));
         let times = StepTimes { began: self.began, ended, completed };

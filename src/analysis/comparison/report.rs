@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Change, Comparison, TimerChange};
+use super::{Change, Comparison, Slowdown, TimerChange};
 use crate::analysis::table::{table, wrapped};
 use crate::analysis::text::{bytes, duration, rate};
 use crate::base::printable;
@@ -29,24 +29,25 @@ fn row(TimerChange { name, is_gpu_time, seconds, share }: &TimerChange) -> (Stri
 
 impl Comparison {
     fn conclusion(&self) -> String {
-        let Some(slowdown) = self.slowdown() else {
-            let why = if self.lacks_a_rate {
-                "only one has completed steps"
-            } else {
-                "they have no timer in common"
+        let Some(Slowdown { estimate, least, most }) = self.judged else {
+            let why = match (self.lacks_a_rate, self.timers_in_common) {
+                (true, _) => "one has completed no step after its warm-up",
+                (false, 0) => "they have no timer in common",
+                (false, _) => "no timer has been called three times in both",
             };
             return format!("The runs cannot be compared: {why}.");
         };
-        let way = if slowdown > 0.0 { "longer" } else { "less" };
-        let size = format!("{:.1}%", slowdown.abs() * 100.0);
-        match self.step {
-            Some(_) if self.is_step_beyond_noise => format!("A step takes {size} {way}."),
-            Some(_) => "The time of a step has not changed beyond its noise.".into(),
-            None if slowdown == 0.0 => {
-                "No timer that both runs have is slower beyond its noise.".into()
-            }
-            None => format!("With no rate of steps to go by, the timers take {size} {way}."),
-        }
+        let subject = match (self.step.is_some(), self.is_per_item) {
+            (true, true) => "The time for an item",
+            (true, false) => "The time of a step",
+            (false, true) => "With no steps to go by, the timers' time for an item",
+            (false, false) => "With no steps to go by, the timers' time for a call",
+        };
+        let interval = match most.is_finite() {
+            true => format!("95% confidence interval: {} to {}", signed(least), signed(most)),
+            false => "from too few steps to know the noise".into(),
+        };
+        wrapped(&format!("{subject} has changed by {} ({interval}).", signed(estimate)))
     }
 }
 

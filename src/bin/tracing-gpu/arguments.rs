@@ -22,7 +22,7 @@ usage: tracing-gpu show FILE
   --waiting-phase NAME        a timer in which ranks wait for each other
   --help, --version
 
-The exit code is 1 if compare finds a regression, 2 for an error, and otherwise 0.";
+The exit code is 1 if compare finds a regression, 2 if it cannot tell or for an error, and otherwise 0.";
 
 const DEFAULT_THRESHOLD: f64 = 0.05;
 

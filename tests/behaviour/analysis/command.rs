@@ -9,20 +9,20 @@ use tracing_gpu::{Bound, Summary};
 
 use crate::support::*;
 
-fn command(arguments: &[&str]) -> Outcome {
+pub(super) fn command(arguments: &[&str]) -> Outcome {
     let binary = Path::new(env!("CARGO_BIN_EXE_tracing-gpu"));
     Program::new().without_export().without_driver().may_fail().run_binary(binary, arguments)
 }
 
-fn json(outcome: &Outcome) -> Value {
+pub(super) fn json(outcome: &Outcome) -> Value {
     serde_json::from_str(&outcome.stdout).unwrap()
 }
 
-fn fixture(version: u32) -> String {
+pub(super) fn fixture(version: u32) -> String {
     format!("{}/tests/fixtures/state-v{version}.json", repository().display())
 }
 
-fn saved(contents: impl AsRef<[u8]>) -> String {
+pub(super) fn saved(contents: impl AsRef<[u8]>) -> String {
     let path = scratch().join("state.json");
     fs::write(&path, contents).unwrap();
     path.to_str().unwrap().into()
@@ -46,7 +46,7 @@ fn made_up_run(seed: u64, phases: &[(&str, f64)], steps: usize) -> String {
     saved(state(0, 1, &totals(steps, seconds, &timers)))
 }
 
-fn compared(old: &str, new: &str) -> tracing_gpu::Comparison {
+pub(super) fn compared(old: &str, new: &str) -> tracing_gpu::Comparison {
     Summary::read(old).unwrap().compare(&Summary::read(new).unwrap())
 }
 

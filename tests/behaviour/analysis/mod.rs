@@ -1,6 +1,7 @@
 //! Summaries, steps, verdicts, saved state, and comparisons of runs and ranks.
 
 mod command;
+mod gate;
 mod generated_loops;
 mod merging;
 mod ranks;

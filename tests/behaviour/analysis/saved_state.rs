@@ -41,6 +41,12 @@ fn version_6() -> PathBuf {
     repository().join("tests/fixtures/state-v6.json")
 }
 
+/// Likewise. After 100 ms in `load_weights` and a warm-up of 3 steps of 1.5 s, it has 30 steps of 32 items,
+/// with 20 ms in `forward`.
+fn version_7() -> PathBuf {
+    repository().join("tests/fixtures/state-v7.json")
+}
+
 /// Paused and with no sampler's figures, so that two summaries can be compared.
 fn still() -> tracing_gpu::Telemetry {
     let telemetry = init();
@@ -206,6 +212,28 @@ fn a_version_6_file_opens_whole_with_its_layers_and_memory_which_carry_on() {
 }
 
 #[test]
+fn a_version_7_file_opens_whole_and_its_warm_up_stays_apart_from_a_resumed_runs() {
+    Program::new().without_export().run(|| {
+        let (telemetry, gpu) = (init(), Gpu::new());
+        let saved = Summary::read(version_7()).unwrap();
+        assert_near(saved.timer("forward").unwrap().gpu.unwrap().total, 5.1, 1e-4);
+        telemetry.load_state(version_7()).unwrap();
+        gpu.hold();
+        for (n, length) in (1..).zip([500; 2].into_iter().chain([22; 30])) {
+            let _step = telemetry.step(n);
+            telemetry.add_items(32);
+            gpu.timed("forward", ms(length));
+        }
+        sim::release();
+        let comparison = saved.compare(&telemetry.shutdown(AMPLE).summary);
+        let forward = comparison.timers.iter().find(|timer| timer.is_gpu_time).unwrap();
+        assert_near(forward.seconds.old, 0.020, 1e-5);
+        assert_near(forward.seconds.new, 0.021, 5e-5);
+        assert_near(comparison.judged.unwrap().estimate, 0.05, 1e-3);
+    });
+}
+
+#[test]
 fn a_sampled_timer_of_an_older_file_keeps_its_share_and_gets_no_self_time() {
     let json = fs::read_to_string(version_5()).unwrap();
     let mut state: serde_json::Value = serde_json::from_str(&json).unwrap();
@@ -307,7 +335,7 @@ fn a_bad_file_is_refused_by_cause_and_changes_nothing() {
             (b"[1, 2, 3]".to_vec(), "not a state file"),
             (b"\x80\x04\x95pickle".to_vec(), "not a state file"),
             (changed("tracing-gpu-state", "other"), "not a state file"),
-            (changed("\"version\":1", "\"version\":7"), "version 7, which is newer"),
+            (changed("\"version\":1", "\"version\":8"), "version 8, which is newer"),
             (br#"{"totals": 5, "format": "tracing-gpu-state", "version": 9}"#.to_vec(), "version 9, which is newer"),
             ([text.as_bytes(), &vec![b' '; 64 << 20]].concat(), "limit of 64 MiB"),
             (changed("\"run_time\":", "\"run_time\":-"), "damaged"),
