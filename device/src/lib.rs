@@ -69,7 +69,7 @@ pub mod internal {
     pub use crate::pool_hold::PoolHold;
     pub use crate::process::*;
     pub use crate::registry::{
-        HOST_STREAM_ID, any_stream, find_stream, has_had_a_stream, only_stream_on,
+        HOST_STREAM_ID, any_stream, find_stream, has_had_a_stream, only_stream_on, stream_number,
     };
     pub use crate::untimed::Untimed;
 }

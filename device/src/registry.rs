@@ -22,6 +22,7 @@ use crate::process::{read, write};
 /// Ids start high so that an ordinal or a counter passed by mistake names no stream, and stay
 /// below 2⁵³ so that JavaScript shows them exactly.
 pub const HOST_STREAM_ID: i64 = 1 << 40;
+const IDS_OF_A_COPY: i64 = 1 << 24;
 
 /// A stream's handle, with its context if the handle is one that all contexts share.
 type Key = (Raw, Raw);
@@ -64,7 +65,12 @@ impl Registry {
 /// Each counts from a number of its own, so that the other's ids name no stream and not a wrong one.
 fn first_id() -> i64 {
     let copy = BuildHasherDefault::<DefaultHasher>::default().hash_one(TypeId::of::<Registry>());
-    HOST_STREAM_ID + ((copy % (1 << 20)) << 24).cast_signed()
+    HOST_STREAM_ID + (copy % (1 << 20)).cast_signed() * IDS_OF_A_COPY
+}
+
+/// What messages call the stream with this id: 1 for the first that was made, and so on.
+pub fn stream_number(id: i64) -> i64 {
+    id % IDS_OF_A_COPY
 }
 
 static REGISTRY: LazyLock<RwLock<Registry>> = LazyLock::new(RwLock::default);

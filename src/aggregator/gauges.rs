@@ -30,7 +30,7 @@ pub fn register_gauges(aggregator: &Arc<Aggregator>, meter: &Meter) {
             let mut streams = aggregator.upgrade().map(|own| own.streams()).unwrap_or_default();
             // Of two streams with the same labels, the one that is observed last counts.
             streams.sort_by(|a, b| a.quiet_for.total_cmp(&b.quiet_for));
-            for stream in streams.into_iter().filter(|stream| stream.is_stalled) {
+            for stream in streams.into_iter().filter(|stream| stream.raises_alert) {
                 let mut labels = vec![
                     KeyValue::new(HW_ID, stream.device_id),
                     KeyValue::new(TIMER_NAME, stream.span),

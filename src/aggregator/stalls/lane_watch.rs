@@ -75,6 +75,7 @@ impl Marks {
             progress,
             quiet_for: 0.0,
             is_stalled: false,
+            raises_alert: false,
         })
     }
 }
@@ -174,6 +175,7 @@ impl LaneWatch {
         Some(StreamStatus {
             quiet_for,
             is_stalled,
+            raises_alert: self.stall.as_ref().is_some_and(|stall| stall.raises_alert),
             ..entry.describe(&self.label, progress, names)?
         })
     }

@@ -4,6 +4,7 @@
 //! of our own on it, could break a graph capture that the application begins at the same moment.
 
 mod lane_watch;
+mod open_spans;
 mod status;
 
 use std::cmp::Reverse;
@@ -17,12 +18,12 @@ pub use status::{SpanProgress, Status, StreamStatus};
 
 use super::entries::{Entries, PendingEntry};
 use super::outputs::Outputs;
-use crate::analysis::{NameId, WaitHint, duration};
+use crate::analysis::duration;
 use crate::base::names::TARGET;
 use crate::base::{UniqueId, Untimed};
 use crate::device::{Fault, LaneKey, StreamLabel, StreamProgress, hurry_reads};
-use crate::records::Position;
-use lane_watch::{Front, LaneWatch, Marks};
+use lane_watch::{LaneWatch, Marks};
+use open_spans::OpenSpanRules;
 
 /// The streams are looked at this many times in `stall_after`, within these limits.
 const LOOKS: u32 = 16;
@@ -41,8 +42,7 @@ pub struct Stalls {
     pub look_every: Duration,
     looked_at: Instant,
     lanes: HashMap<LaneKey, LaneWatch>,
-    /// The longest that the host has been inside a GPU span of each name.
-    longest: HashMap<NameId, Duration>,
+    open_spans: OpenSpanRules,
     /// When the latest entry began that has been mentioned for staying open.
     mentioned: Option<Instant>,
     /// The streams at shutdown, for the last export of metrics.
@@ -57,17 +57,15 @@ impl Stalls {
     pub fn new(stall_after: Duration, outputs: Arc<Outputs>) -> Self {
         let stall_after = if stall_after.is_zero() { Duration::MAX } else { stall_after };
         let look_every = (stall_after / LOOKS).clamp(*LOOK_EVERY.start(), *LOOK_EVERY.end());
-        let ((reply, replies), (lanes, longest, mentioned, last)) =
-            (mpsc::channel(), Default::default());
-        let looked_at = Instant::now();
+        let (reply, replies) = mpsc::channel();
         Self {
             stall_after,
             look_every,
-            looked_at,
-            lanes,
-            longest,
-            mentioned,
-            last,
+            looked_at: Instant::now(),
+            lanes: HashMap::default(),
+            open_spans: OpenSpanRules::new(outputs.statistics.clone()),
+            mentioned: None,
+            last: None,
             reply,
             replies,
             outputs,
@@ -84,8 +82,7 @@ impl Stalls {
 
     pub fn note_outcome(&mut self, entry: &PendingEntry, failure: Option<Untimed>) {
         let Some(exited) = entry.exited() else { return };
-        let longest = self.longest.entry(entry.position.name).or_default();
-        *longest = (*longest).max(exited - entry.entered);
+        self.open_spans.note_length(entry.position.name, exited - entry.entered);
         match (failure, self.lanes.get_mut(&entry.lane)) {
             (None | Some(Untimed::Unreliable), Some(watch)) => watch.advance(exited),
             (Some(Untimed::Timeout), _) => {
@@ -176,7 +173,9 @@ impl Stalls {
     fn report_if_stalled(&mut self, watch: &mut LaneWatch, pending: &[(UniqueId, Marks)]) {
         let Some(front) = watch.front.filter(|_| watch.quiet >= self.stall_after) else { return };
         let names = self.outputs.statistics.rows.names();
-        let Some(status) = watch.describe(&names) else { return };
+        let Some(mut status) = watch.describe(&names) else { return };
+        let has_work = front.unreached.is_some();
+        status.raises_alert = has_work || self.open_spans.is_hung(front.entry, watch, &names);
         if watch.stall.is_some() {
             watch.stall = Some(status);
             return;
@@ -190,7 +189,7 @@ impl Stalls {
             duration(status.quiet_for),
             status.progress_words()
         );
-        if front.unreached.is_some() || self.should_have_ended(front, pending, watch.quiet, &names)
+        if has_work || self.open_spans.should_have_ended(front.entry, pending, watch.quiet, &names)
         {
             let warn =
                 move || tracing::warn!(target: TARGET, parent: None, "no progress on {what}");
@@ -201,30 +200,6 @@ impl Stalls {
                 move || tracing::info!(target: TARGET, parent: None, "nothing new on {what}");
             self.outputs.notices.repeatable(note);
         }
-    }
-
-    /// Whether the open entries are work that ends, and not a span around a whole run or a wait for
-    /// requests, under which an idle stream is ordinary.
-    fn should_have_ended(
-        &self,
-        front: Front,
-        open: &[(UniqueId, Marks)],
-        quiet: Duration,
-        names: &[Arc<str>],
-    ) -> bool {
-        let is_far_longer = |position: &Position| {
-            self.longest.get(&position.name).is_some_and(|&longest| quiet > 2 * longest)
-        };
-        let is_bounded = |Marks { position, .. }: &Marks| {
-            position.has_own_stream && (position.step.is_some() || is_far_longer(position))
-        };
-        let own = &front.entry.position;
-        // A lone server's `recv` waits for a request, and not for another rank.
-        let may_be_collective =
-            own.has_own_stream || own.step.is_some() || self.outputs.statistics.rank.is_some();
-        may_be_collective && WaitHint::of(&names[own.name.index()]) == WaitHint::Collective
-            || own.step.is_some() && is_far_longer(own)
-            || open.iter().any(|(_, entry)| entry.exited.is_none() && is_bounded(entry))
     }
 
     fn report_progress(&self, watch: &mut LaneWatch) {

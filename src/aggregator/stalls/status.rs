@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::analysis::duration;
 use crate::base::{Rank, printable};
+use crate::device::stream_number;
 use crate::gauges::Memory;
 
 /// What each stream is in the middle of, and each device's memory; from
@@ -46,6 +47,10 @@ pub struct StreamStatus {
     pub quiet_for: f64,
     /// Whether that has been reported as a stall.
     pub is_stalled: bool,
+    /// Whether that stall is in `gpu.stall.age`, and so raises an alert. An open span
+    /// [may only be slow](crate::Builder::stall_after).
+    #[serde(default)]
+    pub raises_alert: bool,
 }
 
 /// How far the device has got with a span.
@@ -69,7 +74,7 @@ impl StreamStatus {
     pub(super) fn stream_words(&self) -> String {
         let name = self.stream_name.as_ref().map(|name| format!(" (\"{}\")", printable(name)));
         let (name, id) = (name.unwrap_or_default(), printable(&self.device_id));
-        format!("stream {}{name} of device {} ({id})", self.stream, self.device)
+        format!("stream {}{name} of device {} ({id})", stream_number(self.stream), self.device)
     }
 
     /// As in `` `all_reduce` (inside `step` > `backward`, step 7) ``.

@@ -13,6 +13,7 @@ use super::slice::Slice;
 use crate::base::names::{
     GPU_DURATION, GPU_PLACEMENT_ERROR, GPU_QUEUE_DELAY, GPU_QUEUED, GPU_SHARED, STEP_NUMBER,
 };
+use crate::device::stream_number;
 
 // The format groups tracks by process, so each group is a made-up one.
 const HOST: usize = 1;
@@ -131,8 +132,10 @@ fn name_track(text: &mut String, slice: &Slice, group: usize, track: usize) {
         let device = &stream.device;
         let of_gpu = format!("GPU {}: {}", device.number(), device.name);
         push_group(text, group, if device.is_cpu() { &device.name } else { &of_gpu });
-        let own =
-            stream.name.as_deref().map_or_else(|| format!("stream {}", stream.id), Into::into);
+        let own = stream
+            .name
+            .as_deref()
+            .map_or_else(|| format!("stream {}", stream_number(stream.id)), Into::into);
         name = format!("{own}, from {name}");
     }
     let args = json!({"name": name});

@@ -56,6 +56,11 @@ impl Builder {
     /// warning or gauge. So wait for requests outside steps, and outside the spans that name a
     /// stream.
     ///
+    /// The gauge is what raises an alert, and it asks more of an open span than the warning does, since
+    /// a healthy checkpoint looks the same. The span must be a collective or inside one. Or else it must
+    /// have lasted twice as long as any earlier span of its name, on a card that NVML does not show to
+    /// be idle. A kernel that hangs keeps its card busy.
+    ///
     /// A rank that is stuck on the host has no unfinished GPU work, so it is the one with no
     /// warning. A collective is watched only if its span is on a stream.
     ///
@@ -102,8 +107,9 @@ impl Builder {
         self
     }
 
-    /// How many steps at the start of this process are left out of the rates and the verdict. The
-    /// default is 2, since the first steps load modules and grow pools.
+    /// How many steps at the start of this process are left out of the rates, the verdict, and what
+    /// is compared between runs or ranks. The timers' own totals have them. The default is 2,
+    /// since the first steps load modules and grow pools.
     pub fn warm_up(mut self, steps: u64) -> Self {
         self.options.warm_up = steps;
         self

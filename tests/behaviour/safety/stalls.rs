@@ -62,7 +62,7 @@ fn a_host_that_is_blocked_inside_a_span_gets_a_warning_a_gauge_and_its_spans() {
         assert_eq!(telemetry.shutdown(AMPLE).spans_lost, 0);
         assert!(began.elapsed() < ms(10_000));
     });
-    outcome.assert_one_warning("no progress on stream ");
+    outcome.assert_one_warning("no progress on stream 1 of device 0");
     let place = format!("of device 0 ({}) of rank 2 for ", sim::uuid(0));
     let span = "the device has begun `all_reduce` (inside `step` > `backward`, step 7)";
     assert_says(outcome.warnings()[0], &[&place, span, "is idle is not known"]);
@@ -156,6 +156,47 @@ fn a_run_long_span_on_an_idle_server_raises_no_alert_but_a_request_that_hangs_do
         } else {
             assert_says(outcome.warnings()[0], &["no progress", "`forward` (inside `serve`)"]);
         }
+    }
+}
+
+fn has_alerted(outcome: &Outcome) -> bool {
+    outcome.collections.iter().flatten().any(|metric| metric.name == "gpu.stall.age")
+}
+
+#[test]
+fn a_checkpoint_that_writes_for_long_on_an_idle_card_gets_the_warning_and_no_alert() {
+    let outcome = quick().run(|| {
+        let (telemetry, gpu) = (init(), Gpu::new());
+        for (n, seconds) in [(1, 1.0), (2, 6.0)] {
+            let (_step, _checkpoint) = (telemetry.step(n), gpu.span("checkpoint").entered());
+            gpu.launch(ms(30));
+            export_stall_older_than(&telemetry, seconds);
+            assert!(!await_stall(&telemetry).raises_alert);
+        }
+    });
+    assert_says(outcome.warnings()[0], &["no progress on stream 1 ", "`checkpoint`"]);
+    assert!(!has_alerted(&outcome));
+}
+
+#[test]
+fn an_open_span_on_a_busy_card_raises_the_alert_once_it_has_lasted_twice_its_longest() {
+    for case in ["its first call", "a later call", "no NVML"] {
+        let nvml = if case == "no NVML" { "off" } else { "on" };
+        let outcome = quick().env("TRACING_GPU_NVML", nvml).run_case(case, |case| {
+            let (telemetry, gpu) = (init(), Gpu::new());
+            let _step = telemetry.step(1);
+            let longest = if case == "its first call" { 0 } else { 3000 };
+            (longest > 0).then(|| gpu.span("forward").in_scope(|| sleep(ms(longest))));
+            let (began, _forward) = (Instant::now(), gpu.span("forward").entered());
+            gpu.launch(ms(600_000));
+            eventually("the alert", || {
+                telemetry.status().streams.into_iter().find(|stream| stream.raises_alert)
+            });
+            assert!(began.elapsed() > ms(2 * longest), "{:?}", began.elapsed());
+            telemetry.shutdown(ms(5000));
+            end_abruptly();
+        });
+        assert!(ages(&outcome, "forward").iter().any(Option::is_some), "{case}");
     }
 }
 
