@@ -9,8 +9,7 @@ use std::time::Instant;
 
 use crate::clock::stream::ClockStream;
 use crate::command::{Command, LaneKey, Mark, ProgressQuery, StreamProgress, WindowId};
-use crate::cuda::confidential::ensure_trusted_times;
-use crate::cuda::events::EventMark;
+use crate::cuda::events::{EventMark, ensure_trusted_times};
 use crate::cuda_stream::CudaStream;
 use crate::fault::Fault;
 use crate::label::StreamLabel;

@@ -15,44 +15,18 @@ pub fn hold_across_forks(take: TakeLocks) {
     guard_global_locks();
 }
 
-#[cfg(not(unix))]
-pub fn guard_global_locks() {}
-
+/// Call this before any of this crate's global locks is first taken.
 #[cfg(unix)]
-pub use handlers::guard_global_locks;
-
-#[cfg(unix)]
-mod handlers {
+pub fn guard_global_locks() {
     use std::cell::Cell;
     use std::sync::Once;
 
-    use crate::poller::pollers;
-    use crate::registry;
-
-    struct Held {
-        registry: registry::Locks,
-        pollers: pollers::Locks,
-        of_telemetry: Option<Box<dyn FnOnce()>>,
-    }
-
-    thread_local!(static HELD: Cell<Option<Held>> = const { Cell::new(None) });
-
-    /// Call this before any of those locks is first taken.
-    pub fn guard_global_locks() {
-        static REGISTERED: Once = Once::new();
-        REGISTERED.call_once(|| {
-            // SAFETY: the handlers do not unwind, and take only locks that nobody holds for long.
-            unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
-        });
-    }
+    thread_local!(static HELD: Cell<Vec<Box<dyn FnOnce()>>> = const { Cell::new(Vec::new()) });
 
     extern "C" fn before() {
-        let locks = Held {
-            of_telemetry: super::LOCKS_OF_TELEMETRY.get().map(|take| take()),
-            registry: registry::Locks::take(),
-            pollers: pollers::Locks::take(),
-        };
-        _ = HELD.try_with(|held| held.set(Some(locks)));
+        let own = [crate::registry::lock_for_fork, crate::poller::pollers::lock_for_fork];
+        let locks = LOCKS_OF_TELEMETRY.get().into_iter().chain(&own).map(|take| take());
+        _ = HELD.try_with(|held| held.set(locks.collect()));
     }
 
     extern "C" fn in_parent() {
@@ -60,10 +34,15 @@ mod handlers {
     }
 
     extern "C" fn in_child() {
-        if let Ok(Some(Held { registry, pollers, of_telemetry })) = HELD.try_with(Cell::take) {
-            registry.release_in_child();
-            pollers.release_in_child();
-            of_telemetry.into_iter().for_each(|release| release());
-        }
+        HELD.try_with(Cell::take).into_iter().flatten().for_each(|release| release());
     }
+
+    static REGISTERED: Once = Once::new();
+    REGISTERED.call_once(|| {
+        // SAFETY: the handlers do not unwind, and take only locks that nobody holds for long.
+        unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
+    });
 }
+
+#[cfg(not(unix))]
+pub fn guard_global_locks() {}

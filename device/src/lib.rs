@@ -1,45 +1,34 @@
 #![doc = include_str!("../README.md")]
 #![cfg_attr(docsrs, feature(doc_cfg))]
+// Most items are public only for `internal`. The two modules of the real interface turn this on again.
+#![allow(missing_docs)]
 
-// Each module imports only those above it. The hidden ones are reached only through `internal`.
-#[doc(hidden)]
+// Each module imports only those above it.
 mod process;
-
-#[doc(hidden)]
 mod untimed;
 
-#[doc(hidden)]
 mod fault;
 
-#[doc(hidden)]
 mod cuda;
 
-#[doc(hidden)]
 mod label;
-#[doc(hidden)]
 mod measurement;
 
-#[doc(hidden)]
 mod command;
 
-#[doc(hidden)]
 mod poller;
 
 mod clock;
 mod cuda_stream;
 
-#[doc(hidden)]
 mod device_stream;
 
-#[doc(hidden)]
 mod registry;
 
 mod fork;
 
-#[doc(hidden)]
 mod polling;
-#[doc(hidden)]
-mod pool_hold;
+#[warn(missing_docs)]
 mod stream;
 
 pub use clock::device_clock::{ClockError, ClockReading, DeviceClock, RelaxedCapture};
@@ -51,10 +40,10 @@ pub use stream::{Stream, StreamSource};
 pub mod internal {
     pub use crate::clock::read_pacing::hurry_reads;
     pub use crate::command::{Answer, Command, LaneKey, Mark, StreamProgress, Timeout, WindowId};
-    pub use crate::cuda::confidential::distrust_event_times;
     pub use crate::cuda::context::Context;
     pub use crate::cuda::device::Device;
     pub use crate::cuda::driver::{drop_device_resources, relax_capture_mode};
+    pub use crate::cuda::events::distrust_event_times;
     pub use crate::cuda::pool::Trim;
     pub use crate::device_stream::{DeviceStream, Probe};
     pub use crate::fault::Fault;
@@ -65,8 +54,7 @@ pub mod internal {
         contexts_in_use, has_had_several_devices, hurry_pollers, on_new_context,
         one_context_per_device,
     };
-    pub use crate::polling::Polling;
-    pub use crate::pool_hold::PoolHold;
+    pub use crate::polling::{Polling, PoolHold};
     pub use crate::process::*;
     pub use crate::registry::{
         HOST_STREAM_ID, any_stream, find_stream, has_had_a_stream, only_stream_on, stream_number,

@@ -1,18 +1,15 @@
-//! One telemetry's use of the pollers, and its part in the safety contract of `Stream::from_raw`.
+//! What one telemetry holds while it runs: the pollers' threads and, if asked to, the pools' spare
+//! memory. Its part in the safety contract of `Stream::from_raw` is here too.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
 
+use crate::cuda::context::POOL_HOLDERS;
 use crate::fork;
 use crate::poller::pollers;
 use crate::poller::thread::{Dropped, Poller};
-use crate::process::{Deadline, Origin};
+use crate::process::{CALLS_END_WITHIN, Deadline, Origin};
 use crate::registry::{any_stream, holds_a_dropped_stream};
-
-/// Even with no time left, shutdown waits this long for our calls on dropped raw streams to return.
-/// One that the driver is not blocking takes microseconds.
-const RAW_GRACE: Duration = Duration::from_millis(250);
 
 /// The pollers have their threads for as long as any of these has begun and not ended.
 pub struct Polling {
@@ -62,7 +59,8 @@ impl Polling {
     pub fn join(&self, deadline: Deadline) -> bool {
         deadline.poll(|| !pollers::all().iter().any(|poller| poller.is_stopping()));
         self.await_releases(deadline);
-        let grace = Deadline::after(RAW_GRACE);
+        // Our calls on dropped raw streams get this long to return, even if the deadline has passed.
+        let grace = Deadline::after(CALLS_END_WITHIN);
         let is_left_alone = grace.poll(|| !holds_a_dropped_stream());
         let mut raw = dropped_so_far();
         let mut are_released = || {
@@ -70,7 +68,7 @@ impl Polling {
             raw.is_empty()
         };
         // Whatever a poller does not destroy in the first part of the grace is left to its context.
-        grace.within(RAW_GRACE / 5).poll(&mut are_released);
+        grace.within(CALLS_END_WITHIN / 5).poll(&mut are_released);
         grace.poll(|| raw.iter().filter(|(poller, _)| !poller.abandon()).count() == 0)
             && is_left_alone
     }
@@ -84,4 +82,27 @@ impl Drop for Polling {
 
 fn dropped_so_far() -> Vec<(Arc<Poller>, Dropped)> {
     pollers::all().into_iter().map(|poller| (poller.clone(), poller.dropped())).collect()
+}
+
+/// While one exists, the pool of every device with a live stream keeps what is freed into it.
+/// Dropping it calls the driver, which may hang.
+///
+/// glibc's trim threshold is left alone: setting it also freezes the threshold for `mmap`, which
+/// makes large allocations many times slower for the rest of the process.
+pub struct PoolHold(());
+
+impl PoolHold {
+    pub fn begin() -> Self {
+        POOL_HOLDERS.fetch_add(1, Ordering::SeqCst);
+        pollers::contexts_in_use().iter().for_each(|context| context.hold_pool_if_wanted());
+        Self(())
+    }
+}
+
+impl Drop for PoolHold {
+    fn drop(&mut self) {
+        if POOL_HOLDERS.fetch_sub(1, Ordering::SeqCst) == 1 {
+            pollers::contexts_in_use().iter().for_each(|context| context.stop_holding_pool());
+        }
+    }
 }

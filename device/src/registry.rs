@@ -46,6 +46,8 @@ struct Registry {
     issued: i64,
     identities: HashMap<Key, Identity>,
     by_id: BTreeMap<i64, Weak<DeviceStream>>,
+    /// The devices of other clocks, by their number.
+    other_devices: BTreeMap<usize, Vec<Arc<Device>>>,
     /// The raw streams that [`any_stream`] is holding just now, once for each thread that does.
     visited: Vec<Weak<DeviceStream>>,
     /// The raw streams that have lost their last `Stream` after [`only_stream_on`] gave them out.
@@ -104,10 +106,21 @@ pub unsafe fn register(raw: Raw, context: Raw, owner: Option<Owner>) -> Arc<Devi
     stream
 }
 
-pub fn register_clock(clock: ClockStream, device: Device) -> Arc<DeviceStream> {
+/// Streams that give the same number and name are on one device.
+pub fn device_of_clock(number: usize, name: &str) -> Arc<Device> {
+    let mut registry = write(&REGISTRY);
+    let known = registry.other_devices.entry(number).or_default();
+    let at = known.iter().position(|device| device.name == name).unwrap_or(known.len());
+    if at == known.len() {
+        known.push(Arc::new(Device::named(number, name, at)));
+    }
+    known[at].clone()
+}
+
+pub fn register_clock(clock: ClockStream, device: Arc<Device>) -> Arc<DeviceStream> {
     let mut registry = write(&REGISTRY);
     let label = StreamLabel::new(registry.issue_id());
-    label.device.get_or_init(|| Arc::new(device));
+    label.device.get_or_init(|| device);
     let stream = DeviceStream::new(label, StreamKind::Clock(Arc::new(clock)));
     registry.by_id.insert(stream.label.id(), Arc::downgrade(&stream));
     drop(registry);
@@ -151,8 +164,8 @@ impl Handle {
 }
 
 impl Drop for Handle {
-    /// The application cannot know which spans have followed their thread to a raw stream, so a flush
-    /// must not let it destroy the stream while one of those still has it.
+    /// A span may be timed on a raw stream that it never named, through [`only_stream_on`]. The
+    /// application cannot know of such spans, so a flush waits for them before it may destroy the stream.
     fn drop(&mut self) {
         let Self(stream) = self;
         let was_last = stream.handles.fetch_sub(1, Ordering::SeqCst) == 1;
@@ -196,19 +209,11 @@ pub fn holds_a_dropped_stream() -> bool {
     is_visited || followed.iter().any(|stream| stream.handles.load(Ordering::SeqCst) == 0)
 }
 
-/// Holds this file's global lock.
+/// Takes this file's global lock, and returns what the child of a `fork` calls to release it.
 #[cfg(unix)]
-pub struct Locks(std::sync::RwLockWriteGuard<'static, Registry>);
-
-#[cfg(unix)]
-impl Locks {
-    pub fn take() -> Self {
-        Self(write(&REGISTRY))
-    }
-
-    pub fn release_in_child(mut self) {
-        self.0.visited.clear();
-    }
+pub fn lock_for_fork() -> Box<dyn FnOnce()> {
+    let mut registry = write(&REGISTRY);
+    Box::new(move || registry.visited.clear())
 }
 
 pub fn has_had_a_stream() -> bool {

@@ -8,8 +8,9 @@ use crate::clock::device_clock::DeviceClock;
 use crate::clock::stream::ClockStream;
 use crate::cuda::device::Device;
 use crate::cuda::driver::{Driver, Raw};
+use crate::device_stream::DeviceStream;
 use crate::fork::guard_global_locks;
-use crate::registry::{HOST_STREAM_ID, Handle, register, register_clock};
+use crate::registry::{HOST_STREAM_ID, Handle, device_of_clock, register, register_clock};
 
 /// A CUDA stream that spans can be timed on, or the queue of a device with [another clock](Self::from_clock).
 ///
@@ -70,15 +71,14 @@ impl Stream {
         // Telemetry may start later, and could then not find out which context was meant.
         let needs_context = raw.is_default_stream() && cfg!(feature = "_telemetry");
         let context = if needs_context { current() } else { Raw::NULL };
-        guard_global_locks();
         // SAFETY: the caller vouches for the stream and its context.
-        Self(Some(Handle::new(unsafe { register(raw, context, None) })))
+        Self::registered(|| unsafe { register(raw, context, None) })
     }
 
     /// A stream that `clock` times, on the device with this number and name.
     ///
     /// **Only the spans that name it are timed on it**; those inside them are host timers. Streams of
-    /// one device take the same number, which is CUDA's if it has one. Their `hw.id` is
+    /// one device take the same name and number, which is CUDA's if it has one. Their `hw.id` is
     /// `NAME-NUMBER`. Once telemetry runs, the stream has a thread of its own, which drops the
     /// clock in the end.
     ///
@@ -89,9 +89,8 @@ impl Stream {
     /// - A stall report cannot say whether the device has begun the span.
     /// - The options that synchronise do nothing.
     pub fn from_clock(clock: impl DeviceClock, device: usize, device_name: &str) -> Self {
-        guard_global_locks();
-        let device = Device::named(device, device_name);
-        Self(Some(Handle::new(register_clock(ClockStream::new(clock), device))))
+        let device = || device_of_clock(device, device_name);
+        Self::registered(|| register_clock(ClockStream::new(clock), device()))
     }
 
     /// A stream whose device is the calling thread. Its spans get all that a GPU's do, so bills and
@@ -110,8 +109,13 @@ impl Stream {
     /// Each call makes a new stream, which has a thread of its own once telemetry runs. So make one,
     /// and clone it.
     pub fn cpu() -> Self {
+        Self::registered(|| register_clock(ClockStream::cpu(), Device::cpu().into()))
+    }
+
+    /// `register` takes the global locks, which must be safe from a `fork` by then.
+    fn registered(register: impl FnOnce() -> Arc<DeviceStream>) -> Self {
         guard_global_locks();
-        Self(Some(Handle::new(register_clock(ClockStream::cpu(), Device::cpu()))))
+        Self(Some(Handle::new(register())))
     }
 
     /// No stream: a span with this id is a host timer only, even inside a GPU span, and so are the
@@ -182,9 +186,8 @@ impl sealed::Wrap for Arc<cudarc::driver::CudaStream> {
         // cudarc makes a new `Arc` for every `default_stream()`; what lasts is the context.
         let owner: crate::poller::thread::Owner =
             if raw.is_default_stream() { self.context().clone() } else { self.clone() };
-        guard_global_locks();
         // SAFETY: a `CudaStream` keeps its stream and context alive, and a `CudaContext` its
         // context and default streams.
-        Stream(Some(Handle::new(unsafe { register(raw, context, Some(owner)) })))
+        Stream::registered(|| unsafe { register(raw, context, Some(owner)) })
     }
 }

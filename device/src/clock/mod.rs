@@ -1,8 +1,8 @@
 //! Streams that a [`DeviceClock`](crate::DeviceClock) times, in the place of CUDA events.
 
 mod cpu;
+#[warn(missing_docs)]
 pub mod device_clock;
-#[doc(hidden)]
 pub mod read_pacing;
 pub mod stream;
 mod window_places;

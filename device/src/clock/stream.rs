@@ -36,7 +36,7 @@ struct Shared {
     windows: Box<dyn AnyWindows>,
     is_cpu: bool,
     busy_since: Mutex<Option<Instant>>,
-    /// The first words that the clock had for each reason.
+    /// The first error message that the clock gave for each reason.
     explanations: Mutex<HashMap<&'static str, String>>,
 }
 

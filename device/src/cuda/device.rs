@@ -10,7 +10,7 @@ use crate::fault::Fault;
 pub struct Device {
     /// CUDA's number for it in this process, or the one that came with another clock.
     pub(crate) ordinal: c_int,
-    kind: Kind,
+    card: usize,
     pub name: String,
     /// By this NVML finds the card without initialising any other.
     pub pci_bus_id: Option<String>,
@@ -18,12 +18,8 @@ pub struct Device {
     id_from_nvml: OnceLock<Arc<str>>,
 }
 
-#[derive(Debug, PartialEq)]
-enum Kind {
-    Cuda,
-    OfAnotherClock,
-    Cpu,
-}
+/// Other clocks' devices that have one number and different names get cards this far apart.
+const CARDS_APART: usize = 1 << 20;
 
 impl Device {
     /// The [`card`](Self::card) of another clock's device 0.
@@ -35,18 +31,18 @@ impl Device {
     pub const CPU_ID: &str = "cpu";
 
     pub(crate) fn cpu() -> Self {
-        Self { id: Self::CPU_ID.into(), kind: Kind::Cpu, ..Self::named(Self::CPU, "CPU") }
+        Self { id: Self::CPU_ID.into(), card: Self::CPU, ..Self::named(Self::CPU, "CPU", 0) }
     }
 
     pub fn is_cpu(&self) -> bool {
-        self.kind == Kind::Cpu
+        self.card == Self::CPU
     }
 
-    /// The device of another clock, which has no UUID.
-    pub(crate) fn named(number: usize, name: &str) -> Self {
+    /// The device of another clock, which has no UUID. `earlier` such devices have this number too.
+    pub(crate) fn named(number: usize, name: &str, earlier: usize) -> Self {
         Self {
             ordinal: number.try_into().unwrap_or(c_int::MAX),
-            kind: Kind::OfAnotherClock,
+            card: Self::FIRST_OF_OTHER_CLOCKS + number % CARDS_APART + earlier * CARDS_APART,
             name: name.into(),
             pci_bus_id: None,
             id: format!("{name}-{number}").into(),
@@ -78,7 +74,7 @@ impl Device {
         let groups = [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]];
         Ok(Self {
             ordinal,
-            kind: Kind::Cuda,
+            card: ordinal.unsigned_abs() as usize,
             name: text_of(&name),
             pci_bus_id,
             id: format!("GPU-{}", groups.join("-")).into(),
@@ -90,11 +86,15 @@ impl Device {
         self.ordinal.unsigned_abs() as usize
     }
 
-    /// The number to add up its time under. Another clock numbers its devices from 0 as CUDA does, and
-    /// must not get a CUDA card's time or utilisation.
+    /// The key under which its time is added up. Every clock numbers its devices from 0 as CUDA does,
+    /// and none must get another's time or utilisation.
     pub fn card(&self) -> usize {
-        self.number()
-            + if self.kind == Kind::OfAnotherClock { Self::FIRST_OF_OTHER_CLOCKS } else { 0 }
+        self.card
+    }
+
+    /// The number of another clock's device, from its [`card`](Self::card).
+    pub fn number_on_other_clock(card: usize) -> usize {
+        (card - Self::FIRST_OF_OTHER_CLOCKS) % CARDS_APART
     }
 
     /// Its UUID as NVML spells it. NVML's indices need not match CUDA's, so this joins the two.

@@ -1,11 +1,24 @@
 //! Timing events, and the store that reuses them.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use super::driver::{Driver, Raw, Timing, check};
 use crate::fault::{Fault, NOT_READY};
 use crate::process::{Gate, is_exiting, lock};
+
+static IS_CONFIDENTIAL: AtomicBool = AtomicBool::new(false);
+
+/// Call this when NVML reports Confidential Computing, under which the times of events are wrong.
+/// No entry is timed from then on, since the mode does not change without a reset of the GPU.
+pub fn distrust_event_times() {
+    IS_CONFIDENTIAL.store(true, Ordering::Relaxed);
+}
+
+pub fn ensure_trusted_times() -> Result<(), Fault> {
+    if IS_CONFIDENTIAL.load(Ordering::Relaxed) { Err(Fault::Confidential) } else { Ok(()) }
+}
 
 /// A timing event. It has no destructor, since CUDA must not be called from just any drop: give
 /// it back to its [`EventStore`].

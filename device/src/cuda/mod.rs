@@ -4,7 +4,6 @@
 //! streams, or who has passed its gate. The gate is closed, and empty, before we let go of whatever
 //! keeps the context alive.
 
-pub mod confidential;
 pub mod context;
 pub mod device;
 pub mod driver;

@@ -11,6 +11,7 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use crate::cuda::events::{EventMark, EventStore};
+use crate::measurement::Moment;
 
 /// The most by which the device's clock and the host's drift apart.
 const DRIFT: f64 = 100e-6;
@@ -35,18 +36,13 @@ impl Bounds {
     }
 }
 
-/// A mark happened `seconds` after `origin`, or up to `error` seconds later than that.
-#[derive(Clone, Copy)]
-pub struct Placed {
-    pub origin: Instant,
-    pub seconds: f64,
-    pub error: f64,
-}
+/// A moment, with the seconds by which the truth may be later, unless an anchor placed it.
+pub type Estimate = (Moment, Option<f64>);
 
 /// Its methods need the context current, in relaxed capture mode.
 pub struct Brackets {
     origin: Instant,
-    /// The latest end so far, whose bounds have all that is known.
+    /// The latest end so far. Its bounds have been narrowed by those of every earlier mark.
     reference: Option<(Rc<EventMark>, Bounds)>,
 }
 
@@ -56,9 +52,16 @@ impl Brackets {
     }
 
     /// Places a start that had happened by `seen`.
-    pub fn place_start(&mut self, events: &EventStore, start: &EventMark, seen: Instant) -> Placed {
+    pub fn place_start(
+        &mut self,
+        events: &EventStore,
+        start: &EventMark,
+        seen: Instant,
+    ) -> Option<Estimate> {
         let (bounds, _) = self.narrow(events, start, start.recorded, seen);
-        self.placed(bounds)
+        let (moment, error) = self.estimate(bounds)?;
+        // No event happens before it is recorded.
+        Some((moment.plus((start.recorded - moment.instant).as_secs_f64())?, error))
     }
 
     /// Places an end that happened between `pending` and `seen`.
@@ -68,14 +71,14 @@ impl Brackets {
         end: &Rc<EventMark>,
         pending: Instant,
         seen: Instant,
-    ) -> Placed {
+    ) -> Option<Estimate> {
         let (bounds, distance) = self.narrow(events, end, pending, seen);
         // Keeping the reference recent keeps drift out of the bounds.
         if distance.is_none_or(|distance| distance >= 0.0) {
             self.forget(events);
             self.reference = Some((end.clone(), bounds));
         }
-        self.placed(bounds)
+        self.estimate(bounds)
     }
 
     /// Returns the mark's bounds, and how long after the reference it happened.
@@ -99,8 +102,8 @@ impl Brackets {
         (moment - self.origin).as_secs_f64() - (self.origin - moment).as_secs_f64()
     }
 
-    fn placed(&self, Bounds { earliest, latest }: Bounds) -> Placed {
-        Placed { origin: self.origin, seconds: earliest, error: latest - earliest + NOISE }
+    fn estimate(&self, Bounds { earliest, latest }: Bounds) -> Option<Estimate> {
+        Some((Moment::at(self.origin)?.plus(earliest)?, Some(latest - earliest + NOISE)))
     }
 
     /// Gives back the reference's event, unless its entry still has it.

@@ -31,8 +31,8 @@ const PLACE_STARTS_AFTER: Duration = Duration::from_secs(5);
 /// The events that a burst leaves behind are destroyed a few at a time, down to this many.
 const IDLE_EVENTS_KEPT: usize = 2048;
 const SHED_AT_ONCE: usize = 1024;
-/// A buffer gives back the memory of a larger burst.
-const COMMANDS_KEPT: usize = 4096;
+/// The table of starts gives back the memory of a larger burst.
+const STARTS_KEPT: usize = 4096;
 
 struct End {
     entry: UniqueId,
@@ -83,11 +83,9 @@ impl<'a> PendingQueue<'a> {
         self.starts.len()
     }
 
-    /// Empties `commands`.
-    pub fn add_all(&mut self, commands: &mut Vec<Command>) {
-        Command::sort(commands);
-        commands.drain(..).for_each(|command| self.add(command));
-        commands.shrink_to(COMMANDS_KEPT);
+    pub fn add_all(&mut self, mut commands: Vec<Command>) {
+        Command::sort(&mut commands);
+        commands.into_iter().for_each(|command| self.add(command));
     }
 
     fn add(&mut self, command: Command) {
@@ -110,7 +108,7 @@ impl<'a> PendingQueue<'a> {
         }
     }
 
-    /// The marks of its lane have already let go of an entry that `was_measured`.
+    /// If the entry `was_measured`, `LaneMarks::measure` has already forgotten it.
     fn remove_start(&mut self, entry: UniqueId, was_measured: bool) -> Option<EventMark> {
         let StartMark { mark, owner, .. } = self.starts.remove(&entry)?;
         if let Some(marks) = self.marks.get_mut(&owner) {
@@ -238,8 +236,8 @@ impl<'a> PendingQueue<'a> {
         self.reader.measure(start, &mut own.end, now)
     }
 
-    /// Follows a lane whose front waits for an anchor, for the sake of the brackets. A failure shows
-    /// again when its entry has its turn.
+    /// Polls the entries behind one that waits for an anchor, so that their brackets stay narrow. A
+    /// failure here happens again, and is reported, when its entry reaches the front.
     fn look_ahead(&mut self, ends: &mut VecDeque<End>) {
         let unseen = ends.iter_mut().filter(|own| !own.end.is_bracketed());
         for end in unseen.take(PER_LANE_AND_PASS) {
@@ -287,7 +285,7 @@ impl<'a> PendingQueue<'a> {
 
     fn shed_events(&mut self) -> Option<Duration> {
         let events = &self.context.events;
-        self.starts.shrink_to(COMMANDS_KEPT);
+        self.starts.shrink_to(STARTS_KEPT);
         if events.idle_count() < IDLE_EVENTS_KEPT + SHED_AT_ONCE {
             return None;
         }

@@ -116,17 +116,9 @@ pub fn on_new_context(alarm: &Arc<Alarm>) {
     watchers.push(Arc::downgrade(alarm));
 }
 
-/// Holds this file's global lock.
+/// Takes this file's global lock, and returns what the child of a `fork` calls to release it.
 #[cfg(unix)]
-pub struct Locks(std::sync::MutexGuard<'static, Pollers>);
-
-#[cfg(unix)]
-impl Locks {
-    pub fn take() -> Self {
-        Self(lock(&POLLERS))
-    }
-
-    pub fn release_in_child(mut self) {
-        *self.0 = Pollers::NONE;
-    }
+pub fn lock_for_fork() -> Box<dyn FnOnce()> {
+    let mut pollers = lock(&POLLERS);
+    Box::new(move || *pollers = Pollers::NONE)
 }

@@ -4,22 +4,18 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use super::anchors::Anchors;
-use super::brackets::{Brackets, Placed};
+use super::brackets::{Brackets, Estimate};
 use crate::command::LaneKey;
-use crate::cuda::confidential::ensure_trusted_times;
 use crate::cuda::driver::Driver;
-use crate::cuda::events::{EventMark, EventStore};
+use crate::cuda::events::{EventMark, EventStore, ensure_trusted_times};
 use crate::fault::Fault;
-use crate::measurement::{Measurement, Moment};
+use crate::measurement::Measurement;
 use crate::process::UniqueId;
 
 /// Beyond this, drift between the clocks matters, and an entry's end is placed on its own.
 const SHORT_SECONDS: f64 = 0.25;
 /// Within a short entry, the clocks drift apart by no more than this.
 const DRIFT_WITHIN_SHORT: f64 = 25e-6;
-
-/// A moment, with its error if that is not an anchor's.
-type Estimate = (Moment, Option<f64>);
 
 pub struct StartMark {
     pub mark: EventMark,
@@ -128,37 +124,29 @@ impl<'a> MarkReader<'a> {
         let seen = *end.seen.get_or_insert_with(Instant::now);
         let pending = end.pending.unwrap_or(start.mark.recorded);
         let bracketed_end = self.brackets.place_end(events, &end.mark, pending, seen);
-        let began = began.or_else(|| self.bracket_start(&start.mark, seen))?;
+        let began = began.or_else(|| self.brackets.place_start(events, &start.mark, seen))?;
         let ended = if is_short {
             (began.0.plus(seconds)?, began.1.map(|error| error + DRIFT_WITHIN_SHORT))
         } else {
-            ended.or_else(|| place_of(bracketed_end))?
+            ended.or(bracketed_end)?
         };
         Some([began, ended])
     }
 
-    fn bracket_start(&mut self, start: &EventMark, seen: Instant) -> Option<Estimate> {
-        let (moment, error) = place_of(self.brackets.place_start(self.events, start, seen))?;
-        // No event happens before it is recorded.
-        Some((moment.plus((start.recorded - moment.instant).as_secs_f64())?, error))
-    }
-
-    /// Places a start without its end, if it has happened, while what can place it is still near.
+    /// Places the start of a long entry without waiting for its end, since anchors expire.
     pub fn place_early(&mut self, start: &mut StartMark) -> Result<(), Fault> {
         if start.placed.is_none() && self.events.has_happened(&start.mark.event)? {
             let anchored = self.anchors.place_start(self.events, &start.mark).map(|at| (at, None));
-            start.placed = anchored.or_else(|| self.bracket_start(&start.mark, Instant::now()));
+            start.placed = anchored
+                .or_else(|| self.brackets.place_start(self.events, &start.mark, Instant::now()));
         }
         Ok(())
     }
 
-    /// Gives back the brackets' event, and returns the anchors for the caller to stop. This calls nothing.
+    /// Gives back the brackets' event, and returns the anchors for the caller to stop. It does not call
+    /// the driver.
     pub fn take_anchors(&mut self) -> Anchors {
         self.brackets.forget(self.events);
         std::mem::take(&mut self.anchors)
     }
-}
-
-fn place_of(Placed { origin, seconds, error }: Placed) -> Option<Estimate> {
-    Some((Moment::at(origin)?.plus(seconds)?, Some(error)))
 }

@@ -169,10 +169,10 @@ impl Poller {
     /// On a thread of the application's, `patience` limits the wait for other threads' calls.
     /// Returns whether telemetry has started meanwhile, and so wants a thread after all.
     fn run(&self, patience: Option<Duration>) -> bool {
-        let (mut queue, mut commands) = (PendingQueue::new(&self.context), Vec::new());
+        let mut queue = PendingQueue::new(&self.context);
         loop {
             let mut state = lock(&self.state);
-            std::mem::swap(&mut state.commands, &mut commands);
+            let commands = std::mem::take(&mut state.commands);
             (state.busy_since, state.is_dozing) = (Some(Instant::now()), false);
             state.is_retired |= state.live_streams == 0;
             let (owners, dropped) = (std::mem::take(&mut state.owners), state.dropped.all);
@@ -182,7 +182,7 @@ impl Poller {
             drop(state);
 
             let held = queue.len() + entries_begun(&commands);
-            queue.add_all(&mut commands);
+            queue.add_all(commands);
             if is_ending {
                 queue.clear();
             }

@@ -4,8 +4,12 @@
 //! then can crash the process. Our own exit handler runs earlier, and closes a gate on such calls.
 
 use std::sync::{LazyLock, OnceLock};
+use std::time::Duration;
 
 use super::gate::{Gate, Pass};
+
+/// A driver call that is not blocked returns long before this.
+pub const CALLS_END_WITHIN: Duration = Duration::from_millis(250);
 
 static DRIVER_CALLS: LazyLock<Gate> = LazyLock::new(Gate::default);
 static BEFORE_EXIT: OnceLock<fn()> = OnceLock::new();
@@ -33,12 +37,9 @@ pub fn register_exit_handler() {
     use std::process;
     use std::sync::atomic::AtomicU32;
     use std::sync::atomic::Ordering::Relaxed;
-    use std::time::Duration;
 
     use super::sync::Deadline;
 
-    /// A driver call that is not blocked returns long before this.
-    const CALLS_END_WITHIN: Duration = Duration::from_millis(250);
     /// A handler cannot be removed, and a program may make contexts without end.
     const MAX_REGISTRATIONS: u32 = 256;
     static REGISTRATIONS: AtomicU32 = AtomicU32::new(0);

@@ -12,7 +12,7 @@ mod sync;
 mod worker;
 
 pub use alarm::Alarm;
-pub use exit::{before_exit, is_exiting, register_exit_handler, unless_exiting};
+pub use exit::{CALLS_END_WITHIN, before_exit, is_exiting, register_exit_handler, unless_exiting};
 pub use gate::Gate;
 pub use ids::{UniqueId, thread_number};
 pub use origin::Origin;

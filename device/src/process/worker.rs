@@ -5,12 +5,10 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
 
 use super::signal_mask::with_signals_blocked;
-use super::sync::Deadline;
+use super::sync::{Deadline, Mutex, lock};
 
-pub struct Worker<T = ()> {
-    thread: JoinHandle<()>,
-    result: Receiver<T>,
-}
+/// A thread with the channel for its result, until someone has waited for it.
+pub struct Worker<T = ()>(Mutex<Option<(JoinHandle<()>, Receiver<T>)>>);
 
 impl<T: Send + 'static> Worker<T> {
     /// Linux shows only the first 15 bytes of `name`.
@@ -18,14 +16,16 @@ impl<T: Send + 'static> Worker<T> {
         let (sender, result) = mpsc::channel();
         let builder = thread::Builder::new().name(name.to_owned());
         let thread = with_signals_blocked(|| builder.spawn(move || drop(sender.send(work()))))?;
-        Ok(Self { thread, result })
+        Ok(Self(Mutex::new(Some((thread, result)))))
     }
 
-    /// Joins the thread, or leaves it behind if it is still busy at `deadline`.
-    pub fn join(self, deadline: Deadline) -> Option<T> {
-        let result = self.result.recv_timeout(deadline.remaining());
+    /// Joins the thread, or leaves it behind if it is still busy at `deadline`. A second call
+    /// returns `None` at once.
+    pub fn join(&self, deadline: Deadline) -> Option<T> {
+        let (thread, result) = lock(&self.0).take()?;
+        let result = result.recv_timeout(deadline.remaining());
         if !matches!(result, Err(RecvTimeoutError::Timeout)) {
-            drop(self.thread.join());
+            drop(thread.join());
         }
         result.ok()
     }

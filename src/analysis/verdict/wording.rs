@@ -206,7 +206,7 @@ pub fn cards(bounds: &Bounds<'_>) -> Vec<String> {
         let name = match card.number {
             _ if bounds.cards.len() == 1 => String::new(),
             number @ ..Device::FIRST_OF_OTHER_CLOCKS => format!("card {number} "),
-            number => format!("device {} ", number - Device::FIRST_OF_OTHER_CLOCKS),
+            number => format!("device {} ", Device::number_on_other_clock(number)),
         };
         let idle = range([1.0 - card.work[1], 1.0 - card.work[0]]);
         let whose = if card.has_other_process { " with other processes" } else { "" };
