@@ -13,7 +13,7 @@ use super::slice::Slice;
 use crate::base::names::{
     GPU_DURATION, GPU_PLACEMENT_ERROR, GPU_QUEUE_DELAY, GPU_QUEUED, GPU_SHARED, STEP_NUMBER,
 };
-use crate::device::stream_number;
+use crate::device::{Device, stream_number};
 
 // The format groups tracks by process, so each group is a made-up one.
 const HOST: usize = 1;
@@ -26,8 +26,9 @@ pub struct Events {
     origin: Instant,
     /// A stream has one for each thread that uses it, since their entries need not nest.
     tracks: HashMap<(ThreadId, Option<i64>), (usize, Nesting)>,
+    /// The cards of other clocks' devices, in the order in which they first had a slice.
+    other_cards: Vec<usize>,
     gauges: BTreeMap<String, f64>,
-    text: String,
 }
 
 fn push(text: &mut String, event: Value) {
@@ -38,29 +39,47 @@ fn push_group(text: &mut String, group: usize, name: &str) {
     push(text, json!({"ph": "M", "name": "process_name", "pid": group, "args": {"name": name}}));
 }
 
+fn push_counter(text: &mut String, group: usize, name: &str, at: u64, value: f64) {
+    let (at, args) = (microseconds(at), json!({"value": value}));
+    push(text, json!({"ph": "C", "name": name, "pid": group, "ts": at, "args": args}));
+}
+
 fn microseconds(nanoseconds: u64) -> f64 {
     nanoseconds as f64 / 1e3
 }
 
 impl Events {
     pub fn new(origin: Instant) -> Self {
-        Self { origin, tracks: HashMap::new(), gauges: BTreeMap::new(), text: String::new() }
+        let (tracks, other_cards, gauges) = Default::default();
+        Self { origin, tracks, other_cards, gauges }
+    }
+
+    /// The groups of other clocks' devices follow the CPU's, since their cards' numbers are too large.
+    fn group_of(&mut self, card: usize) -> usize {
+        if card < Device::FIRST_OF_OTHER_CLOCKS {
+            return FIRST_DEVICE + card;
+        }
+        if !self.other_cards.contains(&card) {
+            self.other_cards.push(card);
+        }
+        let earlier = self.other_cards.iter().take_while(|&&known| known != card).count();
+        FIRST_DEVICE + Device::CPU + 1 + earlier
     }
 
     fn nanoseconds(&self, moment: Instant) -> u64 {
         moment.saturating_duration_since(self.origin).as_nanos() as u64
     }
 
-    pub fn of_slice(&mut self, slice: &Slice) -> &str {
-        self.text.clear();
+    pub fn of_slice(&mut self, slice: &Slice) -> String {
+        let mut text = String::new();
         let [entered, start, end] =
             [slice.entered, slice.start, slice.end].map(|moment| self.nanoseconds(moment));
         let stream = slice.on_stream.as_ref();
-        let group = stream.map_or(HOST, |stream| FIRST_DEVICE + stream.device.number());
+        let group = stream.map_or(HOST, |stream| self.group_of(stream.device.card()));
         let next = FIRST_TRACK + self.tracks.len();
         let key = (slice.details.thread.id(), stream.map(|stream| stream.id));
         let (track, nesting) = self.tracks.entry(key).or_insert_with(|| {
-            name_track(&mut self.text, slice, group, next);
+            name_track(&mut text, slice, group, next);
             (next, Nesting::default())
         });
         let fitted = nesting.fit(entered, start..end);
@@ -85,42 +104,32 @@ impl Events {
                 event["args"][GPU_PLACEMENT_ERROR] = error.into();
             }
         }
-        push(&mut self.text, event);
-        &self.text
+        push(&mut text, event);
+        text
     }
 
     /// A card's active fraction in one of NVML's periods. The counter falls to 0 afterwards, unless the
     /// next period follows at once.
-    pub fn of_active_period(&mut self, card: usize, period: Range<Instant>, fraction: f64) -> &str {
-        self.text.clear();
+    pub fn of_active_period(&self, card: usize, period: Range<Instant>, fraction: f64) -> String {
+        let mut text = String::new();
         let (start, end) = (self.nanoseconds(period.start), self.nanoseconds(period.end));
         for (at, value) in [(start, fraction), (end.saturating_sub(1000).max(start), 0.0)] {
-            let (group, at, args) =
-                (FIRST_DEVICE + card, microseconds(at), json!({"value": value}));
-            push(
-                &mut self.text,
-                json!({"ph": "C", "name": "active", "pid": group, "ts": at, "args": args}),
-            );
+            push_counter(&mut text, FIRST_DEVICE + card, "active", at, value);
         }
-        &self.text
+        text
     }
 
     /// Gives `add` those that have changed, one by one, so that the file fills up to its limit.
     pub fn of_gauges(&mut self, gauges: BTreeMap<String, f64>, mut add: impl FnMut(&str)) {
-        self.text.clear();
+        let (mut text, now) = (String::new(), self.nanoseconds(Instant::now()));
         if self.gauges.is_empty() && !gauges.is_empty() {
-            push_group(&mut self.text, GAUGES, "Gauges");
+            push_group(&mut text, GAUGES, "Gauges");
         }
-        let now = microseconds(self.nanoseconds(Instant::now()));
-        for (name, value) in gauges.iter().filter(|&(name, new)| self.gauges.get(name) != Some(new))
-        {
-            let args = json!({"value": value});
-            push(
-                &mut self.text,
-                json!({"ph": "C", "name": name, "pid": GAUGES, "ts": now, "args": args}),
-            );
-            add(&self.text);
-            self.text.clear();
+        for (name, &value) in &gauges {
+            if self.gauges.get(name) != Some(&value) {
+                push_counter(&mut text, GAUGES, name, now, value);
+                add(&std::mem::take(&mut text));
+            }
         }
         self.gauges = gauges;
     }

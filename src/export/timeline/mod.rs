@@ -106,54 +106,18 @@ impl Timeline {
         statistics: Arc<Statistics>,
         notices: Arc<Notices>,
     ) -> Result<(), Error> {
-        let (own, mut file) = (self.clone(), lock(&self.file).take());
-        let (mut events, mut has_begun) = (Events::new(self.origin), false);
+        let (file, events) = (lock(&self.file).take(), Events::new(self.origin));
+        let mut writer =
+            file.map(|file| Writer { file, events, has_begun: false, gauges, statistics, notices });
+        let own = self.clone();
         self.queue.start("tgpu-timeline", move || {
-            let open = file.as_mut()?;
-            let begun = if std::mem::replace(&mut has_begun, true) {
-                Ok(())
-            } else {
-                begin(open, &notices)
-            };
-            if own.queue.lost().of(Loss::QueueFull) > 0 {
-                notices.once(
-                    "timeline",
-                    "slow",
-                    "the timeline has gaps: its disk is not keeping up",
-                );
-            }
-            let Err(cause) =
-                begun.and_then(|()| own.write_waiting(open, &mut events, &gauges, &statistics))
-            else {
-                return Some(WRITE_EVERY);
-            };
-            notices.once("timeline", "ended", format_args!("the timeline ends here: {cause}"));
+            let Err(cause) = writer.as_mut()?.write_waiting(&own) else { return Some(WRITE_EVERY) };
+            let message = format_args!("the timeline ends here: {cause}");
+            writer.take()?.notices.once("timeline", "ended", message);
             own.queue.close();
             own.queue.discard();
-            file = None;
             None
         })
-    }
-
-    fn write_waiting(
-        &self,
-        file: &mut TimelineFile,
-        events: &mut Events,
-        gauges: &Gauges,
-        statistics: &Statistics,
-    ) -> io::Result<()> {
-        let (mut added, mut has_room) = (0, true);
-        self.queue.take_all(|slice| {
-            has_room = has_room && file.add(events.of_slice(&slice));
-            added += u64::from(has_room);
-        });
-        for (card, period, fraction) in statistics.active.take_periods() {
-            file.add(events.of_active_period(card, period, fraction));
-        }
-        events.of_gauges(gauges.resources("", None).values, |event| _ = file.add(event));
-        file.write()?;
-        self.written.fetch_add(added, Ordering::Relaxed);
-        file.check_room()
     }
 
     /// Waits until the slices so far are written. Returns whether that was in time.
@@ -174,9 +138,43 @@ impl Timeline {
     }
 }
 
-fn begin(file: &mut TimelineFile, notices: &Notices) -> io::Result<()> {
-    if let Err(error) = file.keep_previous() {
-        notices.once("timeline", "previous", format!("the last run's timeline is lost: {error}"));
+/// What the timeline's thread owns.
+struct Writer {
+    file: TimelineFile,
+    events: Events,
+    has_begun: bool,
+    gauges: Arc<Gauges>,
+    statistics: Arc<Statistics>,
+    notices: Arc<Notices>,
+}
+
+impl Writer {
+    fn write_waiting(&mut self, timeline: &Timeline) -> io::Result<()> {
+        let Self { file, events, has_begun, gauges, statistics, notices } = self;
+        if !std::mem::replace(has_begun, true) {
+            if let Err(error) = file.keep_previous() {
+                notices.once(
+                    "timeline",
+                    "previous",
+                    format!("the last run's timeline is lost: {error}"),
+                );
+            }
+            file.begin()?;
+        }
+        if timeline.queue.lost().of(Loss::QueueFull) > 0 {
+            notices.once("timeline", "slow", "the timeline has gaps: its disk is not keeping up");
+        }
+        let (mut added, mut has_room) = (0, true);
+        timeline.queue.take_all(|slice| {
+            has_room = has_room && file.add(&events.of_slice(&slice));
+            added += u64::from(has_room);
+        });
+        for (card, period, fraction) in statistics.active.take_periods() {
+            file.add(&events.of_active_period(card, period, fraction));
+        }
+        events.of_gauges(gauges.resources("", None).values, |event| _ = file.add(event));
+        file.write()?;
+        timeline.written.fetch_add(added, Ordering::Relaxed);
+        file.check_room()
     }
-    file.begin()
 }

@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-/// A parent with more children than this is taken as it comes at its start.
+/// A parent is stretched around only this many of its latest children.
 const REMEMBERED: usize = 4096;
 
 /// The slices that have no parent yet, each with when the host entered it.

@@ -270,3 +270,35 @@ fn skipped_steps_never_reach_the_clock_and_an_open_span_is_no_stall() {
     });
     assert_eq!(outcome.named("work").iter().filter(|span| span.has("gpu.duration")).count(), 10);
 }
+
+#[test]
+fn devices_with_one_number_and_different_names_are_kept_apart() {
+    let timeline = scratch().join("timeline.json");
+    Program::new().env("TRACING_GPU_TIMELINE", &timeline).run(|| {
+        let (telemetry, gpu) = (init(), Gpu::new());
+        gpu.timed("cuda", ms(1));
+        for name in ["NPU", "DSP", "NPU"] {
+            let device = Npu::new(true);
+            let stream = Stream::from_clock(device.clone(), 0, name);
+            on(&stream, name).in_scope(|| device.launch(ms(1)));
+        }
+        let summary = telemetry.shutdown(AMPLE).summary;
+        let mut names = Vec::from_iter(summary.devices.iter().map(|device| &*device.name));
+        names.sort();
+        assert_eq!(names, ["DSP", "NPU", "Simulated GPU A"]);
+        for (timer, id) in [("NPU", "NPU-0"), ("DSP", "DSP-0")] {
+            assert_eq!(Vec::from_iter(summary.timer(timer).unwrap().devices.keys()), [id]);
+        }
+    });
+    let events: Vec<serde_json::Value> =
+        serde_json::from_slice(&std::fs::read(timeline).unwrap()).unwrap();
+    let group_of = |slice: &str| {
+        let on_device =
+            events.iter().find(|e| e["name"] == slice && e["args"]["gpu.duration"].is_f64());
+        let pid = &on_device.unwrap()["pid"];
+        let group = events.iter().rfind(|e| e["name"] == "process_name" && e["pid"] == *pid);
+        group.unwrap()["args"]["name"].as_str().unwrap()
+    };
+    let expected = ["GPU 0: Simulated GPU A", "GPU 0: NPU", "GPU 0: DSP"];
+    assert_eq!(["cuda", "NPU", "DSP"].map(group_of), expected);
+}
