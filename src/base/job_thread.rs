@@ -4,7 +4,7 @@
 //! needs a job done asks for one more run, and waits for that no longer than a deadline.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Condvar, Mutex};
+use std::sync::{Arc, Condvar, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use super::error::Error;
@@ -16,13 +16,13 @@ const PAUSE_AFTER_PANIC: Duration = Duration::from_millis(5);
 #[derive(Default)]
 pub struct JobThread {
     alarm: Alarm,
+    worker: OnceLock<Worker>,
     state: Mutex<State>,
     run_ended: Condvar,
 }
 
 #[derive(Default)]
 struct State {
-    worker: Option<Worker>,
     is_alive: bool,
     is_stopping: bool,
     runs_ended: u64,
@@ -42,7 +42,7 @@ impl JobThread {
                 own.alarm.sleep(pause);
             }
         });
-        state.worker = Some(worker.map_err(Error::Thread)?);
+        _ = self.worker.set(worker.map_err(Error::Thread)?);
         state.is_alive = true;
         Ok(())
     }
@@ -81,12 +81,9 @@ impl JobThread {
 
     /// Asks for one last run, and waits for the thread to end until the deadline.
     pub fn stop(&self, deadline: Deadline) {
-        let mut state = lock(&self.state);
-        state.is_stopping = true;
-        let worker = state.worker.take();
-        drop(state);
+        lock(&self.state).is_stopping = true;
         self.wake();
-        if let Some(worker) = worker {
+        if let Some(worker) = self.worker.get() {
             worker.join(deadline);
         }
     }

@@ -10,21 +10,21 @@ mod notices;
 mod per_provider;
 mod printable;
 mod queue;
-mod random;
 mod rank;
 mod setting;
 mod values;
+
+use std::hash::{BuildHasher, RandomState};
 
 pub use error::Error;
 pub use export_thread::is_export_thread;
 pub use job_thread::JobThread;
 pub use log_filter::{filter_directives, refuse_mistaken_levels};
-pub use losses::{Loss, Losses, LostMetric};
+pub use losses::{Loss, Losses};
 pub use notices::{Notices, warn_on_standard_error};
 pub use per_provider::PerProvider;
 pub use printable::{printable, printable_json, printable_lines};
 pub use queue::{Queue, Weigh};
-pub use random::random_fraction;
 pub use rank::{Rank, Ranks};
 pub use setting::Setting;
 pub use values::{Values, debug_text};
@@ -40,4 +40,10 @@ pub use export_thread::mark_export_thread;
 /// For serde, to leave a figure that is zero out of a saved state.
 pub fn is_zero<T: Default + PartialEq>(amount: &T) -> bool {
     *amount == T::default()
+}
+
+/// A number from 0 up to 1. `fastrand`'s generator is shared with the application, which may have
+/// seeded it so that its runs repeat, and a draw of ours would change every later one of its own.
+pub fn random_fraction() -> f64 {
+    fastrand::Rng::with_seed(RandomState::new().hash_one(())).f64()
 }

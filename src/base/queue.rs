@@ -18,9 +18,14 @@ const BUFFER_KEPT: usize = 1 << 20;
 
 /// How much of a queue an item takes.
 pub trait Weigh {
-    /// How many places it takes, and how many are lost with it.
+    /// How many places it takes.
     fn count(&self) -> usize {
         1
+    }
+
+    /// How many spans, log records or data points are lost if it is refused.
+    fn losses(&self) -> u64 {
+        self.count() as u64
     }
 
     /// Its memory in bytes, as far as a count does not bound that.
@@ -43,8 +48,6 @@ pub struct Queue<T> {
 struct State<T> {
     /// Each item with its weight.
     items: VecDeque<(T, usize)>,
-    /// The buffer that was last emptied, which takes the next items while the others are read.
-    spare: VecDeque<(T, usize)>,
     count: usize,
     weight: usize,
     wake_at: usize,
@@ -54,8 +57,7 @@ impl<T: Weigh> Queue<T> {
     /// A push wakes the thread when it brings the count up to `wake_at`. Waking costs more than the
     /// rest of a span, so a queue that gets every span sets that high and runs on a timer.
     pub fn new(max_count: usize, max_weight: usize, wake_at: usize) -> Self {
-        let state =
-            State { items: VecDeque::new(), spare: VecDeque::new(), count: 0, weight: 0, wake_at };
+        let state = State { items: VecDeque::new(), count: 0, weight: 0, wake_at };
         let (is_closed, thread, lost) = Default::default();
         Self {
             max_count,
@@ -85,7 +87,7 @@ impl<T: Weigh> Queue<T> {
     /// Returns whether the item was taken. If not, it is counted as lost.
     pub fn push(&self, item: T) -> bool {
         let Err((loss, item)) = self.try_push(item) else { return true };
-        self.lost.add(loss, item.count() as u64);
+        self.lost.add(loss, item.losses());
         false
     }
 
@@ -117,14 +119,11 @@ impl<T: Weigh> Queue<T> {
     /// Empties the queue at once, and then gives each item to `take`. Returns how many there were.
     pub fn take_all(&self, mut take: impl FnMut(T)) -> usize {
         let mut state = lock(&self.state);
-        let spare = std::mem::take(&mut state.spare);
-        let mut items = std::mem::replace(&mut state.items, spare);
+        let items = std::mem::take(&mut state.items);
         state.weight = 0;
         let count = std::mem::take(&mut state.count);
         drop(state);
-        items.drain(..).for_each(|(item, _)| take(item));
-        items.shrink_to(BUFFER_KEPT / size_of::<(T, usize)>());
-        lock(&self.state).spare = items;
+        items.into_iter().for_each(|(item, _)| take(item));
         count
     }
 

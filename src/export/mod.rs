@@ -14,7 +14,7 @@ pub mod spans;
 pub mod timeline;
 
 pub use options::ExportOptions;
-pub use signal::is_sdk_disabled;
+pub use signal::{Signal, is_sdk_disabled};
 
 #[cfg(feature = "_otlp")]
 mod otlp;

@@ -1,7 +1,13 @@
 //! The three signals, and whether the environment asks for each.
 
+use std::sync::Arc;
+
+use opentelemetry::KeyValue;
+use opentelemetry::metrics::Meter;
+
 use super::options::ExportOptions;
-use crate::base::{Error, Notices, Setting};
+use crate::base::names::ERROR_TYPE;
+use crate::base::{Error, Loss, Losses, Notices, Setting};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Signal {
@@ -25,13 +31,23 @@ impl Signal {
         format!("OTEL_{}_EXPORTER", self.name().to_uppercase())
     }
 
-    #[cfg(feature = "_otlp")]
-    pub fn lost_metric(self) -> crate::base::LostMetric {
-        match self {
-            Self::Traces => crate::base::LostMetric::Spans,
-            Self::Metrics => crate::base::LostMetric::DataPoints,
-            Self::Logs => crate::base::LostMetric::Logs,
-        }
+    /// Reports `lost` as the counter of this signal's losses.
+    pub fn register_losses(self, lost: Arc<Losses>, meter: &Meter) {
+        let (name, unit, what) = match self {
+            Self::Traces => ("tracing_gpu.spans_lost", "{span}", "Sampled spans"),
+            Self::Logs => ("tracing_gpu.logs_lost", "{log_record}", "Log records"),
+            Self::Metrics => ("tracing_gpu.metrics_lost", "{data_point}", "Data points"),
+        };
+        meter
+            .u64_observable_counter(name)
+            .with_unit(unit)
+            .with_description(format!("{what} that the receiver did not acknowledge"))
+            .with_callback(move |counter| {
+                for loss in Loss::ALL {
+                    counter.observe(lost.of(loss), &[KeyValue::new(ERROR_TYPE, loss.as_str())]);
+                }
+            })
+            .build();
     }
 
     /// This signal's own `OTEL_EXPORTER_OTLP_…` variable, and the one for all signals.

@@ -29,7 +29,7 @@ impl Readings {
 pub struct Sampler {
     readings: Arc<Readings>,
     alarm: Arc<Alarm>,
-    worker: Mutex<Option<Worker>>,
+    worker: Worker,
 }
 
 impl Sampler {
@@ -41,9 +41,9 @@ impl Sampler {
     ) -> Result<Self, Error> {
         let (readings, alarm) = (Arc::<Readings>::default(), Arc::<Alarm>::default());
         on_new_context(&alarm);
-        let sampler =
-            Self { readings: readings.clone(), alarm: alarm.clone(), worker: Mutex::default() };
+        let shared = (readings.clone(), alarm.clone());
         let worker = Worker::spawn(name, move || {
+            let (readings, alarm) = shared;
             let (mut is_thorough, mut last_thorough) = (true, Instant::now());
             loop {
                 // A source's destructor may call its driver too.
@@ -61,8 +61,7 @@ impl Sampler {
                 is_thorough = alarm.sleep(INTERVAL) || last_thorough.elapsed() >= THOROUGH_EVERY;
             }
         });
-        *lock(&sampler.worker) = Some(worker.map_err(Error::Thread)?);
-        Ok(sampler)
+        Ok(Self { readings, alarm, worker: worker.map_err(Error::Thread)? })
     }
 
     pub fn readings(&self) -> Arc<Readings> {
@@ -76,10 +75,7 @@ impl Sampler {
     }
 
     pub fn join(&self, deadline: Deadline) {
-        let worker = lock(&self.worker).take();
-        if let Some(worker) = worker {
-            worker.join(deadline);
-        }
+        self.worker.join(deadline);
     }
 }
 

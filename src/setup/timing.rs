@@ -7,13 +7,13 @@ use opentelemetry::metrics::Meter;
 
 use super::set_up_check::{CheckThread, SetUpCheck};
 use crate::aggregator::{Aggregator, Outputs, SpanJoin, Status, register_gauges};
-use crate::base::{Deadline, Error, LostMetric, Notices, lock};
+use crate::base::{Deadline, Error, Notices, lock};
 use crate::consumers::{
     ActiveTimeConsumer, Callback, CallbackConsumer, Exemplars, GpuTimeMetrics, MemoryConsumer,
     SummaryConsumer, TimerMetrics, VerdictConsumer, duration_bounds,
 };
 use crate::device::{Origin, Polling, Timeout};
-use crate::export::{ExportedSpans, Lost};
+use crate::export::{ExportedSpans, Lost, Signal};
 use crate::gauges::Allocators;
 use crate::layer::{
     ExportMode, LayerCore, OpenSpans, Processors, Selection, Shared, TimingLayer, TimingSampler,
@@ -193,7 +193,7 @@ impl Timing {
             consumer.clone().register_metrics(meter);
         }
         if self.set_up == SetUp::Parts {
-            self.outputs().delivery.lost().register(meter, LostMetric::Spans);
+            Signal::Traces.register_losses(self.outputs().delivery.lost().clone(), meter);
         }
         self.shared.sampler.register_gauge(meter);
         register_gauges(&self.shared.aggregator, meter);

@@ -6,15 +6,16 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use super::LONGEST_ENDING;
 #[cfg(target_os = "linux")]
 use super::signals::{Listener, die_if_signalled};
-use crate::base::{Alarm, Deadline, Error, Worker, lock};
-use crate::device::before_exit;
+use crate::base::{Deadline, Error, JobThread, Worker, lock};
+use crate::device::{CALLS_END_WITHIN, before_exit};
 #[cfg(not(target_os = "linux"))]
 use no_signals::{Listener, die_if_signalled};
 
-/// With the exit handler's wait for driver calls, an ending takes at most the 3 s of the manual.
-const DELIVER_WITHIN: Duration = Duration::from_millis(2750);
+/// The exit handler needs the rest of the time, to wait for our calls to the drivers.
+const DELIVER_WITHIN: Duration = LONGEST_ENDING.saturating_sub(CALLS_END_WITHIN);
 
 /// A running telemetry.
 pub trait Deliver: Send + Sync {
@@ -27,39 +28,13 @@ pub trait Deliver: Send + Sync {
 struct Watched {
     /// Each with whether it wants the signals.
     all: Vec<(Arc<dyn Deliver>, bool)>,
-    standby: Option<Standby>,
+    /// This thread delivers at `exit`. The thread that calls `exit` can do no more than wake it: its
+    /// thread-locals are gone by then, and it may be in a signal handler that interrupted `malloc`.
+    standby: Option<Arc<JobThread>>,
     listener: Option<Listener>,
 }
 
-/// A thread that waits to deliver at `exit`. The thread that calls `exit` can do no more than wake
-/// it: its thread-locals are gone by then, and it may be in a signal handler that interrupted `malloc`.
-struct Standby {
-    alarm: Arc<Alarm>,
-    worker: Worker,
-}
-
 static IS_EXIT_WAITING: AtomicBool = AtomicBool::new(false);
-
-impl Standby {
-    fn start() -> Result<Self, Error> {
-        let alarm = Arc::<Alarm>::default();
-        let own = alarm.clone();
-        let worker = Worker::spawn("tgpu-exit", move || {
-            while !own.sleep(Duration::from_secs(86_400)) {}
-            if IS_EXIT_WAITING.load(Ordering::SeqCst) {
-                deliver_all(true);
-                IS_EXIT_WAITING.store(false, Ordering::SeqCst);
-            }
-        });
-        Ok(Self { alarm, worker: worker.map_err(Error::Thread)? })
-    }
-
-    fn stop(self, deadline: Deadline) {
-        self.alarm.ring();
-        self.worker.join(deadline);
-    }
-}
-
 static WATCHED: Mutex<Watched> = Mutex::new(Watched::NONE);
 
 impl Watched {
@@ -71,7 +46,15 @@ pub fn watch_for_ending(telemetry: Arc<dyn Deliver>, wants_signals: bool) -> Res
     before_exit(await_standby);
     let mut watched = lock(&WATCHED);
     if watched.standby.is_none() {
-        watched.standby = Some(Standby::start()?);
+        let standby = Arc::<JobThread>::default();
+        standby.start("tgpu-exit", || {
+            if IS_EXIT_WAITING.load(Ordering::SeqCst) {
+                deliver_all(true);
+                IS_EXIT_WAITING.store(false, Ordering::SeqCst);
+            }
+            None
+        })?;
+        watched.standby = Some(standby);
     }
     if wants_signals && watched.listener.is_none() {
         watched.listener = Some(Listener::start(deliver_all)?);
@@ -102,7 +85,7 @@ fn await_standby() {
     let wake = |watched: std::sync::MutexGuard<'_, Watched>| {
         if let Some(standby) = &watched.standby {
             IS_EXIT_WAITING.store(true, Ordering::SeqCst);
-            standby.alarm.ring();
+            standby.wake();
         }
     };
     deadline.poll(|| WATCHED.try_lock().map(wake).is_ok());

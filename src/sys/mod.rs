@@ -19,6 +19,9 @@ mod signals;
 pub use allocator::trim_host_allocator;
 pub use ending::{Deliver, stop_watching, watch_for_ending};
 
+/// The manual promises that delivering at an exit or a signal takes no longer than this.
+const LONGEST_ENDING: std::time::Duration = std::time::Duration::from_secs(3);
+
 /// Holds this folder's global locks across a `fork`, so that the child does not inherit them locked.
 pub fn guard_global_locks() {
     crate::device::hold_across_forks(|| {

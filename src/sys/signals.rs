@@ -16,11 +16,10 @@ use std::time::Duration;
 
 use libc::{SIG_DFL, SIG_IGN, SIGABRT, SIGHUP, SIGINT, SIGPIPE, SIGTERM, sighandler_t};
 
+use super::LONGEST_ENDING;
 use crate::base::{Alarm, Deadline, Error, Worker};
 
 const SIGNALS: [c_int; 3] = [SIGTERM, SIGINT, SIGHUP];
-/// No delivery takes longer.
-const LONGEST_DELIVERY: Duration = Duration::from_secs(3);
 /// Some libraries install their handler only if the signal is free, so start-up must find it free.
 const TAKE_AFTER: Duration = Duration::from_secs(1);
 
@@ -141,7 +140,7 @@ extern "C" fn on_signal(signal: c_int) {
 /// Ctrl-C also ends the reader in `train | tee log`, and the next `println!` would panic or abort.
 fn forestall_other_deaths() {
     extern "C" fn await_death(_: c_int) {
-        std::thread::sleep(LONGEST_DELIVERY);
+        std::thread::sleep(LONGEST_ENDING);
         die_if_signalled();
     }
     let handler = await_death as extern "C" fn(c_int) as sighandler_t;

@@ -2,7 +2,7 @@
 //! and then through TLS for `https`.
 
 use std::io::{self, IoSlice};
-use std::net::SocketAddr;
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -14,54 +14,57 @@ use hyper_util::client::legacy::connect::dns::Name;
 use hyper_util::client::legacy::connect::proxy::{SocksV4, SocksV5, Tunnel};
 use hyper_util::client::legacy::connect::{Connected, Connection, HttpConnector};
 use hyper_util::client::proxy::matcher::Intercept;
+use tokio::sync::oneshot;
+use tower::util::BoxCloneSyncService;
 use tower::{BoxError, Service, ServiceExt, service_fn};
 
 use super::destination::Destination;
-use super::dns::look_up;
 use super::endpoint::{Endpoint, Route, bare_host, is_https};
+use crate::base::Worker;
 
 /// TCP probes an idle connection this often, and gives it up after three times as long.
 const PROBE_EVERY: Duration = Duration::from_secs(10);
 
-type Connecting = Pin<Box<dyn Future<Output = Result<Transport, BoxError>> + Send>>;
+type Socket = Box<dyn Io>;
+type Connecting = Pin<Box<dyn Future<Output = Result<Socket, BoxError>> + Send>>;
 
 /// Whatever address it is called with, it connects to its own endpoint.
-#[derive(Clone)]
-pub struct Connector(Arc<ConnectorConfig>);
+pub type Connector = BoxCloneSyncService<Uri, Transport, BoxError>;
 
-struct ConnectorConfig {
+pub fn connector(destination: &Destination) -> Connector {
+    let dialer = Arc::new(Dialer {
+        endpoint: destination.endpoint.clone(),
+        #[cfg(feature = "tls")]
+        tls: tls_config(destination),
+    });
+    Connector::new(service_fn(move |_| dialer.clone().connect()))
+}
+
+struct Dialer {
     endpoint: Endpoint,
     #[cfg(feature = "tls")]
     tls: Result<Arc<rustls::ClientConfig>, &'static str>,
 }
 
-impl Connector {
-    pub fn new(destination: &Destination) -> Self {
-        Self(Arc::new(ConnectorConfig {
-            endpoint: destination.endpoint.clone(),
-            #[cfg(feature = "tls")]
-            tls: tls_config(destination),
-        }))
-    }
-
-    async fn connect(self) -> Result<Transport, BoxError> {
-        let Endpoint { uri, route } = &self.0.endpoint;
+impl Dialer {
+    async fn connect(self: Arc<Self>) -> Result<Transport, BoxError> {
+        let Endpoint { uri, route } = &self.endpoint;
         let stream = match route {
             Route::Direct => tcp(uri.clone()).await?,
             Route::Proxy(proxy) => self.through(proxy).await?,
             #[cfg(unix)]
-            Route::Socket(path) => Transport::new(hyper_util::rt::TokioIo::new(
-                tokio::net::UnixStream::connect(path).await?,
-            )),
+            Route::Socket(path) => {
+                Box::new(hyper_util::rt::TokioIo::new(tokio::net::UnixStream::connect(path).await?))
+            }
             #[cfg(not(unix))]
             Route::Socket(_) => return Err("only Unix has such sockets".into()),
         };
-        let stream = self.secure_if_https(stream, uri).await?;
-        Ok(Transport { is_forwarded: self.0.endpoint.forwarding_proxy().is_some(), ..stream })
+        let socket = self.secure_if_https(stream, uri).await?;
+        Ok(Transport { socket, is_forwarded: self.endpoint.forwarding_proxy().is_some() })
     }
 
-    async fn through(&self, proxy: &Intercept) -> Result<Transport, BoxError> {
-        let (uri, address) = (&self.0.endpoint.uri, proxy.uri().clone());
+    async fn through(self: &Arc<Self>, proxy: &Intercept) -> Result<Socket, BoxError> {
+        let (uri, address) = (&self.endpoint.uri, proxy.uri().clone());
         let this = self.clone();
         let to_proxy = service_fn(move |address: Uri| -> Connecting {
             let this = this.clone();
@@ -69,7 +72,7 @@ impl Connector {
                 async move { this.secure_if_https(tcp(address.clone()).await?, &address).await },
             )
         });
-        if self.0.endpoint.forwarding_proxy().is_some() {
+        if self.endpoint.forwarding_proxy().is_some() {
             return dial(to_proxy, address).await;
         }
         // As for curl, only `socks4a` and `socks5h` leave the host's name to the proxy.
@@ -98,40 +101,26 @@ impl Connector {
         connecting.await
     }
 
-    async fn secure_if_https(&self, stream: Transport, peer: &Uri) -> Result<Transport, BoxError> {
+    async fn secure_if_https(&self, stream: Socket, peer: &Uri) -> Result<Socket, BoxError> {
         if !is_https(peer) {
             return Ok(stream);
         }
         #[cfg(feature = "tls")]
         {
             use hyper_util::rt::TokioIo;
-            let connector = tokio_rustls::TlsConnector::from(self.0.tls.clone()?);
+            let connector = tokio_rustls::TlsConnector::from(self.tls.clone()?);
             let name = bare_host(peer).to_owned().try_into()?;
-            Ok(Transport::new(TokioIo::new(connector.connect(name, TokioIo::new(stream)).await?)))
+            Ok(Box::new(TokioIo::new(connector.connect(name, TokioIo::new(stream)).await?)))
         }
         #[cfg(not(feature = "tls"))]
         Err("an https proxy needs tracing-gpu's `tls` feature".into())
     }
 }
 
-impl Service<Uri> for Connector {
-    type Response = Transport;
-    type Error = BoxError;
-    type Future = Connecting;
-
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn call(&mut self, _: Uri) -> Self::Future {
-        Box::pin(self.clone().connect())
-    }
-}
-
 /// The box hides the service's type, for which rustc cannot prove that an `async fn` is `Send`.
 fn dial<S>(service: S, address: Uri) -> Connecting
 where
-    S: Service<Uri, Response = Transport, Error: Into<BoxError>, Future: Send> + Send + 'static,
+    S: Service<Uri, Response = Socket, Error: Into<BoxError>, Future: Send> + Send + 'static,
 {
     Box::pin(async move { service.oneshot(address).await.map_err(Into::into) })
 }
@@ -149,7 +138,7 @@ fn tls_config(destination: &Destination) -> Result<Arc<rustls::ClientConfig>, &'
     Ok(config.into())
 }
 
-async fn tcp(address: Uri) -> Result<Transport, BoxError> {
+async fn tcp(address: Uri) -> Result<Socket, BoxError> {
     let mut tcp =
         HttpConnector::new_with_resolver(service_fn(|name: Name| look_up(name.to_string())));
     tcp.enforce_http(false);
@@ -159,7 +148,7 @@ async fn tcp(address: Uri) -> Result<Transport, BoxError> {
     tcp.set_keepalive_retries(Some(3));
     #[cfg(target_os = "linux")]
     tcp.set_tcp_user_timeout(Some(PROBE_EVERY * 3));
-    Ok(Transport::new(tcp.oneshot(address).await?))
+    Ok(Box::new(tcp.oneshot(address).await?))
 }
 
 /// The URL's host as an address. hyper's SOCKS clients would block the runtime to look it up.
@@ -171,21 +160,22 @@ async fn resolved(uri: &Uri, is_usable: fn(&SocketAddr) -> bool) -> Result<Uri, 
     Ok(address.to_string().parse()?)
 }
 
+/// tokio's own lookup would panic when no thread can be started.
+async fn look_up(host: String) -> io::Result<std::vec::IntoIter<SocketAddr>> {
+    let (answer, answered) = oneshot::channel();
+    Worker::spawn("tgpu-dns", move || drop(answer.send((host, 0).to_socket_addrs())))?;
+    answered.await.map_err(io::Error::other)?
+}
+
 trait Io: Read + Write + Send + Unpin {}
 
 impl<T: Read + Write + Send + Unpin> Io for T {}
 
 /// A connection of any of those kinds.
 pub struct Transport {
-    io: Box<dyn Io>,
+    socket: Socket,
     /// A proxy reads the requests, so each must name its whole URL.
     is_forwarded: bool,
-}
-
-impl Transport {
-    fn new(io: impl Io + 'static) -> Self {
-        Self { io: Box::new(io), is_forwarded: false }
-    }
 }
 
 impl Connection for Transport {
@@ -200,7 +190,7 @@ impl Read for Transport {
         context: &mut Context<'_>,
         buffer: ReadBufCursor<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.io).poll_read(context, buffer)
+        Pin::new(&mut self.socket).poll_read(context, buffer)
     }
 }
 
@@ -210,7 +200,7 @@ impl Write for Transport {
         context: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.io).poll_write(context, bytes)
+        Pin::new(&mut self.socket).poll_write(context, bytes)
     }
 
     fn poll_write_vectored(
@@ -218,18 +208,18 @@ impl Write for Transport {
         context: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.io).poll_write_vectored(context, slices)
+        Pin::new(&mut self.socket).poll_write_vectored(context, slices)
     }
 
     fn is_write_vectored(&self) -> bool {
-        self.io.is_write_vectored()
+        self.socket.is_write_vectored()
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.io).poll_flush(context)
+        Pin::new(&mut self.socket).poll_flush(context)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.io).poll_shutdown(context)
+        Pin::new(&mut self.socket).poll_shutdown(context)
     }
 }

@@ -15,7 +15,7 @@ use tonic_types::StatusExt;
 use tower::ServiceExt;
 
 use super::batch::{Batch, Compression};
-use super::connector::Connector;
+use super::connector::connector;
 use super::destination::Destination;
 use super::reply::{Failure, FailureKind, MAX_RESPONSE_BYTES, Receipt};
 use crate::export::signal::Signal;
@@ -36,7 +36,7 @@ impl Client {
             .origin(destination.endpoint.uri.clone())
             .http2_keep_alive_interval(KEEP_ALIVE)
             .keep_alive_timeout(KEEP_ALIVE);
-        Self(endpoint.connect_with_connector_lazy(Connector::new(destination)))
+        Self(endpoint.connect_with_connector_lazy(connector(destination)))
     }
 
     pub async fn send(&self, to: &Destination, batch: &Batch) -> Result<Receipt, Failure> {

@@ -18,7 +18,7 @@ use prost::Message;
 use url::Url;
 
 use super::batch::{Batch, Compression, Logs, Metrics, Spans};
-use super::connector::Connector;
+use super::connector::{Connector, connector};
 use super::destination::{Destination, Protocol};
 use super::reply::{Failure, MAX_RESPONSE_BYTES, Receipt};
 use crate::export::signal::Signal;
@@ -36,7 +36,7 @@ impl Client {
     pub fn new(destination: &Destination) -> Self {
         let client = legacy::Client::builder(TokioExecutor::new())
             .pool_timer(TokioTimer::new())
-            .build(Connector::new(destination));
+            .build(connector(destination));
         Self { client: client.into(), has_stray_slash: Arc::default() }
     }
 

@@ -13,7 +13,6 @@
 
 // Each file imports only those above it.
 mod batch;
-mod dns;
 #[cfg(feature = "tls")]
 mod provider;
 mod reply;
@@ -27,7 +26,6 @@ mod destination;
 mod retries;
 
 mod connector;
-mod encode;
 mod warnings;
 
 #[cfg(feature = "grpc")]
@@ -37,8 +35,7 @@ mod http;
 
 mod sender;
 
-pub use batch::{Batch, data_points};
+pub use batch::{ExportRequest, Logs, Metrics, Spans};
 pub use destination::Destination;
-pub use encode::Encoder;
 pub use retries::Closing;
 pub use sender::{SendOutcome, Sender};

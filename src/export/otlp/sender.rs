@@ -1,13 +1,13 @@
 //! Sends a batch to its destination, in as many requests and attempts as that takes.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::io;
 use std::sync::{Arc, Mutex};
 
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use super::batch::Batch;
-use super::destination::Destination;
+use super::batch::{Batch, Compression, ExportRequest};
+use super::destination::{Destination, Protocol};
 use super::reply::{Failure, FailureKind, Receipt};
 use super::retries::{Closing, Retries};
 use super::warnings::ReceiverWarnings;
@@ -36,7 +36,7 @@ pub struct Sender {
     /// Taking it away makes the next attempt connect anew.
     client: Mutex<Option<Client>>,
     /// It shrinks when a request is refused for its size, and grows back with each that is taken.
-    largest_request: AtomicUsize,
+    largest_request: Mutex<usize>,
     retries: Retries,
     warnings: ReceiverWarnings,
 }
@@ -52,6 +52,12 @@ impl Sender {
         }
     }
 
+    pub fn encode(&self, request: impl ExportRequest) -> io::Result<Batch> {
+        // The other protocols convert a batch as they send it, and compress it then.
+        let is_final = self.destination.protocol == Protocol::Protobuf;
+        Batch::of(request, if is_final { self.destination.compression } else { Compression::None })
+    }
+
     /// Reports each request as it ends, since shutdown may come before the next one does.
     pub async fn send(
         &self,
@@ -62,7 +68,7 @@ impl Sender {
         let mut parts = vec![batch];
         while let Some(part) = parts.pop() {
             let (count, size) = (part.count, part.body.len());
-            if size > self.largest_request.load(Ordering::Relaxed)
+            if size > *lock(&self.largest_request)
                 && let Some([first, second]) = part.halves()
             {
                 parts.extend([second, first]);
@@ -73,18 +79,15 @@ impl Sender {
                 && let Some([first, second]) = part.halves()
             {
                 // A little over half, so that two unequal halves are not both halved again.
-                self.largest_request.fetch_min(size / 5 * 3, Ordering::Relaxed);
+                let mut largest = lock(&self.largest_request);
+                *largest = (*largest).min(size / 5 * 3);
                 parts.extend([second, first]);
                 continue;
             }
             let (loss, lost) = match outcome {
                 Ok(receipt) => {
-                    let grown = |size: usize| Some(LARGEST_REQUEST.min(size + size.div_ceil(16)));
-                    _ = self.largest_request.fetch_update(
-                        Ordering::Relaxed,
-                        Ordering::Relaxed,
-                        grown,
-                    );
+                    let mut largest = lock(&self.largest_request);
+                    *largest = LARGEST_REQUEST.min(*largest + largest.div_ceil(16));
                     self.warnings.of_receipt(&receipt);
                     (Loss::Rejected, receipt.rejected.clamp(0, count as i64) as u64)
                 }
@@ -135,9 +138,7 @@ impl Sender {
         // `Destination` takes only the protocols that are built in.
         let new = match self.destination.protocol {
             #[cfg(all(feature = "grpc", feature = "http"))]
-            super::destination::Protocol::Grpc => {
-                Client::Grpc(super::grpc::Client::new(&self.destination))
-            }
+            Protocol::Grpc => Client::Grpc(super::grpc::Client::new(&self.destination)),
             #[cfg(feature = "http")]
             _ => Client::Http(super::http::Client::new(&self.destination)),
             #[cfg(not(feature = "http"))]

@@ -43,4 +43,11 @@ impl AttributeLimits {
             length: limit("ATTRIBUTE_VALUE_LENGTH").map_or(usize::MAX, |length| length as usize),
         }
     }
+
+    /// The byte at which `text` must be cut, if it has too many characters.
+    pub fn end_of(self, text: &str) -> Option<usize> {
+        (text.len() > self.length)
+            .then(|| text.char_indices().nth(self.length))?
+            .map(|(end, _)| end)
+    }
 }

@@ -2,51 +2,46 @@
 
 // Each file imports only those above it.
 mod counters;
-mod items;
 mod limits;
-mod logs;
-mod non_finite;
+mod queue;
 mod runtime;
 
-mod attributes;
-mod exemplars;
 mod new_series;
-mod queue;
+mod settings;
 
-mod adapters;
+mod logs;
+mod metrics;
+mod spans;
+
 mod layers;
 mod own_exporter;
 mod sending;
-mod settings;
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use opentelemetry::metrics::{Meter, MeterProvider};
+use opentelemetry_proto::transform::common::tonic::ResourceAttributesWithSchema;
+use opentelemetry_proto::transform::trace::tonic::group_spans_by_resource_and_scope;
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::logs::SdkLoggerProvider;
-use opentelemetry_sdk::metrics::{PeriodicReader, SdkMeterProvider, Temporality};
+use opentelemetry_sdk::metrics::SdkMeterProvider;
 use opentelemetry_sdk::trace::{SdkTracerProvider, SpanData, SpanProcessor};
 
 pub use layers::ExportLayers;
 pub use own_exporter::OwnExporter;
 
-use super::cardinality::gpu_time_view;
-use super::otlp::{Destination, Encoder, Sender};
+use super::otlp::{Destination, Metrics, Sender, Spans};
 use super::sampler::Sampling;
 use super::signal::{Signal, is_sdk_disabled};
-use super::spans::{self, Outgoing, SpanQueue};
+use super::spans::{Outgoing, SpanQueue, SpanSink};
 use super::{ExportOptions, ExportedSpans, Lost};
 use crate::base::names::scope;
-use crate::base::{Deadline, Error, Notices, Rank, Worker, finish_by, lock};
+use crate::base::{Deadline, Error, Notices, Rank, Weigh, Worker, finish_by};
 use crate::compat::{UnsignedEventFields, globals};
 use crate::consumers::Exemplars;
-use crate::gauges::CounterStarts;
-use adapters::{Enqueue, EnqueueMetrics};
-use counters::Counters;
-use items::Item;
 use limits::AttributeLimits;
-use new_series::NewSeries;
+use own_exporter::Feed;
 use queue::{AnyQueue, ExportQueue};
 use runtime::{Runtime, Task};
 
@@ -63,7 +58,7 @@ pub struct Pipeline {
     unsigned: UnsignedEventFields,
     runtime: Option<Runtime>,
     /// The thread of the application's own exporter.
-    own_exporter: Mutex<Option<Worker>>,
+    own_exporter: Option<Worker>,
 }
 
 /// Putting it together.
@@ -77,7 +72,7 @@ impl Pipeline {
         spans: ExportedSpans,
         exemplars: &Arc<Exemplars>,
         notices: &Arc<Notices>,
-        processor: impl FnOnce(spans::SpanSink) -> P,
+        processor: impl FnOnce(SpanSink) -> P,
     ) -> Result<Option<Self>, Error> {
         if is_sdk_disabled(notices) {
             return Ok(None);
@@ -103,8 +98,8 @@ impl Pipeline {
         let resource = settings::resource(rank, options, notices);
         if let Some(own) = own {
             let (queue, finish) = pipeline.add_span_queue(notices);
-            let thread = own.start(queue, resource.clone(), finish, notices.clone())?;
-            pipeline.own_exporter = Mutex::new(Some(thread));
+            let (resource, finish, notices) = (resource.clone(), Box::new(finish), notices.clone());
+            pipeline.own_exporter = Some(own.start(Feed { queue, resource, finish, notices })?);
         }
         let tasks = destinations
             .into_iter()
@@ -112,7 +107,7 @@ impl Pipeline {
         let tasks = Vec::from_iter(tasks);
         if let Some(queue) = pipeline.span_queue.clone().filter(|_| options.trace_ids.is_none()) {
             let provider = SdkTracerProvider::builder()
-                .with_span_processor(processor(spans::SpanSink::Queue(queue)))
+                .with_span_processor(processor(SpanSink::Queue(queue)))
                 .with_sampler(Sampling::new(options, notices))
                 .with_span_limits(limits::for_spans(notices));
             pipeline.traces = Some(provider.with_resource(resource).build());
@@ -129,49 +124,41 @@ impl Pipeline {
         exemplars: &Arc<Exemplars>,
         notices: &Arc<Notices>,
     ) -> Task {
-        let signal = to.signal;
-        let (encoder, sender) = (Encoder::new(&to, resource), Sender::new(to, notices.clone()));
+        let (signal, sender) = (to.signal, Sender::new(to, notices.clone()));
+        let encoded_resource = ResourceAttributesWithSchema::from(resource);
         match signal {
             Signal::Traces => {
                 let (queue, finish) = self.add_span_queue(notices);
-                sending::task(queue, sender, move |spans| encoder.spans(finish(spans)))
+                sending::task(queue, sender, move |spans| Spans {
+                    resource_spans: group_spans_by_resource_and_scope(
+                        finish(spans),
+                        &encoded_resource,
+                    ),
+                })
             }
             Signal::Metrics => {
-                let (queue, temporality) =
-                    (self.add_queue(signal, notices), settings::temporality(notices));
-                let as_deltas = temporality == Temporality::Delta;
-                let new_series = NewSeries::new(as_deltas);
-                let observed_view = new_series.view(CounterStarts::find());
-                exemplars.start();
-                let exporter = EnqueueMetrics {
-                    queue: queue.clone(),
-                    temporality,
-                    new_series: new_series.into(),
-                    counters: Counters::new(as_deltas, CounterStarts::find()).into(),
-                    exemplars: exemplars.clone(),
-                };
-                let reader = PeriodicReader::builder(exporter)
-                    .with_interval(settings::metric_interval(notices));
-                let provider = SdkMeterProvider::builder()
-                    .with_view(settings::histogram_view(notices))
-                    .with_view(gpu_time_view)
-                    .with_view(observed_view)
-                    .with_reader(reader.build());
-                self.metrics = Some(provider.with_resource(resource.clone()).build());
-                sending::task(queue, sender, move |collections| {
-                    encoder.metrics(collections.into_iter().map(|one| one.0))
+                let queue = self.add_queue(signal, notices);
+                self.metrics = Some(metrics::provider(
+                    queue.clone(),
+                    resource.clone(),
+                    exemplars.clone(),
+                    notices,
+                ));
+                sending::task(queue, sender, |collections| Metrics {
+                    resource_metrics: collections
+                        .into_iter()
+                        .flat_map(|one| one.resource_metrics)
+                        .collect(),
                 })
             }
             Signal::Logs => {
                 let queue = self.add_queue(signal, notices);
-                let provider =
-                    SdkLoggerProvider::builder().with_log_processor(Enqueue(queue.clone()));
+                let provider = SdkLoggerProvider::builder()
+                    .with_log_processor(logs::EnqueueLogs(queue.clone()));
                 self.logs = Some(provider.with_resource(resource.clone()).build());
                 let limits = AttributeLimits::from_env("LOGRECORD", notices);
-                sending::task(queue, sender, move |logs| {
-                    encoder.logs(logs.iter().map(|log| (&log.0, &log.1)), |record| {
-                        attributes::finish_log(record, limits)
-                    })
+                sending::task(queue, sender, move |all| {
+                    logs::request(&all, &encoded_resource, limits)
                 })
             }
         }
@@ -183,21 +170,18 @@ impl Pipeline {
         notices: &Arc<Notices>,
     ) -> (Arc<ExportQueue<Outgoing>>, impl Fn(Vec<Outgoing>) -> Vec<SpanData> + Send + use<>) {
         let queue = self.add_queue(Signal::Traces, notices);
-        self.span_queue = Some(Arc::new(Enqueue(queue.clone())));
+        self.span_queue = Some(queue.clone());
         let (limits, unsigned) =
             (AttributeLimits::from_env("SPAN", notices), self.unsigned.clone());
-        (queue, move |batch| attributes::finish_spans(batch, limits, &unsigned))
+        (queue, move |batch| spans::finish(batch, limits, &unsigned))
     }
 
     fn add_queue<T>(&mut self, signal: Signal, notices: &Arc<Notices>) -> Arc<ExportQueue<T>>
     where
-        T: Item + Send + 'static,
+        T: Weigh + Send + 'static,
     {
-        let queue = Arc::new(ExportQueue::new(
-            signal,
-            settings::queue_limits(signal, notices),
-            notices.clone(),
-        ));
+        let limits = settings::queue_limits(signal, notices);
+        let queue = Arc::new(ExportQueue::new(signal, limits, notices.clone()));
         self.queues.push((signal, queue.clone()));
         queue
     }
@@ -230,7 +214,7 @@ impl Pipeline {
     /// Reports what each signal has lost.
     pub fn register_metrics(&self, meter: &Meter) {
         for (signal, queue) in &self.queues {
-            queue.lost().register(meter, signal.lost_metric());
+            signal.register_losses(queue.lost().clone(), meter);
         }
     }
 
@@ -259,8 +243,7 @@ impl Pipeline {
         if let Some(runtime) = &self.runtime {
             runtime.stop(deadline);
         }
-        let own_exporter = lock(&self.own_exporter).take();
-        if let Some(thread) = own_exporter {
+        if let Some(thread) = &self.own_exporter {
             thread.join(deadline);
         }
         Lost { spans: self.lost(Signal::Traces), logs: self.lost(Signal::Logs) }
@@ -274,19 +257,19 @@ impl Pipeline {
     }
 
     fn send_queued(&self, deadline: Deadline) -> bool {
-        let targets: Vec<_> =
-            self.queues.iter().map(|(_, queue)| (queue, queue.send_now())).collect();
-        targets.into_iter().filter(|(queue, target)| !queue.wait_for(*target, deadline)).count()
-            == 0
+        let targets = Vec::from_iter(self.queues.iter().map(|(_, queue)| queue.send_now()));
+        let mut is_done = true;
+        for ((_, queue), target) in self.queues.iter().zip(targets) {
+            is_done &= queue.wait_for(target, deadline);
+        }
+        is_done
     }
 }
 
 impl Drop for Pipeline {
     /// Set-up may have failed after the thread of the application's exporter was started.
     fn drop(&mut self) {
-        if let Some(spans) =
-            self.queue(Signal::Traces).filter(|_| lock(&self.own_exporter).is_some())
-        {
+        if let Some(spans) = self.queue(Signal::Traces).filter(|_| self.own_exporter.is_some()) {
             spans.close();
         }
     }

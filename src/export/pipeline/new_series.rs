@@ -124,12 +124,17 @@ impl NewSeries {
     ) -> Option<Vec<P>> {
         let mut zeros = Vec::new();
         for point in all {
-            let (attributes, &mut start, time) = point.place();
+            let (attributes, &mut start, &mut time) = point.common_fields();
             let known = self.starts.entry(series(owner, name, attributes));
-            *point.place().1 = *known.or_insert_with(|| {
+            *point.common_fields().1 = *known.or_insert_with(|| {
                 // The wall clock may have been set back.
                 let start = start.max(self.last_collection).min(time);
-                zeros.extend(point.zero_at(start).filter(|_| start < time));
+                if let Some(mut zero) = point.zero().filter(|_| start < time) {
+                    let (attributes, own_start, own_time) = zero.common_fields();
+                    attributes.clone_from(point.common_fields().0);
+                    (*own_start, *own_time) = (start, start);
+                    zeros.push(zero);
+                }
                 start
             });
         }
@@ -150,42 +155,34 @@ fn time_of(metric: &Metric) -> Option<u64> {
 
 trait DataPoint: Sized {
     /// Its attributes, its start and its time.
-    fn place(&mut self) -> (&[KeyValue], &mut u64, u64);
+    fn common_fields(&mut self) -> (&mut Vec<KeyValue>, &mut u64, &mut u64);
 
-    /// The same series before it had counted anything, unless this point is itself zero.
-    fn zero_at(&self, time: u64) -> Option<Self>;
+    /// A point of this shape that has counted nothing and has no common fields, unless this point is
+    /// itself zero.
+    fn zero(&self) -> Option<Self>;
 }
 
 impl DataPoint for NumberDataPoint {
-    fn place(&mut self) -> (&[KeyValue], &mut u64, u64) {
-        (&self.attributes, &mut self.start_time_unix_nano, self.time_unix_nano)
+    fn common_fields(&mut self) -> (&mut Vec<KeyValue>, &mut u64, &mut u64) {
+        (&mut self.attributes, &mut self.start_time_unix_nano, &mut self.time_unix_nano)
     }
 
-    fn zero_at(&self, time: u64) -> Option<Self> {
+    fn zero(&self) -> Option<Self> {
         let value = Some(match self.value? {
             Value::AsInt(_) => Value::AsInt(0),
             Value::AsDouble(_) => Value::AsDouble(0.0),
         });
-        (value != self.value).then(|| Self {
-            attributes: self.attributes.clone(),
-            start_time_unix_nano: time,
-            time_unix_nano: time,
-            value,
-            ..Self::default()
-        })
+        (value != self.value).then(|| Self { value, ..Self::default() })
     }
 }
 
 impl DataPoint for HistogramDataPoint {
-    fn place(&mut self) -> (&[KeyValue], &mut u64, u64) {
-        (&self.attributes, &mut self.start_time_unix_nano, self.time_unix_nano)
+    fn common_fields(&mut self) -> (&mut Vec<KeyValue>, &mut u64, &mut u64) {
+        (&mut self.attributes, &mut self.start_time_unix_nano, &mut self.time_unix_nano)
     }
 
-    fn zero_at(&self, time: u64) -> Option<Self> {
+    fn zero(&self) -> Option<Self> {
         (self.count > 0).then(|| Self {
-            attributes: self.attributes.clone(),
-            start_time_unix_nano: time,
-            time_unix_nano: time,
             sum: self.sum.and(Some(0.0)),
             bucket_counts: vec![0; self.bucket_counts.len()],
             explicit_bounds: self.explicit_bounds.clone(),
@@ -195,15 +192,12 @@ impl DataPoint for HistogramDataPoint {
 }
 
 impl DataPoint for ExponentialHistogramDataPoint {
-    fn place(&mut self) -> (&[KeyValue], &mut u64, u64) {
-        (&self.attributes, &mut self.start_time_unix_nano, self.time_unix_nano)
+    fn common_fields(&mut self) -> (&mut Vec<KeyValue>, &mut u64, &mut u64) {
+        (&mut self.attributes, &mut self.start_time_unix_nano, &mut self.time_unix_nano)
     }
 
-    fn zero_at(&self, time: u64) -> Option<Self> {
+    fn zero(&self) -> Option<Self> {
         (self.count > 0).then(|| Self {
-            attributes: self.attributes.clone(),
-            start_time_unix_nano: time,
-            time_unix_nano: time,
             sum: self.sum.and(Some(0.0)),
             scale: self.scale,
             zero_threshold: self.zero_threshold,

@@ -4,8 +4,7 @@
 //! without being one of its workers, which suits blocking and asynchronous clients alike.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::sync::Arc;
 
 use futures_executor::block_on;
 use opentelemetry_sdk::Resource;
@@ -14,83 +13,62 @@ use opentelemetry_sdk::trace::{SpanData, SpanExporter};
 
 use super::queue::ExportQueue;
 use super::runtime::Runtime;
-use crate::base::{Error, Loss, Notices, Worker, lock, mark_export_thread, printable};
-use crate::export::otlp::SendOutcome;
+use crate::base::{Error, Loss, Notices, Worker, mark_export_thread, printable};
 use crate::export::spans::Outgoing;
 
-/// `SpanExporter`, in a form that can be boxed.
-trait Export: Send {
-    fn begin(&mut self, resource: &Resource);
-    fn export_now(&self, spans: Vec<SpanData>) -> OTelSdkResult;
-    fn end(&self, timeout: Duration) -> OTelSdkResult;
+/// `SpanExporter` cannot be boxed, so this holds the loop that feeds it.
+pub struct OwnExporter(Box<dyn FnOnce(Feed) + Send + Sync>);
+
+/// Where the exporter's spans come from.
+pub struct Feed {
+    pub queue: Arc<ExportQueue<Outgoing>>,
+    pub resource: Resource,
+    pub finish: Box<dyn Fn(Vec<Outgoing>) -> Vec<SpanData> + Send>,
+    pub notices: Arc<Notices>,
 }
-
-impl<E: SpanExporter> Export for E {
-    fn begin(&mut self, resource: &Resource) {
-        self.set_resource(resource);
-    }
-
-    fn export_now(&self, spans: Vec<SpanData>) -> OTelSdkResult {
-        block_on(self.export(spans))
-    }
-
-    fn end(&self, timeout: Duration) -> OTelSdkResult {
-        self.shutdown_with_timeout(timeout)
-    }
-}
-
-/// The lock keeps the builder that holds this `Sync`.
-pub struct OwnExporter(Mutex<Box<dyn Export>>);
 
 impl OwnExporter {
     pub fn new(exporter: impl SpanExporter + 'static) -> Self {
-        Self(Mutex::new(Box::new(exporter)))
+        Self(Box::new(move |feed| feed.run(exporter)))
     }
 
-    /// The thread shuts the exporter down and ends once `queue` is closed.
-    pub fn start(
-        self,
-        queue: Arc<ExportQueue<Outgoing>>,
-        resource: Resource,
-        finish: impl Fn(Vec<Outgoing>) -> Vec<SpanData> + Send + 'static,
-        notices: Arc<Notices>,
-    ) -> Result<Worker, Error> {
+    /// The thread shuts the exporter down and ends once the queue is closed.
+    pub fn start(self, feed: Feed) -> Result<Worker, Error> {
         // The thread owns it, since an exporter that outlasts shutdown would panic at a dead one.
         let runtime = Runtime::start(Vec::new())?;
-        Worker::spawn("tgpu-exporter", move || {
+        let work = move || {
             mark_export_thread();
             let _inside = runtime.handle().enter();
             let _quiet = opentelemetry::Context::enter_telemetry_suppressed_scope();
-            let succeeds = |call: &mut dyn FnMut() -> OTelSdkResult| {
-                let (cause, what) = match catch_unwind(AssertUnwindSafe(call)) {
-                    Ok(Ok(())) => return true,
-                    Ok(Err(error)) => {
-                        ("exporter", format!("failed ({})", printable(&error.to_string())))
-                    }
-                    Err(_) => ("exporter's panic", "panicked".into()),
-                };
-                notices.once(
-                    "traces",
-                    cause,
-                    format_args!("the application's span exporter {what}"),
-                );
-                false
-            };
-            let mut exporter = lock(&self.0);
-            succeeds(&mut || {
-                exporter.begin(&resource);
-                Ok(())
-            });
-            while let Some((mut items, in_flight)) = block_on(queue.next_batch()) {
-                let mut export = || exporter.export_now(finish(std::mem::take(&mut items)));
-                let lost = if succeeds(&mut export) { 0 } else { in_flight.count as u64 };
-                let (count, loss) = (in_flight.count, Loss::Rejected);
-                queue.finish_part(&in_flight, SendOutcome { count, lost, loss });
-                queue.finish(in_flight);
-            }
-            let left = queue.closing.borrow().map(|(_, deadline)| deadline.remaining());
-            succeeds(&mut || exporter.end(left.unwrap_or_default()));
-        })
-        .map_err(Error::Thread)
+            self.0(feed);
+        };
+        Worker::spawn("tgpu-exporter", work).map_err(Error::Thread)
+    }
+}
+
+impl Feed {
+    fn run(self, mut exporter: impl SpanExporter) {
+        self.succeeds(|| {
+            exporter.set_resource(&self.resource);
+            Ok(())
+        });
+        while let Some((items, in_flight)) = block_on(self.queue.next_batch()) {
+            let is_sent = self.succeeds(|| block_on(exporter.export((self.finish)(items))));
+            let lost = if is_sent { 0 } else { in_flight.count as u64 };
+            self.queue.finish_whole(in_flight, lost, Loss::Rejected);
+        }
+        let left = self.queue.closing.borrow().map(|(_, deadline)| deadline.remaining());
+        self.succeeds(|| exporter.shutdown_with_timeout(left.unwrap_or_default()));
+    }
+
+    /// The first error and the first panic each get a warning.
+    fn succeeds(&self, call: impl FnOnce() -> OTelSdkResult) -> bool {
+        let (cause, what) = match catch_unwind(AssertUnwindSafe(call)) {
+            Ok(Ok(())) => return true,
+            Ok(Err(error)) => ("exporter", format!("failed ({})", printable(&error.to_string()))),
+            Err(_) => ("exporter's panic", "panicked".into()),
+        };
+        self.notices.once("traces", cause, format_args!("the application's span exporter {what}"));
+        false
     }
 }

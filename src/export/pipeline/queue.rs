@@ -10,7 +10,6 @@ use std::time::Duration;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, timeout};
 
-use super::items::Item;
 use crate::base::{Deadline, Loss, Losses, Notices, Weigh, lock};
 use crate::device::Origin;
 use crate::export::otlp::{Closing, SendOutcome};
@@ -67,33 +66,33 @@ struct State<T> {
     is_closed: bool,
 }
 
-impl<T: Item> ExportQueue<T> {
+impl<T: Weigh> ExportQueue<T> {
     pub fn new(signal: Signal, limits: Limits, notices: Arc<Notices>) -> Self {
-        let state = State {
-            items: VecDeque::new(),
-            waiting: 0,
-            weight: 0,
-            batched: 0,
-            unfinished: BTreeMap::new(),
-            held: 0,
-            send_up_to: 0,
-            is_idle: false,
-            is_closed: false,
-        };
         Self {
             signal,
             limits,
             notices,
             origin: Origin::here(),
             lost: Default::default(),
-            state: Mutex::new(state),
+            state: Mutex::new(State {
+                items: VecDeque::new(),
+                waiting: 0,
+                weight: 0,
+                batched: 0,
+                unfinished: BTreeMap::new(),
+                held: 0,
+                send_up_to: 0,
+                is_idle: false,
+                is_closed: false,
+            }),
             batch_ready: Notify::new(),
             closing: watch::Sender::new(None),
             progressed: Condvar::new(),
         }
     }
 
-    pub fn push(&self, item: T) {
+    /// An item that does not fit is counted as lost.
+    pub fn add(&self, item: T) {
         if self.origin.is_inherited() {
             return;
         }
@@ -166,6 +165,12 @@ impl<T: Item> ExportQueue<T> {
         }
     }
 
+    /// Finishes a batch that was not sent in parts.
+    pub fn finish_whole(&self, in_flight: BatchInFlight, lost: u64, loss: Loss) {
+        self.finish_part(&in_flight, SendOutcome { count: in_flight.count, lost, loss });
+        self.finish(in_flight);
+    }
+
     pub fn finish(&self, in_flight: BatchInFlight) {
         let mut state = lock(&self.state);
         if let Some(left) = state.unfinished.remove(&in_flight.first) {
@@ -175,7 +180,7 @@ impl<T: Item> ExportQueue<T> {
     }
 }
 
-impl<T: Item> State<T> {
+impl<T: Weigh> State<T> {
     fn take_batch(&mut self, limit: usize) -> (Vec<T>, BatchInFlight) {
         let (first, (length, count, weight)) = (self.batched, first_batch(&self.items, limit));
         self.waiting -= count;
@@ -210,7 +215,7 @@ pub trait AnyQueue: Send + Sync {
     fn lost(&self) -> &Arc<Losses>;
 }
 
-impl<T: Send + Item> AnyQueue for ExportQueue<T> {
+impl<T: Send + Weigh> AnyQueue for ExportQueue<T> {
     fn send_now(&self) -> u64 {
         let mut state = lock(&self.state);
         state.send_up_to = state.batched + state.waiting as u64;

@@ -1,19 +1,19 @@
 //! A private tokio runtime, so that export works inside any runtime or none.
 
 use std::pin::Pin;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
 
-use crate::base::{Deadline, Error, Worker, lock, mark_export_thread};
+use crate::base::{Deadline, Error, Worker, mark_export_thread};
 
 pub type Task = Pin<Box<dyn Future<Output = ()> + Send>>;
 
 pub struct Runtime {
     handle: Handle,
     stop: Arc<Notify>,
-    worker: Mutex<Option<Worker>>,
+    worker: Worker,
 }
 
 /// Dropping a tokio runtime waits for its blocking tasks, and panics inside another runtime.
@@ -47,7 +47,7 @@ impl Runtime {
             drop(runtime);
         })
         .map_err(Error::Thread)?;
-        Ok(Self { handle, stop, worker: Mutex::new(Some(worker)) })
+        Ok(Self { handle, stop, worker })
     }
 
     pub fn handle(&self) -> &Handle {
@@ -56,10 +56,7 @@ impl Runtime {
 
     pub fn stop(&self, deadline: Deadline) {
         self.stop.notify_one();
-        let worker = lock(&self.worker).take();
-        if let Some(worker) = worker {
-            worker.join(deadline);
-        }
+        self.worker.join(deadline);
     }
 }
 

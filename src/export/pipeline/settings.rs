@@ -1,55 +1,20 @@
-//! The standard variables that are not about the receiver.
+//! The standard variables for the queues and the resource.
 
 use std::time::Duration;
 
 use opentelemetry::KeyValue;
 use opentelemetry_sdk::Resource;
-use opentelemetry_sdk::metrics::{Aggregation, Instrument, InstrumentKind, Stream, Temporality};
 use opentelemetry_sdk::resource::TelemetryResourceDetector;
 use percent_encoding::percent_decode_str;
 
 use super::queue::Limits;
-use crate::base::names::{SCHEMA_URL, SCOPE};
+use crate::base::names::SCHEMA_URL;
 use crate::base::{Error, Notices, Rank, Setting};
 use crate::export::options::ExportOptions;
 use crate::export::signal::Signal;
 
-fn milliseconds(setting: &Setting) -> Result<Duration, Error> {
+pub fn milliseconds(setting: &Setting) -> Result<Duration, Error> {
     Ok(Duration::from_millis(setting.positive("milliseconds")?.into()))
-}
-
-pub fn temporality(notices: &Notices) -> Temporality {
-    let choices = [
-        ("cumulative", Temporality::Cumulative),
-        ("delta", Temporality::Delta),
-        ("lowmemory", Temporality::LowMemory),
-    ];
-    let name = "OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE";
-    Setting::shared(name, notices, |setting| setting.one_of(&choices)).unwrap_or_default()
-}
-
-/// A view for every instrument, which changes nothing unless exponential histograms are asked for.
-pub fn histogram_view(notices: &Notices) -> impl Fn(&Instrument) -> Option<Stream> + use<> {
-    let choices =
-        [("explicit_bucket_histogram", false), ("base2_exponential_bucket_histogram", true)];
-    let name = "OTEL_EXPORTER_OTLP_METRICS_DEFAULT_HISTOGRAM_AGGREGATION";
-    let is_exponential = Setting::shared(name, notices, |s| s.one_of(&choices)) == Some(true);
-    move |instrument: &Instrument| {
-        // The specification's 160 buckets grow wider than 5% once a timer's spans differ a
-        // thousandfold. Ours stay 4.4% wide from a microsecond to days.
-        let (max_size, max_scale) =
-            if instrument.scope().name() == SCOPE { (640, 4) } else { (160, 20) };
-        let buckets =
-            Aggregation::Base2ExponentialHistogram { max_size, max_scale, record_min_max: true };
-        let stream = || Stream::builder().with_aggregation(buckets).build().ok();
-        (is_exponential && instrument.kind() == InstrumentKind::Histogram).then(stream)?
-    }
-}
-
-/// The specification's minute would miss most of what a GPU's memory does.
-pub fn metric_interval(notices: &Notices) -> Duration {
-    Setting::shared("OTEL_METRIC_EXPORT_INTERVAL", notices, milliseconds)
-        .unwrap_or(Duration::from_secs(10))
 }
 
 pub fn queue_limits(signal: Signal, notices: &Notices) -> Limits {

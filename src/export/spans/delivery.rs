@@ -17,7 +17,7 @@ use crate::base::{Deadline, Error, Loss, Losses, Notices, Queue, Setting, Weigh}
 const MAX_SPANS: usize = 131_072;
 const MAX_WEIGHT: usize = 24 << 20;
 
-/// The queue of our own pipeline, in `pipeline/adapters.rs`. `pipeline/sending.rs` empties it.
+/// The queue of our own pipeline, in `pipeline/spans.rs`. `pipeline/sending.rs` empties it.
 pub trait SpanQueue: Send + Sync {
     /// It never blocks.
     fn push(&self, span: Outgoing);

@@ -3,7 +3,6 @@
 mod cgroup;
 mod process;
 mod system;
-mod usage;
 
 use std::sync::Arc;
 use std::time::Duration;

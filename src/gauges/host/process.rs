@@ -4,7 +4,6 @@ use std::time::Instant;
 
 use sysinfo::System;
 
-use super::usage::Usage;
 use super::{SHORTEST_WINDOW, cgroup};
 use crate::gauges::metrics::*;
 
@@ -19,7 +18,8 @@ pub struct ProcessReader {
 
 impl ProcessReader {
     pub fn read(&mut self, system: &mut System, is_thorough: bool) -> Option<Vec<Point>> {
-        let Usage { cpu_seconds, resident, virtual_size } = Usage::now(system)?;
+        let (cpu_seconds, sizes) = cpu_seconds_and_sizes(system)?;
+        let [virtual_size, resident] = sizes.map(|bytes| bytes as f64);
         let cores = self.cores_in_use(cpu_seconds);
         if is_thorough {
             // It honours the CPU affinity, and the quota of a cgroup of either version.
@@ -59,7 +59,29 @@ impl ProcessReader {
     }
 }
 
-/// That folder has two links, and one for each thread. Its status file would cost far more.
+/// The CPU time of this process, and its virtual and resident bytes.
+///
+/// sysinfo must not be asked here. When it first reads a process, it raises the limit on open
+/// files, for the program's children too, and may start rayon's global pool.
+#[cfg(any(target_os = "linux", target_os = "android"))]
+fn cpu_seconds_and_sizes(_: &mut System) -> Option<(f64, [u64; 2])> {
+    crate::sys::process::cpu_seconds().zip(crate::sys::process::memory_sizes())
+}
+
+#[cfg(not(any(target_os = "linux", target_os = "android")))]
+fn cpu_seconds_and_sizes(system: &mut System) -> Option<(f64, [u64; 2])> {
+    use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate};
+
+    let pid = Pid::from_u32(std::process::id());
+    let wanted = ProcessRefreshKind::nothing().without_tasks().with_cpu().with_memory();
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), true, wanted);
+    let process = system.process(pid)?;
+    let cpu_seconds = process.accumulated_cpu_time() as f64 / 1e3;
+    Some((cpu_seconds, [process.virtual_memory(), process.memory()]))
+}
+
+/// `/proc/self/task` has two links, and one more for each thread. Reading `/proc/self/status` would
+/// cost far more.
 #[cfg(target_os = "linux")]
 fn thread_count() -> Option<f64> {
     use std::os::unix::fs::MetadataExt;

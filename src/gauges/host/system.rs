@@ -13,23 +13,17 @@ const ACTIVE_ABOVE: f64 = 0.05;
 
 pub fn memory(system: &System) -> Vec<Point> {
     let (ram, swap) = (system.total_memory() as f64, system.total_swap() as f64);
-    let kinds = [
-        (
-            &SYSTEM_MEMORY_USAGE,
-            &SYSTEM_MEMORY_UTILIZATION,
-            "system.memory.state",
-            system.used_memory(),
-            ram,
-        ),
-        (&SWAP_USAGE, &SWAP_UTILIZATION, "system.paging.state", system.used_swap(), swap),
-    ];
     let mut points = Vec::new();
-    for (usage, utilization, key, used, total) in kinds.into_iter().filter(|kind| kind.4 > 0.0) {
-        for (state, bytes) in [("used", used as f64), ("free", total - used as f64)] {
+    let mut add = |[usage, utilization]: [&'static Metric; 2], key, used: u64, total: f64| {
+        let states = [("used", used as f64), ("free", total - used as f64)];
+        for (state, bytes) in states.into_iter().filter(|_| total > 0.0) {
             let labels = [KeyValue::new(key, state)].into();
             points.extend([usage.point(bytes, &labels), utilization.point(bytes / total, &labels)]);
         }
-    }
+    };
+    let of_ram = [&SYSTEM_MEMORY_USAGE, &SYSTEM_MEMORY_UTILIZATION];
+    add(of_ram, "system.memory.state", system.used_memory(), ram);
+    add([&SWAP_USAGE, &SWAP_UTILIZATION], "system.paging.state", system.used_swap(), swap);
     points.extend(unlabelled([(&SYSTEM_MEMORY_LIMIT, (ram > 0.0).then_some(ram))]));
     points
 }

@@ -1,7 +1,7 @@
 //! Whether another process had a part in a card's utilisation.
 //!
 //! NVML names the processes whose kernels ran. In a container it may name them by the host's ids,
-//! and some cards name none. Its list of the processes that have a context then helps, but is dear.
+//! and some cards name none. Its list of the processes that have a context then helps, but is slow.
 
 use std::time::{Duration, Instant};
 

@@ -10,6 +10,7 @@ use nvml_wrapper::Device;
 
 use super::processes::Processes;
 use crate::analysis::{Interval, Utilization};
+use crate::device::Moment;
 use crate::stats::Statistics;
 use crate::sys::nvml::utilization_samples;
 
@@ -56,7 +57,8 @@ impl Samples {
             return;
         };
         let Some(stamped) = utilization_samples(device, self.periods.last_seen) else { return };
-        let placed = self.periods.place(stamped, Now::read(statistics));
+        let Some(now) = Now::read(statistics) else { return };
+        let placed = self.periods.place(stamped, now);
         let first_busy = placed.iter().find(|(_, percent)| *percent > 0);
         let is_shared = first_busy.is_some_and(|(period, _)| {
             let since = self.periods.stamp_at(period.start);
@@ -83,14 +85,10 @@ struct Now {
 }
 
 impl Now {
-    /// It takes the best of a few tries, since the thread may be descheduled between the clocks.
-    fn read(statistics: &Statistics) -> Self {
-        let attempt = |()| {
-            let (before, unix) = (Instant::now(), UNIX_EPOCH.elapsed().unwrap_or_default());
-            (before.elapsed(), before, unix)
-        };
-        let (_, moment, unix) = [(); 2].map(attempt).into_iter().fold(attempt(()), Ord::min);
-        Self { run: statistics.clock.wall_time_at(moment), unix: unix.as_secs_f64() }
+    fn read(statistics: &Statistics) -> Option<Self> {
+        let Moment { instant, wall } = Moment::at(Instant::now())?;
+        let unix = wall.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
+        Some(Self { run: statistics.clock.wall_time_at(instant), unix })
     }
 }
 
