@@ -14,7 +14,9 @@ mod rank;
 mod setting;
 mod values;
 
+use std::cell::RefCell;
 use std::hash::{BuildHasher, RandomState};
+use std::thread::LocalKey;
 
 pub use error::Error;
 pub use export_thread::is_export_thread;
@@ -46,4 +48,13 @@ pub fn is_zero<T: Default + PartialEq>(amount: &T) -> bool {
 /// seeded it so that its runs repeat, and a draw of ours would change every later one of its own.
 pub fn random_fraction() -> f64 {
     fastrand::Rng::with_seed(RandomState::new().hash_one(())).f64()
+}
+
+/// Lends a thread-local to `access`. Returns `None` once this thread's locals have been destroyed, and
+/// inside another such call for the same one.
+pub fn with_local<L, T>(
+    local: &'static LocalKey<RefCell<L>>,
+    access: impl FnOnce(&mut L) -> Option<T>,
+) -> Option<T> {
+    local.try_with(|cell| access(&mut *cell.try_borrow_mut().ok()?)).ok()?
 }

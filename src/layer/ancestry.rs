@@ -11,17 +11,12 @@ use tracing::span::{Attributes, Id};
 use tracing_subscriber::layer::Context;
 use tracing_subscriber::registry::{LookupSpan, SpanRef};
 
-use super::core::LayerCore;
+use super::TimingLayer;
 use super::entry::SpanStack;
-use super::timed_span::{OpenSpans, TimedSpan};
+use super::timed_span::TimedSpan;
 
-pub struct Ancestry<'a> {
-    pub layer: &'a LayerCore,
-    pub open_spans: &'a OpenSpans,
-}
-
-impl Ancestry<'_> {
-    pub fn parent_of<S: Subscriber + for<'a> LookupSpan<'a>>(
+impl TimingLayer {
+    pub(super) fn parent_of<S: Subscriber + for<'a> LookupSpan<'a>>(
         &self,
         attributes: &Attributes<'_>,
         span: &SpanRef<'_, S>,
@@ -30,13 +25,13 @@ impl Ancestry<'_> {
         if attributes.is_root() {
             return None;
         }
-        let running = SpanStack::with(|stack| Some(stack.innermost(self.layer)?.timed.clone()));
+        let running = SpanStack::with(|stack| Some(stack.innermost(&self.core)?.timed.clone()));
         if attributes.parent().is_some() {
             return self.nearest_timed(span).or(running);
         }
         let is_ours = |current: &Id| {
             running.as_ref().is_some_and(|running| running.span == *current)
-                || self.open_spans.get(current).is_some()
+                || self.open_spans.get(&self.core, current).is_some()
                 || context.span(current).is_some_and(|span| self.is_adopted(&span))
         };
         if context.current_span().id().is_none_or(is_ours) {
@@ -59,7 +54,7 @@ impl Ancestry<'_> {
         span: &SpanRef<'_, S>,
     ) -> Option<Arc<TimedSpan>> {
         for ancestor in span.scope().skip(1) {
-            let timed = self.open_spans.get(&ancestor.id());
+            let timed = self.open_spans.get(&self.core, &ancestor.id());
             if timed.is_some() || self.is_adopted(&ancestor) {
                 return timed;
             }
@@ -68,13 +63,14 @@ impl Ancestry<'_> {
     }
 
     fn is_adopted<S: for<'a> LookupSpan<'a>>(&self, span: &SpanRef<'_, S>) -> bool {
-        self.layer.shared.selection.adopted().includes(span.metadata())
+        self.core.adopted().includes(span.metadata())
     }
 
-    /// The registry gives a stored span its parent before any layer sees it, so this cannot be
-    /// prevented.
-    pub fn warn_if_holding_open<S: for<'a> LookupSpan<'a>>(&self, stored: &SpanRef<'_, S>) {
-        let timed = stored.scope().find_map(|ancestor| self.open_spans.get(&ancestor.id()));
+    /// Warns if a stored span keeps a timed ancestor from closing. We cannot prevent that, since the
+    /// registry gives a span its parent before any layer sees it.
+    pub(super) fn warn_if_holding_open<S: for<'a> LookupSpan<'a>>(&self, stored: &SpanRef<'_, S>) {
+        let timed =
+            stored.scope().find_map(|ancestor| self.open_spans.get(&self.core, &ancestor.id()));
         let state = timed.as_deref().map(TimedSpan::state);
         let Some(state) = state.filter(|state| state.last_exit.is_some()) else { return };
         let message = format_args!(
@@ -83,7 +79,7 @@ impl Ancestry<'_> {
             state.row.name,
             stored.metadata().target()
         );
-        self.layer.shared.notices().once("adoption", "holds open", message);
+        self.core.shared.notices().once("adoption", "holds open", message);
     }
 }
 

@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 use tracing::Dispatch;
 use tracing::dispatcher::WeakDispatch;
 
+use super::adoption::Adopted;
 use super::cards::Cards;
 use super::filter::Selection;
 use super::sampler::TimingSampler;
@@ -89,6 +90,10 @@ impl LayerCore {
         let (is_export_disabled, subscriber) = Default::default();
         let (id, keeps_fields) = (UniqueId::next(), keeps_fields || shared.has_details);
         Arc::new(Self { id, shared, keeps_fields, export, is_export_disabled, subscriber })
+    }
+
+    pub fn adopted(&self) -> &Adopted {
+        self.shared.selection.adopted()
     }
 
     pub fn export(&self) -> &ExportMode {

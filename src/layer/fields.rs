@@ -13,7 +13,6 @@ use crate::compat::UnsignedFields;
 use crate::device::{DeviceStream, HOST_STREAM_ID, find_stream};
 use crate::usage::LabelValues;
 
-/// `tracing-opentelemetry` exports a span under this field's value.
 #[cfg(feature = "nvtx")]
 const NVTX_COLOR: &str = "nvtx.color";
 

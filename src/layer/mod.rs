@@ -15,6 +15,7 @@ mod cards;
 mod close;
 mod core;
 mod entry;
+mod evidence;
 mod exported_ids;
 mod fields;
 mod filter;
@@ -36,24 +37,24 @@ use tracing_subscriber::registry::{LookupSpan, SpanRef};
 pub use self::core::{ExportMode, LayerCore, Shared};
 pub use adoption::Adopted;
 pub use batch::share_batch;
-pub use filter::{FILTER_FIX, Selection, SetUpEvidence};
+pub use evidence::SetUpEvidence;
+pub use filter::{FILTER_FIX, Selection};
 pub use processor::Processors;
 pub use sampler::TimingSampler;
 pub use timed_span::{OpenSpans, kept_fields};
 pub use unfinished::{close_aggregator, end_open_spans};
 
-use crate::base::{UniqueId, Values};
+use crate::base::Values;
 use crate::compat::is_being_prolonged;
-use crate::stats::{Statistics, TimedCall};
 use adoption::Stored;
-use ancestry::Ancestry;
-use entry::SpanStack;
+use entry::{SpanStack, adopted};
 use fields::Fields;
 use state::SpanState;
 use timed_span::{TimedSpan, Tracked};
 
 pub struct TimingLayer {
     pub core: Arc<LayerCore>,
+    /// All the layers of one telemetry share this.
     pub open_spans: Arc<OpenSpans>,
 }
 
@@ -65,9 +66,9 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
     fn on_new_span(&self, attributes: &Attributes<'_>, id: &Id, context: Context<'_, S>) {
         let (core, metadata) = (&self.core, attributes.metadata());
         let Some(span) = self.span(id, &context) else { return };
-        let adopted = core.shared.selection.adopted();
-        if adopted.includes(metadata) && !adoption::is_making_stand_in() {
-            let stored = Stored::new(attributes, core.id, adopted.note_match(metadata));
+        let is_adopted = core.adopted().includes(metadata);
+        if is_adopted && !adoption::is_making_stand_in() {
+            let stored = Stored::new(attributes, core.id, core.adopted().note_match(metadata));
             return Tracked::Stored(stored).attach_to(&span);
         }
         let values = core.keeps_fields.then(|| Values::read(&Record::new(attributes.values())));
@@ -79,19 +80,15 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
                 fields.runs_on.clone().or_else(inherited).unwrap_or_default().stream(),
             );
         }
-        let parent = self.ancestry().parent_of(attributes, &span, &context);
+        let parent = self.parent_of(attributes, &span, &context);
         let mut state = SpanState::open(&core.shared, metadata, &mut fields);
         state.inherit(&core.shared, parent.as_ref().map(|parent| parent.state()).as_deref_mut());
         let is_root = parent.is_none() && state.step.is_none();
         state.role.declare(metadata, &fields, state.labels.as_deref(), is_root);
         state.update(&core.shared, fields);
         state.fields = values.unwrap_or_default();
-        if adopted.includes(metadata) {
-            state.adopted =
-                adoption::describe_stand_in(core.id, &state.row, core.shared.statistics());
-            if let Some(one_in) = adopted.one_in.filter(|&one_in| one_in > 1 && state.is_counted) {
-                state.row.mark_as_sample(one_in);
-            }
+        if is_adopted {
+            adopted::open_stand_in(&mut state, core);
         }
         let timed = TimedSpan::new(core, id, parent.as_ref(), state);
         self.open_spans.add(&timed);
@@ -112,7 +109,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
                 entry::record(&timed, fields);
             }
             Some(Tracked::Stored(stored)) => {
-                adoption::record(&stored, values, self.core.subscriber())
+                adoption::entries::record(&stored, values, self.core.subscriber())
             }
             None => {}
         }
@@ -120,40 +117,39 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for TimingLayer {
 
     fn on_enter(&self, id: &Id, context: Context<'_, S>) {
         let Some(span) = self.span(id, &context).filter(|_| !is_being_prolonged()) else { return };
-        if adoption::enter_if_left_out(id, span.metadata(), self) {
+        if adopted::enter_if_left_out(id, span.metadata(), &self.core) {
             return;
         }
         match Tracked::find(&span, &self.core) {
             Some(Tracked::Timed(timed)) => entry::enter(&timed),
             Some(Tracked::Stored(stored)) => {
-                let number = adoption::enter(id, &stored, self);
+                let number = adopted::enter(id, &stored, &self.core);
                 if number.is_some_and(|number| number > 1 && number.is_power_of_two()) {
-                    self.ancestry().warn_if_holding_open(&span);
+                    self.warn_if_holding_open(&span);
                 }
             }
             None => {}
         }
     }
 
-    fn on_exit(&self, id: &Id, context: Context<'_, S>) {
-        if self.core.shared.origin.is_inherited() || is_being_prolonged() {
-            return;
-        }
-        if adoption::exit(id, self) {
+    fn on_exit(&self, id: &Id, _: Context<'_, S>) {
+        let core = &self.core;
+        if core.shared.origin.is_inherited()
+            || is_being_prolonged()
+            || adoption::entries::exit(id, core.id, core.adopted(), || core.subscriber())
+        {
             return;
         }
         // A panic that is unwinding through the span may have poisoned its extensions.
-        let entered = SpanStack::with(|stack| stack.entered(&self.core, id)).map(Tracked::Timed);
-        if let Some(Tracked::Timed(timed)) =
-            entered.or_else(|| Tracked::find(&context.span(id)?, &self.core))
-        {
+        let entered = SpanStack::with(|stack| stack.entered(core, id));
+        if let Some(timed) = entered.or_else(|| self.open_spans.get(core, id)) {
             entry::exit(&timed);
         }
     }
 
     fn on_close(&self, id: Id, _: Context<'_, S>) {
         if !self.core.shared.origin.is_inherited()
-            && let Some(timed) = self.open_spans.close(&id)
+            && let Some(timed) = self.open_spans.close(&self.core, &id)
         {
             close::close(&timed);
         }
@@ -167,44 +163,5 @@ impl TimingLayer {
         S: Subscriber + for<'b> LookupSpan<'b>,
     {
         if self.core.shared.origin.is_inherited() { None } else { context.span(id) }
-    }
-
-    fn ancestry(&self) -> Ancestry<'_> {
-        Ancestry { layer: &self.core, open_spans: &self.open_spans }
-    }
-}
-
-impl adoption::Surroundings for TimingLayer {
-    fn id(&self) -> UniqueId {
-        self.core.id
-    }
-
-    fn adopted(&self) -> &Adopted {
-        self.core.shared.selection.adopted()
-    }
-
-    fn statistics(&self) -> &Statistics {
-        self.core.shared.statistics()
-    }
-
-    fn subscriber(&self) -> Option<Dispatch> {
-        self.core.subscriber()
-    }
-
-    fn innermost(&self) -> Option<(UniqueId, Id)> {
-        SpanStack::with(|stack| {
-            stack.innermost(&self.core).map(|frame| (frame.timed.id, frame.timed.span.clone()))
-        })
-    }
-
-    fn note_call(&self, timed: Option<&TimedCall>) {
-        SpanStack::with(|stack| {
-            let mut state = stack.innermost(&self.core)?.timed.state();
-            let calls = &mut state.extras().calls;
-            calls.all += 1;
-            calls.left_out += u64::from(timed.is_none());
-            calls.weight += timed.map_or(0.0, |call| call.weight);
-            Some(())
-        });
     }
 }

@@ -16,7 +16,7 @@ use opentelemetry_sdk::trace::{Span, SpanData, SpanProcessor};
 use super::core::Shared;
 use super::timed_span::OpenSpans;
 use super::unfinished::copy_open_spans;
-use crate::base::{Deadline, lock};
+use crate::base::{Deadline, UniqueId, lock};
 use crate::export::spans::{Outgoing, SpanSink, root_of};
 
 /// `force_flush` has no timeout of its own; this is the batch processor's.
@@ -26,27 +26,30 @@ const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct Processors {
     shared: Arc<Shared>,
     adds_step_roots: bool,
-    /// The layers whose open spans go to the application's processor when that shuts down.
-    layers: Mutex<Vec<Weak<OpenSpans>>>,
+    /// These go to the application's processor when that shuts down.
+    open_spans: Arc<OpenSpans>,
+    /// The open spans of the layers that are older than this id have gone already.
+    delivered_until: Mutex<UniqueId>,
     wrapped: Mutex<Vec<Weak<dyn SpanProcessor>>>,
 }
 
 impl Processors {
-    pub fn new(shared: Arc<Shared>, adds_step_roots: bool) -> Arc<Self> {
+    pub fn new(
+        shared: Arc<Shared>,
+        open_spans: Arc<OpenSpans>,
+        adds_step_roots: bool,
+    ) -> Arc<Self> {
         Arc::new(Self {
             shared,
             adds_step_roots,
-            layers: Mutex::default(),
+            open_spans,
+            delivered_until: Mutex::new(UniqueId::next()),
             wrapped: Mutex::default(),
         })
     }
 
     pub fn sending_to(self: &Arc<Self>, to: SpanSink) -> Processor {
         Processor { all: self.clone(), to }
-    }
-
-    pub fn add_layer(&self, open_spans: &Arc<OpenSpans>) {
-        lock(&self.layers).push(Arc::downgrade(open_spans));
     }
 
     /// This is for a process that ends without shutting its own provider down. It may hang. With
@@ -61,10 +64,10 @@ impl Processors {
         }
     }
 
-    /// Only the first call finds any.
+    /// Each layer's are delivered only once.
     fn deliver_open_spans(&self, to: &SpanSink, deadline: Deadline) {
-        let layers = lock(&self.layers).drain(..).filter_map(|layer| layer.upgrade()).collect();
-        for span in copy_open_spans(layers, to.clone(), deadline) {
+        let since = std::mem::replace(&mut *lock(&self.delivered_until), UniqueId::next());
+        for span in copy_open_spans(self.open_spans.clone(), since, to.clone(), deadline) {
             self.shared.aggregator.outputs.delivery.send_on_this_thread(span, to);
         }
     }

@@ -107,25 +107,25 @@ pub fn kept_fields<T>(span: &SpanRef<'_, Registry>, read: impl FnOnce(&Values) -
     Some(read(state.as_ref().map_or(&Values::default(), |state| &state.fields)))
 }
 
-/// The timed spans of one layer that have not closed.
+/// The timed spans that have not closed, by their layer's id and their own in its subscriber.
 ///
 /// Shutdown exports those that are left, and the registry cannot list them. Ancestors and closing
 /// spans are found here too, and not in their extensions. tracing-subscriber's console locks those
 /// while it formats a field, which may open a span, or panic and so poison the lock.
 #[derive(Default)]
-pub struct OpenSpans(Mutex<HashMap<Id, Weak<TimedSpan>>>);
+pub struct OpenSpans(Mutex<HashMap<(UniqueId, Id), Weak<TimedSpan>>>);
 
 impl OpenSpans {
     pub(super) fn add(&self, timed: &Arc<TimedSpan>) {
-        lock(&self.0).insert(timed.span.clone(), Arc::downgrade(timed));
+        lock(&self.0).insert((timed.core.id, timed.span.clone()), Arc::downgrade(timed));
     }
 
-    pub(super) fn get(&self, span: &Id) -> Option<Arc<TimedSpan>> {
-        lock(&self.0).get(span)?.upgrade()
+    pub(super) fn get(&self, layer: &LayerCore, span: &Id) -> Option<Arc<TimedSpan>> {
+        lock(&self.0).get(&(layer.id, span.clone()))?.upgrade()
     }
 
-    pub(super) fn close(&self, span: &Id) -> Option<Arc<TimedSpan>> {
-        let timed = lock(&self.0).remove(span)?.upgrade()?;
+    pub(super) fn close(&self, layer: &LayerCore, span: &Id) -> Option<Arc<TimedSpan>> {
+        let timed = lock(&self.0).remove(&(layer.id, span.clone()))?.upgrade()?;
         *lock(&timed.is_open) = false;
         Some(timed)
     }

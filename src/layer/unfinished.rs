@@ -16,7 +16,7 @@ use super::exported_ids;
 use super::timed_span::{OpenSpans, TimedSpan, span_in};
 use crate::aggregator::{Aggregator, exported_id};
 use crate::base::names::{SCOPE, TIMER_UNFINISHED};
-use crate::base::{Deadline, Untimed, finish_by};
+use crate::base::{Deadline, UniqueId, Untimed, finish_by};
 use crate::export::spans::{
     Annotations, Corrections, Outgoing, PendingExport, SpanSink, plain_span,
 };
@@ -34,7 +34,7 @@ struct OpenSpan {
 }
 
 /// Closes the aggregator, and gives each request that is still open what it has cost so far.
-pub fn close_aggregator(aggregator: &Aggregator, layers: &[Arc<OpenSpans>], deadline: Deadline) {
+pub fn close_aggregator(aggregator: &Aggregator, spans: &OpenSpans, deadline: Deadline) {
     let mut open = Vec::new();
     let describe = |timed: &Arc<TimedSpan>| {
         let state = timed.state();
@@ -46,7 +46,7 @@ pub fn close_aggregator(aggregator: &Aggregator, layers: &[Arc<OpenSpans>], dead
         Some(span)
     };
     let mut costs = aggregator.close(deadline, || {
-        open.extend(layers.iter().flat_map(|spans| spans.all()));
+        open = spans.all();
         open.iter().filter_map(describe).collect()
     });
     for timed in open {
@@ -81,8 +81,11 @@ pub fn end_open_spans(spans: &OpenSpans, deadline: Deadline) {
 /// Makes a span for each open one that has been entered, without its fields and events. This is for
 /// the application's provider, which ends no span once it has begun to shut down. Ending them
 /// earlier, at our own shutdown, would cut short those that were going to close in time.
+///
+/// Only the layers that were made after `layers_since` count.
 pub fn copy_open_spans(
-    layers: Vec<Arc<OpenSpans>>,
+    spans: Arc<OpenSpans>,
+    layers_since: UniqueId,
     to: SpanSink,
     deadline: Deadline,
 ) -> Vec<Outgoing> {
@@ -103,7 +106,7 @@ pub fn copy_open_spans(
         Some(open.annotate(data, to.clone()).0)
     };
     let copy_all = move || {
-        let all = layers.iter().flat_map(|spans| exported_among(spans));
+        let all = exported_among(&spans).into_iter().filter(|timed| timed.core.id > layers_since);
         let entered = all.filter(|timed| timed.state().was_entered);
         entered.filter_map(OpenSpan::of).filter_map(copy).collect()
     };

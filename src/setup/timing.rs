@@ -1,13 +1,13 @@
 //! Puts the timers together: the layer's shared parts, the aggregator and the consumers.
 
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use opentelemetry::metrics::Meter;
 
 use super::set_up_check::{CheckThread, SetUpCheck};
 use crate::aggregator::{Aggregator, Outputs, SpanJoin, Status, register_gauges};
-use crate::base::{Deadline, Error, Notices, lock};
+use crate::base::{Deadline, Error, Notices};
 use crate::consumers::{
     ActiveTimeConsumer, Callback, CallbackConsumer, Exemplars, GpuTimeMetrics, MemoryConsumer,
     SummaryConsumer, TimerMetrics, VerdictConsumer, duration_bounds,
@@ -66,9 +66,7 @@ pub struct Timing {
     pub exemplars: Arc<Exemplars>,
     set_up: SetUp,
     callback: Option<Arc<CallbackConsumer>>,
-    /// The layer whose spans our own pipeline exports, if there is one.
-    own_layer: Mutex<Option<Arc<OpenSpans>>>,
-    layers: Mutex<Vec<Weak<OpenSpans>>>,
+    open_spans: Arc<OpenSpans>,
     check: CheckThread,
     polling: Polling,
 }
@@ -118,15 +116,16 @@ impl Timing {
             has_details,
             origin: Origin::here(),
         });
+        let open_spans = Arc::<OpenSpans>::default();
+        let adds_step_roots = spans == ExportedSpans::WithStepRoots;
         let timing = Self {
-            processors: Processors::new(shared.clone(), spans == ExportedSpans::WithStepRoots),
+            processors: Processors::new(shared.clone(), open_spans.clone(), adds_step_roots),
             shared,
             spans,
             exemplars,
             set_up,
             callback,
-            own_layer: Mutex::default(),
-            layers: Mutex::default(),
+            open_spans,
             check: CheckThread::default(),
             polling: Polling::default(),
         };
@@ -167,13 +166,7 @@ impl Timing {
             SetUp::Parts => false,
         };
         let core = LayerCore::new(self.shared.clone(), export, keeps_fields);
-        let layer = TimingLayer { core, open_spans: Arc::default() };
-        lock(&self.layers).push(Arc::downgrade(&layer.open_spans));
-        match self.set_up {
-            SetUp::Parts => self.processors.add_layer(&layer.open_spans),
-            SetUp::Init | SetUp::Layer => *lock(&self.own_layer) = Some(layer.open_spans.clone()),
-        }
-        layer
+        TimingLayer { core, open_spans: self.open_spans.clone() }
     }
 
     fn outputs(&self) -> &Outputs {
@@ -232,10 +225,9 @@ impl Timing {
     pub fn close(&self, deadline: Deadline) {
         self.shared.selection.adopted().report_unmatched(self.notices());
         self.check.finish(deadline.within(deadline.remaining() / 8));
-        let layers = Vec::from_iter(lock(&self.layers).iter().filter_map(Weak::upgrade));
-        close_aggregator(&self.shared.aggregator, &layers, deadline);
-        if let Some(open_spans) = lock(&self.own_layer).take() {
-            end_open_spans(&open_spans, deadline.within(deadline.remaining() / 4));
+        close_aggregator(&self.shared.aggregator, &self.open_spans, deadline);
+        if self.set_up != SetUp::Parts {
+            end_open_spans(&self.open_spans, deadline.within(deadline.remaining() / 4));
         }
         self.polling.end();
         self.outputs().consumers.iter().for_each(|consumer| consumer.stop(deadline));

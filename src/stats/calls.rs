@@ -66,8 +66,17 @@ impl TimedCall {
 pub struct CallsInside {
     pub all: u64,
     pub left_out: u64,
-    /// That of the timed ones.
+    /// The sum of the timed calls' weights.
     pub weight: f64,
+}
+
+impl CallsInside {
+    /// Adds a call that is `timed`, or else left out.
+    pub fn add(&mut self, timed: Option<&TimedCall>) {
+        self.all += 1;
+        self.left_out += u64::from(timed.is_none());
+        self.weight += timed.map_or(0.0, |call| call.weight);
+    }
 }
 
 /// Finds how much of the cost of timing is in the GPU times of timed calls.

@@ -20,7 +20,7 @@ mod steps;
 pub use active::{HeldTime, Timers};
 pub use calls::{AdoptedEntry, CallsInside, TimedCall};
 pub use conditions::DeviceReading;
-pub use layers::{Occupant, Place};
+pub use layers::{Layers, Occupant, Place};
 pub use rows::{Generation, Row, Rows};
 pub use statistics::Statistics;
 pub use step_work::StepWork;

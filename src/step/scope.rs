@@ -95,14 +95,14 @@ pub struct Inside(Arc<StepSpan>);
 
 impl Inside {
     pub fn enter(step: &Arc<StepSpan>) -> Self {
-        let _ = STEPS.try_with(|steps| steps.borrow_mut().push(step.clone()));
+        _ = STEPS.try_with(|steps| steps.borrow_mut().push(step.clone()));
         Self(step.clone())
     }
 }
 
 impl Drop for Inside {
     fn drop(&mut self) {
-        let _ = STEPS.try_with(|steps| steps.borrow_mut().retain(|s| !Arc::ptr_eq(s, &self.0)));
+        _ = STEPS.try_with(|steps| steps.borrow_mut().retain(|s| !Arc::ptr_eq(s, &self.0)));
     }
 }
 

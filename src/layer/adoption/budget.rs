@@ -5,8 +5,6 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
 
 use smallvec::SmallVec;
 
@@ -17,7 +15,7 @@ const FIRST_CALLS: u64 = 16;
 /// The part of a model's time that timing may cost.
 const BUDGET: f64 = 0.01;
 /// A call that is slower by this much would show in the service's latency.
-const NOTICEABLE: f64 = 0.05;
+pub const NOTICEABLE: f64 = 0.05;
 /// Such calls must stay out of the p99. With the jitter, this is always over 200.
 const RARELY: f64 = 256.0;
 const AT_LEAST_ONE_IN: f64 = 10_000.0;
@@ -69,32 +67,10 @@ impl Budget {
     }
 }
 
-/// What all threads have spent on the calls that are timed only rarely, because it slows them.
-///
-/// A request waits for such a call on another thread, so every span that is open meanwhile is suspect.
-#[derive(Debug, Default)]
-pub struct NoticeableCost {
-    nanoseconds: AtomicU64,
-}
-
-impl NoticeableCost {
-    pub(super) fn add(&self, time: Duration) {
-        self.nanoseconds.fetch_add(time.as_nanos() as u64, Ordering::Relaxed);
-    }
-
-    pub fn so_far(&self) -> Duration {
-        Duration::from_nanos(self.nanoseconds.load(Ordering::Relaxed))
-    }
-
-    /// Whether a span of so many `seconds`, which began when this was `before`, may be noticeably longer for it.
-    pub fn has_slowed(&self, before: Duration, seconds: f64) -> bool {
-        let cost = (self.so_far() - before).as_secs_f64();
-        cost > NOTICEABLE * (seconds - cost)
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
 
     /// The numbers of the timed calls, where timing costs 1 ms and call `n` takes `seconds(n)`.

@@ -17,7 +17,7 @@ use tracing::{Dispatch, Level, Metadata};
 
 use super::stored::Stored;
 use crate::base::names::TARGET;
-use crate::base::{UniqueId, lock};
+use crate::base::{UniqueId, lock, with_local};
 use crate::stats::TimedCall;
 
 /// This is more than the threads that call models within two seconds.
@@ -50,10 +50,6 @@ thread_local! {
     static CALL: RefCell<Option<Call>> = const { RefCell::new(None) };
 }
 
-fn with_call<T>(access: impl FnOnce(&mut Option<Call>) -> Option<T>) -> Option<T> {
-    CALL.try_with(|call| access(&mut *call.try_borrow_mut().ok()?)).ok()?
-}
-
 impl Call {
     /// Returns whether the span's entry is a part of it.
     fn add(&mut self, span: &Id, layer: UniqueId, around: Option<UniqueId>) -> bool {
@@ -70,7 +66,7 @@ impl Call {
 
 /// Adds an outermost entry to this thread's call, if that is left out. Returns whether it is counted.
 pub fn join_if_left_out(span: &Id, layer: UniqueId, around: Option<UniqueId>) -> Option<bool> {
-    with_call(|call| {
+    with_local(&CALL, |call| {
         let call = call.as_mut()?;
         let Treatment::LeftOut { is_counted } = call.treatment else { return None };
         call.add(span, layer, around).then_some(is_counted)
@@ -85,7 +81,7 @@ pub fn join(
     around: Option<UniqueId>,
     treatment: impl FnOnce() -> Treatment,
 ) -> Option<(Treatment, Option<Weak<CallSpan>>)> {
-    with_call(|current| {
+    with_local(&CALL, |current| {
         if let Some(call) = current
             && stored.id < call.id
             && call.add(span, stored.layer, around)
@@ -134,10 +130,10 @@ impl Drop for CallSpan {
 pub struct CallSpans(Mutex<Vec<Arc<CallSpan>>>);
 
 impl CallSpans {
-    /// That of this thread's call, unless `stored` seems to be all of that call. This may call the
-    /// whole subscriber.
+    /// The root span of this thread's call, which is made if need be. A call that seems to consist of
+    /// `stored` alone gets none. This may call the whole subscriber.
     pub fn current(&self, stored: &Stored, subscriber: &Dispatch) -> Option<Arc<CallSpan>> {
-        let (known, entered) = with_call(|call| {
+        let (known, entered) = with_local(&CALL, |call| {
             let call = call.as_ref()?;
             Some((call.span.as_ref().and_then(Weak::upgrade), call.entered.len()))
         })?;
@@ -153,7 +149,7 @@ impl CallSpans {
             .new_span(&Attributes::new_root(&METADATA, &METADATA.fields().value_set_all(&[])));
         let span = Arc::new(CallSpan { id, subscriber: subscriber.clone(), was_used: true.into() });
         lock(&self.0).push(span.clone());
-        with_call(|call| call.as_mut().map(|call| call.span = Some(Arc::downgrade(&span))));
+        with_local(&CALL, |call| call.as_mut().map(|call| call.span = Some(Arc::downgrade(&span))));
         Some(span)
     }
 

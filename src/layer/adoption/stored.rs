@@ -5,9 +5,9 @@ use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, RwLock};
 
-use tracing::Metadata;
-use tracing::field::{Field, Value, ValueSet, Visit};
-use tracing::span::Attributes;
+use tracing::field::{Field, Value, Visit};
+use tracing::span::{Attributes, Id};
+use tracing::{Dispatch, Metadata};
 
 use super::budget::Budget;
 use crate::base::names::OTEL_NAME;
@@ -31,6 +31,21 @@ pub struct Callsite {
 thread_local! {
     /// The adopted span that this thread made last, until it enters any.
     static JUST_MADE: Cell<Option<UniqueId>> = const { Cell::new(None) };
+    static MAKES_STAND_IN: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Tells a stand-in from its stored span, while it is being filtered and created.
+pub fn is_making_stand_in() -> bool {
+    MAKES_STAND_IN.get()
+}
+
+/// Puts the flag back, also if another layer panics.
+struct MakingStandIn(bool);
+
+impl Drop for MakingStandIn {
+    fn drop(&mut self) {
+        MAKES_STAND_IN.set(self.0);
+    }
 }
 
 pub fn has_just_made_one() -> bool {
@@ -41,7 +56,7 @@ pub struct Stored {
     pub id: UniqueId,
     /// The id of the layer that keeps it.
     pub layer: UniqueId,
-    pub metadata: &'static Metadata<'static>,
+    metadata: &'static Metadata<'static>,
     callsite: Arc<Callsite>,
     values: RwLock<Vec<Option<Kept>>>,
     /// Its first `otel.name`.
@@ -81,10 +96,20 @@ impl Stored {
         Keep(self)
     }
 
-    pub fn with_values<T>(&self, borrow: impl FnOnce(&ValueSet<'_>) -> T) -> T {
+    /// Makes a span with its callsite and fields, unless the subscriber's filters refuse that.
+    ///
+    /// A contextual parent would be the stored span, whose ancestors are those of load time. With no
+    /// timed `parent`, though, only a contextual one continues an attached OpenTelemetry context.
+    pub fn make_stand_in(&self, parent: Option<Id>, subscriber: &Dispatch) -> Option<Id> {
         let kept = read(&self.values).clone();
         let values: Vec<_> = kept.iter().map(|kept| Some(kept.as_deref()? as &dyn Value)).collect();
-        borrow(&self.metadata.fields().value_set_all(&values))
+        let values = self.metadata.fields().value_set_all(&values);
+        let attributes = match parent {
+            Some(parent) => Attributes::child_of(parent, self.metadata, &values),
+            None => Attributes::new(self.metadata, &values),
+        };
+        let _making = MakingStandIn(MAKES_STAND_IN.replace(true));
+        subscriber.enabled(self.metadata).then(|| subscriber.new_span(&attributes))
     }
 
     pub fn note_entry(&self) {
@@ -118,7 +143,7 @@ impl Stored {
         self.name.get().map_or(self.metadata.name(), |own| own)
     }
 
-    /// That of the calls which it begins.
+    /// The budget of the calls that begin with this span.
     pub fn budget(&self) -> &Mutex<Budget> {
         self.budget.get_or_init(|| {
             let mut all = lock(&self.callsite.budgets);

@@ -7,8 +7,8 @@ use foldhash::HashMap;
 use tracing::callsite::Identifier;
 use tracing::{Level, Metadata};
 
-use super::budget::NoticeableCost;
 use super::calls::CallSpans;
+use super::cost::NoticeableCost;
 use super::stored::{Callsite, Stored};
 use crate::base::{Notices, lock, random_fraction};
 use crate::stats::TimedCall;
@@ -43,11 +43,9 @@ impl Adopted {
     }
 
     pub fn includes(&self, metadata: &Metadata<'_>) -> bool {
-        *metadata.level() > Level::INFO && metadata.is_span() && self.has(metadata.target())
-    }
-
-    fn has(&self, target: &str) -> bool {
-        self.targets.iter().any(|(adopted, _)| covers(adopted, target))
+        *metadata.level() > Level::INFO
+            && metadata.is_span()
+            && self.targets.iter().any(|(adopted, _)| covers(adopted, metadata.target()))
     }
 
     /// Returns the call that begins with the span's outermost entry of this `number`, if it is to be timed.
@@ -66,7 +64,7 @@ impl Adopted {
     /// Notes that a span has been adopted, and returns its callsite.
     pub fn note_match(&self, metadata: &Metadata<'_>) -> Arc<Callsite> {
         for (adopted, has_matched) in &self.targets {
-            if !has_matched.load(Ordering::Relaxed) && covers(adopted, metadata.target()) {
+            if covers(adopted, metadata.target()) {
                 has_matched.store(true, Ordering::Relaxed);
             }
         }

@@ -1,8 +1,9 @@
 //! What happens when a timed span is entered and left, or has a field recorded in between.
 //!
 //! Each pushes a frame on the thread's `stack` and, if it is on a stream, records two `marks`: a CUDA
-//! event at either end.
+//! event at either end. An `adopted` span gets here through its stand-in, if its call is timed.
 
+pub mod adopted;
 mod marks;
 mod stack;
 

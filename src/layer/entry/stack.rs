@@ -10,8 +10,9 @@ use std::time::{Duration, Instant};
 use tracing::span::Id;
 
 use super::marks::OpenEntry;
-use crate::base::{Untimed, thread_number};
-use crate::layer::adoption::{stored_behind, thread_cost};
+use crate::base::{Untimed, thread_number, with_local};
+use crate::layer::adoption::entries::stored_behind;
+use crate::layer::adoption::thread_cost;
 use crate::layer::cards::{Site, card_among_several};
 use crate::layer::core::LayerCore;
 use crate::layer::fields::RunsOn;
@@ -153,7 +154,7 @@ thread_local! {
 impl SpanStack {
     /// Returns `None` once this thread's locals have been destroyed, and inside another such call.
     pub fn with<T>(access: impl FnOnce(&mut Self) -> Option<T>) -> Option<T> {
-        STACK.try_with(|stack| access(&mut *stack.try_borrow_mut().ok()?)).ok()?
+        with_local(&STACK, access)
     }
 
     fn of_layer(&self, layer: &LayerCore) -> impl DoubleEndedIterator<Item = &Frame> + use<'_> {

@@ -297,6 +297,19 @@ fn spans_that_are_made_for_each_call_are_within_the_budget_too() {
     });
 }
 
+#[test]
+fn a_model_too_large_for_the_tree_gets_one_warning_and_its_timers_count_every_layer() {
+    let outcome = Program::new().without_export().run(|| {
+        let (telemetry, model) = (adopting(), Llama::load(250));
+        (0..2).for_each(|_| model.forward(|_, _| {}));
+        let summary = telemetry.summary();
+        assert_eq!(summary.timer("linear").unwrap().host.unwrap().count, 2 * (250 * 7 + 1));
+        assert_eq!(summary.layers.len(), 251);
+        assert_eq!(summary.layers[250].layers, []);
+    });
+    outcome.assert_one_warning("holds up to 2000 layers");
+}
+
 fn warns_of_a_hidden_model(filter: Targets) {
     let outcome = Program::new().patience(AMPLE * 4).run(|| {
         let (_telemetry, layer) = tracing_gpu::builder().adopt("llama").build_layer().unwrap();
