@@ -128,7 +128,7 @@ pub fn describe_stand_in(layer: UniqueId, name: &Arc<str>, model: &Layers) -> Op
 pub fn stored_behind(span: &Id) -> Option<usize> {
     with_local(&ENTRIES, |entries| {
         let own = entries.last_mut()?.timed().filter(|own| own.stand_in.as_ref() == Some(span))?;
-        Some(Arc::as_ptr(&own.stored).addr())
+        own.stored.address()
     })
 }
 

@@ -66,6 +66,8 @@ pub struct Stored {
     outermost_entries: AtomicU64,
     /// It was entered as soon as it was made, so it is no numbered layer of a loaded model.
     was_made_for_entry: AtomicBool,
+    /// That entry has been its only one.
+    is_new: AtomicBool,
     /// It has begun a call that went on after it.
     has_followers: AtomicBool,
     life: Arc<()>,
@@ -84,6 +86,7 @@ impl Stored {
             budget: OnceLock::new(),
             outermost_entries: 0.into(),
             was_made_for_entry: false.into(),
+            is_new: false.into(),
             has_followers: false.into(),
             life: Arc::default(),
         };
@@ -113,9 +116,15 @@ impl Stored {
     }
 
     pub fn note_entry(&self) {
-        if JUST_MADE.take() == Some(self.id) {
-            self.was_made_for_entry.store(true, Ordering::Relaxed);
-        }
+        let is_new = JUST_MADE.take() == Some(self.id);
+        self.is_new.store(is_new, Ordering::Relaxed);
+        self.was_made_for_entry.fetch_or(is_new, Ordering::Relaxed);
+    }
+
+    /// What identifies it in the model's next call. A span that was made for this entry may not live
+    /// until then, and its address would pass to another layer's.
+    pub fn address(&self) -> Option<usize> {
+        (!self.is_new.load(Ordering::Relaxed)).then(|| std::ptr::from_ref(self).addr())
     }
 
     /// Returns the number of this one, from 1.

@@ -104,3 +104,27 @@ fn another_clocks_device_is_not_taken_for_the_card_of_the_same_number() {
         assert_near(of("gpu.active_time") + of("gpu.active_time.unknown"), held, 0.01);
     }
 }
+
+#[test]
+fn layers_whose_spans_are_made_for_each_call_are_followed_to_their_cards_too() {
+    let outcome = Program::new().sim("devices=2").run(|| {
+        let _telemetry = tracing_gpu::builder().adopt("some_model").init().unwrap();
+        let gpus = [0, 1].map(Gpu::on_device);
+        gpus.iter().for_each(Gpu::hold);
+        for call in 0..4 {
+            let _forward = gpus[0].span("forward").entered();
+            for n in 1..=4_u64 {
+                let _layer = trace_span!(target: "some_model", "layer", call, n).entered();
+                gpus[usize::from(n > 2)].launch(ms(n));
+            }
+        }
+        sim::release();
+    });
+    let mut layers = outcome.named("layer");
+    layers.retain(|layer| layer.int("call") > 0);
+    assert_eq!(layers.len(), 12);
+    for layer in layers {
+        assert_eq!(layer.text("hw.id"), sim::uuid(usize::from(layer.int("n") > 2)));
+        assert_true_duration(layer.double("gpu.duration"), ms(layer.int("n") as u64));
+    }
+}
