@@ -1,33 +1,4 @@
-//! GPU time on `tracing` spans for [burn](https://burn.dev), through [`tracing_gpu`].
-//!
-//! ```no_run
-//! use burn::{backend::Dispatch, tensor::Device}; // with burn's `extension` feature
-//! use tracing_gpu::tracing::info_span;
-//!
-//! let (telemetry, device) = (tracing_gpu::init()?, Device::default());
-//! let gpu = tracing_gpu_burn::stream::<Dispatch>(&telemetry, device.as_dispatch());
-//!
-//! let _step = telemetry.step(1);
-//! let _forward = info_span!("forward", gpu.stream = gpu.id()).entered();
-//! # Ok::<(), tracing_gpu::Error>(())
-//! ```
-//!
-//! **This costs more than CUDA events do.** Each edge of a span waits for burn's worker threads and
-//! ends a fusion, so time a few coarse spans. Only those that name the stream are timed, and only the
-//! work that their own thread queues.
-//!
-//! - Spans inside `burn::tensor::capture` are untimed (`capturing`) and leave the graph as it would
-//!   be without them. Time the graph's replay.
-//! - On CUDA and HIP, GPU times arrive 0.1 to 10 s late, because burn can wait for one only by
-//!   spinning. A flush or a shutdown reads them at once.
-//! - On wgpu a span with no work is untimed (`empty`), and the verdict leaves its steps out.
-//! - On Metal, and on an adapter with no timestamps, burn waits for the GPU at both edges. Timing is
-//!   off there, with one warning, unless you use [`stream_with`] and [`Options::may_wait`].
-//! - Compiling and tuning a kernel can count as GPU time, so call `reset()` after the first steps.
-//! - A span's `hw.id` is a name such as `burn-cuda-0` and not the GPU's UUID, so it does not join
-//!   NVML's gauges and has no throttle reasons.
-//! - burn's pool shows in the `gpu.memory.pool.*` gauges, and [`cleanup`] lets a reclaim shrink it.
-
+#![doc = include_str!("../README.md")]
 #![deny(unsafe_code)]
 
 mod clock;

@@ -1,4 +1,5 @@
 //! The repository's own tools and layout.
 
 mod layout;
+mod packages;
 mod simulator;
