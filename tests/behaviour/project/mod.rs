@@ -1,5 +1,6 @@
 //! The repository's own tools and layout.
 
 mod layout;
+mod manual;
 mod packages;
 mod simulator;

@@ -61,7 +61,7 @@ fn soak() {
 }
 
 #[test]
-#[ignore = "takes 10 minutes, and needs --release; docs/troubleshooting.md has the command"]
+#[ignore = "takes 10 minutes, and needs --release; CONTRIBUTING.md has the command"]
 fn ten_minutes_of_faults_leave_memory_threads_descriptors_and_events_flat() {
     let began = Instant::now();
     let policy = move |_: &Seen| match began.elapsed().as_secs() % MINUTE {
