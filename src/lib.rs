@@ -148,9 +148,10 @@ mod setup;
 
 pub use aggregator::{SpanProgress, Status, StreamStatus};
 pub use analysis::{
-    ActiveTime, Bound, Change, Comparison, DeviceSummary, Distribution, Gap, GateOutcome, Job,
-    JobTimer, LayerSummary, MemoryGrowth, Merger, RankSummary, Reason, Share, Shift, Slowdown,
-    Spread, Straggler, Summary, Throughput, TimerChange, TimerSummary, Verdict, Waiting,
+    ActiveTime, BlindSpot, Bound, Change, Comparison, DeviceSummary, Distribution, Gap,
+    GateOutcome, Imbalance, Job, JobTimer, LayerSummary, MemoryGrowth, Merger, RankSummary, Reason,
+    Share, Shift, Slowdown, Spread, Straggler, Summary, Throughput, TimerChange, TimerSummary,
+    Verdict, Waiting,
 };
 pub use base::{Error, Rank, Ranks};
 pub use consumers::ResolvedSpan;

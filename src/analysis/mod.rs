@@ -34,7 +34,9 @@ mod verdict;
 pub use active_time::{ActiveTime, CardTime};
 pub use collectives::WaitHint;
 pub use comparison::{Change, Comparison, GateOutcome, Slowdown, TimerChange};
-pub use job::{Gap, Job, JobTimer, Merger, RankSummary, Spread, Straggler, Waiting};
+pub use job::{
+    BlindSpot, Gap, Imbalance, Job, JobTimer, Merger, RankSummary, Spread, Straggler, Waiting,
+};
 pub use layers::{LayerSummary, LayerTimes, LayerTotals, MAX_LAYER_DEPTH, MAX_LAYERS};
 pub use names::{MAX_NAMES, NameId, OTHER_NAMES, has_room};
 pub use pace::{Pace, StepTimes, Throughput};

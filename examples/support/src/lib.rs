@@ -9,6 +9,7 @@ pub mod loops;
 pub mod made_up;
 mod network;
 mod paced;
+pub mod pipelines;
 mod pool;
 pub mod simulator;
 mod spin;

@@ -18,6 +18,18 @@ pub struct Timer {
     pub gpu: Vec<f64>,
 }
 
+impl Timer {
+    /// Spans that are on no stream.
+    pub fn on_host(name: &str, host: Vec<f64>) -> Self {
+        Self { name: name.into(), host, gpu: Vec::new() }
+    }
+
+    /// Spans whose launches take 0.1 ms.
+    pub fn on_gpu(name: &str, gpu: Vec<f64>) -> Self {
+        Self { name: name.into(), host: vec![1e-4; gpu.len()], gpu }
+    }
+}
+
 /// A random factor around 1, whose logarithm has the standard deviation `sigma`.
 pub fn noise(random: &mut Rng, sigma: f64) -> f64 {
     let radius = (-2.0 * (1.0 - random.f64()).ln()).sqrt();
@@ -29,7 +41,7 @@ fn series(samples: &[f64]) -> String {
     let squares = samples.iter().fold(0.0, |sum, x| sum + (x - total / count as f64).powi(2));
     let [min, max] = [f64::min, f64::max].map(|f| samples.iter().copied().reduce(f).unwrap_or(0.0));
     let mut buckets = BTreeMap::<i32, u64>::new();
-    for sample in samples {
+    for sample in samples.iter().filter(|&&sample| sample > 0.0) {
         *buckets.entry(sample.log(1.009 / 0.991).floor() as i32).or_default() += 1;
     }
     let (first, last) =
@@ -108,16 +120,14 @@ pub fn noisy_job(seed: u64, ranks: usize, late: &[Late]) -> Vec<String> {
         |step| all.iter().map(|own| arrival(own, step)).fold(0.0, f64::max) + COLLECTIVE;
     let steps: Vec<f64> = (0..STEPS).map(step_length).collect();
     let state_of = |(rank, own): (usize, &[Vec<f64>; 3])| {
-        let on_host = |name: &str, host| Timer { name: name.into(), host, gpu: Vec::new() };
-        let on_gpu = |name: &str, gpu| Timer { name: name.into(), host: vec![1e-4; STEPS], gpu };
         let waits = (0..STEPS).map(|step| steps[step] - arrival(own, step)).collect();
         let [load, forward, backward] = own.clone();
         let timers = [
-            on_host("step", steps.clone()),
-            on_host("load", load),
-            on_gpu("forward", forward),
-            on_gpu("backward", backward),
-            on_gpu("sync", waits),
+            Timer::on_host("step", steps.clone()),
+            Timer::on_host("load", load),
+            Timer::on_gpu("forward", forward),
+            Timer::on_gpu("backward", backward),
+            Timer::on_gpu("sync", waits),
         ];
         state(rank, ranks, &totals(STEPS, steps.iter().sum(), &timers))
     };

@@ -43,7 +43,7 @@ pub enum Gap {
     WorldSizes(Vec<u32>),
     /// These ranks have no state.
     MissingRanks(Vec<RangeInclusive<u32>>),
-    /// Only some of the ranks that are there have a timer.
+    /// Only some of the ranks that are there have a timer, and those are not whole pipeline stages.
     #[non_exhaustive]
     PartialTimer {
         /// Its name.

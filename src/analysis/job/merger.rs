@@ -4,15 +4,14 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
 use std::{fmt, io};
 
+use super::findings::Findings;
 use super::gap::{Gap, ranges};
-use super::phases::{Column, Phase, medians};
-use super::stragglers::Lineup;
-use super::{Job, JobTimer, RankSummary, Spread, Straggler, Waiting};
-use crate::analysis::noise::step_length;
+use super::phases::{Column, columns};
+use super::stages::Layout;
+use super::{Job, JobTimer, RankSummary, Spread};
 use crate::analysis::saved::State;
 use crate::analysis::totals::TimerTotals;
 use crate::analysis::{Distribution, Summary, TimerSummary};
-use crate::base::names::STEP;
 
 /// Merges the states of a job's ranks into a [`Job`].
 ///
@@ -37,11 +36,12 @@ pub struct Merger {
     added: u32,
     ranks: BTreeMap<u32, Summary>,
     /// For each rank that has loaded a state, what it has measured since.
-    since_resuming: HashMap<u32, Summary>,
+    since_resuming: HashMap<u32, RankSummary>,
     has_foreign_totals: bool,
     pooled: HashMap<String, TimerTotals>,
     world_sizes: BTreeSet<u32>,
     waiting_phases: Vec<String>,
+    layout: Layout,
     gaps: Vec<Gap>,
 }
 
@@ -60,6 +60,27 @@ impl Merger {
     #[must_use]
     pub fn waiting_phase(mut self, name: &str) -> Self {
         self.waiting_phases.push(name.into());
+        self
+    }
+
+    /// Declares that the job is a pipeline of `count` stages, each an equal block of consecutive ranks.
+    /// With 1 or 0, all ranks are compared with each other.
+    ///
+    /// By default the [stages](Job::stages) are found from the timers that ranks have.
+    #[must_use]
+    pub fn stages(mut self, count: u32) -> Self {
+        self.layout.count = Some(count);
+        self
+    }
+
+    /// Declares the ranks of the next pipeline stage, or of any group that does work of its own. This
+    /// overrides [`stages`](Self::stages). A rank is in the last stage that lists it, and the ranks that
+    /// none lists make one more stage.
+    #[must_use]
+    pub fn stage(mut self, ranks: impl IntoIterator<Item = u32>) -> Self {
+        let Layout { listed, lists, .. } = &mut self.layout;
+        listed.extend(ranks.into_iter().map(|rank| (rank, *lists)));
+        *lists += 1;
         self
     }
 
@@ -108,7 +129,8 @@ impl Merger {
         self.ranks.insert(rank, summary(&totals));
         if let Some(resumed) = &resumed {
             self.has_foreign_totals |= resumed.has_foreign_totals;
-            self.since_resuming.insert(rank, summary(&resumed.own_totals));
+            self.since_resuming
+                .insert(rank, RankSummary { rank, summary: summary(&resumed.own_totals) });
         }
         for (name, timer) in totals.timers {
             self.pooled.entry(name).or_default().merge(&timer);
@@ -123,48 +145,48 @@ impl Merger {
         self.gaps.extend(self.missing_ranks());
         let as_rank = |(rank, summary)| RankSummary { rank, summary };
         let ranks = Vec::from_iter(std::mem::take(&mut self.ranks).into_iter().map(as_rank));
+        let all = Vec::from_iter(&ranks);
+        let world_size = (ranks.last().map_or(1, |last| u64::from(last.rank) + 1))
+            .max(self.world_sizes.last().map_or(0, |&size| size.into()));
+        let mut stages = self.layout.stages(&all, world_size);
         let mut timers = Vec::new();
-        for (&name, column) in &columns(&ranks) {
-            if column.len() < ranks.len() {
-                let ranks = ranges(column.iter().map(|&(index, _)| ranks[index].rank));
+        for (name, column) in columns(&all) {
+            let holders = BTreeSet::from_iter(column.iter().map(|&(index, _)| ranks[index].rank));
+            let has_it = |rank: &RankSummary| holders.contains(&rank.rank);
+            if stages.iter().any(|own| own.iter().any(|rank| has_it(rank) != has_it(own[0]))) {
+                let ranks = ranges(holders.into_iter());
                 self.gaps.push(Gap::PartialTimer { name: name.into(), ranks });
             }
-            timers.push(job_timer(name, column, &ranks, self.pooled.get(name)));
+            timers.push(job_timer(name, &column, &ranks, self.pooled.get(name)));
         }
         let longest = |t: &JobTimer| t.host.iter().chain(&t.gpu).map(|s| s.sum).fold(0.0, f64::max);
         timers.sort_by(|a, b| longest(b).total_cmp(&longest(a)));
-        let (stragglers, waiting) = if self.has_foreign_totals {
+        if self.has_foreign_totals {
             // All ranks alike, so that they are compared over the same steps.
             self.gaps.push(Gap::SharedHistory);
-            let own_part = |whole: &RankSummary| {
-                let own = self.since_resuming.remove(&whole.rank);
-                as_rank((whole.rank, own.unwrap_or_else(|| whole.summary.clone())))
-            };
-            let own_parts = Vec::from_iter(ranks.iter().map(own_part));
-            self.judge(&own_parts)
-        } else {
-            self.judge(&ranks)
-        };
+            for rank in stages.iter_mut().flatten() {
+                *rank = self.since_resuming.get(&rank.rank).unwrap_or(rank);
+            }
+        }
+        let numbers = |stage: &Vec<&RankSummary>| stage.iter().map(|rank| rank.rank).collect();
+        let pipeline = stages.iter().filter(|_| stages.len() > 1).map(numbers).collect();
+        let Findings { stragglers, imbalance, waiting, blind_spot, ambiguity } =
+            Findings::of(stages, &self.waiting_phases);
+        self.gaps.extend(ambiguity);
         let rates = ranks.iter().filter_map(|rank| rank.summary.throughput?.items_per_second);
         let items_per_second = rates.reduce(|a, b| a + b);
-        Job { ranks, timers, items_per_second, stragglers, waiting, gaps: self.gaps }
-    }
-
-    fn judge(&mut self, ranks: &[RankSummary]) -> (Vec<Straggler>, Option<Waiting>) {
-        let steps = medians(ranks.iter().map(|rank| step_length(&rank.summary)));
-        let Some([step, _]) = steps.filter(|[step, _]| step.is_normal()) else {
-            return (Vec::new(), None);
-        };
-        let phase = |(&name, column): (&_, _)| {
-            Phase::new(name, column, ranks, self.waiting_phases.iter().any(|wait| wait == name))
-        };
-        let columns = columns(ranks);
-        let phases =
-            Vec::from_iter(columns.iter().filter(|(name, _)| **name != STEP).filter_map(phase));
-        let lineup = Lineup { ranks, phases: &phases, step };
-        let stragglers = lineup.stragglers().map_err(|gap| self.gaps.push(gap)).unwrap_or_default();
-        let waiting = Waiting::of(&lineup, &stragglers);
-        (stragglers, waiting)
+        let (stages, gaps) = (pipeline, self.gaps);
+        Job {
+            ranks,
+            stages,
+            timers,
+            items_per_second,
+            stragglers,
+            imbalance,
+            waiting,
+            blind_spot,
+            gaps,
+        }
     }
 
     fn missing_ranks(&self) -> Option<Gap> {
@@ -175,17 +197,6 @@ impl Merger {
         }
         (!missing.is_empty()).then_some(Gap::MissingRanks(missing))
     }
-}
-
-/// The ranks' timers, by name.
-fn columns(ranks: &[RankSummary]) -> BTreeMap<&str, Column<'_>> {
-    let mut columns: BTreeMap<&str, Column<'_>> = BTreeMap::new();
-    for (index, rank) in ranks.iter().enumerate() {
-        for timer in &rank.summary.timers {
-            columns.entry(&timer.name).or_default().push((index, timer));
-        }
-    }
-    columns
 }
 
 fn job_timer(

@@ -1,14 +1,20 @@
 //! The summaries of a job's ranks, side by side.
 
+mod findings;
 mod gap;
+mod imbalance;
+mod lineup;
 mod merger;
 mod phases;
 mod report;
 mod spread;
+mod stages;
 mod stragglers;
 mod waiting;
 
 pub use gap::Gap;
+pub use imbalance::Imbalance;
+pub use lineup::BlindSpot;
 pub use merger::Merger;
 pub use spread::Spread;
 pub use stragglers::Straggler;
@@ -24,14 +30,25 @@ use super::{Distribution, Summary};
 pub struct Job {
     /// The ranks that were there, in order.
     pub ranks: Vec<RankSummary>,
+    /// The ranks of each pipeline stage. It is empty for a job that is no pipeline.
+    ///
+    /// Unless they are [declared](Merger::stages), stages are found from the timers that ranks have. Either
+    /// all ranks have timers for transfers, such as `forward_send` and `recv_backward`, and not the same
+    /// ones; or the first and the last stage have several ranks, and each has timers of its own. Middle
+    /// stages with the same timers are taken to be as wide as the first.
+    pub stages: Vec<Vec<u32>>,
     /// One for each name that any rank has, the longest total first.
     pub timers: Vec<JobTimer>,
     /// The sum of those ranks' rates, if any counts items.
     pub items_per_second: Option<f64>,
     /// The ranks that hold the others up, the worst first. It is empty for a healthy job.
     pub stragglers: Vec<Straggler>,
+    /// The pipeline stages that have more work than the others. Their ranks are no stragglers for that.
+    pub imbalance: Option<Imbalance>,
     /// How long ranks wait for each other, if that is 5% of a step or more.
     pub waiting: Option<Waiting>,
+    /// If no rank or stage is named, why one could be slow all the same.
+    pub blind_spot: Option<BlindSpot>,
     /// Whatever was missing or did not fit together.
     pub gaps: Vec<Gap>,
 }

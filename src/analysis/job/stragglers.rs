@@ -8,8 +8,9 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
+use super::RankSummary;
+use super::lineup::Lineup;
 use super::phases::{Phase, SMALLEST_SHARE, medians};
-use super::{Gap, RankSummary};
 use crate::analysis::DeviceSummary;
 use crate::analysis::collectives::WaitHint;
 use crate::analysis::noise::step_length;
@@ -24,12 +25,17 @@ const MIRRORS: f64 = 0.5;
 ///
 /// # Method
 ///
+/// Ranks are compared with those of their own [pipeline stage](crate::Job::stages), if there are stages.
 /// For each timer we take each rank's time for each step: on the GPU if most ranks have that,
 /// without its longest span, which is often a warm-up, and 0 if the rank lacks the timer. A rank
 /// stands out if it exceeds the median rank by 5% of a step, by 4 standard deviations among the
 /// ranks, and by 4 standard errors of its own. Rare stalls have a large error, so they also count
 /// if too many fell to one rank for chance: about five in a job of 8 ranks. Of several phases with
 /// the same delay, a GPU phase goes before a host one, and then the shortest.
+///
+/// A timer that holds both work and the wait for that work is as long on all ranks. Its self time is
+/// compared if that differs, as it does when the collective has a timer inside it. Failing that its host
+/// time is, if no timer shows the waiting and the rank's GPU is not known to have been active meanwhile.
 ///
 /// Steps are equally long on all ranks, so one that spends longer in one phase spends less in
 /// another. The figures cannot say which of the two is the wait. Names and numbers decide:
@@ -46,17 +52,18 @@ const MIRRORS: f64 = 0.5;
 /// has all-reduce, all-gather, reduce-scatter or all-to-all in it. Broadcast, barrier and recv
 /// count only as the last word or before what is sent, as in `broadcast_weights` and unlike
 /// `broadcast_matmul`. Words that start with sync, wait, nccl, gather, exchange, recv or communic
-/// *suggest* a wait. A delay that leaves the others no room to have waited, as on a background
-/// thread, is no straggler.
+/// *suggest* a wait. A send counts as a collective in a job that also receives, and in a pipeline so do
+/// the names that suggest a wait. A delay that leaves the others no room to have waited, as on a
+/// background thread, is no straggler.
 ///
 /// `job.waiting` has the time that ranks wait beyond the wait's shortest span, and how much of it
-/// no straggler explains. A rank's single longest wait counts from a quarter of the job's time. "No
-/// rank stands out" is printed only if that is under a tenth of a step.
+/// neither a straggler nor varying work explains. A rank's single longest wait counts from a quarter of
+/// the job's time. "No rank stands out" is printed only if the unexplained part is under a tenth of a step,
+/// and the job has no [`BlindSpot`](crate::BlindSpot).
 ///
-/// # Blind spots
+/// # Limits
 ///
-/// - Ranks that do different work under one name, such as pipeline stages. Merge each kind on its
-///   own.
+/// - Ranks that do different work under the same names. [Declare them](crate::Merger::stage) as stages.
 /// - An undeclared wait in a timer with an ordinary name, if three quarters of the ranks are slow:
 ///   the rest can then be blamed for waiting.
 /// - Time outside any timer, and a phase with only a few spans: the waiting is reported as
@@ -80,17 +87,14 @@ pub struct Straggler {
     pub typical: f64,
     /// The difference between the two, as a fraction of a step.
     pub score: f64,
+    /// Other timers that it is slow in, as far as the others' waiting shows that they add to the delay.
+    pub other_phases: Vec<String>,
+    /// Its delay in all those timers, as a fraction of a step.
+    pub cost: f64,
     /// Its machine.
     pub host_name: String,
     /// Its GPUs, with their temperatures and throttling.
     pub devices: Vec<DeviceSummary>,
-}
-
-pub struct Lineup<'a> {
-    pub ranks: &'a [RankSummary],
-    pub phases: &'a [Phase<'a>],
-    /// The median rank's.
-    pub step: f64,
 }
 
 /// One rank's time in a phase, beyond what is typical.
@@ -111,7 +115,9 @@ enum Role<'a> {
 }
 
 impl<'a> Lineup<'a> {
-    pub fn stragglers(&self) -> Result<Vec<Straggler>, Gap> {
+    /// The worst comes first. The error has the phases in which ranks differ, if nothing says which of
+    /// them is the wait.
+    pub fn stragglers(&'a self) -> Result<Vec<Straggler>, Vec<String>> {
         let work = || self.phases.iter().map(|phase| (phase, phase.lower_median));
         let delays = Vec::from_iter((0..self.ranks.len()).map(|index| self.delays(index, work())));
         let standing_out = delays.iter().filter(|delays| !delays.is_empty()).count();
@@ -133,11 +139,11 @@ impl<'a> Lineup<'a> {
             in_doubt.extend(self.phases_with_quick_ranks());
         }
         if !in_doubt.is_empty() && (slow.is_empty() || standing_out * 2 > self.ranks.len()) {
-            return Err(Gap::Ambiguous(in_doubt.into_iter().map(String::from).collect()));
+            return Err(in_doubt.into_iter().map(String::from).collect());
         }
         let mut stragglers =
             Vec::from_iter(slow.into_iter().map(|(i, delay)| self.straggler(i, delay)));
-        stragglers.sort_by(|a, b| b.score.total_cmp(&a.score));
+        stragglers.sort_by(|a, b| b.cost.total_cmp(&a.cost));
         Ok(stragglers)
     }
 
@@ -153,7 +159,15 @@ impl<'a> Lineup<'a> {
         phases.filter_map(delay).collect()
     }
 
-    fn role(&self, index: usize, delays: &[Delay<'a>], standing_out: usize) -> Option<Role<'a>> {
+    /// A host that spends `seconds` more on launches than another waits that much less for its GPU, and no
+    /// rank is held up by either.
+    fn is_offset_by_launches(&self, phase: &Phase<'_>, seconds: f64) -> bool {
+        let pick =
+            |pick: fn(f64, f64) -> f64| self.launches.iter().copied().reduce(pick).unwrap_or(0.0);
+        phase.overlaps_gpu && pick(f64::max) - pick(f64::min) >= MIRRORS * seconds
+    }
+
+    fn role(&'a self, index: usize, delays: &[Delay<'a>], standing_out: usize) -> Option<Role<'a>> {
         let worst = delays.iter().map(|delay| delay.seconds).reduce(f64::max)?;
         let main = || delays.iter().filter(|delay| delay.seconds >= MIRRORS * worst);
         let mirrors = self.phases.iter().filter(|phase| phase.shortfall(index) >= MIRRORS * worst);
@@ -161,8 +175,9 @@ impl<'a> Lineup<'a> {
         let others_wait = mirror.is_some_and(|mirror| mirror.hint == WaitHint::Collective);
 
         if let Some(wait) = main().find(|delay| delay.phase.hint == WaitHint::Collective) {
-            // Ranks may wait in different collectives, as the stages of a pipeline do.
             return Some(match mirror.filter(|_| others_wait && !wait.phase.is_declared) {
+                // A slow rank's own pipeline waits for it in transfers, and the others in collectives.
+                _ if self.is_stage => Role::Waiting,
                 Some(mirror) if mirror.is_declared => Role::Slow(*wait),
                 Some(mirror) => Role::Either(wait.phase.name, mirror.name),
                 None => Role::Waiting,
@@ -175,6 +190,7 @@ impl<'a> Lineup<'a> {
             standing_out * 4 <= self.ranks.len() || standing_out == 1 && self.ranks.len() > 2;
         let Some(mirror) = mirror else {
             return match delay.phase.hint {
+                _ if self.is_offset_by_launches(delay.phase, delay.seconds) => None,
                 WaitHint::None => self.may_be_waited_for(index, delay).then_some(Role::Slow(delay)),
                 _ => (self.step_excess(index) >= MIRRORS * worst).then_some(Role::Slow(delay)),
             };
@@ -189,12 +205,13 @@ impl<'a> Lineup<'a> {
 
     /// The phases in which a few ranks spend far less than most, with steps as long. Either most are
     /// slow there and those few wait outside any timer, or the other way round.
-    fn phases_with_quick_ranks(&self) -> impl Iterator<Item = &'a str> {
+    fn phases_with_quick_ranks(&'a self) -> impl Iterator<Item = &'a str> {
         let is_quick = |phase: &Phase<'_>, index: usize| {
             phase.is_far_below(index, self.step)
+                && !self.is_offset_by_launches(phase, phase.shortfall(index))
                 && self.step_excess(index) > -phase.shortfall(index) * MIRRORS
         };
-        let work = self.phases.iter().filter(|phase| phase.hint == WaitHint::None);
+        let work = self.with_hint(WaitHint::None);
         let odd =
             work.filter(move |phase| (0..self.ranks.len()).any(|index| is_quick(phase, index)));
         odd.map(|phase| phase.name)
@@ -207,7 +224,7 @@ impl<'a> Lineup<'a> {
     /// For a delay that no timer mirrors. Work on a background thread, or in timers that only some
     /// ranks have inside a common one, costs the other ranks nothing.
     fn may_be_waited_for(&self, index: usize, delay: Delay<'_>) -> bool {
-        let waits = || self.phases.iter().filter(|phase| phase.hint == WaitHint::Collective);
+        let waits = || self.with_hint(WaitHint::Collective);
         let timed: f64 = self.phases.iter().map(|phase| phase.upper_median).sum();
         let least = (SMALLEST_SHARE * self.step).max(delay.seconds / 4.0);
         let is_partly_mirrored = waits().any(|wait| wait.shortfall(index) >= least);
@@ -220,7 +237,7 @@ impl<'a> Lineup<'a> {
 
     /// The further ranks that are slow beside those which are `waiting`, and not beside the median.
     fn slow_beside(
-        &self,
+        &'a self,
         waiting: &[usize],
         known: &[(usize, Delay<'a>)],
     ) -> Vec<(usize, Delay<'a>)> {
@@ -232,8 +249,7 @@ impl<'a> Lineup<'a> {
             .partition(|(phase, _)| phase.hint == WaitHint::Collective);
         let waited: f64 = waits.iter().map(|&(_, typical)| typical).sum();
         let slow = |index: usize| {
-            let own: f64 =
-                waits.iter().filter_map(|(wait, _)| Some(wait.times[index]?.seconds)).sum();
+            let own: f64 = waits.iter().map(|(wait, _)| wait.seconds(index)).sum();
             let delay = innermost(self.delays(index, work.iter().copied()).iter())?;
             (waited - own >= MIRRORS * delay.seconds).then_some((index, delay))
         };
@@ -244,8 +260,23 @@ impl<'a> Lineup<'a> {
         (0..self.ranks.len()).filter(is_new).filter_map(slow).collect()
     }
 
-    fn straggler(&self, index: usize, Delay { phase, typical, seconds }: Delay<'_>) -> Straggler {
-        let RankSummary { rank, summary } = &self.ranks[index];
+    fn straggler(
+        &'a self,
+        index: usize,
+        Delay { phase, typical, seconds }: Delay<'_>,
+    ) -> Straggler {
+        // A timer around the slow one, or inside it, has the same delay again. So others count only
+        // while the sum fits in the time by which this rank waits less.
+        let lateness: f64 = self.with_hint(WaitHint::Collective).map(|w| w.shortfall(index)).sum();
+        let others = self.with_hint(WaitHint::None).filter(|other| other.name != phase.name);
+        let (mut other_phases, mut sum) = (Vec::new(), seconds);
+        for other in self.delays(index, others.map(|other| (other, other.lower_median))) {
+            if sum + EXPLAINS * other.seconds <= lateness {
+                other_phases.push(other.phase.name.into());
+                sum += other.seconds;
+            }
+        }
+        let RankSummary { rank, summary } = self.ranks[index];
         Straggler {
             rank: *rank,
             phase: phase.name.into(),
@@ -253,6 +284,8 @@ impl<'a> Lineup<'a> {
             seconds: typical + seconds,
             typical,
             score: seconds / self.step,
+            other_phases,
+            cost: sum / self.step,
             host_name: summary.host_name.clone(),
             devices: summary.devices.clone(),
         }

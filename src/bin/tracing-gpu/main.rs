@@ -11,7 +11,7 @@ use std::process::ExitCode;
 
 use tracing_gpu::{Gap, Merger, Summary};
 
-use arguments::{Arguments, Command, USAGE};
+use arguments::{Arguments, Command, Declared, USAGE};
 use compare::compare;
 use output::{FAILURE, Outcome, complain, json, print};
 
@@ -36,13 +36,17 @@ fn run(Arguments { command, is_json }: Arguments) -> Outcome {
         Command::Compare { old, new, threshold, memory_threshold } => {
             return compare(&old, &new, threshold, memory_threshold, is_json);
         }
-        Command::Ranks { paths, waiting_phases } => return ranks(paths, &waiting_phases, is_json),
+        Command::Ranks { paths, declared } => return ranks(paths, declared, is_json),
     }
     Ok(ExitCode::SUCCESS)
 }
 
-fn ranks(paths: Vec<PathBuf>, waiting_phases: &[String], is_json: bool) -> Outcome {
-    let mut merger = waiting_phases.iter().fold(Merger::new(), |all, name| all.waiting_phase(name));
+fn ranks(paths: Vec<PathBuf>, declared: Declared, is_json: bool) -> Outcome {
+    let Declared { waiting_phases, stage_count, stages } = declared;
+    let expected_stages = stage_count.map_or(stages.len(), |count| count as usize);
+    let merger = waiting_phases.iter().fold(Merger::new(), |all, name| all.waiting_phase(name));
+    let merger = stage_count.into_iter().fold(merger, Merger::stages);
+    let mut merger = stages.into_iter().fold(merger, Merger::stage);
     for path in paths {
         let files = files_at(&path).map_err(|cause| format!("folder {path:?}: {cause}"))?;
         merger.add_files(files);
@@ -52,6 +56,10 @@ fn ranks(paths: Vec<PathBuf>, waiting_phases: &[String], is_json: bool) -> Outco
         print(if is_json { json(&job)? } else { job.to_string() })?;
         if let Some(unknown) = waiting_phases.iter().find(|name| job.timer(name).is_none()) {
             return Err(format!("--waiting-phase {unknown:?}: no rank has such a timer").into());
+        }
+        let found = job.stages.len().max(1);
+        if found < expected_stages {
+            return Err(format!("only {found} of the {expected_stages} stages have a rank").into());
         }
     }
     // The other ranks are still worth a report, but a script has to hear of these.

@@ -246,3 +246,32 @@ fn ranks_that_all_load_rank_0s_state_are_judged_on_their_own_steps() {
     assert_eq!((named(&job), &job.gaps[..]), (vec![(2, "load")], &[Gap::SharedHistory][..]));
     assert_near(job.stragglers[0].score, 0.75, 0.1);
 }
+
+#[test]
+fn real_states_name_the_rank_whose_host_is_late_in_the_collectives_span() {
+    let folder = scratch();
+    // Rank 2 launches 60 ms late, and the others' collective runs on their GPUs for that much longer.
+    side_by_side(&["0", "1", "2", "3"], |rank| {
+        let program = Program::new().without_export().env("RANK", rank).env("WORLD_SIZE", "4");
+        program.env("FOLDER", &folder).run_case(rank, |rank| {
+            let (telemetry, gpu, late) = (init(), Gpu::new(), if rank == "2" { 60 } else { 0 });
+            for n in 1..=20 {
+                let _step = telemetry.step(n);
+                info_span!("backward", gpu.stream = gpu.id()).in_scope(|| {
+                    sleep(ms(late));
+                    gpu.launch(ms(150 - late));
+                });
+                info_span!("read_loss").in_scope(|| gpu.cuda.synchronize().unwrap());
+            }
+            assert!(telemetry.flush(AMPLE));
+            telemetry
+                .save_state(format!("{}/{rank}.json", std::env::var("FOLDER").unwrap()))
+                .unwrap();
+        });
+    });
+    let mut merger = Merger::new();
+    merger.add_files((0..4).map(|rank| folder.join(format!("{rank}.json"))));
+    let job = merger.finish();
+    assert_eq!(named(&job), [(2, "backward")], "{job}");
+    assert!(!job.stragglers[0].is_gpu_time, "{job}");
+}

@@ -4,6 +4,7 @@
 //! the repository; docs/performance.md says where they are from.
 
 mod player;
+mod ranks;
 mod recording;
 mod truth;
 
