@@ -348,3 +348,221 @@ tests:
       - eval_time: 8m
         alertname: RankStuck
         exp_alerts: []
+
+  - name: late launches in the collective's span are named, and not the host that waits for its GPU
+    interval: 1m
+    input_series:
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="0", host_name="n", timer_name="step", timer_clock="host"}'
+        values: 0+600x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="0", host_name="n", timer_name="step", timer_clock="host"}'
+        values: 0+60x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="0", host_name="n", timer_name="backward", timer_clock="gpu"}'
+        values: 0+57x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="0", host_name="n", timer_name="backward", timer_clock="host"}'
+        values: 0+1x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="0", host_name="n", timer_name="read_loss", timer_clock="host"}'
+        values: 0+56x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="1", host_name="n", timer_name="step", timer_clock="host"}'
+        values: 0+600x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="1", host_name="n", timer_name="step", timer_clock="host"}'
+        values: 0+60x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="1", host_name="n", timer_name="backward", timer_clock="gpu"}'
+        values: 0+57x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="1", host_name="n", timer_name="backward", timer_clock="host"}'
+        values: 0+19x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="1", host_name="n", timer_name="read_loss", timer_clock="host"}'
+        values: 0+38x12
+      - series: 'gpu_active_time_seconds_total{job="j", dl_rank="1", host_name="n", timer_name="backward"}'
+        values: 0+39x12
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: Straggler
+        exp_alerts:
+          - exp_labels: {severity: warning, job: j, dl_rank: "1", host_name: "n", timer_name: backward}
+            exp_annotations: {summary: "Rank 1 on n loses 30% of each step in backward"}
+
+  - name: slow launches are not named while the GPU is active
+    interval: 1m
+    input_series:
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="0", host_name="n", timer_name="step", timer_clock="host"}'
+        values: 0+600x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="0", host_name="n", timer_name="step", timer_clock="host"}'
+        values: 0+60x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="0", host_name="n", timer_name="backward", timer_clock="gpu"}'
+        values: 0+57x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="0", host_name="n", timer_name="backward", timer_clock="host"}'
+        values: 0+1x12
+      - series: 'gpu_active_time_seconds_total{job="j", dl_rank="0", host_name="n", timer_name="backward"}'
+        values: 0+56x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="1", host_name="n", timer_name="step", timer_clock="host"}'
+        values: 0+600x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="1", host_name="n", timer_name="step", timer_clock="host"}'
+        values: 0+60x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="1", host_name="n", timer_name="backward", timer_clock="gpu"}'
+        values: 0+57x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="1", host_name="n", timer_name="backward", timer_clock="host"}'
+        values: 0+19x12
+      - series: 'gpu_active_time_seconds_total{job="j", dl_rank="1", host_name="n", timer_name="backward"}'
+        values: 0+56x12
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: Straggler
+        exp_alerts: []
+
+  - name: a slow stage is named once, and no stage for its sends or its wait in the optimizer
+    interval: 1m
+    input_series:
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="0", host_name="n", timer_name="step", timer_clock="host"}'
+        values: 0+600x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="0", host_name="n", timer_name="step", timer_clock="host"}'
+        values: 0+60x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="0", host_name="n", timer_name="compute", timer_clock="host"}'
+        values: 0+2400x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="0", host_name="n", timer_name="compute", timer_clock="gpu"}'
+        values: 0+24x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="0", host_name="n", timer_name="backward-recv", timer_clock="host"}'
+        values: 0+2400x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="0", host_name="n", timer_name="backward-recv", timer_clock="gpu"}'
+        values: 0+20x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="0", host_name="n", timer_name="forward-send", timer_clock="host"}'
+        values: 0+2400x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="0", host_name="n", timer_name="forward-send", timer_clock="gpu"}'
+        values: 0+15x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="1", host_name="n", timer_name="step", timer_clock="host"}'
+        values: 0+600x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="1", host_name="n", timer_name="step", timer_clock="host"}'
+        values: 0+60x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="1", host_name="n", timer_name="compute", timer_clock="host"}'
+        values: 0+2400x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="1", host_name="n", timer_name="compute", timer_clock="gpu"}'
+        values: 0+24x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="1", host_name="n", timer_name="backward-recv", timer_clock="host"}'
+        values: 0+2400x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="1", host_name="n", timer_name="backward-recv", timer_clock="gpu"}'
+        values: 0+30x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="1", host_name="n", timer_name="forward-recv", timer_clock="host"}'
+        values: 0+2400x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="1", host_name="n", timer_name="forward-recv", timer_clock="gpu"}'
+        values: 0+2x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="1", host_name="n", timer_name="optimizer", timer_clock="host"}'
+        values: 0+600x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="1", host_name="n", timer_name="optimizer", timer_clock="gpu"}'
+        values: 0+1x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="2", host_name="n", timer_name="step", timer_clock="host"}'
+        values: 0+600x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="2", host_name="n", timer_name="step", timer_clock="host"}'
+        values: 0+60x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="2", host_name="n", timer_name="compute", timer_clock="host"}'
+        values: 0+2400x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="2", host_name="n", timer_name="compute", timer_clock="gpu"}'
+        values: 0+24x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="2", host_name="n", timer_name="backward-recv", timer_clock="host"}'
+        values: 0+2400x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="2", host_name="n", timer_name="backward-recv", timer_clock="gpu"}'
+        values: 0+12x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="2", host_name="n", timer_name="forward-recv", timer_clock="host"}'
+        values: 0+2400x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="2", host_name="n", timer_name="forward-recv", timer_clock="gpu"}'
+        values: 0+4x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="2", host_name="n", timer_name="optimizer", timer_clock="host"}'
+        values: 0+600x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="2", host_name="n", timer_name="optimizer", timer_clock="gpu"}'
+        values: 0+19x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="3", host_name="n", timer_name="step", timer_clock="host"}'
+        values: 0+600x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="3", host_name="n", timer_name="step", timer_clock="host"}'
+        values: 0+60x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="3", host_name="n", timer_name="compute", timer_clock="host"}'
+        values: 0+2400x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="3", host_name="n", timer_name="compute", timer_clock="gpu"}'
+        values: 0+48x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="3", host_name="n", timer_name="forward-recv", timer_clock="host"}'
+        values: 0+2400x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="3", host_name="n", timer_name="forward-recv", timer_clock="gpu"}'
+        values: 0+6x12
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: Straggler
+        exp_alerts: []
+      - eval_time: 10m
+        alertname: SlowStage
+        exp_alerts:
+          - exp_labels: {severity: warning, job: j, dl_stage: last}
+            exp_annotations: {summary: "Pipeline stage last of j has more work than the mean stage, by 30% of a step"}
+
+  - name: a slow rank is compared within its declared stage, and the pipeline that waits for it is not named
+    interval: 1m
+    input_series:
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="0", host_name="n", dl_stage="0", timer_name="step", timer_clock="host"}'
+        values: 0+600x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="0", host_name="n", dl_stage="0", timer_name="step", timer_clock="host"}'
+        values: 0+60x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="0", host_name="n", dl_stage="0", timer_name="compute", timer_clock="host"}'
+        values: 0+2400x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="0", host_name="n", dl_stage="0", timer_name="compute", timer_clock="gpu"}'
+        values: 0+54x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="0", host_name="n", dl_stage="0", timer_name="p2p", timer_clock="host"}'
+        values: 0+2400x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="0", host_name="n", dl_stage="0", timer_name="p2p", timer_clock="gpu"}'
+        values: 0+3x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="0", host_name="n", dl_stage="0", timer_name="all_reduce", timer_clock="host"}'
+        values: 0+600x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="0", host_name="n", dl_stage="0", timer_name="all_reduce", timer_clock="gpu"}'
+        values: 0+1x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="1", host_name="n", dl_stage="0", timer_name="step", timer_clock="host"}'
+        values: 0+600x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="1", host_name="n", dl_stage="0", timer_name="step", timer_clock="host"}'
+        values: 0+60x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="1", host_name="n", dl_stage="0", timer_name="compute", timer_clock="host"}'
+        values: 0+2400x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="1", host_name="n", dl_stage="0", timer_name="compute", timer_clock="gpu"}'
+        values: 0+24x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="1", host_name="n", dl_stage="0", timer_name="p2p", timer_clock="host"}'
+        values: 0+2400x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="1", host_name="n", dl_stage="0", timer_name="p2p", timer_clock="gpu"}'
+        values: 0+3x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="1", host_name="n", dl_stage="0", timer_name="all_reduce", timer_clock="host"}'
+        values: 0+600x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="1", host_name="n", dl_stage="0", timer_name="all_reduce", timer_clock="gpu"}'
+        values: 0+31x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="2", host_name="n", dl_stage="1", timer_name="step", timer_clock="host"}'
+        values: 0+600x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="2", host_name="n", dl_stage="1", timer_name="step", timer_clock="host"}'
+        values: 0+60x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="2", host_name="n", dl_stage="1", timer_name="compute", timer_clock="host"}'
+        values: 0+2400x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="2", host_name="n", dl_stage="1", timer_name="compute", timer_clock="gpu"}'
+        values: 0+27x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="2", host_name="n", dl_stage="1", timer_name="p2p", timer_clock="host"}'
+        values: 0+2400x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="2", host_name="n", dl_stage="1", timer_name="p2p", timer_clock="gpu"}'
+        values: 0+30x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="2", host_name="n", dl_stage="1", timer_name="all_reduce", timer_clock="host"}'
+        values: 0+600x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="2", host_name="n", dl_stage="1", timer_name="all_reduce", timer_clock="gpu"}'
+        values: 0+1x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="3", host_name="n", dl_stage="1", timer_name="step", timer_clock="host"}'
+        values: 0+600x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="3", host_name="n", dl_stage="1", timer_name="step", timer_clock="host"}'
+        values: 0+60x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="3", host_name="n", dl_stage="1", timer_name="compute", timer_clock="host"}'
+        values: 0+2400x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="3", host_name="n", dl_stage="1", timer_name="compute", timer_clock="gpu"}'
+        values: 0+27x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="3", host_name="n", dl_stage="1", timer_name="p2p", timer_clock="host"}'
+        values: 0+2400x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="3", host_name="n", dl_stage="1", timer_name="p2p", timer_clock="gpu"}'
+        values: 0+2x12
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="3", host_name="n", dl_stage="1", timer_name="all_reduce", timer_clock="host"}'
+        values: 0+600x12
+      - series: 'timer_duration_seconds_sum{job="j", dl_rank="3", host_name="n", dl_stage="1", timer_name="all_reduce", timer_clock="gpu"}'
+        values: 0+29x12
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: Straggler
+        exp_alerts:
+          - exp_labels: {severity: warning, job: j, dl_stage: "0", dl_rank: "0", host_name: "n", timer_name: compute}
+            exp_annotations: {summary: "Rank 0 on n loses 50% of each step in compute"}
+      - eval_time: 10m
+        alertname: SlowStage
+        exp_alerts: []

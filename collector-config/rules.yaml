@@ -1,15 +1,46 @@
 # Prometheus rules. `job` is OTEL_SERVICE_NAME, so give jobs that run at once different names.
 #
-# They know a wait only by the pattern of names below. Without such a name they miss a timer that only
+# They know a wait only by the patterns of names below. Without such a name they miss a timer that only
 # one rank has, and a slow majority, and can blame the ranks that wait for that majority.
 groups:
   - name: tracing-gpu-ranks
     rules:
+      - record: rank:receives_forward
+        expr: |
+          group by (job, dl_rank) (
+            timer_duration_seconds_count{dl_rank!="", timer_name=~"(?i:(.*[^a-z])?(forward.?recv|recv.?(forward|activation|(from.?)?prev).*))"}
+          )
+
+      - record: rank:receives_backward
+        expr: |
+          group by (job, dl_rank) (
+            timer_duration_seconds_count{dl_rank!="", timer_name=~"(?i:(.*[^a-z])?(backward.?recv|recv.?(backward|grad|(from.?)?next).*))"}
+          )
+
+      # A rank's pipeline stage is its resource attribute `dl.stage`. Without that, what it receives tells
+      # the first and the last stage from the rest, which count as one. Other jobs' ranks have no stage.
+      - record: rank:stage
+        expr: |
+          group by (job, dl_rank, dl_stage) (timer_duration_seconds_count{dl_rank!="", dl_stage!="", timer_name="step"})
+          or on (job, dl_rank) (
+            (
+              label_replace(rank:receives_backward unless rank:receives_forward, "dl_stage", "first", "", "")
+              or label_replace(rank:receives_forward unless rank:receives_backward, "dl_stage", "last", "", "")
+              or label_replace(rank:receives_forward and rank:receives_backward, "dl_stage", "middle", "", "")
+            )
+            and on (job) (rank:receives_backward unless rank:receives_forward)
+            and on (job) rank:receives_forward
+          )
+          or on (job, dl_rank) group by (job, dl_rank) (timer_duration_seconds_count{dl_rank!="", timer_name="step"})
+
       - record: rank:steps:rate2m
         expr: |
-          sum by (job, dl_rank, host_name) (
-            rate(timer_duration_seconds_count{timer_name="step", timer_clock="host", dl_rank!=""}[2m])
-          ) > 0
+          (
+            sum by (job, dl_rank, host_name) (
+              rate(timer_duration_seconds_count{timer_name="step", timer_clock="host", dl_rank!=""}[2m])
+            ) > 0
+          )
+          * on (job, dl_rank) group_left (dl_stage) topk by (job, dl_rank) (1, rank:stage)
 
       # GPU time where a timer has it: its host time is then only that of its launches.
       - record: rank_timer:seconds_per_step:rate2m
@@ -19,58 +50,103 @@ groups:
             or
             sum by (job, dl_rank, host_name, timer_name) (rate(timer_duration_seconds_sum{timer_clock="host"}[2m]))
           )
-          / ignoring (timer_name) group_left rank:steps:rate2m
+          / on (job, dl_rank, host_name) group_left (dl_stage) rank:steps:rate2m
 
       - record: job_timer:seconds_per_step:median
-        expr: quantile by (job, timer_name) (0.5, rank_timer:seconds_per_step:rate2m)
+        expr: quantile by (job, dl_stage, timer_name) (0.5, rank_timer:seconds_per_step:rate2m)
+
+      # A timer that runs once a step may hold a stage's wait for the pipeline to drain, and these do not.
+      - record: job_timer:runs_for_each_microbatch
+        expr: |
+          group by (job, timer_name) (
+            sum by (job, dl_rank, host_name, timer_name) (rate(timer_duration_seconds_count{timer_clock="host"}[2m]))
+            / on (job, dl_rank, host_name) group_left rank:steps:rate2m{dl_stage!=""} > 1.5
+          )
 
       # The timers in which ranks wait for each other. Add to the pattern any other that yours do.
       - record: job_timer:is_collective
         expr: |
           group by (job, timer_name) (
             timer_duration_seconds_count{dl_rank!="", timer_name=~"(?i:(.*[^a-z])?(nccl|rccl|mpi)?((all.?reduce|all.?gather|reduce.?scatter|all.?to.?all).*|(broadcast|barrier|recv)[^a-z]*((grad|param|weight|buffer|activation|forward|backward).*)?))|.*(All.?(Reduce|Gather|To.?All)|ReduceScatter).*"}
+            or
+            timer_duration_seconds_count{dl_rank!="", timer_name=~"(?i:(.*[^a-z])?i?(send|recv|receive)[^a-z]*((grad|param|weight|buffer|activation|forward|backward|(to|from)?.?(next|prev)).*)?|.*p2p.*)"}
+            and on (job) rank:stage{dl_stage!=""}
           )
 
       # The longest of them counts, since one may be inside another.
       - record: rank:waiting_per_step:rate2m
         expr: |
-          max by (job, dl_rank, host_name) (
+          max by (job, dl_stage, dl_rank, host_name) (
             rank_timer:seconds_per_step:rate2m and on (job, timer_name) job_timer:is_collective
           )
 
-      # How much less a rank waits than the one that waits most, as a fraction of a step.
+      # How much less a rank waits than the one of its stage that waits most, as a fraction of a step.
       - record: rank:lateness:ratio
         expr: |
-          (max by (job) (rank:waiting_per_step:rate2m) - on (job) group_right rank:waiting_per_step:rate2m)
-          / on (job) group_left job_timer:seconds_per_step:median{timer_name="step"}
+          (max by (job, dl_stage) (rank:waiting_per_step:rate2m) - on (job, dl_stage) group_right rank:waiting_per_step:rate2m)
+          / on (job, dl_stage) group_left job_timer:seconds_per_step:median{timer_name="step"}
 
       # The time of the rank that waits most, which is 0 in a timer that it lacks.
       - record: job_timer:seconds_per_step:quickest
         expr: |
-          max by (job, timer_name) (
-            rank_timer:seconds_per_step:rate2m and on (job, dl_rank) topk by (job) (1, rank:waiting_per_step:rate2m)
+          max by (job, dl_stage, timer_name) (
+            rank_timer:seconds_per_step:rate2m and on (job, dl_rank) topk by (job, dl_stage) (1, rank:waiting_per_step:rate2m)
           )
           or job_timer:seconds_per_step:median * 0
 
-      # How much longer a timer is, as a fraction of a step. A rank that is late for the collectives
-      # is compared with the quickest, as far as its lateness bears that out. If no rank is late, the
-      # waiting is elsewhere, and each is compared with the median.
-      - record: rank_timer:straggler_score:ratio
+      # Where no collective has a timer, it may share a span with the slow work. GPU times are then equal,
+      # and only the host time of that span can show the slow rank.
+      - record: rank_timer:launch_seconds_per_step:rate2m
         expr: |
           (
-            (
-              (rank_timer:seconds_per_step:rate2m{timer_name!="step"} - on (job, timer_name) group_left job_timer:seconds_per_step:quickest)
-              / on (job) group_left job_timer:seconds_per_step:median{timer_name="step"}
-              <= on (job, dl_rank, host_name) group_left 2 * (rank:lateness:ratio > 0.1)
-            )
-            or
-            (
-              (rank_timer:seconds_per_step:rate2m{timer_name!="step"} - on (job, timer_name) group_left job_timer:seconds_per_step:median)
-              / on (job) group_left job_timer:seconds_per_step:median{timer_name="step"}
-              unless on (job, dl_rank) (rank:lateness:ratio <= 0.1 and on (job) rank:lateness:ratio > 0.1)
-            )
+            sum by (job, dl_rank, host_name, timer_name) (rate(timer_duration_seconds_sum{timer_clock="host", timer_name!="step"}[2m]))
+            and on (job, dl_rank, timer_name) timer_duration_seconds_sum{timer_clock="gpu"}
+            unless on (job) job_timer:is_collective
           )
-          unless on (job, timer_name) job_timer:is_collective
+          / on (job, dl_rank, host_name) group_left (dl_stage) rank:steps:rate2m
+
+      # Slow launches cost nothing while the GPU has work, so the span must be inactive for a twentieth of
+      # the time. They do not count if some rank's GPU time in that span stands out.
+      - record: rank_timer:late_launches:ratio
+        expr: |
+          (
+            rank_timer:launch_seconds_per_step:rate2m
+            - on (job, dl_stage, timer_name) group_left min by (job, dl_stage, timer_name) (rank_timer:launch_seconds_per_step:rate2m)
+          )
+          / on (job, dl_stage) group_left job_timer:seconds_per_step:median{timer_name="step"} > 0.1
+          unless on (job, dl_rank, timer_name) (
+            sum by (job, dl_rank, timer_name) (rate(timer_duration_seconds_sum{timer_clock="gpu"}[2m]))
+            - sum by (job, dl_rank, timer_name) (rate(gpu_active_time_seconds_total[2m])) < 0.05
+          )
+          unless on (job, dl_stage, timer_name) (
+            (max by (job, dl_stage, timer_name) (rank_timer:seconds_per_step:rate2m) - job_timer:seconds_per_step:median)
+            / on (job, dl_stage) group_left job_timer:seconds_per_step:median{timer_name="step"} > 0.1
+          )
+
+      # How much longer a timer is, as a fraction of a step. A rank that is late for the collectives
+      # is compared with the quickest, as far as its lateness bears that out. If no rank is late, the
+      # waiting is elsewhere, and each is compared with the median. Late launches go first, since the other
+      # hosts then seem slow wherever they wait for their GPUs.
+      - record: rank_timer:straggler_score:ratio
+        expr: |
+          rank_timer:late_launches:ratio
+          or on (job) (
+            (
+              (
+                (rank_timer:seconds_per_step:rate2m{timer_name!="step"} - on (job, dl_stage, timer_name) group_left job_timer:seconds_per_step:quickest)
+                / on (job, dl_stage) group_left job_timer:seconds_per_step:median{timer_name="step"}
+                <= on (job, dl_rank, host_name) group_left 2 * (rank:lateness:ratio > 0.1)
+              )
+              or
+              (
+                (rank_timer:seconds_per_step:rate2m{timer_name!="step"} - on (job, dl_stage, timer_name) group_left job_timer:seconds_per_step:median)
+                / on (job, dl_stage) group_left job_timer:seconds_per_step:median{timer_name="step"}
+                unless on (job, dl_rank) (rank:lateness:ratio <= 0.1 and on (job, dl_stage) rank:lateness:ratio > 0.1)
+              )
+            )
+            unless on (job, timer_name) job_timer:is_collective
+            unless (rank_timer:seconds_per_step:rate2m{dl_stage="middle"} unless on (job, timer_name) job_timer:runs_for_each_microbatch)
+          )
 
       # It lasts longer than the window, so that one stall does not fire it.
       - alert: Straggler
@@ -79,6 +155,26 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Rank {{ $labels.dl_rank }} on {{ $labels.host_name }} loses {{ $value | humanizePercentage }} of each step in {{ $labels.timer_name }}"
+
+      # The work of each rank's stage. A timer inside another is counted twice.
+      - record: rank:stage_work_per_step:rate2m
+        expr: |
+          rank:stage * on (job, dl_stage) group_left sum by (job, dl_stage) (
+            job_timer:seconds_per_step:median{dl_stage!=""}
+            and on (job, timer_name) job_timer:runs_for_each_microbatch
+            unless on (job, timer_name) job_timer:is_collective
+          )
+
+      # A straggler moves the median of a stage of two ranks, and has an alert of its own.
+      - alert: SlowStage
+        expr: |
+          (max by (job, dl_stage) (rank:stage_work_per_step:rate2m) - on (job) group_left avg by (job) (rank:stage_work_per_step:rate2m))
+          / on (job, dl_stage) job_timer:seconds_per_step:median{timer_name="step"} > 0.1
+          unless on (job, dl_stage) rank_timer:straggler_score:ratio > 0.1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Pipeline stage {{ $labels.dl_stage }} of {{ $labels.job }} has more work than the mean stage, by {{ $value | humanizePercentage }} of a step"
 
       - record: rank:waiting:rate30m
         expr: |
@@ -91,11 +187,13 @@ groups:
             and on (job, timer_name) job_timer:is_collective
           )
 
-      # This is for what Straggler misses: rare stalls, and time that is in no timer.
+      # This is for what Straggler misses: rare stalls, and time that is in no timer. The ranks of a
+      # pipeline wait in different timers and for different times, so it leaves those out.
       - alert: RankAwaited
         expr: |
           max by (job) (rank:waiting:rate30m) - on (job) group_right rank:waiting:rate30m > 0.1
           unless on (job, dl_rank) ALERTS{alertname="Straggler", alertstate="firing"}
+          unless on (job) rank:stage{dl_stage!=""}
         for: 35m
         labels: {severity: warning}
         annotations:
@@ -104,7 +202,8 @@ groups:
   - name: tracing-gpu-stalls
     rules:
       # The gauge appears only after TRACING_GPU_STALL_AFTER. The Collector repeats it for 30 s after
-      # it has gone.
+      # it has gone. It leaves out an open span that is no collective while its card is idle, or while it
+      # has lasted under twice its longest, so a checkpoint does not fire this.
       - alert: GpuStalled
         expr: max by (job, dl_rank, host_name, hw_id, timer_name) (gpu_stall_age_seconds)
         for: 1m
