@@ -75,10 +75,20 @@ impl Outputs {
         reason
     }
 
-    /// This is not for a sticky error, whose warning names the spans that were on the device.
-    pub fn explain_fault(&self, fault: Fault, stream: &DeviceStream) -> Untimed {
+    /// Warns of a fault, and returns the reason that its span is to have. The warning of a sticky error
+    /// names the spans that were on the device, so `report_failure` is called for the first of those.
+    pub fn explain_fault(
+        &self,
+        fault: Fault,
+        stream: &DeviceStream,
+        report_failure: impl FnOnce(),
+    ) -> Untimed {
         let reason = fault.reason();
-        if let (Fault::OfClock(_), Some(device)) = (fault, stream.label.device()) {
+        if fault.is_sticky() {
+            if self.is_first_failure() {
+                report_failure();
+            }
+        } else if let (Fault::OfClock(_), Some(device)) = (fault, stream.label.device()) {
             let (why, id) = (reason.as_str(), printable(device.id()));
             let words = stream.explanation(reason).unwrap_or_else(|| fault.to_string());
             let message = format_args!("spans on {id} have no GPU time ({why}): {words}");

@@ -174,13 +174,8 @@ impl Rounds {
         let Some(PendingEntry { stream, .. }) = self.entries.get(&entry).map(Box::as_ref) else {
             return fault.reason();
         };
-        if !fault.is_sticky() {
-            return self.outputs.explain_fault(fault, stream);
-        }
-        if self.outputs.is_first_failure() {
-            self.stalls.report_failure(fault, &stream.label, &self.entries);
-        }
-        fault.reason()
+        let report = || self.stalls.report_failure(fault, &stream.label, &self.entries);
+        self.outputs.explain_fault(fault, stream, report)
     }
 
     /// Finishes an entry, and adds it to its span.
@@ -239,7 +234,7 @@ impl Rounds {
         self.spans.export_requests_waiting_since(requests_cutoff);
     }
 
-    /// Tells active time from when each card has work that it has yet to hear of.
+    /// Tells the estimate of active time since when each card has had work that is not measured yet.
     fn report_unanswered(&self) {
         let since = self.entries.values().filter_map(|own| {
             Some((
@@ -271,9 +266,9 @@ impl Rounds {
     /// Call this once the inbox is closed. Returns the costs of the requests among the `open` spans.
     pub fn close(&mut self, open: Vec<ClosedSpan>) -> HashMap<UniqueId, RequestCost> {
         self.give_up_entries();
-        Vec::from_iter(self.entries.keys().copied())
-            .into_iter()
-            .for_each(|entry| self.cancel(entry));
+        for entry in Vec::from_iter(self.entries.keys().copied()) {
+            self.cancel(entry);
+        }
         self.submit_commands();
         let costs = self.spans.finish_all(open);
         self.stalls.stop();

@@ -11,7 +11,7 @@ const LOG_WIDTH: f64 = 0.018_000_486_023_620_962;
 pub const SMALLEST: f64 = 1e-9;
 /// 115 days. Larger values count as this.
 const LARGEST: f64 = 1e7;
-/// Those of the two.
+/// The keys of the buckets from the smallest value to the largest.
 const KEYS: std::ops::RangeInclusive<i32> = -1152..=895;
 const OUT_OF_RANGE: &str = "a bucket is out of range";
 
@@ -62,13 +62,8 @@ impl Buckets {
 
     pub fn add(&mut self, value: f64) {
         if value > SMALLEST {
-            // A cast rounds a positive number down, whereas `floor` is a call on most x86 targets.
-            let above_first = value.min(LARGEST).ln() / LOG_WIDTH - f64::from(*KEYS.start());
-            let key = above_first as i32 + KEYS.start();
-            match self.counts.get_mut((key - self.first_key) as usize) {
-                Some(count) => *count += 1,
-                None => self.cover(key, 1)[0] += 1,
-            }
+            let key = (value.min(LARGEST).ln() / LOG_WIDTH).floor() as i32;
+            self.cover(key, 1)[0] += 1;
         } else {
             self.zeros += 1;
         }

@@ -15,7 +15,7 @@ use crate::device::Device;
 use crate::records::{Consumer, FinishedEntry, Outcome};
 use crate::stats::Rows;
 use crate::usage::{
-    Holder, LabelNames, LabelScope, LabelValues, MAX_GPU_TIME_SERIES, SHARED, Segment,
+    Division, Holder, LabelNames, LabelValues, MAX_GPU_TIME_SERIES, SHARED, Segment, divide,
 };
 
 const MAX_VALUES: usize = 1000;
@@ -98,19 +98,9 @@ impl GpuTimeMetrics {
         *time.entry(series).or_default() += seconds;
     }
 
-    fn add_own_time(
-        &self,
-        device: &Device,
-        name: NameId,
-        labels: Option<&LabelScope>,
-        seconds: f64,
-    ) {
-        let add = |(labels, fraction): (LabelValues, f64)| {
-            self.add_time((device.id().clone(), Timer::Named(name), labels), seconds * fraction)
-        };
-        match labels {
-            None => add((LabelValues::default(), 1.0)),
-            Some(scope) => scope.divide().into_iter().for_each(add),
+    fn add_divided(&self, device: &Device, timer: Timer, parts: Division, seconds: f64) {
+        for (labels, fraction) in parts {
+            self.add_time((device.id().clone(), timer, labels), seconds * fraction);
         }
     }
 
@@ -144,26 +134,24 @@ impl GpuTimeMetrics {
 impl Consumer for GpuTimeMetrics {
     fn take_entry(&self, entry: &FinishedEntry) {
         let Outcome::Measured(time) = &entry.outcome else { return };
-        self.add_own_time(
-            &time.device,
-            entry.position.name,
-            entry.labels.as_deref(),
-            time.parts.own,
-        );
+        let (timer, labels) = (Timer::Named(entry.position.name), divide(entry.labels.as_deref()));
+        self.add_divided(&time.device, timer, labels, time.parts.own);
         self.add_busy((time.device.id().clone(), time.stream.name()), time.parts.busy);
     }
 
     fn take_abandoned_entry(&self, device: &Device, entry: &Holder, seconds: f64) {
-        self.add_own_time(device, entry.name, entry.labels.as_deref(), seconds);
+        self.add_divided(
+            device,
+            Timer::Named(entry.name),
+            divide(entry.labels.as_deref()),
+            seconds,
+        );
     }
 
     fn take_segment(&self, segment: &Segment<'_>) {
         let Some(rivalry) = &segment.rivalry else { return };
         let timer = segment.timer.map_or(Timer::Shared, Timer::Named);
-        for (labels, fraction) in &rivalry.labels {
-            let series = (segment.device.id().clone(), timer, labels.clone());
-            self.add_time(series, segment.seconds * fraction);
-        }
+        self.add_divided(segment.device, timer, rivalry.labels.clone(), segment.seconds);
         let mut values = rivalry.labels.iter().flat_map(|(labels, _)| labels.iter());
         if rivalry.is_unbilled || timer == Timer::Shared || values.any(|own| &**own.1 == SHARED) {
             self.add_undivided(segment.seconds);
@@ -180,29 +168,26 @@ impl Consumer for GpuTimeMetrics {
             )
             .with_callback(move |counter| {
                 let all = lock(&own.totals).time.clone();
-                let names = own.rows.names();
                 for ((device, timer, values), seconds) in all {
                     let labels = (values.iter())
                         .map(|(at, value)| KeyValue::new(own.labels.0[at].clone(), value.clone()));
                     let timer = match timer {
-                        Timer::Named(name) => {
-                            KeyValue::new(TIMER_NAME, names[name.index()].clone())
-                        }
-                        Timer::Shared => KeyValue::new(TIMER_NAME, SHARED),
-                        Timer::Pooled => KeyValue::new(TIMER_NAME, OTHER_NAMES),
+                        Timer::Named(name) => own.rows.name(name),
+                        Timer::Shared => SHARED.into(),
+                        Timer::Pooled => OTHER_NAMES.into(),
                     };
-                    let all = labels.chain([timer, KeyValue::new(HW_ID, device)]);
+                    let all = labels
+                        .chain([KeyValue::new(TIMER_NAME, timer), KeyValue::new(HW_ID, device)]);
                     counter.observe(seconds, &Vec::from_iter(all));
                 }
             })
             .build();
-        let own = self.clone();
         meter
             .f64_observable_counter("gpu.stream.busy")
             .with_unit("s")
             .with_description("Time for which a stream had timed work unfinished")
             .with_callback(move |counter| {
-                let all = lock(&own.totals).busy.clone();
+                let all = lock(&self.totals).busy.clone();
                 for ((device, stream), seconds) in all {
                     let mut attributes = vec![KeyValue::new(HW_ID, device)];
                     attributes.extend(stream.map(|name| KeyValue::new(GPU_STREAM_NAME, name)));

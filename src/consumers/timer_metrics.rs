@@ -36,14 +36,17 @@ pub struct TimerMetrics {
 }
 
 /// One span's, in seconds.
-enum Times {
-    Host { name: Arc<str>, seconds: f64 },
-    Gpu { name: Arc<str>, seconds: f64, queue_delay: Option<f64> },
+struct Times {
+    name: Arc<str>,
+    is_on_gpu: bool,
+    seconds: f64,
+    queue_delay: Option<f64>,
 }
 
 impl Weigh for Times {
+    /// Only host times weigh anything, so the limit on weight is the limit on their number.
     fn weight(&self) -> usize {
-        if matches!(self, Self::Host { .. }) { size_of::<Self>() } else { 0 }
+        usize::from(!self.is_on_gpu)
     }
 }
 
@@ -90,15 +93,11 @@ impl Histograms {
     }
 
     fn record(&self, times: &Times) {
-        let (name, clock, seconds, queue_delay) = match *times {
-            Times::Host { ref name, seconds } => (name, HOST_CLOCK, seconds, None),
-            Times::Gpu { ref name, seconds, queue_delay } => {
-                (name, GPU_CLOCK, seconds, queue_delay)
-            }
-        };
-        let name = KeyValue::new(TIMER_NAME, name.clone());
-        self.duration.record(seconds, &[KeyValue::new(TIMER_CLOCK, clock), name.clone()]);
-        if let Some(seconds) = queue_delay {
+        let clock =
+            KeyValue::new(TIMER_CLOCK, if times.is_on_gpu { GPU_CLOCK } else { HOST_CLOCK });
+        let name = KeyValue::new(TIMER_NAME, times.name.clone());
+        self.duration.record(times.seconds, &[clock, name.clone()]);
+        if let Some(seconds) = times.queue_delay {
             self.queue_delay.record(seconds, &[name]);
         }
     }
@@ -107,7 +106,7 @@ impl Histograms {
 impl TimerMetrics {
     pub fn new(rows: Arc<Rows>, notices: Arc<Notices>) -> Self {
         let (histograms, untimed) = Default::default();
-        let queue = Queue::new(MAX_WAITING, MAX_HOST_TIMES * size_of::<Times>(), WAKE_AT);
+        let queue = Queue::new(MAX_WAITING, MAX_HOST_TIMES, WAKE_AT);
         Self { queue, histograms, untimed, rows, notices }
     }
 
@@ -159,7 +158,8 @@ impl Consumer for TimerMetrics {
         if self.histograms.is_empty() {
             return;
         }
-        let times = Times::Host { name: span.row.name.clone(), seconds: span.host_seconds };
+        let (name, seconds) = (span.row.name.clone(), span.host_seconds);
+        let times = Times { name, is_on_gpu: false, seconds, queue_delay: None };
         // With no room, the span's own thread does the work, which is backpressure and loses nothing.
         if let Err((_, times)) = self.queue.try_push(times) {
             self.record(&times);
@@ -178,7 +178,8 @@ impl Consumer for TimerMetrics {
             return;
         };
         let queue_delay = span.gpu.placement().map(|placement| placement.queue_delay);
-        if !self.queue.push(Times::Gpu { name: span.row.name.clone(), seconds, queue_delay }) {
+        let times = Times { name: span.row.name.clone(), is_on_gpu: true, seconds, queue_delay };
+        if !self.queue.push(times) {
             self.notices.once("metrics", "slow", "timer.duration is too slow for all GPU times");
         }
     }

@@ -17,16 +17,10 @@ impl Consumer for VerdictConsumer {
         match entry.outcome {
             // While a graph is being captured, nothing runs on the GPU.
             Outcome::OnHost | Outcome::Unrecorded(Some(Untimed::Capturing)) => {
-                if activity.had_steps_at(entry.host.start) {
-                    activity.add_entry(self.on_host(entry));
-                }
+                self.add_host_time(entry)
             }
             // A thread that is its own device does the host's work, and says nothing about a GPU.
-            Outcome::Measured(ref time) if time.device.is_cpu() => {
-                if activity.had_steps_at(entry.host.start) {
-                    activity.add_entry(self.on_host(entry));
-                }
-            }
+            Outcome::Measured(ref time) if time.device.is_cpu() => self.add_host_time(entry),
             Outcome::Suspended => {
                 let poll = self.on_host(entry);
                 activity.add_entry(Entry { depth: poll.depth - 1, ..poll });
@@ -62,6 +56,12 @@ impl VerdictConsumer {
             step: position.step.filter(|_| position.is_in_loop),
             sampled_one_in: position.sampled_one_in.and_then(NonZeroU32::new),
             ..Entry::on_host(position.name, position.lane(), depth, at(host.start)..at(host.end))
+        }
+    }
+
+    fn add_host_time(&self, entry: &FinishedEntry) {
+        if self.0.activity.had_steps_at(entry.host.start) {
+            self.0.activity.add_entry(self.on_host(entry));
         }
     }
 

@@ -115,17 +115,14 @@ impl Account {
     /// For an entry that is inside one of its parent's. Returns false if it needs the work itself.
     pub fn leave_work_to_parent(&self) -> bool {
         let mut state = lock(&self.state);
-        let is_left = !state.is_request && state.requests.is_none();
+        let is_left = !state.is_a_payer();
         state.lacks_work |= is_left;
         is_left
     }
 
     /// The request that pays for it as things stand, unless a batch is nearer.
     pub fn request(&self) -> Option<UniqueId> {
-        self.outwards()
-            .find(|own| own.is_a_payer())
-            .filter(|own| own.is_request())
-            .map(|own| own.span)
+        self.payer().filter(|own| own.is_request()).map(|own| own.span)
     }
 
     /// Takes the work that is on its way from here to the span `outer`, before those between close.
@@ -147,8 +144,7 @@ impl Account {
 
     /// Whether its sum stops here, as that of a request or a batch does.
     pub fn is_a_payer(&self) -> bool {
-        let state = lock(&self.state);
-        state.is_request || state.requests.is_some()
+        lock(&self.state).is_a_payer()
     }
 
     pub fn is_child_of_a_request(&self) -> bool {
@@ -160,8 +156,8 @@ impl Account {
     }
 
     /// The nearest request or batch, as things stand.
-    pub(super) fn payer(&self) -> Option<UniqueId> {
-        self.outwards().find(|own| own.is_a_payer()).map(|own| own.span)
+    pub(super) fn payer(&self) -> Option<&Self> {
+        self.outwards().find(|own| own.is_a_payer())
     }
 
     /// Gives `visit` each request of the batches that this span is in.
@@ -211,9 +207,12 @@ impl Account {
 }
 
 impl State {
+    fn is_a_payer(&self) -> bool {
+        self.is_request || self.requests.is_some()
+    }
+
     fn take_work(&mut self, cost: &Cost) -> Work {
-        let is_a_payer = self.is_request || self.requests.is_some();
-        self.work.is_incomplete |= cost.total().is_none() || is_a_payer && self.lacks_work;
+        self.work.is_incomplete |= cost.total().is_none() || self.is_a_payer() && self.lacks_work;
         std::mem::take(&mut self.work)
     }
 

@@ -154,7 +154,7 @@ impl LabelScope {
 
     /// Whose time it is. In a batch, a request's labels come after
     /// those of the spans inside the batch, and before the batch's own.
-    pub fn divide(&self) -> Division {
+    fn divide(&self) -> Division {
         let mut parts = SmallVec::from_buf([(LabelValues::default(), 1.0)]);
         let mut is_divided = false;
         for own in self.outwards().map(|scope| lock(&scope.own)) {
@@ -173,6 +173,11 @@ impl LabelScope {
         }
         parts
     }
+}
+
+/// Whose time it is, for an entry that may be in no scope.
+pub fn divide(scope: Option<&LabelScope>) -> Division {
+    scope.map_or_else(|| [(LabelValues::default(), 1.0)].into(), LabelScope::divide)
 }
 
 /// Whose time it is if any of several entries may have launched the work. A label on which they differ

@@ -158,9 +158,25 @@ impl Ledger {
         let earliest = host.start + seconds(measurement.seconds);
         let ended = measurement.ran.map_or(host.end, |(_, end)| end.instant).max(earliest);
 
-        let distances = distances.or_else(|| device.is_cpu().then(|| lane.on_host(entry, ended)));
-        let (mut left, starts) =
-            lane.marks_until(entry, &host, ended, measurement.seconds, distances);
+        let distances = distances.unwrap_or_else(|| {
+            // A CPU's thread reaches each mark as it records it. Another clock measures only whole
+            // windows, so the other entries are taken to begin as early as they can have.
+            let since = |moment: Instant| (ended - moment).as_secs_f64();
+            let (until, longest) = if device.is_cpu() {
+                (ended, f64::INFINITY)
+            } else {
+                (host.end, measurement.seconds)
+            };
+            let begun = lane.ahead.iter().take_while(|(_, other)| other.entered < until);
+            let others = begun.filter(|&(&id, _)| id != entry);
+            Distances {
+                since_last_end: lane.given_out_until.filter(|_| device.is_cpu()).map(since),
+                since_starts: others
+                    .map(|(&id, own)| (id, since(own.entered).min(longest)))
+                    .collect(),
+            }
+        });
+        let (mut left, starts) = lane.marks_until(entry, measurement.seconds, distances);
         for (other, before_end) in starts {
             let Some(holder) = lane.ahead.remove(&other) else { continue };
             let before_end = before_end.min(left);
@@ -206,36 +222,15 @@ impl Lane {
         self.times.iter().position(|&(other, _)| other == entry)
     }
 
-    /// The distances on a lane that reaches each mark as the host records it.
-    fn on_host(&self, entry: UniqueId, ended: Instant) -> Distances {
-        let since = |moment: Instant| (ended - moment).as_secs_f64();
-        let begun = self.ahead.iter().take_while(|(_, other)| other.entered < ended);
-        let others = begun.filter(|&(&id, _)| id != entry);
-        Distances {
-            since_last_end: self.given_out_until.map(since),
-            since_starts: others.map(|(&id, other)| (id, since(other.entered))).collect(),
-        }
-    }
-
     /// How long it is from the last end to that of `entry`, and the starts in between, in order. Each
     /// has its seconds before this end.
     fn marks_until(
         &self,
         entry: UniqueId,
-        host: &Range<Instant>,
-        ended: Instant,
         seconds: f64,
-        distances: Option<Distances>,
+        distances: Distances,
     ) -> (f64, Vec<(UniqueId, f64)>) {
-        let Distances { since_last_end, since_starts: mut starts } =
-            distances.unwrap_or_else(|| {
-                // Another clock measures only whole windows, so these are as early as they can have begun.
-                let begun = self.ahead.iter().take_while(|(_, other)| other.entered < host.end);
-                let starts = begun
-                    .filter(|&(&id, _)| id != entry)
-                    .map(|(&id, other)| (id, (ended - other.entered).as_secs_f64().min(seconds)));
-                Distances { since_last_end: None, since_starts: starts.collect() }
-            });
+        let Distances { since_last_end, since_starts: mut starts } = distances;
         let covered = self.place_of(entry).map(|at| self.times[at].1.covered);
         starts.extend(covered.is_none().then_some((entry, seconds)));
         starts.sort_by(|a, b| b.1.total_cmp(&a.1));

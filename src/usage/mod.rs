@@ -26,7 +26,7 @@ pub use account::{Account, OwnTime, Settled};
 pub use batch::{Batching, MAX_LISTED_REQUESTS};
 pub use cost::{Estimates, Missing};
 pub use holds::{Holds, Location};
-pub use labels::{LabelNames, LabelScope, LabelValues};
+pub use labels::{Division, LabelNames, LabelScope, LabelValues, divide};
 pub use ledger::{EntryTime, Ledger, Segment};
 pub use owners::Holder;
 pub use request::{Request, RequestCost};

@@ -10,7 +10,7 @@ use foldhash::HashSet;
 use smallvec::SmallVec;
 
 use super::account::Account;
-use super::labels::{Division, LabelScope, LabelValues, divide_among_rivals};
+use super::labels::{Division, LabelScope, divide, divide_among_rivals};
 use crate::analysis::NameId;
 
 /// An entry, as far as the owners of a segment depend on it.
@@ -80,19 +80,15 @@ impl<'a> Owners<'a> {
     }
 
     pub fn labels(&self) -> Division {
-        let divide = |rival: &Holder| match &rival.labels {
-            Some(scope) => scope.divide(),
-            None => Division::from_buf([(LabelValues::default(), 1.0)]),
-        };
-        divide_among_rivals(self.all().map(divide).collect())
+        divide_among_rivals(self.all().map(|rival| divide(rival.labels.as_deref())).collect())
     }
 
     /// Adds the segment to the cost of the innermost span that all the rivals are in. As with labels,
     /// one that works for no request is no rival to one that does. Returns false if they work for
     /// different requests, none of which then pays.
     pub fn charge(&self, seconds: f64) -> bool {
-        let mut accounts =
-            Vec::from_iter(self.all().map(|own| (&own.account, own.account.payer())));
+        let payer = |own: &Holder| own.account.payer().map(|payer| payer.span);
+        let mut accounts = Vec::from_iter(self.all().map(|own| (&own.account, payer(own))));
         if let Some(payer) = accounts.iter().find_map(|&(_, payer)| payer) {
             accounts.retain(|(_, own)| own.is_some());
             if accounts.iter().any(|&(_, own)| own != Some(payer)) {

@@ -91,13 +91,15 @@ impl LayerTotals {
         for (at, other) in theirs.iter().enumerate() {
             let number = theirs[..at].iter().filter(|own| own.name == other.name).count();
             let known = (0..ours.len()).filter(|&at| ours[at].name == other.name).nth(number);
-            if known.is_none() && *room > 0 {
-                *room -= 1;
-                ours.push(Self { name: other.name.clone(), ..Self::default() });
-            } else if known.is_none() {
-                continue;
-            }
-            let at = known.unwrap_or(ours.len() - 1);
+            let at = match known {
+                Some(at) => at,
+                None if *room == 0 => continue,
+                None => {
+                    *room -= 1;
+                    ours.push(Self { name: other.name.clone(), ..Self::default() });
+                    ours.len() - 1
+                }
+            };
             ours[at].host.merge(&other.host);
             ours[at].gpu.merge(&other.gpu);
             Self::merge_within(&mut ours[at].layers, &other.layers, room);

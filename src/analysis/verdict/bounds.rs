@@ -5,7 +5,7 @@
 //! figures here are fractions of the judged time.
 
 use super::evidence::{Card, Evidence, Spent};
-use super::utilization::Utilization;
+use super::records::Utilization;
 
 /// Samples that cover less of the time than this say too little about the rest.
 const LEAST_SAMPLED: f64 = 0.2;

@@ -9,9 +9,8 @@ use super::intervals::{Interval, Union, clip, length};
 use super::lanes::{Edge, Lanes};
 use super::occupancy::{self, Occupancy};
 use super::path::{Path, Side, Spot};
-use super::records::{CompletedStep, Entry, Record};
+use super::records::{CompletedStep, Entry, Record, Utilization};
 use super::tally::{Column, Tally};
-use super::utilization::Utilization;
 use super::waits::{self, Experience, Wait};
 
 /// Records are weighed once there are this many new ones. Waits show only across many steps.
@@ -26,6 +25,8 @@ const STEPS_PER_WALK: usize = 4;
 const STEPS_OF_LEAD: usize = 2;
 /// Another thread's entries may come this much later than a step that they ended before.
 const LATENESS: f64 = 0.1;
+/// Untimed spans come in floods, so those that are this close are kept as one stretch of time.
+const BLIND_GAP: f64 = 1e-3;
 /// The steps of one weighing are summed in up to so many parts, for the history.
 const MAX_PARTS: usize = 32;
 
@@ -35,7 +36,7 @@ pub struct Judge {
     has_steps: bool,
     entries: Vec<Entry>,
     steps: Vec<CompletedStep>,
-    blind: Vec<Interval>,
+    blind: Union,
     utilization: Vec<Utilization>,
     sums: Sums,
     /// The last unbroken stretch of the time that is in the evidence, which ends where that does.
@@ -80,18 +81,10 @@ impl Judge {
             Record::Entry(entry) => self.entries.push(entry),
             Record::Step(step) if step.is_unfinished => {
                 self.sums.evidence.steps_unfinished += 1;
-                self.sums.evidence.seconds_left_out += step.windows.iter().map(length).sum::<f64>();
+                self.sums.evidence.seconds_left_out += step.seconds();
             }
             Record::Step(step) => self.steps.push(step),
-            // Untimed spans come in floods.
-            Record::Blind(blind) => match self.blind.last_mut() {
-                Some(last)
-                    if blind.start.max(last.start) < blind.end.min(last.end) + LATENESS / 100.0 =>
-                {
-                    *last = last.start.min(blind.start)..last.end.max(blind.end);
-                }
-                _ => self.blind.push(blind),
-            },
+            Record::Blind(time) => self.blind.add(time, BLIND_GAP),
             Record::Partial(time) => {
                 self.sums.evidence.is_partial = true;
                 self.add(Record::Blind(time));
@@ -101,7 +94,8 @@ impl Judge {
     }
 
     fn records(&self) -> usize {
-        self.entries.len() + self.steps.len() + self.blind.len() + self.utilization.len()
+        let blind = self.blind.intervals().len();
+        self.entries.len() + self.steps.len() + blind + self.utilization.len()
     }
 
     /// Weighs the older records for good, if there are enough. `names` is by name id.
@@ -130,7 +124,9 @@ impl Judge {
         } else {
             let unseen = self.unseen_since.unwrap_or(now)..now;
             let horizon = if is_full { horizon } else { horizon.min(unseen.start) };
-            self.blind.extend((is_full && !unseen.is_empty()).then_some(unseen));
+            if is_full {
+                self.blind.add(unseen, 0.0);
+            }
             let ends = self.entries.iter().map(Entry::end).filter(|&end| end <= horizon);
             let until = ends.reduce(f64::max).unwrap_or(horizon - LATENESS);
             let until = until.max(self.weighed.as_ref().map_or(0.0, |weighed| weighed.end));
@@ -141,8 +137,8 @@ impl Judge {
         if self.records() > MAX_ENTRIES / 4 * 3 && is_full {
             let since = self.entries.iter().map(|entry| entry.host.start).fold(now, f64::min);
             (self.entries, self.utilization) = Default::default();
-            let since = self.blind.drain(..).map(|blind| blind.start).fold(since, f64::min);
-            self.blind.push(since..now);
+            let since = self.blind.extent().map_or(since, |blind| blind.start.min(since));
+            self.blind = std::iter::once(since..now).collect();
         }
         self.kept = self.records();
         self.entries.shrink_to(2 * (self.kept + WEIGHED_TOGETHER));
@@ -154,7 +150,7 @@ impl Judge {
             last => last.map(|_| until..until).or(self.weighed.take().map(|_| until..until)),
         };
         self.entries.retain(|entry| entry.end() > entries_before);
-        self.blind.retain(|blind| blind.end > entries_before);
+        self.blind = self.blind.intervals().filter(|blind| blind.end > entries_before).collect();
         self.utilization.retain(|sample| sample.period.end > until);
     }
 
@@ -260,17 +256,16 @@ impl Judge {
         per_part: usize,
         evidence: &mut Evidence,
     ) -> Vec<(Union, Period)> {
-        let (blind, mut follows_blind_step) = (Union::from_iter(self.blind.iter().cloned()), false);
+        let mut follows_blind_step = false;
         let part = |steps: &[CompletedStep]| {
             let (mut windows, mut own) = (Vec::new(), Evidence::default());
             for step in steps {
-                let is_blind =
-                    step.windows.iter().any(|w| blind.within(w.clone()).next().is_some());
+                let is_blind = step.windows.iter().any(|time| self.blind.overlaps(time.clone()));
                 // Work that was queued in one step may still be running in the next.
                 if std::mem::replace(&mut follows_blind_step, is_blind) || is_blind || step.overlaps
                 {
                     evidence.steps_left_out += 1;
-                    evidence.seconds_left_out += step.windows.iter().map(length).sum::<f64>();
+                    evidence.seconds_left_out += step.seconds();
                 } else {
                     own.steps += 1;
                     windows.extend(step.windows.iter().cloned());
@@ -297,9 +292,8 @@ impl Judge {
             return Union::default();
         };
         let counted = Union::from_iter(paused.gaps(from.max(self.began)..until));
-        let blind = Union::from_iter(self.blind.iter().cloned());
-        let judged = Union::from_iter(counted.intervals().flat_map(|part| blind.gaps(part)));
-        evidence.seconds_left_out += blind.seconds_shared_with(&counted);
+        let judged = counted.without(&self.blind);
+        evidence.seconds_left_out += self.blind.seconds_shared_with(&counted);
         evidence.seconds += judged.seconds();
         self.samples_of(&judged).for_each(|sample| add_sample(evidence, sample));
 

@@ -10,8 +10,6 @@
 mod intervals;
 
 mod evidence;
-mod utilization;
-
 mod records;
 
 mod lanes;
@@ -33,13 +31,14 @@ mod wording;
 mod judge;
 mod report;
 
+// These tests feed the judge directly, which the public API cannot.
 #[cfg(test)]
+#[path = "../../../tests/known_truth/mod.rs"]
 mod known_truth;
 
 pub use evidence::{Bound, Evidence, Shift};
 pub use finding::Reason;
 pub use intervals::{Interval, Union, clip, length};
 pub use judge::Judge;
-pub use records::{CompletedStep, Entry, Lane, OnDevice, Record};
+pub use records::{CompletedStep, Entry, Lane, OnDevice, Record, Utilization};
 pub use report::{Share, Verdict};
-pub use utilization::Utilization;

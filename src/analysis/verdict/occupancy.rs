@@ -9,10 +9,6 @@ use super::path::{Side, Spot};
 use super::records::{Entry, Lane, OnDevice};
 use super::waits::Wait;
 
-fn on_device<'a>(entries: &[&'a Entry]) -> impl Iterator<Item = (&'a Entry, &'a OnDevice)> {
-    entries.iter().filter_map(|&entry| Some((entry, entry.device.as_ref()?)))
-}
-
 /// When some streams had a backlog, and when a span on one was open or unfinished.
 #[derive(Default)]
 struct Use {
@@ -51,7 +47,8 @@ pub struct Occupancy<'a> {
 
 impl<'a> Occupancy<'a> {
     pub fn new(entries: &[&'a Entry], lanes: &Lanes) -> Self {
-        let mut all = Vec::from_iter(on_device(entries));
+        let on_device = entries.iter().filter_map(|&entry| Some((entry, entry.device.as_ref()?)));
+        let mut all = Vec::from_iter(on_device);
         all.sort_by_key(|(_, device)| device.stream);
         let mut cards = BTreeMap::<usize, (Use, Vec<Use>)>::new();
         for of_stream in all.chunk_by(|a, b| a.1.stream == b.1.stream) {
@@ -107,11 +104,7 @@ impl<'a> Occupancy<'a> {
             evidence.watched += seconds;
             if seconds > 0.0 && !throttle.is_empty() {
                 evidence.throttled += seconds;
-                for reason in throttle.names() {
-                    if !evidence.throttle_reasons.contains(reason) {
-                        evidence.throttle_reasons.insert(reason.into());
-                    }
-                }
+                evidence.throttle_reasons.extend(throttle.names().map(String::from));
             }
         }
     }
@@ -142,7 +135,7 @@ pub fn divide(
         working.push((occupied, (spot, Side::Gpu)));
     }
     let worked = share_out(working, judged, &mut visit);
-    let rest = Union::from_iter(judged.intervals().flat_map(|window| worked.gaps(window)));
+    let rest = judged.without(&worked);
     let open = share_out(paced, &rest, &mut visit);
     (rest.seconds() - open.seconds_shared_with(&rest)).max(0.0)
 }

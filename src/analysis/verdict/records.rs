@@ -4,8 +4,7 @@ use std::num::NonZeroU32;
 
 use smallvec::SmallVec;
 
-use super::intervals::Interval;
-use super::utilization::Utilization;
+use super::intervals::{Interval, length};
 use crate::analysis::names::NameId;
 use crate::analysis::throttle::Throttle;
 use crate::device::LaneKey;
@@ -73,6 +72,12 @@ pub struct CompletedStep {
     pub is_unfinished: bool,
 }
 
+impl CompletedStep {
+    pub fn seconds(&self) -> f64 {
+        self.windows.iter().map(length).sum()
+    }
+}
+
 impl Entry {
     pub fn on_host(name: NameId, thread: Lane, depth: u16, host: Interval) -> Self {
         Self { name, thread, depth, host, device: None, step: None, sampled_one_in: None }
@@ -81,4 +86,27 @@ impl Entry {
     pub fn end(&self) -> f64 {
         self.device.as_ref().map_or(self.host.end, |device| device.ran.end.max(self.host.end))
     }
+}
+
+/// One of NVML's samples of a card on which this process has a stream. Active time rests on these too.
+///
+/// A card's samples come in order, up to a few seconds after their periods, which do not overlap.
+/// There are gaps where NVML gave none.
+#[derive(Clone, Debug)]
+pub struct Utilization {
+    /// CUDA's number for the card.
+    pub ordinal: usize,
+    /// In seconds since telemetry started. The work may have been up to [`Self::LAG`] earlier.
+    pub period: Interval,
+    /// The part of the period in which any process's kernel ran, in whole percents. Copies do not count.
+    pub fraction: f64,
+    /// Another process used the card then, or may have.
+    pub has_other_process: bool,
+}
+
+impl Utilization {
+    /// NVML does not promise when it stamps a sample, so work may show in one that is this much later.
+    pub const LAG: f64 = 1.0;
+    /// A `fraction` of whole percents may be this far off.
+    pub const ROUNDING: f64 = 0.01;
 }

@@ -233,8 +233,7 @@ impl Verdict {
     fn account(&self, evidence: &Evidence) -> String {
         let label = |share: &Share| match &share.span {
             Some(name) => format!("`{}`", printable(name)),
-            None if evidence.has_steps() => "no span".into(),
-            None if share.host > share.gpu => "idle".into(),
+            None if !evidence.has_steps() && share.host > share.gpu => "idle".into(),
             None => "no span".into(),
         };
         let largest = self.shares.iter().take(SHARES_LISTED);

@@ -113,11 +113,7 @@ impl Drop for OpenEntry {
 
 /// Only the aggregator knows which spans a sticky error may have come from, so it warns of those.
 fn explain(fault: Fault, stream: &DeviceStream, aggregator: &Aggregator) -> Untimed {
-    if !fault.is_sticky() {
-        return aggregator.outputs.explain_fault(fault, stream);
-    }
-    if aggregator.outputs.is_first_failure() {
-        aggregator.inbox.send(Message::Failed { stream: stream.label.clone(), fault });
-    }
-    fault.reason()
+    let report =
+        || _ = aggregator.inbox.send(Message::Failed { stream: stream.label.clone(), fault });
+    aggregator.outputs.explain_fault(fault, stream, report)
 }

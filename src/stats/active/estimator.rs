@@ -17,6 +17,8 @@ const PATIENCE: f64 = 6.0;
 const SAMPLES_KEPT: usize = 21_600;
 /// A timer's doubtful segments are kept as one if they are this close, which bounds their number.
 const JOINED_WITHIN: f64 = 0.02;
+/// Events are no finer than this, so segments that are this close are taken to touch.
+const TOUCHING: f64 = 0.5e-6;
 
 /// Whose time a segment is.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -63,10 +65,10 @@ struct Period<'a> {
 /// The card's segments that are not settled yet.
 #[derive(Default)]
 pub struct Estimator {
-    held: Stretches,
-    counted: Stretches,
-    doubtful: Stretches,
-    queued: Stretches,
+    held: Union,
+    counted: Union,
+    doubtful: Union,
+    queued: Union,
     claims: Vec<Claim>,
     latest_claims: HashMap<Timers, usize>,
     samples: VecDeque<Sample>,
@@ -101,14 +103,14 @@ impl Estimator {
             self.since = Some(self.since.map_or(held.start, |since| since.min(held.start)));
         }
         if timers.is_counted {
-            self.counted.add(held.clone());
+            self.counted.add(held.clone(), TOUCHING);
         }
-        self.held.add(held);
-        self.queued.add(backlog);
+        self.held.add(held, TOUCHING);
+        self.queued.add(backlog, TOUCHING);
         if seconds <= 0.0 {
             return;
         }
-        self.doubtful.add(time.clone());
+        self.doubtful.add(time.clone(), TOUCHING);
         match self.latest_claims.get(timers).map(|&at| &mut self.claims[at]) {
             Some(last)
                 if last.time.start <= time.start && time.end < last.time.start + JOINED_WITHIN =>
@@ -139,15 +141,14 @@ impl Estimator {
 
     /// The seconds of the doubtful time after `moment`, and when that ends.
     pub fn doubtful_after(&self, moment: f64) -> (f64, f64) {
-        let after = Vec::from_iter(self.doubtful.union().within(moment..f64::INFINITY));
+        let after = Vec::from_iter(self.doubtful.within(moment..f64::INFINITY));
         (after.iter().map(length).sum(), after.last().map_or(moment, |last| last.end))
     }
 
     /// The counted time that is not settled, as far as events alone can tell.
     pub fn unsettled(&self) -> CardTime {
-        let counted = self.counted.union();
-        let active = self.queued.union().seconds_shared_with(&counted);
-        CardTime { held: counted.seconds(), active, idle: 0.0 }
+        let active = self.queued.seconds_shared_with(&self.counted);
+        CardTime { held: self.counted.seconds(), active, idle: 0.0 }
     }
 
     /// Keeps the time so far out of the summary.
@@ -162,9 +163,7 @@ impl Estimator {
         let (since, horizon) = (self.since?, unanswered_since.unwrap_or(now));
         let mut ends = self.samples.iter().rev().map(|sample| sample.reading.period.end);
         let sampled = ends.find(|&end| end <= horizon).filter(|&end| end > since);
-        let is_quiet = |end: f64| {
-            self.held.0.iter().all(|held| held.end < end - Utilization::LAG || held.start > end)
-        };
+        let is_quiet = |end: f64| !self.held.overlaps(end - Utilization::LAG..end);
         // Work that is never answered for must not make us keep the rest without bound.
         let given_up = (now - PATIENCE).min(horizon.max(now - 10.0 * PATIENCE));
         let sampled = sampled.filter(|&end| end - since >= LONGEST_POOL || is_quiet(end));
@@ -174,19 +173,19 @@ impl Estimator {
     pub fn settle(&mut self, until: f64) -> Settlement {
         let [held, counted, doubtful, queued] =
             [&mut self.held, &mut self.counted, &mut self.doubtful, &mut self.queued]
-                .map(|stretches| stretches.take_until(until));
+                .map(|time| time.take_until(until));
         let claims = self.take_claims(until);
         let since = self.since.take().unwrap_or(until);
-        let starts = self.held.0.iter().chain(&self.queued.0).map(|time| time.start);
-        self.since = starts.reduce(f64::min);
+        let rest = self.held.extent().into_iter().chain(self.queued.extent());
+        self.since = rest.map(|time| time.start).reduce(f64::min);
 
-        let open = Union::from_iter(held.intervals().flat_map(|time| queued.gaps(time)));
+        let open = held.without(&queued);
         let first = self.samples.partition_point(|sample| sample.reading.period.end <= since);
         let is_of_use = |Sample { reading, .. }: &Sample| {
             let Interval { start, end } = reading.period;
             start < until
                 && !reading.has_other_process
-                && held.within(start - Utilization::LAG..end).next().is_some()
+                && held.overlaps(start - Utilization::LAG..end)
         };
         let period = |sample| Period::of(sample, &queued, &open);
         let samples = self.samples.range_mut(first..).filter(|sample| is_of_use(sample));
@@ -287,37 +286,13 @@ impl Claim {
     }
 }
 
-/// Intervals in any order. One that touches the last is joined to it, as a stream's segments do.
-#[derive(Default)]
-struct Stretches(Vec<Interval>);
-
-impl Stretches {
-    fn add(&mut self, time: Interval) {
-        // Events are no finer than this.
-        const TOUCHING: f64 = 0.5e-6;
-        match self.0.last_mut() {
-            _ if time.is_empty() => {}
-            Some(last) if time.start <= last.end + TOUCHING && last.start <= time.end => {
-                *last = last.start.min(time.start)..last.end.max(time.end);
-            }
-            _ => self.0.push(time),
-        }
-    }
-
-    fn union(&self) -> Union {
-        self.0.iter().cloned().collect()
-    }
-
-    fn take_until(&mut self, until: f64) -> Union {
-        let all = Union::from_iter(std::mem::take(&mut self.0));
-        self.0.extend(all.within(until..f64::INFINITY));
-        all.within(f64::NEG_INFINITY..until).collect()
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn sample(start: f64, fraction: f64) -> Utilization {
+        Utilization { ordinal: 0, period: start..start + 1.0, fraction, has_other_process: false }
+    }
 
     /// Takes timers' segments, each with its queued seconds at the end, and a sample for each second.
     /// Returns the active and unknown seconds of the card, and the doubtful ones that were each timer's work.
@@ -330,13 +305,7 @@ mod tests {
             estimator.add(time, &Timers { own, within: SmallVec::new(), is_counted: true });
         }
         for (second, &fraction) in fractions.iter().enumerate() {
-            let period = second as f64..second as f64 + 1.0;
-            estimator.add_sample(Utilization {
-                ordinal: 0,
-                period,
-                fraction,
-                has_other_process: false,
-            });
+            estimator.add_sample(sample(second as f64, fraction));
         }
         let (Settlement { card, timers, .. }, mut work) =
             (estimator.settle(f64::INFINITY), [0.0; 2]);
@@ -371,15 +340,8 @@ mod tests {
     #[test]
     fn work_is_not_given_again_to_a_span_that_was_open_at_an_earlier_settlement() {
         let mut estimator = Estimator::default();
-        for (start, fraction) in [(0.0, 0.0), (1.0, 0.5)] {
-            let period = start..start + 1.0;
-            estimator.add_sample(Utilization {
-                ordinal: 0,
-                period,
-                fraction,
-                has_other_process: false,
-            });
-        }
+        estimator.add_sample(sample(0.0, 0.0));
+        estimator.add_sample(sample(1.0, 0.5));
         let timers = Timers { own: None, within: SmallVec::new(), is_counted: true };
         let active = [1.0, 2.0].map(|end| {
             estimator

@@ -1,5 +1,6 @@
 //! The judge on generated loops, in virtual time. `tests/behaviour/analysis/generated_loops.rs` runs
-//! some of the same loops through the layer and the simulated driver.
+//! some of the same loops through the layer and the simulated driver. These are unit tests of
+//! `src/analysis/verdict`, which includes this folder.
 //!
 //! The loops have loaders in the step, between steps or on threads; copies; layers, graph replays
 //! or many small launches; worker threads; side streams that wait or overlap; run-ahead or reads;
