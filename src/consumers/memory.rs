@@ -20,12 +20,13 @@ pub struct MemoryConsumer(Mutex<HashMap<Series, i64>>);
 impl Consumer for MemoryConsumer {
     fn take_closed_span(&self, span: &FinishedSpan) {
         let Some(memory) = &span.memory else { return };
+        let Some((change, after)) = memory.change().zip(memory.after) else { return };
         if span.generation.is_some() {
-            span.row.add_memory(memory.device.as_ref(), memory.change, memory.after);
+            span.row.add_memory(memory.device.as_ref(), change, after);
         }
         let mut all = lock(&self.0);
         let sum = all.entry((span.row.name.clone(), memory.device.clone())).or_default();
-        *sum = sum.saturating_add(memory.change);
+        *sum = sum.saturating_add(change);
     }
 
     fn register_metrics(self: Arc<Self>, meter: &Meter) {

@@ -11,7 +11,7 @@ use super::state::{ExportedIds, Extras, SpanState};
 use super::timed_span::TimedSpan;
 use crate::aggregator::ClosedSpan;
 use crate::export::spans::PendingExport;
-use crate::records::{FinishedEntry, FinishedSpan, GpuTime, MemoryChange, Outcome, Position};
+use crate::records::{FinishedEntry, FinishedSpan, GpuTime, Outcome, Position};
 
 pub fn close(timed: &TimedSpan) {
     let shared = &timed.core.shared;
@@ -83,7 +83,7 @@ pub fn describe(timed: &TimedSpan, state: &SpanState, end: Instant) -> ClosedSpa
         timing_cost: state.timing_cost.as_secs_f64(),
         adopted: state.adopted.clone(),
         calls: state.extras.as_ref().map(|extras| extras.calls).unwrap_or_default(),
-        memory: state.extras.as_deref().and_then(memory_change).map(Box::new),
+        memory: state.memory(),
         step: None,
         labels: state.labels.clone(),
         is_on_a_stream: state.entries.begun > 0,
@@ -102,15 +102,6 @@ pub fn describe(timed: &TimedSpan, state: &SpanState, end: Instant) -> ClosedSpa
         is_covered: !state.entries.is_uncovered,
         export: None,
     }
-}
-
-fn memory_change(extras: &Extras) -> Option<MemoryChange> {
-    let [before, after] = extras.memory.map(|bytes| i64::try_from(bytes?).ok());
-    Some(MemoryChange {
-        change: after? - before?,
-        after: after?,
-        device: extras.memory_device.clone(),
-    })
 }
 
 /// An async step waits for a future between that future's polls too.

@@ -18,6 +18,7 @@ use crate::base::{UniqueId, Untimed, Values};
 use crate::compat::UnsignedFields;
 use crate::device::StreamLabel;
 use crate::export::spans::{Annotations, Corrections};
+use crate::records::TrackedMemory;
 use crate::stats::{AdoptedEntry, CallsInside, Row, StepRecord, StepWork};
 use crate::usage::{Account, Batching, LabelScope, LabelValues, RequestCost};
 
@@ -112,10 +113,7 @@ pub struct Extras {
     /// The bytes that it has sent and received.
     pub bytes: [u64; 2],
     tracks_memory: bool,
-    /// The bytes that were allocated at its first entry and its last exit.
-    pub memory: [Option<u64>; 2],
-    /// The `hw.id` of the device that has them, unless they are those of all devices.
-    pub memory_device: Option<Arc<str>>,
+    pub memory: Option<Box<TrackedMemory>>,
     #[cfg(feature = "nvtx")]
     pub style: crate::sys::nvtx::Style,
 }
@@ -235,7 +233,7 @@ impl SpanState {
         self.extras.as_ref().map(|extras| extras.batching).unwrap_or_default()
     }
 
-    /// Returns the one that it has, if any.
+    /// Returns its account, which is opened if it has none yet.
     pub fn open_account(&mut self, span: UniqueId, parent: Option<Arc<Account>>) -> Arc<Account> {
         self.account
             .get_or_insert_with(|| Account::open(span, parent, self.role.is_request))
@@ -246,7 +244,11 @@ impl SpanState {
         self.extras.as_ref().is_some_and(|extras| extras.tracks_memory)
     }
 
-    /// Labels that will also have whatever is recorded, or shared to it as a batch, from now on.
+    pub fn memory(&self) -> Option<Box<TrackedMemory>> {
+        self.extras.as_ref()?.memory.clone()
+    }
+
+    /// Its labels, as a scope that will also show those that are recorded later, or that it gets as a batch.
     pub fn live_labels(&mut self, shared: &Shared) -> Option<Arc<LabelScope>> {
         let has_room = self.labels.as_ref().is_none_or(|labels| labels.is_shallow());
         match has_room && !shared.selection.labels.is_empty() {
@@ -264,10 +266,9 @@ impl SpanState {
 
     /// What its exported form is to get from us.
     pub fn annotations(&self) -> Annotations {
-        let extras = self.extras.as_deref();
         Annotations {
             step: self.step.as_ref().map(|step| (step.number, step.epoch)),
-            memory: extras.map(|extras| extras.memory).unwrap_or_default(),
+            memory: self.memory(),
             batch_requests: self.batching().requests,
             entries: self.entries.begun,
             stream: self.entries.first_stream.clone(),

@@ -15,7 +15,7 @@ use opentelemetry::metrics::Meter;
 
 pub use entry::{DeviceTime, EntryDetails, FinishedEntry, Outcome, Position};
 pub use gpu_time::GpuTime;
-pub use span::{FinishedSpan, MemoryChange};
+pub use span::{FinishedSpan, TrackedMemory};
 
 use crate::base::Deadline;
 use crate::device::Device;

@@ -30,7 +30,7 @@ pub struct FinishedSpan {
     pub timing_cost: f64,
     pub adopted: Option<AdoptedEntry>,
     pub calls: CallsInside,
-    pub memory: Option<Box<MemoryChange>>,
+    pub memory: Option<Box<TrackedMemory>>,
     /// The step lacks its totals for as long as this is held, which is until the span is timed.
     pub step: Option<Arc<StepRecord>>,
     pub labels: Option<Arc<LabelScope>>,
@@ -44,12 +44,19 @@ pub struct FinishedSpan {
     pub was_exported_early: bool,
 }
 
-/// The bytes that a span with `gpu.memory.track` left allocated, and all that were allocated after it.
-pub struct MemoryChange {
-    pub change: i64,
-    pub after: i64,
+/// The bytes that were allocated at the first entry of a span with `gpu.memory.track`, and at its last exit.
+#[derive(Clone, Default)]
+pub struct TrackedMemory {
+    pub before: Option<i64>,
+    pub after: Option<i64>,
     /// Its `hw.id`, unless they are those of all devices.
     pub device: Option<Arc<str>>,
+}
+
+impl TrackedMemory {
+    pub fn change(&self) -> Option<i64> {
+        Some(self.after? - self.before?)
+    }
 }
 
 impl FinishedSpan {

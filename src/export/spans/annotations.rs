@@ -6,7 +6,7 @@ use opentelemetry::{Array, KeyValue, Value};
 
 use crate::base::names::*;
 use crate::device::StreamLabel;
-use crate::records::GpuTime;
+use crate::records::{GpuTime, TrackedMemory};
 use crate::usage::{RequestCost, Wait};
 
 /// What the layer knows about a span. The aggregator knows the rest.
@@ -14,8 +14,7 @@ use crate::usage::{RequestCost, Wait};
 pub struct Annotations {
     /// The number and epoch of its step.
     pub step: Option<(i64, Option<i64>)>,
-    /// Allocated bytes at the first entry and the last exit, if the span asked for them.
-    pub memory: [Option<u64>; 2],
+    pub memory: Option<Box<TrackedMemory>>,
     pub batch_requests: Option<u64>,
     /// How many entries were on a stream, and the stream of the first.
     pub entries: u64,
@@ -50,7 +49,8 @@ impl Annotations {
 
     /// Those that only one span may have, since they would otherwise be summed twice.
     pub(super) fn unshared(&self, gpu: &GpuTime, request: Option<&RequestCost>) -> Vec<KeyValue> {
-        let mut all = Vec::from_iter(self.memory_change());
+        let mut all =
+            Vec::from_iter(self.memory.as_deref().into_iter().flat_map(memory_attributes));
         all.extend(self.batch_requests.map(|count| KeyValue::new(BATCH_REQUESTS, count as i64)));
         match gpu.seconds() {
             _ if self.entries == 0 => {}
@@ -89,15 +89,13 @@ impl Annotations {
         }
         all
     }
+}
 
-    fn memory_change(&self) -> impl Iterator<Item = KeyValue> {
-        let [before, after] = self.memory.map(|bytes| i64::try_from(bytes?).ok());
-        let change = after.zip(before).map(|(after, before)| after - before);
-        let figures = [
-            ("gpu.memory.before", before),
-            ("gpu.memory.after", after),
-            ("gpu.memory.change", change),
-        ];
-        figures.into_iter().filter_map(|(key, bytes)| Some(KeyValue::new(key, bytes?)))
-    }
+fn memory_attributes(memory: &TrackedMemory) -> impl Iterator<Item = KeyValue> {
+    let figures = [
+        ("gpu.memory.before", memory.before),
+        ("gpu.memory.after", memory.after),
+        ("gpu.memory.change", memory.change()),
+    ];
+    figures.into_iter().filter_map(|(key, bytes)| Some(KeyValue::new(key, bytes?)))
 }

@@ -43,7 +43,7 @@ pub fn enter(timed: &Arc<TimedSpan>) {
     // This runs the application's callbacks, so the stack must not be borrowed.
     if let Some(runs_on) = first_on {
         let bytes = allocated_bytes(timed, &runs_on);
-        timed.state().extras().memory[0] = bytes;
+        timed.state().extras().memory.get_or_insert_default().before = bytes;
     }
 }
 
@@ -97,7 +97,8 @@ pub fn exit(timed: &Arc<TimedSpan>) {
         let bytes = allocated_bytes(timed, &runs_on);
         let device = runs_on.stream().and_then(|stream| Some(stream.label.device()?.id().clone()));
         let mut state = timed.state();
-        (state.extras().memory[1], state.extras().memory_device) = (bytes, device);
+        let memory = state.extras().memory.get_or_insert_default();
+        (memory.after, memory.device) = (bytes, device);
     }
     exported_ids::find_at_exit(timed);
 }
@@ -176,9 +177,9 @@ fn details_of(timed: &TimedSpan) -> Arc<EntryDetails> {
     })
 }
 
-fn allocated_bytes(timed: &TimedSpan, runs_on: &RunsOn) -> Option<u64> {
+fn allocated_bytes(timed: &TimedSpan, runs_on: &RunsOn) -> Option<i64> {
     let device = runs_on.stream().and_then(|stream| stream.label.device());
-    timed.core.shared.allocators.allocated(device.map(|device| device.number()))
+    timed.core.shared.allocators.allocated(device.map(|device| device.number()))?.try_into().ok()
 }
 
 /// Takes the fields of a `record`, which also change the entries that this thread is inside.
