@@ -46,7 +46,7 @@ pub enum Message {
         fault: Fault,
     },
     Closed(Box<ClosedSpan>),
-    /// A span that did not have to wait was the last that these sums lacked.
+    /// These sums were completed on a span's own thread, by a span that did not have to wait.
     Settled(Vec<Settled>),
 }
 
@@ -54,7 +54,7 @@ impl Weigh for Message {}
 
 /// What an entry's thread knows at its exit. `FinishedEntry` explains the last three.
 pub struct Exit {
-    /// That of its span.
+    /// Its span's account.
     pub account: Arc<Account>,
     /// The span may have been renamed since it was entered.
     pub name: NameId,
@@ -74,7 +74,8 @@ pub struct ClosedSpan {
     pub account: Option<Arc<Account>>,
     /// Only some spans were being timed when it began.
     pub is_sampled: bool,
-    /// Each of its entries was inside its parent's on the same stream, which gets what it is not timed for.
+    /// Each of its entries was inside one of its parent's on the same stream. If it is untimed, the
+    /// parent's time therefore still has its work.
     pub is_covered: bool,
     /// It is boxed, since many spans wait without one.
     pub export: Option<Box<PendingExport>>,

@@ -30,9 +30,10 @@ pub struct WaitingSpans {
     spans: HashMap<UniqueId, Box<WaitingSpan>>,
     /// The requests whose export waits only for their cost, by when they closed.
     requests: BTreeSet<(Instant, UniqueId)>,
-    /// Those that have all their parts, but a skipped one of a name that has never been timed, and
-    /// how many names had been when they were last looked at.
+    /// The requests that wait only for an estimate: they have a skipped span, and no span of that name
+    /// has been timed yet.
     unestimated: BTreeSet<(Instant, UniqueId)>,
+    /// How many names had an estimate when those requests were last looked at.
     names_estimated: usize,
     holds: Holds,
     inbox: Arc<Inbox>,
@@ -143,7 +144,7 @@ impl WaitingSpans {
         }
     }
 
-    /// Finishes, with no cost, those of them that closed at `cutoff` or earlier.
+    /// Finishes, with no cost, the requests that lack an estimate and closed at `cutoff` or earlier.
     pub fn finish_unestimated_since(&mut self, cutoff: Instant) {
         while let Some(&(since, id)) = self.unestimated.first().filter(|own| own.0 <= cutoff) {
             self.unestimated.remove(&(since, id));

@@ -8,7 +8,7 @@ use opentelemetry::metrics::Meter;
 use crate::analysis::CardTime;
 use crate::base::names::{GPU_ACTIVE_TIME, GPU_UNKNOWN_TIME, HW_ID, TIMER_NAME};
 use crate::records::Consumer;
-use crate::stats::{HeldTime, Statistics, Timers};
+use crate::stats::{HeldTime, Statistics};
 use crate::usage::{SHARED, Segment};
 
 pub struct ActiveTimeConsumer(pub Arc<Statistics>);
@@ -45,8 +45,7 @@ impl Consumer for ActiveTimeConsumer {
             queued_seconds: segment.queued_seconds(),
             backlog: at(segment.backlog.start)..at(segment.backlog.end),
         };
-        let (own, within, is_counted) = (segment.timer, segment.within.clone(), segment.is_counted);
-        self.0.active.add(segment.device, time, Timers { own, within, is_counted });
+        self.0.active.add(segment.device, time, segment.timers.clone());
     }
 
     fn register_metrics(self: Arc<Self>, meter: &Meter) {

@@ -150,7 +150,7 @@ impl Consumer for GpuTimeMetrics {
 
     fn take_segment(&self, segment: &Segment<'_>) {
         let Some(rivalry) = &segment.rivalry else { return };
-        let timer = segment.timer.map_or(Timer::Shared, Timer::Named);
+        let timer = segment.timers.own.map_or(Timer::Shared, Timer::Named);
         self.add_divided(segment.device, timer, rivalry.labels.clone(), segment.seconds);
         let mut values = rivalry.labels.iter().flat_map(|(labels, _)| labels.iter());
         if rivalry.is_unbilled || timer == Timer::Shared || values.any(|own| &**own.1 == SHARED) {

@@ -16,21 +16,22 @@ use crate::device::{DeviceStream, has_had_several_devices, only_stream_on};
 
 /// When so many sites are known, all are forgotten and learnt again.
 const MAX_SITES: usize = 65_536;
-/// Under a span that lasts for the whole run, the numbers of the entries never come again.
+/// Only this many entries inside one span are told apart by position. Under a span that lasts for the
+/// whole run, no position would ever come again.
 const MAX_SIBLINGS: u32 = 1024;
 
 /// What makes an entry the same one in the model's next call.
 #[derive(Clone, Copy)]
 pub struct Site {
-    /// The stored span, or else the names and numbers of the entries that lead to it.
+    /// A hash of the stored span, or else of the names and positions of the entries that lead to it.
     exact: Option<u64>,
-    /// This serves until the exact one is known.
+    /// A hash of the timer's name, which is looked up while the exact key has no card yet.
     by_name: u64,
 }
 
 impl Site {
-    /// `card` is that of the stream which it names or inherits, since threads may each run the model on
-    /// their own. It is entry number `sibling` inside the `outer` one.
+    /// `card` has the stream that the entry names or inherits. It is part of the keys, since threads may
+    /// each run the model on a card of their own. `outer` is the enclosing site and the position in it.
     pub fn new(
         card: usize,
         name: NameId,

@@ -8,11 +8,11 @@ use tracing::Metadata;
 use super::fields::Fields;
 use crate::usage::LabelScope;
 
-/// All but `is_request` are about the span and its ancestors together.
+/// `is_request` is about the span itself. The other fields hold if they do for it or for any ancestor.
 #[derive(Clone, Copy, Default)]
 pub struct Role {
     pub is_request: bool,
-    /// One says by its name or its `otel.kind` that it is a request, or is in a batch.
+    /// It says by its name or its `otel.kind` that it is a request, or it has a part in a batch.
     is_stated: bool,
     has_label_field: bool,
     /// It is known who pays for all inside, so a further label makes no request.

@@ -13,7 +13,7 @@ use crate::base::lock;
 #[derive(Clone)]
 pub struct AdoptedEntry {
     pub call: Arc<TimedCall>,
-    /// It has none if there are too many.
+    /// This is `None` if the tree of layers is full.
     pub place: Option<Arc<Place>>,
     /// No other adopted entry is around it.
     pub is_outermost: bool,
@@ -23,9 +23,9 @@ pub struct AdoptedEntry {
 pub struct TimedCall {
     /// Its weight in the mean at which the calls that were left out are counted.
     pub weight: f64,
-    /// How many times its own length it and the calls left out before it took together.
+    /// The time of this call and of those left out since the last timed one, in multiples of its own.
     pub stands_for: f64,
-    /// Timing makes it noticeably slower than those.
+    /// Timing makes it noticeably slower than a call that is left out.
     pub is_noticeable: bool,
     seconds: Mutex<Seconds>,
 }
@@ -43,7 +43,7 @@ impl TimedCall {
         Self { weight, stands_for, is_noticeable, seconds: Mutex::default() }
     }
 
-    /// Takes that of one outermost entry, and the part of it that timing cost.
+    /// Takes the host time of one outermost entry, and the part of it that timing cost.
     pub fn add_host_time(&self, time: Duration, cost: Duration) {
         let mut seconds = lock(&self.seconds);
         seconds.host += time.as_secs_f64();
@@ -114,7 +114,8 @@ impl Calibration {
         }
     }
 
-    /// What timed entries that `held` a stream would have held untimed, if timing may have added `delay`.
+    /// Estimates the GPU time of some timed entries had they not been timed. They `held` their stream
+    /// for so many seconds, of which timing may have added up to `delay`.
     pub fn untimed(&self, held: f64, delay: f64) -> f64 {
         if self.calls.left_out == 0 || self.weight == 0.0 {
             return (held - delay).max(0.0);

@@ -1,6 +1,6 @@
 //! The live times of each adopted span, by its *place* in the model: under the span around it.
 //!
-//! Places are no timers. They take none of the room for names, and are in no metric.
+//! A place is not a timer: it does not count against the limit on names, and is in no metric.
 
 use std::sync::{Arc, Mutex, Weak};
 
@@ -29,7 +29,7 @@ pub struct Place {
 }
 
 impl Place {
-    /// Each clock's is a span's seconds and its self time.
+    /// Takes a span's duration and its self time, on each clock.
     pub fn add(&self, host: (f64, f64), gpu: Option<(f64, f64)>) {
         let [on_host, on_gpu] = &mut *lock(&self.times);
         on_host.add(host.0, host.1);

@@ -112,7 +112,8 @@ impl Account {
         lock(&self.state).work.is_incomplete = true;
     }
 
-    /// For an entry that is inside one of its parent's. Returns false if it needs the work itself.
+    /// Call this for an entry inside one of its parent's, whose work covers its own. Returns false for a
+    /// request or a batch, which needs its own work to find its waits.
     pub fn leave_work_to_parent(&self) -> bool {
         let mut state = lock(&self.state);
         let is_left = !state.is_a_payer();

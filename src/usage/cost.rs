@@ -28,7 +28,7 @@ fn add_to(sums: &mut ByName, name: NameId, amount: f64, limit: usize) {
 pub struct Cost {
     parts: ByName,
     total: f64,
-    /// How many spans of each name `time_one_in` left out, or what part of one.
+    /// How many spans of each name `time_one_in` left out. A share of a batch is a fraction of one.
     skipped: ByName,
     /// A sum with a part missing would look like the whole.
     missing: Option<Missing>,
@@ -73,7 +73,7 @@ impl Cost {
         other.skipped.iter().for_each(|&(name, spans)| self.add_skipped(name, spans * fraction));
     }
 
-    /// The same as one part. If any of it was skipped, all of it is to be estimated.
+    /// Puts the whole sum under one `name`. If any of it was skipped, all of it is to be estimated.
     pub fn into_one_part(self, name: NameId) -> Self {
         let mut part = Self { missing: self.missing, ..Self::default() };
         match self.has_skipped_spans() {
@@ -83,7 +83,7 @@ impl Cost {
         part
     }
 
-    /// Returns `None` if a span was skipped of whose name none has been timed yet.
+    /// Counts each skipped span at the mean of its name. Returns `None` if a name has no mean yet.
     pub fn with_estimates(&self, estimates: &Estimates) -> Option<Self> {
         let mut whole = Self { skipped: ByName::new(), ..self.clone() };
         for &(name, spans) in &self.skipped {

@@ -18,8 +18,10 @@ use super::owners::{Holder, Owners};
 use crate::analysis::NameId;
 use crate::base::UniqueId;
 use crate::device::{Device, Distances, LaneKey, Measurement, StreamLabel};
+use crate::stats::Timers;
 
-/// Compacting looks at every pending entry, so it also waits for as many to have been added.
+/// Busy time is compacted after this many entries. That looks at every pending entry, so with more
+/// pending than this it is done less often.
 const COMPACT_AFTER: usize = 4096;
 
 /// The time between two consecutive marks of a lane.
@@ -29,11 +31,7 @@ pub struct Segment<'a> {
     pub seconds: f64,
     /// The stream had work from when its closing mark was certainly queued until it reached that mark.
     pub backlog: Range<Instant>,
-    /// The timer whose own time it is, or `None` if it is `(shared)`.
-    pub timer: Option<NameId>,
-    /// That timer, and those around it on this stream.
-    pub within: SmallVec<[NameId; 4]>,
-    pub is_counted: bool,
+    pub timers: Timers,
     /// Only a segment with rivals has this. Any other counts with its entry, at that one's exit.
     pub rivalry: Option<Rivalry>,
 }
@@ -60,9 +58,10 @@ pub struct EntryTime {
     pub queued: f64,
     /// The part in which another thread had an entry open on the stream.
     pub shared: f64,
-    /// The part that may be another timer's, or that another span of its name has too.
+    /// The part that stays out of its timer's share, since it may be another timer's, or another span
+    /// of the same name already counts it.
     pub surplus: f64,
-    /// What it added to the time for which the streams of its name had work unfinished.
+    /// What it added to `gpu.stream.busy`, in which entries that overlap count once.
     pub busy: f64,
     /// It was inside an entry of its parent on this lane.
     pub is_enclosed: bool,
@@ -136,7 +135,7 @@ impl Ledger {
         Some((holder, time.own))
     }
 
-    /// From when there are no segments yet of an entry that was `entered` then.
+    /// The start of the time that is not given out yet, of an entry that was `entered` then.
     pub fn awaited_since(&self, lane: LaneKey, entered: Instant) -> Instant {
         self.lanes
             .get(&lane)
@@ -267,14 +266,9 @@ impl Lane {
             }
             _ => {}
         }
-        Segment {
-            device,
-            seconds: if self.open.is_empty() { 0.0 } else { seconds },
-            backlog,
-            timer: owners.name(),
-            within,
-            is_counted: owners.rivals.iter().any(|&at| self.open[at].is_counted),
-            rivalry,
-        }
+        let is_counted = owners.rivals.iter().any(|&at| self.open[at].is_counted);
+        let timers = Timers { own: owners.name(), within, is_counted };
+        let seconds = if self.open.is_empty() { 0.0 } else { seconds };
+        Segment { device, seconds, backlog, timers, rivalry }
     }
 }

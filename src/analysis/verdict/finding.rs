@@ -241,7 +241,7 @@ pub fn find<'a>(bounds: &Bounds<'a>) -> Finding<'a> {
     }
 }
 
-/// Its parts all have the place with the most work, as far as that can be told.
+/// Whatever the finding is, it names the place with the most work, as far as that can be told.
 fn about_service<'a>(bounds: &Bounds<'a>) -> Finding<'a> {
     let work = |spent: &Spent| {
         let part = bounds.work_while_paced(spent, 0, Spread::Even).max(f64::EPSILON);

@@ -30,7 +30,7 @@ pub enum Side {
 }
 
 impl Spot {
-    /// That of the edge's piece.
+    /// What the edge's piece was spent in.
     pub fn before(edge: &Edge) -> Self {
         match edge.inside.zip(edge.sample) {
             Some((name, sample)) => Self::Sampled(name, sample),
@@ -48,7 +48,7 @@ impl Spot {
 }
 
 impl Side {
-    /// That of the edge's piece, where no backlog on its own stream held it up.
+    /// The side of an edge's piece that no backlog on its own stream held up.
     pub fn keeping_pace(edge: &Edge) -> Self {
         edge.card.map_or(Self::Host, |card| Self::Paced(card as usize))
     }

@@ -285,7 +285,7 @@ fn observe(
 struct Pattern {
     /// The natural logarithm of the odds for a wait, from the scatter.
     log_odds: f64,
-    /// That of the tails, unless they are too few to tell.
+    /// The scatter of the tails, unless they are too few to tell.
     scatter: Option<f64>,
     is_usually_close: bool,
     is_usually_near: bool,

@@ -16,10 +16,11 @@ const FIRST_CALLS: u64 = 16;
 const BUDGET: f64 = 0.01;
 /// A call that is slower by this much would show in the service's latency.
 pub const NOTICEABLE: f64 = 0.05;
-/// Such calls must stay out of the p99. With the jitter, this is always over 200.
+/// Such calls must stay out of the p99, so one in this many is timed. With the jitter, the gap between
+/// two is still over 200 calls.
 const RARELY: f64 = 256.0;
 const AT_LEAST_ONE_IN: f64 = 10_000.0;
-/// The cost is taken from so many calls.
+/// The cost of timing is estimated from this many of the latest timed calls.
 const RECENT_CALLS: usize = 8;
 
 #[derive(Debug, Default)]
@@ -39,6 +40,7 @@ impl Budget {
         let is_noticeable = slowdown.is_none_or(|slowdown| slowdown > NOTICEABLE);
         let least = if is_noticeable { RARELY } else { 1.0 };
         let one_in = (slowdown.unwrap_or(0.0) / BUDGET).clamp(least, AT_LEAST_ONE_IN);
+        // The gap varies by a fifth either way, and the last two terms round it at random.
         let is_due = one_in == 1.0
             || self.since_timed as f64 >= one_in * (0.8 + 0.4 * self.jitter) + self.jitter - 1.0;
         let weight = match self.calls {

@@ -20,9 +20,9 @@ use crate::base::names::TARGET;
 use crate::base::{UniqueId, lock, with_local};
 use crate::stats::TimedCall;
 
-/// This is more than the threads that call models within two seconds.
+/// A thread's root is closed within two seconds of its last use, so few programs come near this limit.
 const MAX_CALL_SPANS: usize = 4096;
-/// A call ends after so many, since spans that are made for each entry never come again.
+/// Spans that are made for each entry never come again, so a call also ends after this many entries.
 const MAX_OUTERMOST_ENTRIES: usize = 4096;
 
 /// What becomes of the entries of one call.
@@ -36,7 +36,7 @@ pub enum Treatment {
 }
 
 struct Call {
-    /// Spans that were made after this are no part of it.
+    /// Ids rise with time, so a span with a higher one was made during the call and begins another.
     id: UniqueId,
     layer: UniqueId,
     around: Option<UniqueId>,
@@ -161,7 +161,7 @@ impl CallSpans {
         self.close_if(|own| std::ptr::eq(Arc::as_ptr(own), span.as_ptr()));
     }
 
-    /// Closes those that have not been used since the last such call.
+    /// Closes the roots that have not been used since this was last called.
     pub fn close_idle(&self) {
         self.close_if(|own| {
             let is_entered = Arc::strong_count(own) > 1;

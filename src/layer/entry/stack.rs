@@ -28,10 +28,12 @@ pub struct Frame {
     pub runs_on: RunsOn,
     /// Where it would run if it had not followed its thread to another card. Spans inside it start from this.
     pub inherited: Option<RunsOn>,
-    /// It has one only in a program with several cards, with the count of the entries made inside it.
+    /// Only a program with several cards has sites.
     pub site: Option<Site>,
+    /// How many entries have been made directly inside it, which gives each its position.
     children: Cell<u32>,
-    /// Another card, whose context was current both when it and when the span that named its stream was entered.
+    /// Another card whose context has been current since before the span that named the stream was
+    /// entered. The thread's earlier work left it so.
     pub leftover_card: Option<usize>,
     pub step: Option<Arc<InStep>>,
     pub is_a_step: bool,

@@ -11,9 +11,10 @@ use crate::analysis::{CardTime, Interval, NameId, Union, Utilization, clip, leng
 
 /// Samples are pooled up to a pause in the work, so that lag loses no burst, or else for this long.
 const LONGEST_POOL: f64 = 3.0;
-/// Time that no sample covers after this long will have none.
+/// We wait this long for a sample, and then settle the time without one.
 const PATIENCE: f64 = 6.0;
-/// A span with no other inside it is heard of only at its end. This is an hour of the shortest periods.
+/// A span with no other inside it is measured only at its end, and then needs the samples of its whole
+/// length. This many are an hour's at NVML's shortest period.
 const SAMPLES_KEPT: usize = 21_600;
 /// A timer's doubtful segments are kept as one if they are this close, which bounds their number.
 const JOINED_WITHIN: f64 = 0.02;
@@ -23,9 +24,9 @@ const TOUCHING: f64 = 0.5e-6;
 /// Whose time a segment is.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Timers {
-    /// The timer whose own time it is, unless several share it.
+    /// The timer whose own time it is, or `None` if it is `(shared)`.
     pub own: Option<NameId>,
-    /// That timer, and those around it.
+    /// That timer, and those around it on this stream.
     pub within: SmallVec<[NameId; 4]>,
     /// Whether it goes into the summary.
     pub is_counted: bool,
@@ -55,7 +56,7 @@ struct Sample {
 /// A sample's period, in one settlement.
 struct Period<'a> {
     sample: &'a mut Sample,
-    /// Its seconds in which some stream had a backlog, and the held ones in which none had.
+    /// Its seconds in which some stream had a backlog, and those in which the card was held without one.
     queued: f64,
     doubtful: f64,
     /// The part of the latter that was work.

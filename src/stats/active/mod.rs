@@ -24,7 +24,7 @@ use late::SettledTime;
 
 /// Looking for what is due takes time in proportion to what is waiting.
 const LOOK_EVERY: f64 = 0.25;
-/// The timeline takes them five times a second, if there is one.
+/// Settled periods are kept for the timeline, which takes them five times a second.
 const PERIODS_KEPT: usize = 256;
 /// The sample of the last moment comes within this time, unless NVML lags.
 const LAST_SAMPLE_WITHIN: Duration = Duration::from_millis(1500);
@@ -50,7 +50,7 @@ struct Card {
     /// Each timer's own time, which no pause or reset touches. Only settled time is held here.
     since_start: HashMap<Option<NameId>, CardTime>,
     held_since_start: f64,
-    /// Each timer's with those inside it, since the reset and since it was last taken.
+    /// Each timer's time with that of the timers inside it: since the reset, and since it was last taken.
     timers: HashMap<NameId, [CardTime; 2]>,
     whole: CardTime,
     reset_at: f64,
@@ -119,7 +119,7 @@ impl ActiveTimes {
         card.settle_if_due(self.clock.wall_time());
     }
 
-    /// Takes the card and the beginning of the time that has no segments yet, of every pending entry.
+    /// Takes each pending entry's card, and the start of its time that is not measured yet.
     pub fn set_unanswered(&self, entries: impl Iterator<Item = (usize, Instant)>) {
         let mut earliest = BTreeMap::new();
         for (card, entered) in entries {
@@ -160,7 +160,7 @@ impl ActiveTimes {
         });
     }
 
-    /// One timer's on each card, since it was last taken.
+    /// One timer's time on each card, since it was last taken.
     pub fn of_timer(&self, name: NameId, take: bool) -> BTreeMap<String, CardTime> {
         let mut all = BTreeMap::new();
         self.read(|device, card| {
