@@ -38,7 +38,7 @@
 //!   is slower than another.
 //! - [`Builder::adopt`] times the layers of a model that you did not instrument, and
 //!   [`share_batch`] divides a batch's GPU time among its requests.
-//! - [`Merger`] compares the ranks of a job, and names its [`Straggler`]s.
+//! - [`Merger`] compares the ranks of a job, and names its [`Straggler`]s or its slow pipeline stage.
 //! - [`Builder::build_layer`] gives one layer for a subscriber of your own, beside any release of
 //!   OpenTelemetry, and [`Builder::label`] divides GPU time by tenant.
 //! - [`Parts`] is for an application that also wants to use its own providers.
