@@ -127,15 +127,22 @@ impl Samples {
     pub fn largest(&self, count: u64) -> Self {
         if count == 0 {
             return Self::default();
+        } else if count >= self.count() {
+            return self.clone();
         }
         let mut others = Self { moments: Moments::default(), buckets: self.buckets.clone() };
-        others.buckets.truncate(self.count().saturating_sub(count));
+        others.buckets.truncate(self.count() - count);
         for (value, count) in others.buckets.values() {
             let value = value.clamp(self.moments.min, self.moments.max);
             others.moments.merge(&Moments::of_equal(value, count));
         }
+        // The buckets' error must not put the two parts further apart than the exact variance allows.
+        let (all, part) = (self.moments, &mut others.moments);
+        let room = (all.sum_of_squares - part.sum_of_squares).max(0.0) * count as f64;
+        let widest_gap = (room / all.count as f64 / part.count as f64).sqrt();
+        part.total = part.total.max((all.mean() - widest_gap) * part.count as f64);
         // The smallest sample is among the others, and the largest is not.
-        (others.moments.min, others.moments.max) = (self.moments.min, f64::NEG_INFINITY);
+        (part.min, part.max) = (all.min, f64::NEG_INFINITY);
         self.without(&others)
     }
 
