@@ -566,3 +566,13 @@ tests:
       - eval_time: 10m
         alertname: SlowStage
         exp_alerts: []
+
+  - name: a rank's rate of steps outlasts its series, as the other rates do
+    interval: 20s
+    input_series:
+      - series: 'timer_duration_seconds_count{job="j", dl_rank="0", host_name="n", timer_name="step", timer_clock="host"}'
+        values: 0+200x6 stale
+    promql_expr_test:
+      - expr: count(rank:steps:rate2m)
+        eval_time: 3m
+        exp_samples: [{labels: "{}", value: 1}]

@@ -8,20 +8,21 @@ groups:
       - record: rank:receives_forward
         expr: |
           group by (job, dl_rank) (
-            timer_duration_seconds_count{dl_rank!="", timer_name=~"(?i:(.*[^a-z])?(forward.?recv|recv.?(forward|activation|(from.?)?prev).*))"}
+            rate(timer_duration_seconds_count{dl_rank!="", timer_name=~"(?i:(.*[^a-z])?(forward.?recv|recv.?(forward|activation|(from.?)?prev).*))"}[2m])
           )
 
       - record: rank:receives_backward
         expr: |
           group by (job, dl_rank) (
-            timer_duration_seconds_count{dl_rank!="", timer_name=~"(?i:(.*[^a-z])?(backward.?recv|recv.?(backward|grad|(from.?)?next).*))"}
+            rate(timer_duration_seconds_count{dl_rank!="", timer_name=~"(?i:(.*[^a-z])?(backward.?recv|recv.?(backward|grad|(from.?)?next).*))"}[2m])
           )
 
       # A rank's pipeline stage is its resource attribute `dl.stage`. Without that, what it receives tells
       # the first and the last stage from the rest, which count as one. Other jobs' ranks have no stage.
+      # It has the window of the rates that it is joined with, which outlast a job's own series.
       - record: rank:stage
         expr: |
-          group by (job, dl_rank, dl_stage) (timer_duration_seconds_count{dl_rank!="", dl_stage!="", timer_name="step"})
+          group by (job, dl_rank, dl_stage) (rate(timer_duration_seconds_count{dl_rank!="", dl_stage!="", timer_name="step"}[2m]))
           or on (job, dl_rank) (
             (
               label_replace(rank:receives_backward unless rank:receives_forward, "dl_stage", "first", "", "")
@@ -31,7 +32,7 @@ groups:
             and on (job) (rank:receives_backward unless rank:receives_forward)
             and on (job) rank:receives_forward
           )
-          or on (job, dl_rank) group by (job, dl_rank) (timer_duration_seconds_count{dl_rank!="", timer_name="step"})
+          or on (job, dl_rank) group by (job, dl_rank) (rate(timer_duration_seconds_count{dl_rank!="", timer_name="step"}[2m]))
 
       - record: rank:steps:rate2m
         expr: |
