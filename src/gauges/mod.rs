@@ -15,7 +15,7 @@ mod pools;
 mod resources;
 mod sampler;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use opentelemetry::metrics::Meter;
@@ -35,45 +35,47 @@ use sampler::{Readings, Sampler};
 /// The last reading is not worth a longer wait, even if shutdown has the time.
 const LAST_READING: Duration = Duration::from_secs(2);
 
-/// What a source needs, and where it reports.
-#[derive(Clone)]
-pub struct Sources {
-    pub options: Options,
-    pub statistics: Arc<Statistics>,
-    pub allocators: Arc<Allocators>,
-    #[cfg_attr(not(feature = "nvml"), expect(dead_code))]
-    pub notices: Arc<Notices>,
-}
-
 pub struct Gauges {
-    samplers: Vec<Sampler>,
+    samplers: OnceLock<Vec<Sampler>>,
     options: Options,
 }
 
 impl Gauges {
+    /// There are no readings until [`Self::start`].
+    pub fn new(options: Options) -> Self {
+        Self { samplers: OnceLock::new(), options }
+    }
+
     /// They run even with nothing exported, for the summary and for [`Self::resources`].
-    pub fn start(sources: &Sources) -> Result<Self, Error> {
+    pub fn start(
+        &self,
+        statistics: Arc<Statistics>,
+        allocators: Arc<Allocators>,
+        #[cfg_attr(not(feature = "nvml"), expect(unused_variables))] notices: Arc<Notices>,
+    ) -> Result<(), Error> {
         // Where two report the same series, the earlier one wins.
         let mut samplers = Vec::with_capacity(3);
         #[cfg(feature = "nvml")]
-        if sources.options.nvml {
-            samplers.push(Sampler::start("tgpu-nvml", nvml::reader(sources.clone()))?);
+        if self.options.nvml {
+            let reader = nvml::reader(self.options, statistics.clone(), notices);
+            samplers.push(Sampler::start("tgpu-nvml", reader)?);
         }
         let nvml = samplers.first().map(Sampler::readings);
         samplers.extend([
-            Sampler::start("tgpu-pool", pools::reader(sources.clone(), nvml))?,
+            Sampler::start("tgpu-pool", pools::reader(statistics.clone(), allocators, nvml))?,
             #[cfg(feature = "host")]
-            Sampler::start("tgpu-host", host::reader(sources.statistics.clone(), sources.options))?,
+            Sampler::start("tgpu-host", host::reader(statistics, self.options))?,
         ]);
-        Ok(Self { samplers, options: sources.options })
+        self.samplers.get_or_init(|| samplers);
+        Ok(())
     }
 
-    pub fn none(options: Options) -> Self {
-        Self { samplers: Vec::new(), options }
+    fn samplers(&self) -> impl Iterator<Item = &Sampler> {
+        self.samplers.get().into_iter().flatten()
     }
 
     fn readings(&self) -> Vec<Arc<Readings>> {
-        self.samplers.iter().map(Sampler::readings).collect()
+        self.samplers().map(Sampler::readings).collect()
     }
 
     fn shown(&self) -> impl Iterator<Item = &'static Metric> {
@@ -89,11 +91,8 @@ impl Gauges {
 
     pub fn resources(&self, prefix: &str, step: Option<u64>) -> Resources {
         let readings = self.readings();
-        Resources::of(
-            self.shown().flat_map(|metric| sampler::latest(&readings, metric)),
-            prefix,
-            step,
-        )
+        let points = self.shown().flat_map(|metric| sampler::latest(&readings, metric));
+        Resources::of(points, prefix, step)
     }
 
     /// The fractions of RAM and of swap in use. RAM is the cgroup's, if that has a limit.
@@ -108,7 +107,7 @@ impl Gauges {
     /// Takes one last reading of everything, and stops.
     pub fn finish(&self, deadline: Deadline) {
         let deadline = deadline.within(LAST_READING);
-        self.samplers.iter().for_each(Sampler::stop);
-        self.samplers.iter().for_each(|sampler| sampler.join(deadline));
+        self.samplers().for_each(Sampler::stop);
+        self.samplers().for_each(|sampler| sampler.join(deadline));
     }
 }

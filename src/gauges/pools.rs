@@ -9,14 +9,20 @@ use opentelemetry::KeyValue;
 use super::allocators::{pool_of, whole_device_of};
 use super::metrics::*;
 use super::sampler::{Readings, latest};
-use super::{Memory, Sources};
+use super::{Allocators, Memory};
 use crate::base::names::{GPU_DEVICE, HW_ID};
 use crate::device::{Context, Device, one_context_per_device};
-use crate::stats::DeviceReading;
+use crate::stats::{DeviceReading, Statistics};
 
-pub fn reader(sources: Sources, nvml: Option<Arc<Readings>>) -> impl FnMut(bool) -> Vec<Point> {
+pub fn reader(
+    statistics: Arc<Statistics>,
+    allocators: Arc<Allocators>,
+    nvml: Option<Arc<Readings>>,
+) -> impl FnMut(bool) -> Vec<Point> {
     let mut whole_devices = WholeDevices { nvml, last: HashMap::new() };
-    move |is_thorough| read(&sources, |context| whole_devices.read(context, is_thorough))
+    move |is_thorough| {
+        read(&statistics, &allocators, |context| whole_devices.read(context, is_thorough))
+    }
 }
 
 /// The driver's figures for whole devices. That call has been seen to take 8 ms, so it is made only
@@ -47,7 +53,11 @@ impl WholeDevices {
     }
 }
 
-fn read(sources: &Sources, mut whole_device: impl FnMut(&Context) -> Memory) -> Vec<Point> {
+fn read(
+    statistics: &Statistics,
+    allocators: &Allocators,
+    mut whole_device: impl FnMut(&Context) -> Memory,
+) -> Vec<Point> {
     let ask = |context: Arc<Context>| {
         (context.device.clone(), pool_of(&context).and(whole_device(&context)))
     };
@@ -59,7 +69,7 @@ fn read(sources: &Sources, mut whole_device: impl FnMut(&Context) -> Memory) -> 
         let whole = [(&MEMORY_USED, memory.used), (&MEMORY_TOTAL, memory.total)];
         points.extend(known(whole, &id).chain(pool_points(memory, &id)));
     }
-    for (allocator, memory) in sources.allocators.read(None) {
+    for (allocator, memory) in allocators.read(None) {
         let mut labels = vec![KeyValue::new(GPU_DEVICE, allocator.device as i64)];
         if let Some((device, sum)) =
             devices.iter_mut().find(|(d, _)| d.number() == allocator.device)
@@ -77,7 +87,7 @@ fn read(sources: &Sources, mut whole_device: impl FnMut(&Context) -> Memory) -> 
             peak_reserved: memory.peak_reserved.max(memory.reserved),
             ..DeviceReading::default()
         };
-        sources.statistics.add_reading(&device, &reading);
+        statistics.add_reading(&device, &reading);
     }
     points
 }

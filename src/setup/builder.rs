@@ -12,7 +12,8 @@ use super::gpu_layer::BoxedLayer;
 use super::job::role::Role;
 use super::options::{Options, spelling};
 use super::running::Running;
-use super::timing::{SetUp, Timing};
+use super::set_up_check::SetUp;
+use super::timing::Timing;
 use super::{Console, GpuLayer, Parts, Telemetry, console};
 use crate::base::{Error, Notices, with_signals_blocked};
 use crate::compat::globals;
@@ -21,7 +22,6 @@ use crate::export::{
     ExportOptions, ExportedSpans, OwnExporter, Pipeline, is_sdk_disabled, propagators,
 };
 use crate::layer::{Adopted, Selection};
-use crate::stats::Statistics;
 
 /// Starts telemetry with the default options: `builder().init()`.
 ///
@@ -93,10 +93,10 @@ impl Builder {
     /// used, or a global subscriber is already set. Any other variable that cannot be used gets a
     /// warning and its default. A missing GPU or an unreachable receiver is not an error.
     pub fn init(mut self) -> Result<Telemetry, Error> {
-        let Started { role, timing, timeline } = self.start_timing(SetUp::Init)?;
-        let (pipeline, layer) = self.start_export(&timing)?;
-        let (selection, notices) = (&timing.shared.selection, timing.notices());
-        let propagator = propagators::from_env(pipeline.is_some(), notices);
+        let mut running = self.start_timing(SetUp::Init)?;
+        let layer = self.start_export(&mut running)?;
+        let (selection, notices) = (&running.timing.shared.selection, running.timing.notices());
+        let propagator = propagators::from_env(running.pipeline.is_some(), notices);
 
         let (console, mut most_verbose) =
             console::layer(self.options.console.unwrap_or_default(), selection, notices);
@@ -112,7 +112,7 @@ impl Builder {
         }
 
         // This comes last, so that an `init` that fails replaces no timeline and exports nothing.
-        let running = Running::start(timing, pipeline, timeline, role, &self.options)?;
+        let running = running.start(&self.options)?;
         if let Some(propagator) = propagator {
             globals::offer_propagator(propagator);
         }
@@ -142,18 +142,18 @@ impl Builder {
     ///
     /// If an option, a `TRACING_GPU_*` variable, or an endpoint, header or certificate cannot be used.
     pub fn build_layer(mut self) -> Result<(Telemetry, GpuLayer), Error> {
-        let Started { role, timing, timeline } = self.start_timing(SetUp::Layer)?;
-        let (pipeline, layer) = self.start_export(&timing)?;
+        let mut running = self.start_timing(SetUp::Layer)?;
+        let layer = self.start_export(&mut running)?;
+        let notices = running.timing.notices();
         if self.export.trace_ids.is_some()
-            && pipeline.is_none()
-            && !is_sdk_disabled(timing.notices())
+            && running.pipeline.is_none()
+            && !is_sdk_disabled(notices)
         {
             let message = "no [gpu] child or metric is exported: trace_ids needs an endpoint of \
                            ours too; give Builder::endpoint or OTEL_EXPORTER_OTLP_ENDPOINT";
-            timing.notices().once("settings", "endpoint", message);
+            notices.once("settings", "endpoint", message);
         }
-        let running = Running::start(timing, pipeline, timeline, role, &self.options)?;
-        Ok((Telemetry::new(running), layer))
+        Ok((Telemetry::new(running.start(&self.options)?), layer))
     }
 
     /// Starts the timers and samplers, and returns the [`Parts`] to add to a subscriber and
@@ -164,9 +164,7 @@ impl Builder {
     ///
     /// If an option or a `TRACING_GPU_*` variable has a value that cannot be used.
     pub fn build_parts(mut self) -> Result<(Telemetry, Parts), Error> {
-        let Started { role, timing, timeline } = self.start_timing(SetUp::Parts)?;
-        let running = Running::start(timing, None, timeline, role, &self.options)?;
-        let telemetry = Telemetry::new(running);
+        let telemetry = Telemetry::new(self.start_timing(SetUp::Parts)?.start(&self.options)?);
         let parts = Parts { handle: telemetry.handle() };
         Ok((telemetry, parts))
     }
@@ -206,54 +204,37 @@ impl Builder {
         self.options.check()
     }
 
-    fn start_timing(&mut self, set_up: SetUp) -> Result<Started, Error> {
+    fn start_timing(&mut self, set_up: SetUp) -> Result<Running, Error> {
         let notices = Arc::<Notices>::default();
         let role = Role::new(&self.options.role, &self.export, &notices)?;
         self.check(set_up)?;
         self.options.gauges = self.options.for_gauges(role.rank, &notices)?;
-        let options = &self.options.for_timing()?;
+        self.options.timing = self.options.for_timing()?;
+        let options = &self.options.timing;
         let exports_spans = role.spans != ExportedSpans::None;
         let adopted = Adopted::new(&options.adopted, options.adopts_one_in);
         let (filter, labels) = (self.options.filter.as_deref(), options.labels.clone());
         let selection = Selection::new(filter, adopted, labels, exports_spans)?;
         let timeline =
             Timeline::open(&self.options.timeline, role.rank.map_or(0, |place| place.rank))?;
-        let statistics = Arc::new(Statistics::new(self.options.warm_up, role.rank));
-        let consumer = timeline.clone().map(|timeline| timeline as _);
-        let timing = Arc::new(Timing::new(
-            options, set_up, selection, role.spans, statistics, consumer, notices,
-        ));
-        timing.start()?;
-        spelling::warn_of_unknown_variables(timing.notices());
-        Ok(Started { role, timing, timeline })
+        let running = Running::new(&self.options, set_up, role, selection, timeline, notices);
+        running.timing.start()?;
+        spelling::warn_of_unknown_variables(running.timing.notices());
+        Ok(running)
     }
 
-    /// Returns the pipeline, if anything is exported, and the layer that times spans and feeds it.
-    fn start_export(
-        &mut self,
-        timing: &Arc<Timing>,
-    ) -> Result<(Option<Pipeline>, GpuLayer), Error> {
-        let (exporter, rank) = (self.exporter.take(), timing.statistics().rank);
+    /// Starts the pipeline, if anything is exported. Returns the layer that times spans and feeds it.
+    fn start_export(&mut self, running: &mut Running) -> Result<GpuLayer, Error> {
+        let (timing, export, exporter) = (&running.timing, &self.export, self.exporter.take());
+        let (rank, notices) = (timing.statistics().rank, timing.notices());
         let processor = |to| timing.processors.sending_to(to);
         // The SDK starts a thread of its own for metrics.
-        let pipeline = with_signals_blocked(|| {
-            let (exemplars, notices) = (&timing.exemplars, timing.notices());
-            Pipeline::start(
-                &self.export,
-                exporter,
-                rank,
-                timing.spans,
-                exemplars,
-                notices,
-                processor,
-            )
+        running.pipeline = with_signals_blocked(|| {
+            let Timing { spans, exemplars, .. } = &**timing;
+            Pipeline::start(export, exporter, rank, *spans, exemplars, notices, processor)
         })?;
-        let layer = GpuLayer::new(
-            timing,
-            pipeline.as_ref().map(Pipeline::layers),
-            self.export.trace_ids.clone(),
-        );
-        Ok((pipeline, layer))
+        let layers = running.pipeline.as_ref().map(Pipeline::layers);
+        Ok(GpuLayer::new(timing, layers, export.trace_ids.clone()))
     }
 }
 
@@ -261,11 +242,4 @@ impl fmt::Debug for Builder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Builder").field("options", &self.options).finish_non_exhaustive()
     }
-}
-
-/// What every set-up starts with.
-struct Started {
-    role: Role,
-    timing: Arc<Timing>,
-    timeline: Option<Arc<Timeline>>,
 }

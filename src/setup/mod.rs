@@ -4,6 +4,7 @@ mod builder;
 mod console;
 mod gpu_layer;
 mod handle;
+mod idle_calls;
 mod job;
 mod options;
 mod parts;

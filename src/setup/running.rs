@@ -8,20 +8,22 @@ use opentelemetry::metrics::Meter;
 
 use super::job::role::Role;
 use super::options::Options;
-use super::timing::{Ending, SetUp, Timing};
-use crate::base::{Deadline, Error};
+use super::set_up_check::SetUp;
+use super::timing::{Ending, Timing};
+use crate::base::{Deadline, Error, Notices};
 use crate::device::Origin;
 #[cfg(feature = "prometheus")]
 use crate::export::PrometheusText;
 use crate::export::timeline::Timeline;
 use crate::export::{ExportedSpans, Pipeline};
-use crate::gauges::{Gauges, Sources};
+use crate::gauges::Gauges;
+use crate::layer::Selection;
 use crate::reclaim::{self, Reclaimer, Schedule};
 use crate::stats::Statistics;
 use crate::step::Progress;
 use crate::sys::{Deliver, stop_watching, watch_for_ending};
 
-/// What the last gauge reading, which may hang, leaves for export.
+/// The last gauge reading may hang, and must leave this much of the deadline for export.
 const EXPORT_RESERVE: Duration = Duration::from_secs(4);
 
 pub struct Running {
@@ -34,6 +36,7 @@ pub struct Running {
     /// Whether this rank logs throughput and timers.
     pub logs: bool,
     timeline: Option<Arc<Timeline>>,
+    /// It is absent until the start, and so in a forked child.
     schedule: Option<Schedule>,
     metrics: Once,
     flushes_on_signal: bool,
@@ -45,73 +48,78 @@ pub struct Running {
 }
 
 impl Running {
-    pub fn start(
-        timing: Arc<Timing>,
-        pipeline: Option<Pipeline>,
-        timeline: Option<Arc<Timeline>>,
-        role: Role,
+    /// No thread runs yet. The builder starts `timing` and the pipeline, and then calls [`Self::start`].
+    pub fn new(
         options: &Options,
-    ) -> Result<Arc<Self>, Error> {
-        let (statistics, notices) = (timing.statistics(), timing.notices());
-        let gauges = Arc::new(Gauges::start(&Sources {
-            options: options.gauges,
-            statistics: statistics.clone(),
-            allocators: timing.shared.allocators.clone(),
-            notices: notices.clone(),
-        })?);
-        if let Some(timeline) = &timeline {
-            timeline.start(gauges.clone(), statistics.clone(), notices.clone())?;
-        }
+        set_up: SetUp,
+        role: Role,
+        selection: Selection,
+        timeline: Option<Arc<Timeline>>,
+        notices: Arc<Notices>,
+    ) -> Self {
+        let statistics = Arc::new(Statistics::new(options.warm_up, role.rank));
+        let gauges = Arc::new(Gauges::new(options.gauges));
         let reclaimer = Arc::new(Reclaimer::new(options.reclaim, notices.clone()));
-        let schedule = Some(Schedule::start(reclaimer.clone())?);
-        let progress = Arc::new(Progress::new(
+        let log_every = if role.logs { options.log_every } else { 0 };
+        let progress = Progress::new(
             reclaimer,
             statistics.clone(),
             gauges.clone(),
-            if role.logs { options.log_every } else { 0 },
+            log_every,
             role.shared_steps,
-        ));
-        let running = Arc::new(Self {
-            pipeline,
+        );
+        let consumer = timeline.clone().map(|timeline| timeline as _);
+        let timing = Timing::new(
+            &options.timing,
+            set_up,
+            selection,
+            role.spans,
+            statistics,
+            consumer,
+            notices,
+        );
+        Self {
+            timing: Arc::new(timing),
+            pipeline: None,
+            #[cfg(feature = "prometheus")]
+            prometheus: PrometheusText::new(role.rank),
+            gauges,
+            progress: Arc::new(progress),
             logs: role.logs,
             timeline,
-            schedule,
-            flushes_on_signal: options.flushes_on_signal,
-            ..Self::bare(timing, gauges, progress)
-        });
-        if let Some(meter) = running.pipeline.as_ref().and_then(Pipeline::meter) {
-            running.register_metrics(&meter);
-        }
-        #[cfg(feature = "prometheus")]
-        running.report_to(&running.prometheus.meter());
-        let exports = running.pipeline.is_some()
-            || running.timeline.is_some()
-            || options.timing.on_resolved.is_some();
-        if exports {
-            running.watch_for_ending()?;
-        }
-        Ok(running)
-    }
-
-    fn bare(timing: Arc<Timing>, gauges: Arc<Gauges>, progress: Arc<Progress>) -> Self {
-        Self {
-            #[cfg(feature = "prometheus")]
-            prometheus: PrometheusText::new(timing.statistics().rank),
-            timing,
-            pipeline: None,
-            gauges,
-            progress,
-            logs: false,
-            timeline: None,
             schedule: None,
             metrics: Once::new(),
-            flushes_on_signal: false,
+            flushes_on_signal: options.flushes_on_signal,
             is_watched: AtomicBool::new(false),
             is_stopping: AtomicBool::new(false),
             ending: OnceLock::new(),
             origin: Origin::here(),
             after_fork: OnceLock::new(),
         }
+    }
+
+    /// Starts the gauges, the timeline and the reclaim timer.
+    pub fn start(mut self, options: &Options) -> Result<Arc<Self>, Error> {
+        let (statistics, notices) = (self.timing.statistics(), self.timing.notices());
+        let allocators = self.timing.shared.allocators.clone();
+        self.gauges.start(statistics.clone(), allocators, notices.clone())?;
+        if let Some(timeline) = &self.timeline {
+            timeline.start(self.gauges.clone(), statistics.clone(), notices.clone())?;
+        }
+        self.schedule = Some(Schedule::start(self.progress.reclaimer.clone())?);
+        if let Some(meter) = self.pipeline.as_ref().and_then(Pipeline::meter) {
+            self.register_metrics(&meter);
+        }
+        #[cfg(feature = "prometheus")]
+        self.report_to(&self.prometheus.meter());
+        let exports = self.pipeline.is_some()
+            || self.timeline.is_some()
+            || options.timing.on_resolved.is_some();
+        let running = Arc::new(self);
+        if exports {
+            running.watch_for_ending()?;
+        }
+        Ok(running)
     }
 
     /// Call this once there is somewhere to deliver to.
@@ -123,29 +131,19 @@ impl Running {
         watch_for_ending(self.clone(), self.flushes_on_signal)
     }
 
-    /// In a forked child, whose copy of us may be locked for good, an empty one with no threads.
+    /// A forked child may have inherited our locks locked, so it gets an empty one with no threads.
     pub fn usable(&self) -> &Self {
         if !self.origin.is_inherited() {
             return self;
         }
         self.after_fork.get_or_init(|| {
-            let options = Options::default();
-            let statistics = Arc::new(Statistics::new(0, self.timing.statistics().rank));
-            let selection = self.timing.shared.selection.clone();
-            let timing = Timing::new(
-                &options.timing,
-                SetUp::Init,
-                selection,
-                ExportedSpans::None,
-                statistics.clone(),
-                None,
-                Arc::default(),
-            );
             let reclaim = reclaim::Options { every: Some(0), ..self.progress.reclaimer.options };
-            let reclaimer = Arc::new(Reclaimer::new(reclaim, timing.notices().clone()));
-            let gauges = Arc::new(Gauges::none(options.gauges));
-            let progress = Arc::new(Progress::new(reclaimer, statistics, gauges.clone(), 0, None));
-            Box::new(Self { origin: self.origin, ..Self::bare(Arc::new(timing), gauges, progress) })
+            let options = Options { reclaim, warm_up: 0, ..Options::default() };
+            let (rank, spans) = (self.timing.statistics().rank, ExportedSpans::None);
+            let role = Role { rank, spans, logs: false, shared_steps: None };
+            let selection = self.timing.shared.selection.clone();
+            let empty = Self::new(&options, SetUp::Init, role, selection, None, Arc::default());
+            Box::new(Self { origin: self.origin, ..empty })
         })
     }
 

@@ -2,12 +2,9 @@
 //!
 //! A filter on the whole subscriber hides a span before any layer hears of it, so the evidence is
 //! indirect. `GpuLayer`'s documentation lists what is and is not noticed.
-//!
-//! The same thread ends the calls of adopted models that have gone quiet, since that calls the
-//! application's layers too.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use tracing::callsite::{DefaultCallsite, Identifier};
@@ -29,24 +26,27 @@ const SILENCE_TELLS_AFTER: Duration = Duration::from_secs(60);
 /// A program that has had GPU spans for this long has loaded its model.
 const UNMATCHED_TELLS_AFTER: Duration = Duration::from_secs(30);
 
+/// Which of the builder's three calls started us.
+#[derive(Clone, Copy, PartialEq)]
+pub enum SetUp {
+    Init,
+    Layer,
+    Parts,
+}
+
 pub struct SetUpCheck {
+    pub set_up: SetUp,
+    pub exports_spans: bool,
     pub evidence: Arc<SetUpEvidence>,
     pub adopted: Arc<Adopted>,
-    pub is_their_subscriber: bool,
     pub statistics: Arc<Statistics>,
     pub notices: Arc<Notices>,
-    /// With `build_parts`, spans are exported by an OpenTelemetry layer of the application's.
-    pub expects_their_layer: bool,
-    /// `build_parts` may be wanted for its gauges alone.
-    pub expects_subscriber: bool,
 }
 
 #[derive(Default)]
 pub struct CheckThread {
     thread: Arc<JobThread>,
     is_ending: Arc<AtomicBool>,
-    is_flushing: Arc<AtomicBool>,
-    adopted: OnceLock<Arc<Adopted>>,
 }
 
 impl CheckThread {
@@ -54,14 +54,8 @@ impl CheckThread {
         let (is_ending, mut has_checked_steps) = (self.is_ending.clone(), false);
         let (mut had_subscriber, mut was_late, started) = (false, false, Instant::now());
         let (mut was_swapped_in, mut first_gpu_span) = (false, None);
-        let is_flushing = self.is_flushing.clone();
-        self.adopted.get_or_init(|| check.adopted.clone());
         self.thread.start("tgpu-check", move || {
             let is_last = is_ending.load(Ordering::Relaxed);
-            match is_last || is_flushing.swap(false, Ordering::Relaxed) {
-                true => check.adopted.call_spans.close_all(),
-                false => check.adopted.call_spans.close_idle(),
-            }
             if check.evidence.first_gpu_span.get().is_some() {
                 let since = first_gpu_span.get_or_insert_with(Instant::now).elapsed();
                 if since > UNMATCHED_TELLS_AFTER || LevelFilter::current() < LevelFilter::DEBUG {
@@ -76,7 +70,7 @@ impl CheckThread {
             }
             // A new subscriber gets a moment to be installed.
             let is_settled = std::mem::replace(&mut had_subscriber, check.notices.has_subscriber());
-            if check.is_their_subscriber && (is_settled || is_last) {
+            if check.set_up != SetUp::Init && (is_settled || is_last) {
                 let has_steps = check.statistics.activity.has_steps();
                 let is_late = started.elapsed() > SILENCE_TELLS_AFTER && has_had_a_stream();
                 check.look(is_last, has_steps && !has_checked_steps, is_late && !was_late);
@@ -84,14 +78,6 @@ impl CheckThread {
             }
             Some(LOOK_EVERY)
         })
-    }
-
-    /// Closes the root spans of adopted models' calls, so that a flush delivers their traces whole.
-    pub fn end_calls(&self, deadline: Deadline) {
-        if self.adopted.get().is_some_and(|adopted| !adopted.call_spans.is_empty()) {
-            self.is_flushing.store(true, Ordering::Relaxed);
-            self.thread.run_once_more(deadline.within(LOOK_EVERY));
-        }
     }
 
     /// Looks one last time.
@@ -109,13 +95,15 @@ impl SetUpCheck {
     fn look(&self, is_last: bool, checks_steps: bool, checks_silence: bool) {
         let SetUpEvidence { subscriber, swapped_in, exported_span, unexported_span, .. } =
             &*self.evidence;
-        if is_last && self.expects_subscriber && !subscriber.is_set() && !swapped_in.is_set() {
+        // `build_parts` may be wanted for its gauges alone, and then needs no subscriber.
+        if is_last && self.set_up == SetUp::Layer && !subscriber.is_set() && !swapped_in.is_set() {
             return warn_on_standard_error(
                 "nothing was timed: the layer from build_layer was never added to a subscriber; \
                  add it with `.with(layer)`",
             );
         }
-        if self.expects_their_layer && unexported_span.is_set() && !exported_span.is_set() {
+        let expects_their_layer = self.set_up == SetUp::Parts && self.exports_spans;
+        if expects_their_layer && unexported_span.is_set() && !exported_span.is_set() {
             let message = "no span is exported with its GPU time: Parts found none in a \
                            tracing-opentelemetry layer of our release. If yours is of another, use \
                            Builder::build_layer with trace_ids";
@@ -168,7 +156,8 @@ impl SetUpCheck {
     }
 }
 
-/// Asking leaves a half-finished decision in the thread's state, so it has a thread of its own.
+/// A per-layer filter keeps its answer in a thread-local until the span is made, and this span never
+/// is. So each question is asked on a new thread.
 fn is_hidden(span: &'static Metadata<'static>) -> bool {
     let subscriber = tracing::dispatcher::get_default(Dispatch::clone);
     finish_by(Deadline::after(LOOK_EVERY), move || subscriber.enabled(span)) == Some(false)

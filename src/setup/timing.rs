@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use opentelemetry::metrics::Meter;
 
-use super::set_up_check::{CheckThread, SetUpCheck};
+use super::idle_calls::IdleCalls;
+use super::set_up_check::{CheckThread, SetUp, SetUpCheck};
 use crate::aggregator::{Aggregator, Outputs, SpanJoin, Status, register_gauges};
 use crate::base::{Deadline, Error, Notices};
 use crate::consumers::{
@@ -23,7 +24,7 @@ use crate::records::Consumer;
 use crate::stats::Statistics;
 use crate::usage::LabelNames;
 
-/// What the wait for the application's processor leaves of shutdown, to warn of what is lost.
+/// The wait for the application's processor leaves this much of the deadline, to warn of what is lost.
 const WARNING_RESERVE: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Debug)]
@@ -39,14 +40,6 @@ pub struct Options {
     pub adopts_one_in: Option<u64>,
     pub labels: LabelNames,
     pub on_resolved: Option<Callback>,
-}
-
-/// Which of the builder's three calls started us.
-#[derive(Clone, Copy, PartialEq)]
-pub enum SetUp {
-    Init,
-    Layer,
-    Parts,
 }
 
 /// How a shutdown went.
@@ -67,6 +60,7 @@ pub struct Timing {
     set_up: SetUp,
     callback: Option<Arc<CallbackConsumer>>,
     open_spans: Arc<OpenSpans>,
+    idle_calls: IdleCalls,
     check: CheckThread,
     polling: Polling,
 }
@@ -120,6 +114,7 @@ impl Timing {
         let adds_step_roots = spans == ExportedSpans::WithStepRoots;
         let timing = Self {
             processors: Processors::new(shared.clone(), open_spans.clone(), adds_step_roots),
+            idle_calls: IdleCalls::new(shared.selection.adopted().clone()),
             shared,
             spans,
             exemplars,
@@ -142,16 +137,17 @@ impl Timing {
         }
         self.callback.iter().try_for_each(CallbackConsumer::start)?;
         let adopted = self.shared.selection.adopted();
+        if !adopted.is_empty() {
+            self.idle_calls.start()?;
+        }
         if self.set_up != SetUp::Init || !adopted.is_empty() {
             self.check.start(SetUpCheck {
+                set_up: self.set_up,
+                exports_spans: self.spans != ExportedSpans::None,
                 evidence: self.shared.selection.evidence.clone(),
                 adopted: adopted.clone(),
                 statistics: self.statistics().clone(),
                 notices: self.notices().clone(),
-                expects_their_layer: self.set_up == SetUp::Parts
-                    && self.spans != ExportedSpans::None,
-                is_their_subscriber: self.set_up != SetUp::Init,
-                expects_subscriber: self.set_up == SetUp::Layer,
             })?;
         }
         self.shared.aggregator.start()
@@ -210,7 +206,7 @@ impl Timing {
         let Outputs { delivery, consumers, notices, .. } = self.outputs();
         let lost = || delivery.lost().total() + self.callback.as_ref().map_or(0, |own| own.lost());
         let lost_before = lost();
-        self.check.end_calls(deadline);
+        self.idle_calls.flush(deadline);
         let mut is_done = self.shared.aggregator.settle(deadline)
             & self.polling.await_releases(deadline)
             & delivery.flush(deadline);
@@ -224,7 +220,9 @@ impl Timing {
     /// Settles every entry, with or without its result, early enough for it to be exported.
     pub fn close(&self, deadline: Deadline) {
         self.shared.selection.adopted().report_unmatched(self.notices());
-        self.check.finish(deadline.within(deadline.remaining() / 8));
+        let soon = deadline.within(deadline.remaining() / 8);
+        self.idle_calls.stop(soon);
+        self.check.finish(soon);
         close_aggregator(&self.shared.aggregator, &self.open_spans, deadline);
         if self.set_up != SetUp::Parts {
             end_open_spans(&self.open_spans, deadline.within(deadline.remaining() / 4));
@@ -254,6 +252,7 @@ impl Drop for Timing {
         self.outputs().consumers.iter().for_each(|consumer| consumer.stop(now));
         self.outputs().delivery.stop(now);
         self.callback.iter().for_each(|callback| _ = callback.join(now));
+        self.idle_calls.stop(now);
         self.check.stop(now);
         self.notices().stop(now);
     }

@@ -45,7 +45,7 @@ use own_exporter::Feed;
 use queue::{AnyQueue, ExportQueue};
 use runtime::{Runtime, Task};
 
-/// What the last collection of metrics, which runs the application's callbacks, leaves for sending.
+/// A collection of metrics runs the application's callbacks, and must leave this much time for sending.
 const SEND_RESERVE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]

@@ -13,8 +13,15 @@ use crate::base::Notices;
 use crate::base::names::{HW_ID, TARGET};
 use crate::device::Device;
 use crate::gauges::metrics::*;
-use crate::gauges::{Resources, Sources};
-use crate::stats::DeviceReading;
+use crate::gauges::{Options, Resources};
+use crate::stats::{DeviceReading, Statistics};
+
+/// What is to be read of every card, and where the findings go.
+pub struct Reporting {
+    pub options: Options,
+    pub statistics: Arc<Statistics>,
+    pub notices: Arc<Notices>,
+}
 
 pub struct Card {
     unit: Unit,
@@ -65,26 +72,26 @@ impl Card {
         &mut self,
         is_thorough: bool,
         in_use: &[Arc<Device>],
-        sources: &Sources,
+        reporting: &Reporting,
         all: &mut Vec<Point>,
     ) {
         let mut ours: Vec<&Arc<Device>> = in_use.iter().collect();
         ours.retain(|device| self.has(device));
         ours.sort_by_key(|device| device.number());
         ours.dedup_by_key(|device| device.number());
-        if ours.is_empty() && !sources.options.all_gpus {
+        if ours.is_empty() && !reporting.options.all_gpus {
             self.costly = None;
-            return self.read_samples(None, None, sources);
+            return self.read_samples(None, None, reporting);
         }
 
         self.xids.get_or_insert_with(|| Xids::watch(&self.unit.device));
         let (mut points, reading, failure) =
-            self.read_fields(is_thorough, !ours.is_empty(), &sources.notices);
+            self.read_fields(is_thorough, !ours.is_empty(), &reporting.notices);
         let state =
             if failure.is_some() { State::Failed } else { State::of(&points, reading.throttle) };
         if let Some(error) = failure {
             let message = format_args!("{} has failed: {error}", self.unit.id);
-            sources.notices.once("gauges", "failed", message);
+            reporting.notices.once("gauges", "failed", message);
         }
         let mut health = Fields::of(&self.unit);
         state.report(&mut health);
@@ -99,20 +106,25 @@ impl Card {
         for device in &ours {
             let used = value_of(&points, &MEMORY_USED, Some((HW_ID, device.id())));
             let reading = DeviceReading { used: used.map(|bytes| bytes as u64), ..reading };
-            sources.statistics.add_reading(device, &reading);
+            reporting.statistics.add_reading(device, &reading);
         }
         if let Some(celsius) = reading.temperature.filter(|_| !ours.is_empty()) {
-            self.warn_if_hotter(celsius, &points, sources);
+            self.warn_if_hotter(celsius, &points, reporting);
         }
-        self.read_samples(ours.first().copied(), value_of(&points, &MEMORY_USED, None), sources);
+        self.read_samples(ours.first().copied(), value_of(&points, &MEMORY_USED, None), reporting);
         all.append(&mut points);
     }
 
     /// Under MIG there are none, and those of the whole card would not be an instance's.
-    fn read_samples(&mut self, ours: Option<&Arc<Device>>, used: Option<f64>, sources: &Sources) {
+    fn read_samples(
+        &mut self,
+        ours: Option<&Arc<Device>>,
+        used: Option<f64>,
+        reporting: &Reporting,
+    ) {
         if self.instances.is_empty() {
             let ordinal = ours.map(|device| device.number());
-            self.samples.read(&self.unit.device, ordinal, used, &sources.statistics);
+            self.samples.read(&self.unit.device, ordinal, used, &reporting.statistics);
         }
     }
 
@@ -179,8 +191,8 @@ impl Card {
         all.into_iter().flat_map(|fields| fields.points).collect()
     }
 
-    fn warn_if_hotter(&mut self, celsius: f64, points: &[Point], sources: &Sources) {
-        if celsius < sources.options.hot_from || celsius <= self.hottest {
+    fn warn_if_hotter(&mut self, celsius: f64, points: &[Point], reporting: &Reporting) {
+        if celsius < reporting.options.hot_from || celsius <= self.hottest {
             return;
         }
         let state = Resources::of(points.iter().cloned(), "", None).values;
@@ -190,7 +202,7 @@ impl Card {
         };
         let state = state.iter().map(figure).collect::<Vec<_>>().join(" ");
         let id = self.unit.id.clone();
-        let is_queued = sources.notices.repeatable(move || {
+        let is_queued = reporting.notices.repeatable(move || {
             tracing::warn!(
                 target: TARGET,
                 parent: None,

@@ -14,12 +14,13 @@ use std::sync::{Arc, OnceLock};
 use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
 
-use super::Sources;
+use super::Options;
 use super::metrics::Point;
 use crate::base::Notices;
 use crate::device::{Device, contexts_in_use, distrust_event_times, register_exit_handler};
+use crate::stats::Statistics;
 use crate::sys::nvml::is_confidential;
-use card::Card;
+use card::{Card, Reporting};
 
 /// Never dropped: unloading the library could pull it from under a call that hangs.
 static NVML: OnceLock<Result<Nvml, NvmlError>> = OnceLock::new();
@@ -31,7 +32,12 @@ enum Address {
     PciBus(String),
 }
 
-pub fn reader(sources: Sources) -> impl FnMut(bool) -> Vec<Point> {
+pub fn reader(
+    options: Options,
+    statistics: Arc<Statistics>,
+    notices: Arc<Notices>,
+) -> impl FnMut(bool) -> Vec<Point> {
+    let reporting = Reporting { options, statistics, notices };
     // They are kept, because a lost GPU no longer tells its UUID.
     let mut cards: BTreeMap<Address, Card> = BTreeMap::new();
     move |is_thorough| {
@@ -41,15 +47,15 @@ pub fn reader(sources: Sources) -> impl FnMut(bool) -> Vec<Point> {
             contexts_in_use().iter().map(|context| context.device.clone()).collect();
         match nvml {
             Ok(nvml) if is_thorough || cards.is_empty() => {
-                let wanted = (!sources.options.all_gpus).then_some(&in_use[..]);
-                discover(nvml, wanted, &mut cards, &sources.notices);
+                let wanted = (!reporting.options.all_gpus).then_some(&in_use[..]);
+                discover(nvml, wanted, &mut cards, &reporting.notices);
             }
             Ok(_) => {}
-            Err(error) => explain(error, !in_use.is_empty(), &sources.notices),
+            Err(error) => explain(error, !in_use.is_empty(), &reporting.notices),
         }
         let mut points = Vec::new();
         for card in cards.values_mut() {
-            card.read(is_thorough, &in_use, &sources, &mut points);
+            card.read(is_thorough, &in_use, &reporting, &mut points);
         }
         points
     }
