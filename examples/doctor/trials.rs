@@ -27,6 +27,7 @@ const NO_GPU: i32 = 6;
 const HANG: Duration = Duration::from_secs(30);
 
 /// Neither success nor any failure of `doctor`'s own has this status.
+const NVML_STARTS_WITHIN: Duration = Duration::from_secs(3);
 const EXIT_STATUS: i32 = 7;
 const KERNEL: Duration = Duration::from_millis(100);
 /// An exit gives the device about half of its 3 s. So these get their times, and the last of the rest
@@ -182,9 +183,16 @@ pub fn capture(bench: &Bench) -> Result<Finding> {
 }
 
 fn try_exit(builder: Builder, ordinal: usize) -> Result {
-    let (_telemetry, context) = start(builder, ordinal)?;
+    let (telemetry, context) = start(builder, ordinal)?;
     let (stream, spin) = (context.new_stream()?, Spin::new(&context)?);
     let gpu = Stream::new(&stream);
+    // NVML's start registers our exit handler again. In a real program that is long before the last launch,
+    // and if it came later here, it would hide a handler that the launches register.
+    let began = Instant::now();
+    let has_nvml = || telemetry.summary().devices.iter().any(|card| card.temperature.is_some());
+    while !has_nvml() && began.elapsed() < NVML_STARTS_WITHIN {
+        std::thread::sleep(Duration::from_millis(20));
+    }
     for _ in 0..SPANS {
         info_span!("pending", gpu.stream = gpu.id()).in_scope(|| spin.launch(&stream, KERNEL))?;
     }

@@ -56,8 +56,8 @@ pub struct Comparison {
     pub step: Option<Change>,
     /// Whether that change is beyond the noise of the steps.
     pub is_step_beyond_noise: bool,
-    /// Whether there are steps, and a run has no rate of them: its GPU finished none after the warm-up,
-    /// or it is the other run that has them.
+    /// Whether either run has steps, but they do not both have a rate of them. A run has none until its GPU
+    /// has finished a step after the warm-up.
     pub lacks_a_rate: bool,
     /// Whether the timers' times are for each step. If either run has none, they are for each call.
     pub is_per_step: bool,
