@@ -26,8 +26,8 @@ const TRIAL: &str = "DOCTOR_TRIAL";
 const NO_GPU: i32 = 6;
 const HANG: Duration = Duration::from_secs(30);
 
-/// Neither success nor any failure of `doctor`'s own has this status.
 const NVML_STARTS_WITHIN: Duration = Duration::from_secs(3);
+/// Neither success nor any failure of `doctor`'s own has this status.
 const EXIT_STATUS: i32 = 7;
 const KERNEL: Duration = Duration::from_millis(100);
 /// An exit gives the device about half of its 3 s. So these get their times, and the last of the rest

@@ -36,9 +36,7 @@ impl Estimate {
         match timer.on_clock(is_gpu_time) {
             Some(spans) => Some(Self::of_mean(spans).times(calls / steps(run))),
             // It has this clock, and ran only in the warm-up.
-            None if calls == 0.0 => {
-                (if is_gpu_time { timer.gpu } else { timer.host }).map(|_| Self::default())
-            }
+            None if calls == 0.0 => timer.all_spans(is_gpu_time).map(|_| Self::default()),
             None => None,
         }
     }
@@ -49,6 +47,11 @@ impl Estimate {
 }
 
 impl TimerSummary {
+    /// Its spans on one clock, with those of the warm-up.
+    pub(super) fn all_spans(&self, is_gpu_time: bool) -> Option<Distribution> {
+        if is_gpu_time { self.gpu } else { self.host }
+    }
+
     /// Its spans that are judged: those after the warm-up, if the run got that far.
     pub(super) fn on_clock(&self, is_gpu_time: bool) -> Option<Distribution> {
         let [host, gpu] = self.after_warm_up.as_deref().copied().unwrap_or([self.host, self.gpu]);

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::RankSummary;
 use crate::analysis::collectives::{WaitHint, mentions_input};
 use crate::analysis::noise::{Estimate, SIGNIFICANCE, steps};
-use crate::analysis::{Distribution, Summary, TimerSummary};
+use crate::analysis::{Summary, TimerSummary};
 
 /// A smaller delay, as a fraction of a step, is within what healthy cards and hosts differ by.
 pub const SMALLEST_SHARE: f64 = 0.05;
@@ -79,14 +79,10 @@ pub fn medians(values: impl Iterator<Item = f64>) -> Option<[f64; 2]> {
     Some(middle.map(|index| *values.select_nth_unstable_by(index, f64::total_cmp).1))
 }
 
-fn all_spans(timer: &TimerSummary, is_gpu_time: bool) -> Option<Distribution> {
-    if is_gpu_time { timer.gpu } else { timer.host }
-}
-
 /// The part of a timer's total that is in no timer inside it. It is 1 for a state that does not say.
 fn self_share(timer: &TimerSummary, is_gpu_time: bool) -> f64 {
     let own = if is_gpu_time { timer.gpu_self_time } else { timer.host_self_time };
-    own.zip(all_spans(timer, is_gpu_time)).map_or(1.0, |(own, all)| (own / all.total).min(1.0))
+    own.zip(timer.all_spans(is_gpu_time)).map_or(1.0, |(own, all)| (own / all.total).min(1.0))
 }
 
 impl<'a> Phase<'a> {
@@ -110,7 +106,7 @@ impl<'a> Phase<'a> {
                 longest[index] = (calls * spans.mean - time.seconds).max(0.0);
                 if measure == Measure::SelfTime {
                     // Self time is only a total, with the warm-up and the longest span in it.
-                    let all = all_spans(timer, is_gpu_time).unwrap_or(spans);
+                    let all = timer.all_spans(is_gpu_time).unwrap_or(spans);
                     time.seconds *= self_share(timer, is_gpu_time);
                     time.error = time.error.hypot((all.max - all.mean) / steps(run));
                 }

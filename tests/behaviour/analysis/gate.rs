@@ -89,7 +89,7 @@ fn varying_run(seed: u64, mean: f64) -> String {
     let random = &mut fastrand::Rng::with_seed(seed);
     let host = Vec::from_iter((0..100).map(|_| mean * noise(random, 0.5)));
     let seconds = host.iter().sum();
-    saved(state(0, 1, &totals(100, seconds, &[Timer { name: "step".into(), host, gpu: vec![] }])))
+    saved(state(0, 1, &totals(100, seconds, &[Timer::on_host("step", host)])))
 }
 
 #[test]
